@@ -1,0 +1,8 @@
+# No torch here: neither its headers nor its libraries.
+file(GLOB sources CONFIGURE_DEPENDS */*_cpu.cpp)
+if(ENCODING_OPS_WITH_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS */*_cuda.cu)
+endif()
+
+add_library(encoding_kernels STATIC ${sources} ${cuda_sources})
+target_include_directories(encoding_kernels PUBLIC "${PROJECT_SOURCE_DIR}")

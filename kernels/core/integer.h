@@ -1,0 +1,50 @@
+// Integer arithmetic for indexing.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "kernels/core/portability.h"
+
+namespace encoding_ops::kernels {
+
+ENCODING_HOST_DEVICE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+ENCODING_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// std::clamp is not callable on the device.
+ENCODING_HOST_DEVICE constexpr int64_t clamp(int64_t value, int64_t low, int64_t high) {
+  if (value < low) return low;
+  return value > high ? high : value;
+}
+
+// Divides any non-negative int64 by a fixed positive one with a multiplication and a shift
+// (Granlund and Montgomery's method). GPUs have no integer divider.
+class Divisor {
+  using Wide = __uint128_t;
+
+ public:
+  explicit Divisor(int64_t divisor)
+      : shift_(64 - std::countl_zero(static_cast<uint64_t>(divisor - 1))),
+        multiplier_(static_cast<uint64_t>((((Wide{1} << shift_) - divisor) << 64) / divisor) + 1) {}
+
+  ENCODING_HOST_DEVICE friend int64_t operator/(int64_t value, const Divisor& by) {
+    const auto dividend = static_cast<uint64_t>(value);
+#ifdef __CUDA_ARCH__
+    const uint64_t high = __umul64hi(dividend, by.multiplier_);
+#else
+    const auto high = static_cast<uint64_t>((Wide{dividend} * by.multiplier_) >> 64);
+#endif
+    return static_cast<int64_t>((high + dividend) >> by.shift_);
+  }
+
+ private:
+  int shift_;
+  uint64_t multiplier_;
+};
+
+}  // namespace encoding_ops::kernels

@@ -1,0 +1,117 @@
+// The values of one 16-byte access, held by one GPU thread. The vocabulary is that of Simd.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/core/dtypes.h"
+
+namespace encoding_ops::kernels {
+
+template <typename T>
+class Lanes {
+  using Real = Compute<T>;
+
+ public:
+  using Scalar = Real;
+  static constexpr int kLanes = sizeof(uint4) / sizeof(T);
+
+  Lanes() = default;
+  __device__ Lanes(Real value) : Lanes(generate([=](int) { return value; })) {}
+
+  template <typename Function>
+  __device__ __forceinline__ static Lanes generate(Function lane_value) {
+    Lanes result;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) result.lanes_[i] = lane_value(i);
+    return result;
+  }
+
+  __device__ static Lanes unpack(uint4 bits) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+      return generate([&](int i) {
+        return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000U);
+      });
+    } else {
+      T elements[kLanes];
+      memcpy(elements, &bits, sizeof(bits));
+      return generate([&](int i) { return widen(elements[i]); });
+    }
+  }
+
+  __device__ uint4 pack() const {
+    uint4 bits;
+    if constexpr (sizeof(T) == 2) {
+      bits = {pack_pair(0), pack_pair(2), pack_pair(4), pack_pair(6)};
+    } else {
+      memcpy(&bits, lanes_, sizeof(bits));
+    }
+    return bits;
+  }
+
+  // `lane` must be known at compile time, or the values leave their registers.
+  __device__ Real get(int lane) const { return lanes_[lane]; }
+  __device__ void set(int lane, Real value) { lanes_[lane] = value; }
+
+  __device__ Real sum() const {
+    Real total = lanes_[0];
+#pragma unroll
+    for (int i = 1; i < kLanes; ++i) total += lanes_[i];
+    return total;
+  }
+
+  __device__ friend Lanes operator+(const Lanes& a, const Lanes& b) {
+    return generate([&](int i) { return a.get(i) + b.get(i); });
+  }
+  __device__ friend Lanes operator-(const Lanes& a, const Lanes& b) {
+    return generate([&](int i) { return a.get(i) - b.get(i); });
+  }
+  __device__ friend Lanes operator*(const Lanes& a, const Lanes& b) {
+    return generate([&](int i) { return a.get(i) * b.get(i); });
+  }
+  __device__ friend Lanes operator-(const Lanes& a) {
+    return generate([&](int i) { return -a.get(i); });
+  }
+  __device__ friend Lanes reciprocal(const Lanes& a) {
+    if constexpr (std::is_same_v<Real, float>) {
+      return generate([&](int i) { return __fdividef(1.0F, a.get(i)); });
+    } else {
+      return generate([&](int i) { return 1 / a.get(i); });
+    }
+  }
+  __device__ friend Lanes multiply_add(const Lanes& a, const Lanes& b, const Lanes& c) {
+    return generate([&](int i) { return ::fma(a.get(i), b.get(i), c.get(i)); });
+  }
+  // NaN selects `otherwise`.
+  __device__ friend Lanes if_nonpositive(const Lanes& test, const Lanes& then,
+                                         const Lanes& otherwise) {
+    return generate([&](int i) { return test.get(i) <= 0 ? then.get(i) : otherwise.get(i); });
+  }
+  __device__ friend Lanes exp(const Lanes& x) {
+    return generate([&](int i) { return ::exp(x.get(i)); });
+  }
+  __device__ friend Lanes expm1(const Lanes& x) {
+    return generate([&](int i) { return ::expm1(x.get(i)); });
+  }
+  __device__ friend Lanes log1p(const Lanes& x) {
+    return generate([&](int i) { return ::log1p(x.get(i)); });
+  }
+
+ private:
+  __device__ uint32_t pack_pair(int first) const {
+    uint32_t bits;
+    if constexpr (std::is_same_v<T, Half>) {
+      const __half2 pair = __floats2half2_rn(lanes_[first], lanes_[first + 1]);
+      memcpy(&bits, &pair, sizeof(bits));
+    } else {
+      const __nv_bfloat162 pair = __floats2bfloat162_rn(lanes_[first], lanes_[first + 1]);
+      memcpy(&bits, &pair, sizeof(bits));
+    }
+    return bits;
+  }
+
+  Real lanes_[kLanes];
+};
+
+}  // namespace encoding_ops::kernels

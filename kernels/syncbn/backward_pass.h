@@ -1,0 +1,107 @@
+// The gradients of forward_pass.h, as a sweep. With g = dy * f'(z), it totals Σg and Σg(x − μ).
+#pragma once
+
+#include "kernels/syncbn/sweep.h"
+#include "kernels/syncbn/syncbn.h"
+
+namespace encoding_ops::kernels::syncbn {
+
+template <typename T>
+class BackwardPass : public Sweep<T, 3, 3, 2> {
+  static constexpr int kGradOutput = 0;
+  static constexpr int kInput = 1;
+  static constexpr int kOutputOrResidual = 2;
+  static constexpr int kGradInput = 0;
+  static constexpr int kGradResidual = 1;
+
+ public:
+  using Real = Compute<T>;
+  template <typename Number>
+  using Total = Sums<Number>;
+
+  explicit BackwardPass(const BackwardParams<T>& params)
+      : Sweep<T, 3, 3, 2>{.geometry = Geometry::of(params.input),
+                          .inputs = {params.grad_output.data, params.input.data,
+                                     params.output ? params.output.data : params.residual.data},
+                          .outputs = {params.grad_input.data, params.grad_residual.data},
+                          .sums = needs_sums(params),
+                          .maps = params.layer.stage != Stage::kBeforeExchange &&
+                                  (params.grad_input || params.grad_residual)},
+        p_(params) {}
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
+    const Real weight = p_.layer.effective_weight(channel);
+    const Real inverse_std = p_.statistics(kInverseStdRow, channel);
+    Coefficients<Real> c{};
+    c.bias = p_.layer.bias.get(channel);
+    c.scale = weight * inverse_std;
+    // In place, x̂ = (z − bias) / weight stands in for (x − μ) / σ.
+    c.centre = p_.layer.in_place ? c.bias : p_.statistics(kMeanRow, channel);
+    c.inverse_std = p_.layer.in_place ? 1 / weight : inverse_std;
+    return c;
+  }
+
+  // g and the centred input.
+  template <typename Pack>
+  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Pack> factors(const Coefficients<Pack>& c,
+                                                           const Pack* in) const {
+    const Activation<Real>& activation = p_.layer.activation;
+    if (p_.layer.in_place) {
+      return {activation.backward_from_output(in[kGradOutput], in[kInput]),
+              activation.template invert<T>(in[kInput]) - c.centre};
+    }
+    const Pack centred = in[kInput] - c.centre;
+    if (p_.output) {
+      return {activation.backward_from_output(in[kGradOutput], in[kOutputOrResidual]), centred};
+    }
+    // The same operations as in forward, so that z falls on the same side of zero.
+    Pack z = multiply_add(centred, c.scale, c.bias);
+    if (p_.residual) z = z + in[kOutputOrResidual];
+    return {activation.backward(in[kGradOutput], z), centred};
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> given_total(int64_t channel) const {
+    return exchanged() ? p_.layer.exchange.sums(channel) : Sums<Real>{};
+  }
+
+  ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const Sums<Real>& total) const {
+    const Real count = exchanged() ? static_cast<Real>(p_.layer.exchange.count())
+                                   : static_cast<Real>(this->geometry.per_channel());
+    const Real share = -c.scale / count;
+    c.offset = share * total.first;
+    c.tilt = share * (total.second * c.inverse_std) * c.inverse_std;
+  }
+
+  ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& c,
+                                   const Sums<Real>& total) const {
+    if (!this->sums) return;
+    const int64_t count = this->geometry.per_channel();
+    // An empty rank's gradient is 0 even if another rank made σ NaN.
+    p_.grad_weight.set(channel, count == 0 ? 0 : total.second * c.inverse_std);
+    p_.grad_bias.set(channel, total.first);
+    if (p_.layer.stage == Stage::kBeforeExchange) p_.layer.exchange.put(channel, count, total);
+  }
+
+  template <typename Pack>
+  ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
+    const auto [g, centred] = factors(c, in);
+    out[kGradInput] = p_.layer.training
+                          ? multiply_add(g, c.scale, multiply_add(centred, c.tilt, c.offset))
+                          : g * c.scale;
+    out[kGradResidual] = g;
+  }
+
+ private:
+  static bool needs_sums(const BackwardParams<T>& params) {
+    if (params.layer.stage != Stage::kWhole) return params.layer.stage == Stage::kBeforeExchange;
+    return params.grad_weight || params.grad_bias || (params.layer.training && params.grad_input);
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE bool exchanged() const {
+    return p_.layer.stage == Stage::kAfterExchange;
+  }
+
+  BackwardParams<T> p_;
+};
+
+}  // namespace encoding_ops::kernels::syncbn

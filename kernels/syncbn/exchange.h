@@ -1,0 +1,89 @@
+// The float64 buffer that ranks add up in one all_reduce: a count, then some words per channel.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/syncbn/totals.h"
+
+namespace encoding_ops::kernels::syncbn {
+
+// With a group, a launcher is called twice, around the all_reduce.
+enum class Stage : uint8_t { kWhole, kBeforeExchange, kAfterExchange };
+
+// A Spread travels as Σx and Σx², and the variance is their difference. float64 has the digits to
+// spare for that with float32 data; for float64 data each sum travels in two words.
+template <typename Real>
+class Exchange {
+  static constexpr bool kTwoWords = std::is_same_v<Real, double>;
+
+ public:
+  static constexpr int kWordsPerChannel = kTwoWords ? 4 : 2;
+
+  Exchange() = default;
+  explicit Exchange(double* words) : words_(words) {}
+
+  [[nodiscard]] ENCODING_HOST_DEVICE double count() const { return words_[0]; }
+
+  ENCODING_HOST_DEVICE void put(int64_t channel, int64_t count, const Sums<Real>& sums) const {
+    write(channel, count, {sums.first, sums.second, 0, 0});
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> sums(int64_t channel) const {
+    return {static_cast<Real>(word(channel, 0)), static_cast<Real>(word(channel, 1))};
+  }
+
+  ENCODING_HOST_DEVICE void put(int64_t channel, int64_t count, const Spread<Real>& spread) const {
+    const auto n = static_cast<double>(count);
+    const double mean = spread.mean;
+    const double sum = n * mean;
+    if constexpr (kTwoWords) {
+      const double high_sum = leading_bits(sum);
+      const double low_sum = std::fma(n, mean, -high_sum);
+      const double high_squares = leading_bits(high_sum * mean);
+      const double low_squares = std::fma(high_sum, mean, -high_squares) + low_sum * mean;
+      write(channel, count, {high_sum, high_squares, low_sum, low_squares + spread.squares});
+    } else {
+      write(channel, count, {sum, sum * mean + spread.squares, 0, 0});
+    }
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> spread(int64_t channel) const {
+    const double n = count();
+    if (n == 0) return {};
+    const double high_sum = word(channel, 0);
+    const double low_sum = word(channel, 2);
+    const double mean = (high_sum + low_sum) / n;
+    const double remainder = std::fma(-n, mean, high_sum) + low_sum;  // what the division lost
+    const double squares = std::fma(-mean, high_sum, word(channel, 1)) +
+                           (word(channel, 3) - mean * (low_sum + remainder));
+    return {static_cast<Real>(n), static_cast<Real>(mean + remainder / n),
+            static_cast<Real>(squares < 0 ? 0 : squares)};
+  }
+
+ private:
+  // Numbers of 33 bits and like magnitude, the case that cancels, add up without rounding.
+  ENCODING_HOST_DEVICE static double leading_bits(double value) {
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof(bits));
+    bits &= ~uint64_t{0} << 20;
+    memcpy(&value, &bits, sizeof(bits));
+    return value;
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE double word(int64_t channel, int index) const {
+    return index < kWordsPerChannel ? words_[1 + kWordsPerChannel * channel + index] : 0;
+  }
+
+  ENCODING_HOST_DEVICE void write(int64_t channel, int64_t count, const double (&words)[4]) const {
+    if (channel == 0) words_[0] = static_cast<double>(count);
+    for (int i = 0; i < kWordsPerChannel; ++i)
+      words_[1 + kWordsPerChannel * channel + i] = words[i];
+  }
+
+  double* words_ = nullptr;
+};
+
+}  // namespace encoding_ops::kernels::syncbn

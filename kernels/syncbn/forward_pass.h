@@ -1,0 +1,87 @@
+// y = f(weight * x̂ + bias + residual), as a sweep.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/syncbn/sweep.h"
+#include "kernels/syncbn/syncbn.h"
+
+namespace encoding_ops::kernels::syncbn {
+
+template <typename T>
+class ForwardPass : public Sweep<T, 2, 1, 1> {
+  static constexpr int kInput = 0;
+  static constexpr int kResidual = 1;
+
+ public:
+  using Real = Compute<T>;
+  template <typename Number>
+  using Total = Spread<Number>;
+
+  explicit ForwardPass(const ForwardParams<T>& params)
+      : Sweep<T, 2, 1, 1>{
+            .geometry = Geometry::of(params.input),
+            .inputs = {params.input.data, params.residual.data},
+            .outputs = {params.output.data},
+            .sums = params.layer.training && params.layer.stage != Stage::kAfterExchange,
+            .maps = params.layer.stage != Stage::kBeforeExchange},
+        p_(params) {}
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
+    Coefficients<Real> c{};
+    c.scale = p_.layer.effective_weight(channel);
+    c.bias = p_.layer.bias.get(channel);
+    return c;
+  }
+
+  template <typename Pack>
+  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Pack> factors(const Coefficients<Pack>& c,
+                                                           const Pack* in) const {
+    const Pack centred = in[kInput] - c.centre;
+    return {centred, centred};
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> given_total(int64_t channel) const {
+    if (p_.layer.training) return p_.layer.exchange.spread(channel);
+    return {1, p_.running_mean.get(channel), p_.running_var.get(channel)};
+  }
+
+  ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const Spread<Real>& total) const {
+    c.centre = total.mean;
+    c.inverse_std = total.count == 0 ? 0 : 1 / std::sqrt(total.squares / total.count + p_.eps);
+    c.scale *= c.inverse_std;
+  }
+
+  ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& c,
+                                   const Spread<Real>& total) const {
+    if (p_.layer.stage == Stage::kBeforeExchange) {
+      p_.layer.exchange.put(channel, this->geometry.per_channel(), total);
+      return;
+    }
+    p_.statistics(kMeanRow, channel) = c.centre;
+    p_.statistics(kInverseStdRow, channel) = c.inverse_std;
+    if (!p_.layer.training || !p_.running_mean || total.count == 0) return;
+
+    const Real divisor = p_.unbiased && total.count > 1 ? total.count - 1 : total.count;
+    const Real mean = blend(p_.running_mean.get(channel), total.mean);
+    const Real variance = blend(p_.running_var.get(channel), total.squares / divisor);
+    p_.running_mean.set(channel, mean);
+    p_.running_var.set(channel, variance);
+  }
+
+  template <typename Pack>
+  ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
+    Pack z = multiply_add(in[kInput] - c.centre, c.scale, c.bias);
+    if (p_.residual) z = z + in[kResidual];
+    out[0] = p_.layer.activation.apply(z);
+  }
+
+ private:
+  [[nodiscard]] ENCODING_HOST_DEVICE Real blend(Real running, Real batch) const {
+    return (1 - p_.momentum) * running + p_.momentum * batch;
+  }
+
+  ForwardParams<T> p_;
+};
+
+}  // namespace encoding_ops::kernels::syncbn

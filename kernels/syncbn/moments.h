@@ -1,0 +1,97 @@
+// Per-channel E[x] and E[x²]: parameters, launchers and the two sweeps.
+//
+// The (N, C, L) views of one call are dense and have the same strides, contiguous or
+// channels-last. Results always repeat bit for bit.
+#pragma once
+
+#include "kernels/core/context.h"
+#include "kernels/syncbn/sweep.h"
+#include "kernels/syncbn/totals.h"
+
+namespace encoding_ops::kernels::syncbn {
+
+template <typename T>
+struct MomentsParams {
+  View<const T, 3> input;
+  View<Compute<T>, 1> mean;
+  View<Compute<T>, 1> mean_square;
+};
+
+template <typename T>
+struct MomentsBackwardParams {
+  View<const Compute<T>, 1> grad_mean;
+  View<const Compute<T>, 1> grad_mean_square;
+  View<const T, 3> input;
+  View<T, 3> grad_input;
+};
+
+template <typename T>
+void moments(const CpuContext& context, const MomentsParams<T>& params);
+template <typename T>
+void moments(const CudaContext& context, const MomentsParams<T>& params);
+template <typename T>
+void moments_backward(const CpuContext& context, const MomentsBackwardParams<T>& params);
+template <typename T>
+void moments_backward(const CudaContext& context, const MomentsBackwardParams<T>& params);
+
+template <typename T>
+class MomentsPass : public Sweep<T, 1, 1, 0> {
+ public:
+  using Real = Compute<T>;
+  template <typename Number>
+  using Total = Sums<Number>;
+
+  explicit MomentsPass(const MomentsParams<T>& params)
+      : Sweep<T, 1, 1, 0>{
+            .geometry = Geometry::of(params.input), .inputs = {params.input.data}, .sums = true},
+        p_(params) {}
+
+  template <typename Pack>
+  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Pack> factors(const Coefficients<Pack>& /*c*/,
+                                                           const Pack* in) const {
+    return {in[0], in[0]};
+  }
+
+  ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& /*c*/,
+                                   const Sums<Real>& total) const {
+    const auto count = static_cast<Real>(this->geometry.per_channel());
+    p_.mean(channel) = count == 0 ? 0 : total.first / count;
+    p_.mean_square(channel) = count == 0 ? 0 : total.second / count;
+  }
+
+ private:
+  MomentsParams<T> p_;
+};
+
+template <typename T>
+class MomentsBackwardPass : public Sweep<T, 1, 0, 1> {
+ public:
+  using Real = Compute<T>;
+  template <typename Number>
+  using Total = Sums<Number>;
+
+  explicit MomentsBackwardPass(const MomentsBackwardParams<T>& params)
+      : Sweep<T, 1, 0, 1>{.geometry = Geometry::of(params.input),
+                          .inputs = {params.input.data},
+                          .outputs = {params.grad_input.data},
+                          .maps = true},
+        p_(params) {}
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
+    const auto count = static_cast<Real>(this->geometry.per_channel());
+    Coefficients<Real> c{};
+    c.offset = p_.grad_mean(channel) / count;
+    c.tilt = 2 * p_.grad_mean_square(channel) / count;
+    return c;
+  }
+
+  template <typename Pack>
+  ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
+    out[0] = multiply_add(in[0], c.tilt, c.offset);
+  }
+
+ private:
+  MomentsBackwardParams<T> p_;
+};
+
+}  // namespace encoding_ops::kernels::syncbn

@@ -1,0 +1,21 @@
+#include "kernels/syncbn/moments.h"
+#include "kernels/syncbn/sweep_cuda.cuh"
+
+namespace encoding_ops::kernels::syncbn {
+
+template <typename T>
+void moments(const CudaContext& context, const MomentsParams<T>& params) {
+  sweep(context, MomentsPass<T>(params));
+}
+
+template <typename T>
+void moments_backward(const CudaContext& context, const MomentsBackwardParams<T>& params) {
+  sweep(context, MomentsBackwardPass<T>(params));
+}
+
+#define INSTANTIATE(T)                                                \
+  template void moments(const CudaContext&, const MomentsParams<T>&); \
+  template void moments_backward(const CudaContext&, const MomentsBackwardParams<T>&);
+ENCODING_FOR_EACH_DTYPE(INSTANTIATE)
+
+}  // namespace encoding_ops::kernels::syncbn

@@ -1,0 +1,119 @@
+// Decides how a sweep is spread over a GPU. Host code only.
+//
+// A *team* of blocks works on a unit (walk.h), each *member* on its share of the slots. Each thread
+// streams its slots through a private ring in shared memory, so what the ring still holds after
+// summing is mapped without a second read.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+
+#include "kernels/core/gpu_limits.h"
+#include "kernels/core/integer.h"
+#include "kernels/syncbn/walk.h"
+
+namespace encoding_ops::kernels::syncbn {
+
+inline int knob(const char* name, int fallback) {
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : fallback;
+}
+
+inline constexpr int kMaxThreads = 512;
+
+// What is to be scheduled.
+struct Workload {
+  int64_t units = 0;
+  int64_t slots = 0;      // per unit
+  int unit_channels = 1;  // a block needs a thread for each
+  int inputs = 1;         // tensors in the ring
+  int lookahead = 1;      // copies in flight per thread and input; the shortest ring
+  int ring_bytes = 0;     // shared memory that one block may use for rings
+};
+
+struct Schedule {
+  int threads = 0;
+  int ring = 0;  // slots per thread and input
+  int team_size = 1;
+  int64_t teams = 0;  // each takes every teams-th unit
+  int64_t share = 0;  // slots per member
+};
+
+namespace detail {
+
+inline int power_of_two_floor(int64_t value) {
+  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(value)));
+}
+
+// Slots of all inputs that fit one block's rings.
+inline int64_t ring_capacity(const Workload& work) {
+  return work.ring_bytes / (kSlotBytes * work.inputs);
+}
+
+inline Schedule make_schedule(const Workload& work, int64_t teams, int64_t team_size,
+                              int64_t max_threads, int64_t max_ring) {
+  constexpr int64_t kMaxBlocks = int64_t{1} << 30;
+  const int64_t kSlotsPerThread =
+      knob("K_SPT", 6);  // fewer do not repay the thread's part in merging
+  const int64_t share = round_up(ceil_div(work.slots, team_size), kSlotsPerCacheLine);
+  const int64_t wanted =
+      std::min({share / kSlotsPerThread, max_threads, ring_capacity(work) / work.lookahead});
+  const int threads = std::max({power_of_two_floor(wanted), kWarpSize, work.unit_channels});
+  const int64_t ring =
+      std::min({ceil_div(share, threads), ring_capacity(work) / threads, max_ring});
+  return {.threads = threads,
+          .ring = static_cast<int>(std::max<int64_t>(ring, 1)),
+          .team_size = static_cast<int>(team_size),
+          .teams = std::min(teams, kMaxBlocks / team_size),
+          .share = share};
+}
+
+// The least work that is worth a second block, which costs a trip through global memory.
+inline constexpr int64_t kMinShare = 2048;
+
+}  // namespace detail
+
+// For summing and mapping in one launch. Teams of several blocks wait for each other, so they get
+// one block per multiprocessor and take as many units at a time as the rings can hold.
+inline Schedule schedule_fused(const Workload& work, const GpuLimits& gpu) {
+  int64_t capacity = detail::ring_capacity(work) / kMaxThreads * kMaxThreads;
+  capacity = std::max<int64_t>(capacity, kMaxThreads) * (100 + knob("K_SPILL", 0)) / 100;
+  const int64_t blocks_to_hold_unit = clamp(ceil_div(work.slots, capacity), 1, gpu.multiprocessors);
+  const int64_t rounds = ceil_div(work.units, gpu.multiprocessors / blocks_to_hold_unit);
+  const int64_t teams = knob("K_ONEROUND", 0) ? std::min<int64_t>(work.units, gpu.multiprocessors)
+                                              : ceil_div(work.units, rounds);
+  int64_t team_size = clamp(work.slots / detail::kMinShare, 1, gpu.multiprocessors / teams);
+  if (blocks_to_hold_unit == 1 && 2 * work.units >= gpu.multiprocessors) team_size = 1;
+  if (team_size == 1) {
+    return detail::make_schedule(work, work.units, 1, knob("K_SOLO_THREADS", kMaxThreads),
+                                 knob("K_SOLO_RING", 1 << 30));
+  }
+  return detail::make_schedule(work, teams, team_size, kMaxThreads, work.slots);
+}
+
+// For a launch that only sums or only maps: independent blocks, several per multiprocessor.
+inline Schedule schedule_streaming(const Workload& work, const GpuLimits& gpu) {
+  const int64_t kBlocksPerMultiprocessor = knob("K_BPM", 2);
+  const int64_t blocks = kBlocksPerMultiprocessor * gpu.multiprocessors;
+  const int64_t team_size =
+      clamp(work.slots / detail::kMinShare, 1, std::max<int64_t>(blocks / work.units, 1));
+  return detail::make_schedule(work, work.units, team_size, knob("K_STREAM_THREADS", 256),
+                               work.lookahead);
+}
+
+// Slots side by side in a channels-last unit. A cache line is best, but a small tensor does better
+// with narrower units that give each multiprocessor one of its own.
+inline int choose_width(int64_t slots_per_row, int64_t rows, const GpuLimits& gpu) {
+  const int kNarrowest = knob("K_NARROW", 2);  // one 32-byte sector
+  const int widest = static_cast<int>(
+      std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(slots_per_row, kSlotsPerCacheLine))));
+  for (int width = widest; width >= kNarrowest; width /= 2) {
+    if (rows * width < 2 * detail::kMinShare) return width;
+    if (slots_per_row / width >= gpu.multiprocessors) break;
+  }
+  return widest;
+}
+
+}  // namespace encoding_ops::kernels::syncbn

@@ -1,0 +1,79 @@
+// Batch normalisation with a fused residual and activation: parameters and launchers.
+//
+// The (N, C, L) views of one call are dense and have the same strides, contiguous or
+// channels-last. Results always repeat bit for bit.
+#pragma once
+
+#include "kernels/core/context.h"
+#include "kernels/core/view.h"
+#include "kernels/syncbn/activation.h"
+#include "kernels/syncbn/exchange.h"
+
+namespace encoding_ops::kernels::syncbn {
+
+// Rows of the (2, C) statistics that forward leaves for backward.
+inline constexpr int kMeanRow = 0;
+inline constexpr int kInverseStdRow = 1;
+
+// What the two directions have in common.
+template <typename T>
+struct Layer {
+  ParameterView<const T> weight;  // optional
+  ParameterView<const T> bias;    // optional
+  Activation<Compute<T>> activation;
+  bool training = true;
+  bool in_place = false;  // backward will have only the output to work from
+  Stage stage = Stage::kWhole;
+  Exchange<Compute<T>> exchange = {};  // unless the stage is kWhole
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Compute<T> effective_weight(int64_t channel) const {
+    // In place, backward divides by the weight.
+    constexpr auto kSmallest = static_cast<Compute<T>>(1e-5);
+    const Compute<T> value = weight.get(channel, 1);
+    if (in_place && value > -kSmallest && value < kSmallest) {
+      return value < 0 ? -kSmallest : kSmallest;
+    }
+    return value;
+  }
+};
+
+template <typename T>
+struct ForwardParams {
+  Layer<T> layer;
+  View<T, 3> output;
+  View<const T, 3> input;     // may be the output
+  View<const T, 3> residual;  // optional
+  View<Compute<T>, 2> statistics;
+  ParameterView<T> running_mean;  // optional in training; only read in evaluation
+  ParameterView<T> running_var;
+  Compute<T> momentum = 0;
+  Compute<T> eps = 0;
+  bool unbiased = true;
+};
+
+template <typename T>
+struct BackwardParams {
+  Layer<T> layer;
+  View<const T, 3> grad_output;
+  View<const T, 3> input;  // in place, what forward left in it
+  // After a forward with a residual, f'(z) comes from one of these two.
+  View<const T, 3> output;
+  View<const T, 3> residual;
+  View<const Compute<T>, 2> statistics;
+  // Only the gradients that are present are computed.
+  View<T, 3> grad_input;
+  View<T, 3> grad_residual;
+  ParameterView<T> grad_weight;
+  ParameterView<T> grad_bias;
+};
+
+template <typename T>
+void forward(const CpuContext& context, const ForwardParams<T>& params);
+template <typename T>
+void forward(const CudaContext& context, const ForwardParams<T>& params);
+template <typename T>
+void backward(const CpuContext& context, const BackwardParams<T>& params);
+template <typename T>
+void backward(const CudaContext& context, const BackwardParams<T>& params);
+
+}  // namespace encoding_ops::kernels::syncbn

@@ -1,0 +1,43 @@
+#include "ops/core/backend.h"
+
+#include <ATen/Context.h>
+
+#include <cstdlib>
+#include <string_view>
+
+#include "ops/core/torch_compat.h"
+
+namespace encoding_ops::ops {
+namespace {
+
+bool portable_paths_requested() {
+  static const bool kRequested = [] {
+    const char* value = std::getenv("ENCODING_OPS_PORTABLE");
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  return kRequested;
+}
+
+}  // namespace
+
+void DeviceScope::fill(kernels::Context& context) {
+  context.allocate = [this](size_t bytes) {
+    const auto options = at::TensorOptions(guard_.current_device()).dtype(at::kByte);
+    return scratch_.emplace_back(at::empty({static_cast<int64_t>(bytes)}, options)).data_ptr();
+  };
+  context.deterministic = at::globalContext().deterministicAlgorithms();
+  context.portable = portable_paths_requested();
+}
+
+Cpu::Cpu(const Tensor& tensor) : DeviceScope(tensor) {
+  fill(context_);
+  context_.parallel_for = &parallel_for;
+}
+
+Cuda::Cuda(const Tensor& tensor) : DeviceScope(tensor) {
+  fill(context_);
+  context_.device = static_cast<int>(tensor.get_device());
+  context_.stream = current_cuda_stream(context_.device);
+}
+
+}  // namespace encoding_ops::ops

@@ -1,0 +1,112 @@
+#include "ops/core/checks.h"
+
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include <string>
+
+#include "ops/core/views.h"
+
+namespace encoding_ops::ops {
+namespace {
+
+std::string dtype_name(at::ScalarType dtype) { return c10::getDtypeNames(dtype).first; }
+
+}  // namespace
+
+TensorCheck Checks::operator()(std::string_view name, const Tensor& tensor) const {
+  require(tensor.defined(), name, "a tensor", "None");
+  return {op_, name, &tensor};
+}
+
+TensorCheck Checks::operator()(std::string_view name, const OptionalTensor& tensor) const {
+  return {op_, name, tensor && tensor->defined() ? &*tensor : nullptr};
+}
+
+TensorCheck& TensorCheck::floating() {
+  if (tensor_ == nullptr) return *this;
+  const at::ScalarType type = tensor_->scalar_type();
+  if (type != at::kFloat && type != at::kDouble && type != at::kHalf && type != at::kBFloat16) {
+    Checks(op_).fail(name_, "float16, bfloat16, float32 or float64", dtype_name(type));
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::min_rank(int64_t rank) {
+  if (tensor_ != nullptr && tensor_->dim() < rank) {
+    Checks(op_).fail(name_, c10::str("of at least ", rank, " dimensions"), "shape ",
+                     tensor_->sym_sizes());
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::shape(c10::SymIntArrayRef sizes) {
+  if (tensor_ == nullptr) return *this;
+  const c10::SymIntArrayRef actual = tensor_->sym_sizes();
+  const auto equal = [](const c10::SymInt& a, const c10::SymInt& b) {
+    return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+  };
+  if (!std::ranges::equal(actual, sizes, equal)) {
+    Checks(op_).fail(name_, c10::str("of shape ", sizes), actual);
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::dtype(at::ScalarType expected) {
+  if (tensor_ != nullptr && tensor_->scalar_type() != expected) {
+    Checks(op_).fail(name_, dtype_name(expected), dtype_name(tensor_->scalar_type()));
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::device_of(const Tensor& other) {
+  if (tensor_ != nullptr && tensor_->device() != other.device()) {
+    Checks(op_).fail(name_, c10::str("on device ", other.device()), tensor_->device());
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::like(const Tensor& other) {
+  return device_of(other).dtype(other.scalar_type()).shape(other.sym_sizes());
+}
+
+TensorCheck& TensorCheck::parameter_for(const Tensor& data) {
+  if (tensor_ == nullptr || tensor_->scalar_type() == data.scalar_type()) return device_of(data);
+  const at::ScalarType wide = compute_dtype(data);
+  if (wide != data.scalar_type() && tensor_->scalar_type() != wide) {
+    Checks(op_).fail(name_, dtype_name(data.scalar_type()) + " or " + dtype_name(wide),
+                     dtype_name(tensor_->scalar_type()));
+  }
+  return dtype(wide).device_of(data);
+}
+
+TensorCheck& TensorCheck::may_change_in_place(bool recording) {
+  if (tensor_ == nullptr) return *this;
+  const Checks check(op_);
+  check.require(!tensor_->is_inference() || c10::InferenceMode::is_enabled(), name_,
+                "changeable in place", "an inference tensor outside inference mode");
+  try {
+    torch::autograd::check_inplace(*tensor_, recording);
+  } catch (const c10::Error& error) {
+    check.fail(name_, "changeable in place", "this refusal: ", error.msg());
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::writable() {
+  if (tensor_ != nullptr && tensor_->numel() > 0 &&
+      at::has_internal_overlap(*tensor_) == at::MemOverlap::Yes) {
+    Checks(op_).fail(name_, "free of overlapping elements", "strides ", tensor_->strides());
+  }
+  return *this;
+}
+
+TensorCheck& TensorCheck::apart_from(std::string_view other_name, const OptionalTensor& other) {
+  if (tensor_ == nullptr || !other || !other->defined()) return *this;
+  const at::MemOverlapStatus status = at::get_overlap_status(*tensor_, *other);
+  if (status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial) {
+    Checks(op_).fail(name_, c10::str("apart from ", other_name), "tensors that share memory");
+  }
+  return *this;
+}
+
+}  // namespace encoding_ops::ops

@@ -1,0 +1,103 @@
+// An operator is one struct:
+//
+//   struct Example {
+//     static constexpr std::string_view kSchema = "example(Tensor input) -> Tensor";
+//     template <typename Backend> static Tensor run(const Tensor& input);   CPU, CUDA and Meta
+//     ...forward() and backward(), see autograd.h                           else backward raises
+//     static Tensor autocast(const Tensor& input);                          else nothing is cast
+//     static constexpr bool kDecomposes = true;                             see define()
+//   };
+//
+// define<Example>(library) registers every key, and call<Example>(input) goes through them.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "ops/core/autograd.h"
+#include "ops/core/backend.h"
+
+namespace encoding_ops::ops {
+
+template <typename Op>
+using SignatureOf = std::remove_pointer_t<decltype(&Op::template run<Meta>)>;
+
+template <typename Op>
+inline constexpr std::string_view kNameOf = Op::kSchema.substr(0, Op::kSchema.find('('));
+
+// A kernel that explains that this build has no CUDA code.
+torch::CppFunction missing_cuda_kernel();
+
+template <typename Op>
+const c10::TypedOperatorHandle<SignatureOf<Op>>& handle() {
+  static const auto kHandle =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow(c10::str("encoding::", kNameOf<Op>).c_str(), "")
+          .template typed<SignatureOf<Op>>();
+  return kHandle;
+}
+
+template <typename Op, typename... Args>
+decltype(auto) call(Args&&... args) {
+  return handle<Op>().call(std::forward<Args>(args)...);
+}
+
+namespace detail {
+
+template <typename Op, typename Signature>
+struct Autocasting;
+
+template <typename Op, typename Result, typename... Args>
+struct Autocasting<Op, Result(Args...)> {
+  static Result kernel(Args... args) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    return Op::autocast(args...);
+  }
+};
+
+template <typename Op>
+void define_one(torch::Library& library) {
+  using c10::DispatchKey;
+  const std::string name(kNameOf<Op>);
+  const auto impl = [&](DispatchKey key, auto kernel) {
+    library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+  };
+
+  library.def(std::string(Op::kSchema).c_str(), {at::Tag::pt2_compliant_tag});
+  impl(DispatchKey::Meta, &Op::template run<Meta>);
+  impl(DispatchKey::CPU, &Op::template run<Cpu>);
+#ifdef ENCODING_OPS_WITH_CUDA
+  impl(DispatchKey::CUDA, &Op::template run<Cuda>);
+#else
+  impl(DispatchKey::CUDA, missing_cuda_kernel());
+#endif
+
+  if constexpr (requires { typename Op::Saved; }) {
+    const auto kernel = &Differentiable<Op, SignatureOf<Op>>::kernel;
+    impl(DispatchKey::Autograd, kernel);
+    if constexpr (requires { Op::kDecomposes; })
+      impl(DispatchKey::CompositeImplicitAutograd, kernel);
+  } else {
+    impl(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+  }
+
+  for (const DispatchKey key : {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA}) {
+    if constexpr (requires { &Op::autocast; }) {
+      impl(key, &Autocasting<Op, SignatureOf<Op>>::kernel);
+    } else {
+      impl(key, torch::CppFunction::makeFallthrough());
+    }
+  }
+}
+
+}  // namespace detail
+
+// kDecomposes is for an operator whose forward() only calls inner operators. Compilers then see
+// those in every mode, also in inference mode, where the Autograd key is skipped.
+template <typename... Ops>
+void define(torch::Library& library) {
+  (detail::define_one<Ops>(library), ...);
+}
+
+}  // namespace encoding_ops::ops

@@ -1,0 +1,24 @@
+// The calls into torch whose form depends on its version or on how it was built.
+#pragma once
+
+#include <string>
+
+#include "kernels/core/context.h"
+#include "ops/core/torch_headers.h"
+
+namespace encoding_ops::ops {
+
+// On torch's intra-op threads. An exception from `body` reaches the caller.
+void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body);
+
+CUstream_st* current_cuda_stream(int device);
+
+// Throws and catches inside torch when the answer is no, which takes tens of microseconds.
+bool process_group_exists(const std::string& name);
+
+// Sums in place over the group. On CUDA the current stream waits for the result, not the host.
+void all_reduce_sum_(const Tensor& tensor, const std::string& group);
+// The same as torch's functional collective, which is the form that compilers understand.
+Tensor all_reduce_sum(const Tensor& tensor, const std::string& group);
+
+}  // namespace encoding_ops::ops

@@ -1,0 +1,74 @@
+// From tensors to the kernels' types: dtype dispatch and views.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/core/view.h"
+#include "ops/core/torch_headers.h"
+
+namespace encoding_ops::ops {
+
+template <typename T>
+inline constexpr at::ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
+template <>
+inline constexpr at::ScalarType kDtype<kernels::Half> = at::kHalf;
+template <>
+inline constexpr at::ScalarType kDtype<kernels::BFloat16> = at::kBFloat16;
+
+inline at::ScalarType compute_dtype(const Tensor& data) {
+  return data.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// Calls body.operator()<T>() with the element type of a tensor that passed floating().
+template <typename Body>
+void dispatch_floating(const Tensor& tensor, const Body& body) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return body.template operator()<float>();
+    case at::kDouble:
+      return body.template operator()<double>();
+    case at::kHalf:
+      return body.template operator()<kernels::Half>();
+    case at::kBFloat16:
+      return body.template operator()<kernels::BFloat16>();
+    default:
+      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", tensor.scalar_type());
+  }
+}
+
+// With a const T this does not unshare a copy-on-write tensor.
+template <typename T>
+T* data(const Tensor& tensor) {
+  TORCH_INTERNAL_ASSERT(tensor.scalar_type() == kDtype<std::remove_const_t<T>>);
+  if constexpr (std::is_const_v<T>) {
+    return static_cast<T*>(tensor.const_data_ptr());
+  } else {
+    return static_cast<T*>(tensor.mutable_data_ptr());
+  }
+}
+
+// An undefined tensor gives an absent view.
+template <typename T, int kRank>
+kernels::View<T, kRank> view(const Tensor& tensor) {
+  kernels::View<T, kRank> result;
+  if (!tensor.defined()) return result;
+  TORCH_INTERNAL_ASSERT(tensor.dim() == kRank);
+  result.data = data<T>(tensor);
+  std::ranges::copy(tensor.sizes(), result.sizes);
+  std::ranges::copy(tensor.strides(), result.strides);
+  return result;
+}
+
+// For a vector that passed parameter_for().
+template <typename T>
+kernels::ParameterView<T> parameter_view(const OptionalTensor& tensor) {
+  using Wide =
+      std::conditional_t<std::is_const_v<T>, const kernels::Compute<T>, kernels::Compute<T>>;
+  if (!tensor || !tensor->defined()) return {};
+  if (tensor->scalar_type() == kDtype<kernels::Compute<T>>) {
+    return kernels::ParameterView<T>(view<Wide, 1>(*tensor));
+  }
+  return kernels::ParameterView<T>(view<T, 1>(*tensor));
+}
+
+}  // namespace encoding_ops::ops

@@ -1,0 +1,11 @@
+// One function per file of operators. library.cpp calls them all.
+#pragma once
+
+#include "ops/core/torch_headers.h"
+
+namespace encoding_ops::ops {
+
+void define_syncbn(torch::Library& library);
+void define_moments(torch::Library& library);
+
+}  // namespace encoding_ops::ops

@@ -1,0 +1,119 @@
+// The gradients of batch normalization on each backend.
+#pragma once
+
+#include <array>
+#include <tuple>
+
+#include "ops/syncbn/layer.h"
+
+namespace encoding_ops::ops::syncbn {
+
+struct Backward {
+  Layer layer;
+  const Tensor& grad_output;
+  const Tensor& statistics;
+  const OptionalTensor& output;
+  const OptionalTensor& residual;
+  std::array<bool, 4> wanted;
+
+  // The gradients of input, weight, bias and residual; those not wanted are undefined.
+  template <typename Backend>
+  [[nodiscard]] std::tuple<Tensor, Tensor, Tensor, Tensor> run() const {
+    layer.check.require(!present(layer.totals) || (layer.training && !wanted[1] && !wanted[2]),
+                        "totals", "None in evaluation and for the gradients of weight and bias",
+                        "a tensor");
+    const Results results = allocate();
+    if constexpr (kComputes<Backend>) {
+      // Only the input's gradient depends on the other ranks.
+      const std::optional<std::string> group = wanted[0] ? layer.resolve_group() : std::nullopt;
+      const Tensor totals = group ? empty_totals(layer.input) : layer.given_totals();
+      with_launcher<Backend>(results, totals, [&](const auto& launch) {
+        if (group) {
+          launch(Stage::kBeforeExchange);
+          all_reduce_sum_(totals, *group);
+        }
+        launch(totals.defined() ? Stage::kAfterExchange : Stage::kWhole);
+      });
+    }
+    return {results.input, results.weight, results.bias, results.residual};
+  }
+
+  // What comes before the exchange: this rank's totals, and the gradients of weight and bias.
+  template <typename Backend>
+  [[nodiscard]] std::tuple<Tensor, Tensor, Tensor> run_local() const {
+    const Results results = allocate();
+    const Tensor totals = empty_totals(layer.input);
+    if constexpr (kComputes<Backend>) {
+      with_launcher<Backend>(results, totals,
+                             [](const auto& launch) { launch(Stage::kBeforeExchange); });
+    }
+    return {totals, results.weight, results.bias};
+  }
+
+ private:
+  struct Results {
+    Tensor input;
+    Tensor weight;
+    Tensor bias;
+    Tensor residual;
+  };
+
+  [[nodiscard]] Results allocate() const {
+    check_arguments(layer.checked_activation());
+    const ChannelLayout layout(layer.input);
+    const auto per_channel = [&](const OptionalTensor& like) {
+      return at::empty_symint({layer.input.sym_size(1)}, like.value_or(Tensor()).options());
+    };
+    return {.input = wanted[0] ? layout.empty_like(layer.input) : Tensor(),
+            .weight = wanted[1] ? per_channel(layer.weight) : Tensor(),
+            .bias = wanted[2] ? per_channel(layer.bias) : Tensor(),
+            .residual = wanted[3] ? layout.empty_like(layer.input) : Tensor()};
+  }
+
+  // Calls body(launch), where launch(stage) runs the kernel.
+  template <typename Backend, typename Body>
+  void with_launcher(const Results& results, const Tensor& totals, const Body& body) const {
+    const Backend backend(layer.input);
+    const ChannelLayout layout(layer.input);
+    const Tensor dy = layout.dense(grad_output);
+    const Tensor x = layout.dense(layer.input);
+    const Tensor y = layout.dense(output);
+    const Tensor r = layout.dense(residual);
+    dispatch_floating(x, [&]<typename T>() {
+      kernels::syncbn::BackwardParams<T> params{
+          .layer = layer.for_kernel<T>(layer.checked_activation()),
+          .grad_output = layout.view<const T>(dy),
+          .input = layout.view<const T>(x),
+          .output = layout.view<const T>(y),
+          .residual = layout.view<const T>(r),
+          .statistics = view<const kernels::Compute<T>, 2>(statistics),
+          .grad_input = layout.view<T>(results.input),
+          .grad_residual = layout.view<T>(results.residual),
+          .grad_weight = parameter_view<T>(results.weight),
+          .grad_bias = parameter_view<T>(results.bias)};
+      body([&](Stage stage) {
+        set_stage(params.layer, stage, totals);
+        kernels::syncbn::backward(backend.context(), params);
+      });
+    });
+  }
+
+  void check_arguments(const Activation& activation) const {
+    const Checks& check = layer.check;
+    const Tensor& input = layer.input;
+    layer.check_tensors();
+    check("grad_output", grad_output).like(input);
+    check("statistics", statistics)
+        .device_of(input)
+        .dtype(compute_dtype(input))
+        .shape({2, input.sym_size(1)});
+    check("output", output).like(input);
+    check("residual", residual).like(input);
+    check.require(!present(output) || (!present(residual) && activation.output_gives_derivative()),
+                  "output", "None with a residual, silu or a negative slope", "a tensor");
+    check.require(!wanted[1] || present(layer.weight), "weight", "given for its gradient", "None");
+    check.require(!wanted[2] || present(layer.bias), "bias", "given for its gradient", "None");
+  }
+};
+
+}  // namespace encoding_ops::ops::syncbn

@@ -1,0 +1,209 @@
+// The operators `syncbn_forward` and `syncbn_forward_`.
+#include "encoding_ops/syncbn.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+
+#include "ops/families.h"
+#include "ops/syncbn/inner_operators.h"
+
+namespace encoding_ops::ops::syncbn {
+namespace {
+
+// Whether to put the all_reduce into the graph that is being traced, instead of leaving it inside
+// an inner operator. Inductor keeps only the collectives that it can see in the same order on all
+// ranks. "default" stays inside: it is settled when the graph runs, which a cache would not notice.
+bool shows_exchange(const Tensor& input, GroupName group) {
+  return group && *group != kDefaultGroup && at::isTensorSubclassLike(input);
+}
+
+OptionalTensor shown_totals(const Checks& check, const Tensor& input, GroupName group) {
+  if (!shows_exchange(input, group)) return std::nullopt;
+  return all_reduce_sum(call<Totals>(input), find_group(check, group).value_or(""));
+}
+
+// The backward of both public operators.
+struct SyncbnGradient {
+  enum Argument : uint8_t { kInput = 0, kWeight = 1, kBias = 2, kResidual = 11 };
+  static constexpr bool kDecomposes = true;
+
+  using Saved = Tape<Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor,
+                     bool, std::string, Slope, std::optional<std::string>, bool>;
+
+  static void backward(Gradients& gradients, const Tensor& input, const OptionalTensor& weight,
+                       const OptionalTensor& bias, const Tensor& statistics,
+                       const OptionalTensor& output, const OptionalTensor& residual, bool training,
+                       const std::string& activation, Slope slope,
+                       const std::optional<std::string>& group, bool in_place) {
+    // Without an activation, the residual's gradient is the incoming one.
+    const bool passes_through = gradients.wanted(kResidual) && activation == "none";
+    std::array wanted{gradients.wanted(kInput), gradients.wanted(kWeight), gradients.wanted(kBias),
+                      gradients.wanted(kResidual) && !passes_through};
+    const Tensor& dy = gradients.of_output();
+    OptionalTensor totals;
+    if (training && wanted[0] && shows_exchange(input, group)) {
+      std::tie(totals, gradients[kWeight], gradients[kBias]) =
+          call<BackwardTotals>(dy, input, weight, bias, statistics, output, residual, activation,
+                               slope, in_place, std::array{wanted[1], wanted[2]});
+      totals = all_reduce_sum(totals.value_or(Tensor()), group.value_or(""));
+      wanted[1] = wanted[2] = false;
+    }
+    const auto [grad_input, grad_weight, grad_bias, grad_residual] =
+        call<SyncbnBackward>(dy, input, weight, bias, statistics, output, residual, training,
+                             activation, slope, group, totals, in_place, wanted);
+    gradients[kInput] = grad_input;
+    if (wanted[1]) gradients[kWeight] = grad_weight;
+    if (wanted[2]) gradients[kBias] = grad_bias;
+    if (gradients.wanted(kResidual)) {
+      gradients[kResidual] = passes_through ? dy : grad_residual;
+    }
+  }
+};
+
+// Autograd must hear that the running tensors changed, in case something has saved them.
+template <typename Update>
+auto updating_running(const Checks& check, const OptionalTensor& running_mean,
+                      const OptionalTensor& running_var, const Update& update) {
+  check("running_mean", running_mean).may_change_in_place(/*recording=*/false);
+  check("running_var", running_var).may_change_in_place(/*recording=*/false);
+  auto result = update();
+  for (const OptionalTensor& running : {running_mean, running_var}) {
+    if (running && running->defined()) torch::autograd::impl::bump_version(*running);
+  }
+  return result;
+}
+
+struct SyncbnForward : SyncbnGradient {
+  static constexpr std::string_view kSchema =
+      "syncbn_forward(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
+      "Tensor(b!)? running_var, bool training=True, float momentum=0.1, float eps=1e-05, "
+      "str activation=\"none\", float? slope=None, str? group=None, Tensor? residual=None, "
+      "bool unbiased=True) -> Tensor";
+
+  template <typename Backend>
+  static Tensor run(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                    const OptionalTensor& running_mean, const OptionalTensor& running_var,
+                    bool training, double momentum, double eps, std::string_view activation,
+                    Slope slope, GroupName group, const OptionalTensor& residual, bool unbiased) {
+    const Layer layer{kCheck, input, weight, bias, training, activation, slope, group};
+    return std::get<0>(Forward{layer, running_mean, running_var, residual, eps, momentum, unbiased}
+                           .run<Backend>());
+  }
+
+  static Tensor forward(Saved tape, const Tensor& input, const OptionalTensor& weight,
+                        const OptionalTensor& bias, const OptionalTensor& running_mean,
+                        const OptionalTensor& running_var, bool training, double momentum,
+                        double eps, std::string_view activation, Slope slope, GroupName group,
+                        const OptionalTensor& residual, bool unbiased) {
+    const auto train = [&] {
+      return call<Train>(input, weight, bias, running_mean, running_var, momentum, eps, activation,
+                         slope, group, shown_totals(kCheck, input, group), residual, unbiased);
+    };
+    auto [output, statistics] = training
+                                    ? updating_running(kCheck, running_mean, running_var, train)
+                                    : call<Eval>(input, weight, bias, running_mean, running_var,
+                                                 eps, activation, slope, residual);
+
+    // With a residual, z cannot be recomputed from the input. The output is the cheaper thing to
+    // keep, since the next layer keeps it too.
+    OptionalTensor kept_output;
+    OptionalTensor kept_residual;
+    if (present(residual) && activation != "none") {
+      if (parse_activation(kCheck, activation, slope).output_gives_derivative()) {
+        kept_output = output;
+      } else {
+        kept_residual = residual;
+      }
+    }
+    tape.save(input, weight, bias, statistics, kept_output, kept_residual, training,
+              std::string(activation), slope, std::optional<std::string>(group),
+              /*in_place=*/false);
+    return output;
+  }
+
+  // A shortcut that skipped every autocast operator is still float32 when it meets the input.
+  static Tensor autocast(const Tensor& input, const OptionalTensor& weight,
+                         const OptionalTensor& bias, const OptionalTensor& running_mean,
+                         const OptionalTensor& running_var, bool training, double momentum,
+                         double eps, std::string_view activation, Slope slope, GroupName group,
+                         const OptionalTensor& residual, bool unbiased) {
+    OptionalTensor cast = residual;
+    if (cast && cast->defined() && cast->is_floating_point()) cast = cast->to(input.scalar_type());
+    return call<SyncbnForward>(input, weight, bias, running_mean, running_var, training, momentum,
+                               eps, activation, slope, group, cast, unbiased);
+  }
+};
+
+struct SyncbnForwardInPlace : SyncbnGradient {
+  static constexpr std::string_view kSchema =
+      "syncbn_forward_(Tensor(a!) input, Tensor? weight, Tensor? bias, Tensor(b!)? running_mean, "
+      "Tensor(c!)? running_var, bool training=True, float momentum=0.1, float eps=1e-05, "
+      "str activation=\"none\", float? slope=None, str? group=None, bool unbiased=True) "
+      "-> Tensor(a!)";
+
+  template <typename Backend>
+  static Tensor& run(Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                     const OptionalTensor& running_mean, const OptionalTensor& running_var,
+                     bool training, double momentum, double eps, std::string_view activation,
+                     Slope slope, GroupName group, bool unbiased) {
+    const Layer layer{kCheckInPlace, input, weight,           bias, training, activation,
+                      slope,         group, /*in_place=*/true};
+    std::ignore =
+        Forward{layer, running_mean, running_var, {}, eps, momentum, unbiased}.run<Backend>();
+    return input;
+  }
+
+  static Tensor& forward(Saved tape, Tensor& input, const OptionalTensor& weight,
+                         const OptionalTensor& bias, const OptionalTensor& running_mean,
+                         const OptionalTensor& running_var, bool training, double momentum,
+                         double eps, std::string_view activation, Slope slope, GroupName group,
+                         bool unbiased) {
+    kCheckInPlace("input", input).may_change_in_place(records_gradient(input, weight, bias));
+    const auto train = [&] {
+      return call<TrainInPlace>(input, weight, bias, running_mean, running_var, momentum, eps,
+                                activation, slope, group, shown_totals(kCheckInPlace, input, group),
+                                unbiased);
+    };
+    const Tensor statistics =
+        training ? updating_running(kCheckInPlace, running_mean, running_var, train)
+                 : call<EvalInPlace>(input, weight, bias, running_mean, running_var, eps,
+                                     activation, slope);
+    tape.mark_dirty(input);
+    tape.save(input, weight, bias, statistics, {}, {}, training, std::string(activation), slope,
+              std::optional<std::string>(group), /*in_place=*/true);
+    return input;
+  }
+};
+
+}  // namespace
+}  // namespace encoding_ops::ops::syncbn
+
+namespace encoding_ops {
+
+void ops::define_syncbn(torch::Library& library) {
+  using namespace syncbn;
+  define<SyncbnForward, SyncbnForwardInPlace, Train, Eval, TrainInPlace, EvalInPlace,
+         SyncbnBackward, Totals, BackwardTotals>(library);
+}
+
+at::Tensor syncbn_forward(const at::Tensor& input, const std::optional<at::Tensor>& weight,
+                          const std::optional<at::Tensor>& bias,
+                          const std::optional<at::Tensor>& running_mean,
+                          const std::optional<at::Tensor>& running_var,
+                          const SyncBatchNormOptions& options,
+                          const std::optional<at::Tensor>& residual) {
+  return ops::call<ops::syncbn::SyncbnForward>(
+      input, weight, bias, running_mean, running_var, options.training, options.momentum,
+      options.eps, options.activation, options.slope, options.group, residual, options.unbiased);
+}
+
+at::Tensor& syncbn_forward_(at::Tensor& input, const std::optional<at::Tensor>& weight,
+                            const std::optional<at::Tensor>& bias,
+                            const std::optional<at::Tensor>& running_mean,
+                            const std::optional<at::Tensor>& running_var,
+                            const SyncBatchNormOptions& options) {
+  return ops::call<ops::syncbn::SyncbnForwardInPlace>(
+      input, weight, bias, running_mean, running_var, options.training, options.momentum,
+      options.eps, options.activation, options.slope, options.group, options.unbiased);
+}
+
+}  // namespace encoding_ops
