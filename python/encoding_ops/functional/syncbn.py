@@ -1,0 +1,93 @@
+"""Synchronized batch normalization. docs/syncbn.md defines the arithmetic."""
+
+import torch
+from torch import Tensor
+
+
+def syncbn_forward(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = "none",
+    slope: float | None = None,
+    group: str | None = None,
+    residual: Tensor | None = None,
+    unbiased: bool = True,
+) -> Tensor:
+    """Computes ``activation(batch_norm(input) + residual)`` over all ranks of a process group.
+
+    Args:
+        input: (N, C, *), of any floating dtype and strides.
+        weight, bias: (C), or None for 1 and 0.
+        running_mean, running_var: (C). Updated in training, if given; required otherwise.
+        training: Whether to normalize with the batch's statistics.
+        momentum: The batch's share in the new running values.
+        eps: Added to the variance.
+        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
+        group: A ``ProcessGroup.group_name``, "default", or None for this process only.
+        residual: Added before the activation; the shape and dtype of ``input``.
+        unbiased: Whether ``running_var`` gets Bessel's correction.
+    """
+    output: Tensor = torch.ops.encoding.syncbn_forward(
+        input,
+        weight,
+        bias,
+        running_mean,
+        running_var,
+        training,
+        momentum,
+        eps,
+        activation,
+        slope,
+        group,
+        residual,
+        unbiased,
+    )
+    return output
+
+
+def syncbn_forward_(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = "none",
+    slope: float | None = None,
+    group: str | None = None,
+    unbiased: bool = True,
+) -> Tensor:
+    """:func:`syncbn_forward` in place, keeping only the output for backward.
+
+    The activation must be invertible: "none", or "leaky_relu" or "elu" with a positive slope.
+    """
+    output: Tensor = torch.ops.encoding.syncbn_forward_(
+        input,
+        weight,
+        bias,
+        running_mean,
+        running_var,
+        training,
+        momentum,
+        eps,
+        activation,
+        slope,
+        group,
+        unbiased,
+    )
+    return output
+
+
+def moments(input: Tensor) -> tuple[Tensor, Tensor]:
+    """Per-channel E[x] and E[x²] of an (N, C, *) tensor, in float32 if it is 16-bit."""
+    result: tuple[Tensor, Tensor] = torch.ops.encoding.moments(input)
+    return result

@@ -1,0 +1,121 @@
+"""Swaps the batch normalization layers of a model for SyncBatchNorm, and back."""
+
+import copy
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm
+
+_Layer = TypeVar("_Layer", bound=_BatchNorm)
+
+_TORCH_LAYERS: dict[str, type[_BatchNorm]] = {
+    layer.__name__: layer for layer in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+}
+_KNOWN_FORWARDS = (
+    _BatchNorm.forward,
+    nn.SyncBatchNorm.forward,
+    PlainBatchNorm.forward,
+    SyncBatchNorm.forward,
+)
+_ORIGIN = "_converted_from"  # a key of _TORCH_LAYERS
+_SYNC_ATTRIBUTES = ("process_group", "group_name", "inplace", _ORIGIN)
+
+
+def convert_sync_batchnorm(
+    module: nn.Module, process_group: dist.ProcessGroup | None = None
+) -> nn.Module:
+    """Replaces every batch normalization layer in ``module`` with a ``SyncBatchNorm``.
+
+    The new layers hold the same parameter and buffer objects, so optimizers and frozen weights
+    are unaffected, and they keep their hooks and their train or eval mode. A layer that already has
+    a process group keeps it unless ``process_group`` is given.
+
+    Returns:
+        ``module``, changed in place, or its replacement if it is such a layer itself.
+
+    Raises:
+        ValueError: If a layer overrides ``forward``, is parametrized, or is lazy and has not run
+            yet. The model is then unchanged.
+    """
+
+    def convert(layer: _BatchNorm) -> _BatchNorm:
+        converted = _rebuild(layer, SyncBatchNorm)
+        if isinstance(layer, SyncBatchNorm):
+            kept = {name: value for name, value in vars(layer).items() if name in _SYNC_ATTRIBUTES}
+            vars(converted).update(kept)
+        elif isinstance(layer, nn.SyncBatchNorm):
+            converted.process_group = layer.process_group
+        for name, torch_layer in _TORCH_LAYERS.items():
+            if isinstance(layer, torch_layer):
+                setattr(converted, _ORIGIN, name)
+        if process_group is not None:
+            converted.process_group = process_group
+        return converted
+
+    return _replace_all("convert_sync_batchnorm", module, _BatchNorm, convert)
+
+
+def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
+    """Replaces every ``SyncBatchNorm`` in ``module`` with a layer made of stock torch operators.
+
+    A layer that was converted from ``BatchNorm1d``, ``2d`` or ``3d`` and has no activation becomes
+    that class again. Any other becomes a ``PlainBatchNorm``, which keeps the activation and takes a
+    residual. What is kept, returned and raised is as in :func:`convert_sync_batchnorm`.
+    """
+
+    def revert(layer: SyncBatchNorm) -> _BatchNorm:
+        origin = getattr(layer, _ORIGIN, None)
+        if origin is None or layer.activation != "none":
+            return _rebuild(layer, PlainBatchNorm)
+        reverted = _rebuild(layer, _TORCH_LAYERS[origin])
+        del reverted.activation, reverted.slope
+        return reverted
+
+    return _replace_all("revert_sync_batchnorm", module, SyncBatchNorm, revert)
+
+
+def _rebuild(layer: _BatchNorm, new_class: type[_Layer]) -> _Layer:
+    """A ``new_class`` with the parameters, buffers, hooks and settings of ``layer``."""
+    rebuilt = new_class(layer.num_features, device="meta")
+    for name, value in vars(layer).items():
+        if name not in _SYNC_ATTRIBUTES:
+            vars(rebuilt)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    return rebuilt
+
+
+def _replace_all(
+    caller: str, root: nn.Module, kind: type[_Layer], replace: Callable[[_Layer], nn.Module]
+) -> nn.Module:
+    # Every replacement is made before any is installed, so that a refusal changes nothing.
+    replacements: dict[nn.Module, nn.Module] = {}
+    for name, layer in root.named_modules():
+        if isinstance(layer, kind):
+            if reason := _obstacle(layer):
+                raise ValueError(
+                    f"{caller}: cannot replace {name or 'the module'} "
+                    f"({type(layer).__name__}): {reason}"
+                )
+            replacements[layer] = replace(layer)
+
+    for parent in list(root.modules()):
+        # named_children() would skip a layer that is registered twice.
+        for name, child in list(parent._modules.items()):
+            if child in replacements:
+                setattr(parent, name, replacements[child])
+    return replacements.get(root, root)
+
+
+def _obstacle(layer: _BatchNorm) -> str | None:
+    if getattr(layer.forward, "__func__", None) not in _KNOWN_FORWARDS:
+        return "it overrides forward"
+    if isinstance(layer, LazyModuleMixin):
+        return "it is lazy; run the model once first"
+    if is_parametrized(layer):
+        return "it is parametrized"
+    return None
