@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# The kernels' shared host and device logic, tested without torch.
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*_test.cpp)
+add_executable(kernel_tests ${kernel_sources})
+target_include_directories(kernel_tests PRIVATE "${PROJECT_SOURCE_DIR}")
+target_link_libraries(kernel_tests PRIVATE GTest::gtest_main)
+gtest_discover_tests(kernel_tests DISCOVERY_MODE PRE_TEST)
+
+# The library as a C++ program uses it.
+file(GLOB operator_sources CONFIGURE_DEPENDS ops/*_test.cpp)
+add_executable(operator_tests ${operator_sources})
+target_link_libraries(operator_tests PRIVATE EncodingOps::encoding_ops GTest::gtest_main)
+target_precompile_headers(operator_tests PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
+target_compile_options(operator_tests PRIVATE -O0)  # it only calls libraries
+gtest_discover_tests(operator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120)
+if(ENCODING_OPS_WITH_CUDA)
+  target_compile_definitions(operator_tests PRIVATE ENCODING_OPS_WITH_CUDA)
+endif()

@@ -1,0 +1,100 @@
+// The GPU's indexing and launch plans, checked on the host.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/syncbn/schedule.h"
+#include "kernels/syncbn/walk.h"
+
+namespace encoding_ops::kernels::syncbn {
+namespace {
+
+constexpr int kLanes = 8;
+
+// Each element must lie in exactly one slot, and that slot must belong to its channel.
+template <typename Walk>
+void expect_tiling(const Geometry& geometry, const Walk& walk) {
+  std::vector<int> visits(geometry.elements());
+  for (int64_t unit = 0; unit < walk.units(); ++unit) {
+    for (int64_t index = 0; index < walk.slots(); ++index) {
+      const Slot slot = walk.locate(unit, index);
+      ASSERT_TRUE(!walk.aligned() || slot.offset % kLanes == 0);
+      const int64_t column = unit * walk.width() + index % walk.width();
+      for (int lane = slot.begin; lane < slot.end; ++lane) {
+        const int64_t element = slot.offset + lane;
+        ++visits.at(element);
+        ASSERT_EQ(element / geometry.length % geometry.channels,
+                  column * Walk::kChannelsPerThread + lane % Walk::kChannelsPerThread);
+      }
+    }
+  }
+  EXPECT_EQ(std::ranges::count(visits, 1), geometry.elements());
+}
+
+TEST(Walk, PlanarSlotsTileTheTensor) {
+  for (const int64_t length : {0, 2, 3, 8, 12, 49, 196, 2047, 2048, 2049, 2056, 9409}) {
+    SCOPED_TRACE(length);
+    const Geometry geometry{.rows = 7, .channels = 11, .length = length};
+    expect_tiling(geometry, PlanarWalk<kLanes>(geometry));
+  }
+}
+
+TEST(Walk, InterleavedSlotsTileTheTensor) {
+  for (const int64_t channels : {1, 3, 8, 18, 64, 88, 131}) {
+    for (const int width : {1, 2, 4, 8}) {
+      SCOPED_TRACE(testing::Message() << channels << " channels, width " << width);
+      const Geometry geometry{.rows = 13, .channels = channels, .length = 1};
+      expect_tiling(geometry, InterleavedWalk<kLanes>(geometry, width));
+    }
+  }
+}
+
+void expect_runnable(const Schedule& schedule, const Workload& work) {
+  EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(schedule.threads)));
+  EXPECT_GE(schedule.threads, std::max(kWarpSize, work.unit_channels));
+  EXPECT_LE(schedule.threads, kMaxThreads);
+  EXPECT_LE(schedule.threads * schedule.ring * work.inputs * kSlotBytes, work.ring_bytes);
+  // A copy must never land on a slot that has not been read yet.
+  EXPECT_GE(schedule.ring,
+            std::min<int64_t>(work.lookahead, ceil_div(schedule.share, schedule.threads)));
+  EXPECT_GE(schedule.share * schedule.team_size, work.slots);
+  EXPECT_EQ(schedule.share % kSlotsPerCacheLine, 0);
+  EXPECT_GE(schedule.teams, 1);
+  EXPECT_LE(schedule.teams, work.units);
+  EXPECT_LE(schedule.teams * schedule.team_size, INT32_MAX);
+}
+
+void expect_runnable_on(const GpuLimits& gpu, int64_t units, int64_t slots) {
+  constexpr int kStaticBytes = 14 * 1024;
+  for (const auto& [inputs, lookahead] : {std::pair{1, 8}, {2, 8}, {2, 4}, {3, 4}}) {
+    for (const int unit_channels : {1, 64}) {
+      SCOPED_TRACE(testing::Message() << units << " units of " << slots << " slots");
+      const Workload work{units,  slots,     unit_channels,
+                          inputs, lookahead, gpu.shared_bytes_per_block - kStaticBytes};
+      const Schedule fused = schedule_fused(work, gpu);
+      expect_runnable(fused, work);
+      EXPECT_TRUE(fused.team_size == 1 || fused.teams * fused.team_size <= gpu.multiprocessors);
+      expect_runnable(schedule_streaming(work, gpu), work);
+    }
+  }
+}
+
+TEST(Schedule, FitsEveryGpu) {
+  for (const GpuLimits gpu : {GpuLimits{132, 227 * 1024},
+                              {108, 163 * 1024},
+                              {82, 99 * 1024},
+                              {40, 64 * 1024},
+                              {2, 48 * 1024}}) {
+    for (const int64_t units : {1L, 3L, 64L, 133L, 2048L, 1L << 32}) {
+      for (const int64_t slots : {0L, 1L, 416L, 4705L, 100352L, 1L << 31}) {
+        expect_runnable_on(gpu, units, slots);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace encoding_ops::kernels::syncbn

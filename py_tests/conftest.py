@@ -1,0 +1,30 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+import encoding_ops
+
+# Inductor's cache would outlive a rebuild of the library.
+_inductor_cache = tempfile.TemporaryDirectory(prefix="encoding-ops-inductor-")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _inductor_cache.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        if not torch.cuda.is_available():
+            pytest.skip("CUDA test: there is no GPU")
+        if encoding_ops.build_info()["cuda"] is None:
+            pytest.skip("CUDA test: the library was built without CUDA")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()

@@ -1,0 +1,68 @@
+"""Helpers for all test files."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+LAYOUTS = ["contiguous", "channels_last"]
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+def compute_dtype(dtype):
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def in_layout(tensor, layout):
+    if layout == "contiguous":
+        return tensor.contiguous()
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def assert_rounded_from(got, exact, magnitude=None):
+    """`got` must be `exact`, computed in the compute dtype and rounded once to its own.
+
+    The error of computing is relative to `magnitude`, by default that of the largest value.
+    """
+    if magnitude is None:
+        magnitude = float(exact.detach().abs().max()) if exact.numel() else 0.0
+    info = torch.finfo(got.dtype)
+    computing = 32 * torch.finfo(compute_dtype(got.dtype)).eps * magnitude
+    subnormal_spacing = info.tiny * info.eps
+    torch.testing.assert_close(
+        got.double(), exact, rtol=info.eps / 2, atol=computing + subnormal_spacing
+    )
+
+
+def assert_values(tensor, expected, atol=1e-3):
+    wanted = torch.tensor(expected, dtype=torch.float64)
+    torch.testing.assert_close(tensor.detach().flatten().cpu().double(), wanted, rtol=0, atol=atol)
+
+
+def column(values, device):
+    """The values as the one channel of an (N, 1) tensor."""
+    return torch.tensor(values, dtype=torch.float32, device=device).reshape(-1, 1)
+
+
+def run(*command, cwd=None, **environment):
+    result = subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_python(*arguments, **keywords):
+    return run(sys.executable, *arguments, **keywords)

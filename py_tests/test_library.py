@@ -1,0 +1,86 @@
+"""The compiled library and the package around it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import encoding_ops
+from operator_table import SAMPLES
+from support import ROOT, run, run_python
+
+OPERATORS = sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("encoding::"))
+PUBLIC = {name.split("::")[1] for name in OPERATORS if "::_" not in name}
+
+
+@pytest.mark.parametrize("key", ["CPU", "CUDA", "Meta", "Autograd", "AutocastCPU", "AutocastCUDA"])
+def test_every_operator_has_the_key(key):
+    assert OPERATORS
+    assert [
+        op for op in OPERATORS if not torch._C._dispatch_has_kernel_for_dispatch_key(op, key)
+    ] == []
+
+
+def test_every_public_operator_is_tested_wrapped_declared_and_documented():
+    assert {sample.name for sample in SAMPLES} == PUBLIC
+    headers = "".join(path.read_text() for path in ROOT.glob("ops/include/*/*.h"))
+    docs = " ".join("".join(path.read_text() for path in ROOT.glob("docs/*.md")).split())
+    for name in PUBLIC:
+        assert name in encoding_ops.functional.__all__
+        assert f" {name}(" in headers
+        schema = str(getattr(torch.ops.encoding, name).default._schema)
+        assert (
+            schema.removeprefix("encoding::")
+            .replace("0.10000000000000001", "0.1")
+            .replace("1.0000000000000001e-05", "1e-05")
+            in docs
+        )
+
+
+def test_kernels_include_no_torch_header():
+    sources = [path for path in ROOT.glob("kernels/*/*") if path.is_file()]
+    assert sources
+    include = re.compile(r'#include\s*[<"](torch|ATen|c10|ops)/')
+    assert [path for path in sources if include.search(path.read_text())] == []
+
+
+def test_links_neither_python_nor_cuda():
+    dynamic_section = run("readelf", "--dynamic", encoding_ops.library_path())
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic_section)
+    assert "libtorch_cpu.so" in needed
+    assert [name for name in needed if re.search("python|cuda|omp", name)] == []
+
+
+def test_library_works_without_the_package_and_is_not_loaded_twice(tmp_path):
+    copy = tmp_path / "libencoding_ops.so"
+    copy.write_bytes(Path(encoding_ops.library_path()).read_bytes())
+    code = f"""
+import torch
+torch.ops.load_library({str(copy)!r})
+x = torch.tensor([[1.0], [3.0]], requires_grad=True)
+torch.ops.encoding.moments(x)[1].backward()
+print(x.grad.flatten().tolist())
+import encoding_ops
+print(torch.cuda.is_initialized())
+"""
+    assert run_python("-c", code, cwd=tmp_path).splitlines() == ["[1.0, 3.0]", "False"]
+
+
+def test_build_info():
+    info = encoding_ops.build_info()
+    assert info["torch"] == torch.__version__.split("+")[0]
+    assert info["version"] == encoding_ops.__version__
+    assert f'version = "{info["version"]}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_portable_paths(device):
+    """Baseline vectors on the CPU; on the GPU, little shared memory and no cooperative launch."""
+    files = [
+        ROOT / "py_tests" / f"test_{name}.py" for name in ("syncbn", "syncbn_inplace", "moments")
+    ]
+    selection = "cuda" if device == "cuda" else "not cuda"
+    output = run_python(
+        "-m", "pytest", "-q", "-m", selection, *files, cwd=ROOT, ENCODING_OPS_PORTABLE="1"
+    )
+    assert re.search(r"\d+ passed", output)

@@ -1,0 +1,271 @@
+"""What every operator must do, checked on each row of operator_table.py."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import encoding_ops
+from operator_table import SAMPLES
+from support import assert_rounded_from, each_dtype, each_layout, in_layout
+
+pytestmark = pytest.mark.parametrize("sample", SAMPLES, ids=str)
+
+
+def copies(tensors, change=torch.clone):
+    return {name: change(t.detach()).requires_grad_(t.requires_grad) for name, t in tensors.items()}
+
+
+def incoming_gradient(output):
+    values = torch.arange(output.numel(), device=output.device) % 7 / 4 - 0.5  # exact in 16 bits
+    return values.reshape(output.shape).to(output.dtype)
+
+
+def step(function, tensors):
+    """The outputs, the gradients, and the arguments as the call left them."""
+    outputs = function(**tensors)
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    gradients = torch.autograd.grad(outputs, leaves, [incoming_gradient(y) for y in outputs])
+    return [tensor.detach() for tensor in (*outputs, *gradients, *tensors.values())]
+
+
+def assert_like_eager(sample, function, tensors):
+    assert_close(step(function, copies(tensors)), step(sample.bind(sample.op), copies(tensors)))
+
+
+class Model(torch.nn.Module):
+    def __init__(self, sample, names):
+        super().__init__()
+        self.call, self.names = sample.bind(sample.op), list(names)
+
+    def forward(self, *tensors):
+        return self.call(**dict(zip(self.names, tensors, strict=True)))
+
+
+def by_position(model):
+    return lambda **tensors: model(*tensors.values())
+
+
+def saved_and_loaded(scripted):
+    buffer = io.BytesIO()
+    torch.jit.save(scripted, buffer)
+    return torch.jit.load(io.BytesIO(buffer.getvalue()))
+
+
+@each_dtype
+def test_output_matches_reference(sample, device, dtype):
+    tensors = sample.make(device, dtype)
+    expected = sample.bind(sample.reference)(**copies(tensors, lambda t: t.double().clone()))
+    for got, exact in zip(sample.bind(sample.op)(**tensors), expected, strict=True):
+        assert_rounded_from(got, exact)
+
+
+def test_gradcheck(sample, device):
+    tensors = sample.make(device, torch.float64, side=3)
+    assert torch.autograd.gradcheck(Model(sample, tensors), tuple(tensors.values()))
+
+
+@each_layout
+def test_opcheck(sample, device, layout):
+    tensors = copies(sample.make(device), lambda t: in_layout(t, layout) if t.dim() == 4 else t)
+    if sample.overwrites:  # opcheck passes leaves
+        tensors[sample.overwrites].requires_grad_(False)
+    results = torch.library.opcheck(sample.op, (), tensors | sample.options)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+STRIDINGS = {
+    "every_other": lambda t: t.repeat_interleave(2, -1)[..., ::2],
+    "channel_slice": lambda t: torch.cat([t, t], 1)[:, t.shape[1] :] if t.dim() > 1 else t.clone(),
+    "transposed": lambda t: (
+        t.transpose(0, -1).clone(memory_format=torch.contiguous_format).transpose(0, -1)
+    ),
+    "channels_last": lambda t: in_layout(t, "channels_last") if t.dim() > 1 else t.clone(),
+    "unaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+}
+
+
+@pytest.mark.parametrize("striding", STRIDINGS)
+def test_strides_do_not_matter(sample, device, striding):
+    tensors = sample.make(device)
+    call = sample.bind(sample.op)
+    assert_close(step(call, copies(tensors, STRIDINGS[striding])), step(call, tensors))
+
+
+def test_incoming_gradient_may_be_expanded_and_is_not_written(sample, device):
+    tensors = sample.make(device)
+    leaves = [tensors[name] for name in sample.differentiable]
+    outputs = sample.bind(sample.op)(**tensors)
+    dense = [torch.ones_like(output) for output in outputs]
+    expected = torch.autograd.grad(outputs, leaves, dense, retain_graph=True)
+    assert all((gradient == 1).all() for gradient in dense)
+    assert_close(torch.autograd.grad(sum(y.sum() for y in outputs), leaves), expected)
+
+
+def test_each_gradient_alone(sample, device):
+    tensors = sample.make(device)
+    outputs = sample.bind(sample.op)(**tensors)
+    incoming = [incoming_gradient(output) for output in outputs]
+    leaves = [tensors[name] for name in sample.differentiable]
+    together = torch.autograd.grad(outputs, leaves, incoming, retain_graph=True)
+    for leaf, expected in zip(leaves, together, strict=True):
+        assert_close(torch.autograd.grad(outputs, leaf, incoming, retain_graph=True)[0], expected)
+
+
+@pytest.mark.parametrize("size", [{"batch": 0}, {"side": 0}], ids=["no_images", "no_pixels"])
+def test_empty_input(sample, device, size):
+    tensors = sample.make(device, **size)
+    before = copies(tensors)
+    results = step(sample.bind(sample.op), tensors)
+    assert not any(result.any() for result in results[: -len(tensors)])
+    assert_close(tensors, before, rtol=0, atol=0)
+
+
+def test_second_derivative_raises(sample, device):
+    tensors = sample.make(device)
+    loss = sum(output.square().sum() for output in sample.bind(sample.op)(**tensors))
+    (gradient,) = torch.autograd.grad(loss, tensors[sample.differentiable[0]], create_graph=True)
+    with pytest.raises(RuntimeError, match=r"derivative for encoding::_\w+ is not implemented"):
+        gradient.sum().backward()
+
+
+def test_overwriting_a_saved_tensor_raises(sample, device):
+    tensors = sample.make(device)
+    outputs = sample.bind(sample.op)(**tensors)
+    with torch.no_grad():
+        (outputs[0] if sample.overwrites else tensors[sample.differentiable[0]]).add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outputs[0].sum().backward()
+
+
+def test_integer_tensors_are_refused_by_name(sample, device):
+    for name in sample.make(device):
+        tensors = sample.make(device)
+        tensors[name] = tensors[name].detach().int()
+        with pytest.raises(RuntimeError, match=f"{sample.name}: expected {name} to be .*int32"):
+            sample.bind(sample.op)(**tensors)
+
+
+@pytest.mark.cuda
+def test_mixed_devices_are_refused(sample):
+    for name in list(sample.make("cpu"))[1:]:
+        tensors = sample.make("cuda")
+        tensors[name] = tensors[name].cpu()
+        with pytest.raises(RuntimeError, match=f"{sample.name}: expected {name} to be on device"):
+            sample.bind(sample.op)(**tensors)
+
+
+def test_meta_tensors(sample):
+    real, meta = (step(sample.bind(sample.op), sample.make(device)) for device in ("cpu", "meta"))
+    assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_changes_nothing(sample, device, dtype):
+    call = torch.autocast(device, torch.bfloat16)(sample.bind(sample.op))
+    assert_like_eager(sample, call, sample.make(device, dtype))
+
+
+def test_results_repeat_bit_for_bit(sample, device):
+    tensors = sample.make(device, batch=8, side=150)
+    torch.use_deterministic_algorithms(True)  # this also fills new memory with NaN
+    try:
+        first, *others = (step(sample.bind(sample.op), copies(tensors)) for _ in range(20))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(others, [first] * len(others), rtol=0, atol=0)
+
+
+def test_scripted_function(sample, device):
+    scripted = torch.jit.script(getattr(encoding_ops.functional, sample.name))
+    for _ in range(3):  # the executor optimises after profiling
+        assert_like_eager(sample, sample.bind(scripted), sample.make(device))
+
+
+def test_trace_does_not_freeze_sizes(sample, device):
+    tensors = sample.make(device)
+    traced = torch.jit.trace(Model(sample, tensors), tuple(tensors.values()), check_trace=False)
+    traced = by_position(saved_and_loaded(traced))
+    assert_like_eager(sample, traced, sample.make(device, batch=3, side=7))
+
+
+def test_export_does_not_freeze_sizes(sample, device):
+    tensors = copies(sample.make(device))
+    any_size = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
+    shapes = tuple(any_size if name in sample.images else None for name in tensors)
+    arguments = tuple(tensor.detach() for tensor in tensors.values())
+    program = torch.export.export(Model(sample, tensors), arguments, dynamic_shapes=(shapes,))
+    other = sample.make(device, batch=3, side=7)
+    assert_like_eager(sample, by_position(program.module()), other)
+    with torch.no_grad():
+        ours, eager = copies(other), copies(other)
+        got = program.run_decompositions().module()(*ours.values())
+        assert_close((got, ours), (sample.bind(sample.op)(**eager), eager))
+
+
+def test_compiles_once_for_all_sizes(sample, device):
+    compiled = torch.compile(sample.bind(sample.op), fullgraph=True, dynamic=True)
+    assert_like_eager(sample, compiled, sample.make(device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_like_eager(sample, compiled, sample.make(device, batch=3, side=7))
+
+
+def test_compiles_in_inference_mode(sample, device):
+    call = sample.bind(sample.op)
+    with torch.inference_mode():
+        eager = sample.make(device)
+        ours = copies(eager)
+        assert_close((torch.compile(call, fullgraph=True)(**ours), ours), (call(**eager), eager))
+
+
+def test_threads_share_nothing(sample, device):
+    inputs = [sample.make(device, batch=2 + i, side=20 * (i + 1)) for i in range(8)]
+    call = torch.inference_mode()(lambda tensors: sample.bind(sample.op)(**copies(tensors)))
+    expected = [call(tensors) for tensors in inputs]
+
+    def repeat(tensors):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            results = [call(tensors) for _ in range(20)]
+            return [[output.cpu() for output in outputs] for outputs in results]
+
+    if device == "cuda":
+        torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for results, wanted in zip(pool.map(repeat, inputs), expected, strict=True):
+            assert_close(results, [wanted] * len(results), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.cuda
+def test_uses_the_current_stream_and_never_waits(sample):
+    call = sample.bind(sample.op)
+    tensors = sample.make("cuda", side=150)
+    expected = step(call, copies(tensors))
+    late = copies(tensors, torch.zeros_like)
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            for name, tensor in tensors.items():
+                late[name].detach().copy_(tensor.detach())
+            got = step(call, late)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert_close(got, expected, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("side", [5, 150])
+def test_cuda_graph(sample, side):
+    call = sample.bind(sample.op)
+    static, fresh = sample.make("cuda", side=side), sample.make("cuda", side=side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step(call, static)
+    for name, tensor in fresh.items():
+        static[name].detach().copy_(tensor.detach())
+    graph.replay()
+    assert_close(got, step(call, fresh), rtol=0, atol=0)
