@@ -1,0 +1,256 @@
+"""Batch normalization in training, with leaky_relu."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import resnet
+import timing
+from encoding_ops.functional import moments, syncbn_forward, syncbn_forward_
+from encoding_ops.nn import SyncBatchNorm
+from report import OURS, Row, Table
+from timing import Function, Sample
+
+Shape = tuple[int, int, int, int]
+
+# ResNet-50's stem, stage 1 and stage 4; PSPNet's head and stem at a 769 crop.
+SHAPES: list[Shape] = [
+    (32, 64, 112, 112),
+    (32, 256, 56, 56),
+    (32, 2048, 7, 7),
+    (2, 512, 97, 97),
+    (2, 64, 385, 385),
+]
+# PyTorch-Encoding's float32 kernels on an H100, which no longer build. Recorded, not run here.
+RECORDED_ORIGINAL = [2181, 1017, 166, 362, 1626]
+RECORDED_ORIGINAL_MOMENTS = [712, 262, 45, 79, 525]
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: torch.dtype
+    memory_format: torch.memory_format
+
+    def random(self, shape: Shape, device: str) -> Tensor:
+        values = torch.randn(shape, device=device)
+        return values.to(self.dtype, memory_format=self.memory_format)
+
+    def sample(self, shape: Shape, device: str) -> Sample:
+        weight, bias = torch.rand(shape[1], device=device), torch.randn(shape[1], device=device)
+        inputs = [self.random(shape, device), weight + 0.5, bias / 4]
+        return Sample([tensor.requires_grad_() for tensor in inputs], self.random(shape, device))
+
+    def floor(self, shape: Shape, tensors_moved: int) -> float:
+        moved = tensors_moved * math.prod(shape) * self.dtype.itemsize
+        return moved / timing.H100_BYTES_PER_MICROSECOND
+
+
+FLOAT_NCHW = Format("float32 NCHW", torch.float32, torch.contiguous_format)
+FLOAT_LAST = Format("float32 channels-last", torch.float32, torch.channels_last)
+BFLOAT_NCHW = Format("bfloat16 NCHW", torch.bfloat16, torch.contiguous_format)
+BFLOAT_LAST = Format("bfloat16 channels-last", torch.bfloat16, torch.channels_last)
+TARGETS = {FLOAT_NCHW: [240, 240, 36, 105, 200], BFLOAT_LAST: [154, 170, 33, 72, 137]}
+
+
+def label(shape: Shape) -> str:
+    return "×".join(map(str, shape))
+
+
+def ours(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    return syncbn_forward(x, weight, bias, mean, var, activation="leaky_relu")
+
+
+def ours_in_group(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    return syncbn_forward(x, weight, bias, mean, var, activation="leaky_relu", group="default")
+
+
+def stock(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor | None = None, var: Tensor | None = None
+) -> Tensor:
+    return F.leaky_relu(F.batch_norm(x, mean, var, weight, bias, training=True), inplace=True)
+
+
+def stock_in_group(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    y = TorchSyncFunction.apply(x, weight, bias, mean, var, 1e-5, 0.1, dist.group.WORLD, 1)
+    return F.leaky_relu(y, inplace=True)
+
+
+def compiled(function: Function) -> Function:
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def with_running_tensors(functions: dict[str, Function], sample: Sample) -> dict[str, Function]:
+    """Binds them, and checks each function's results."""
+    weight = sample.inputs[1]
+    mean, var = torch.zeros_like(weight), torch.ones_like(weight)
+    bound = {name: partial(function, mean=mean, var=var) for name, function in functions.items()}
+    timing.check_results(bound, stock, sample)
+    return bound
+
+
+def device_row(name: str, functions: dict[str, Function], samples: list[Sample]) -> Row:
+    times = {name: timing.device_time(function, samples) for name, function in functions.items()}
+    forward, backward = times[OURS]
+    totals = {name: sum(passes) for name, passes in times.items()}
+    return Row(name, totals, {"our forward": forward, "our backward": backward})
+
+
+def normalization_row(form: Format, shape: Shape, functions: dict[str, Function]) -> Row:
+    samples = timing.rotation(partial(form.sample, shape, "cuda"))
+    row = device_row(label(shape), with_running_tensors(functions, samples[0]), samples)
+    row.context["floor"] = form.floor(shape, tensors_moved=5)
+    return row
+
+
+def one_process(form: Format) -> Table:
+    rows = []
+    for index, shape in enumerate(SHAPES):
+        functions = {OURS: ours, "torch": stock, "torch.compile": compiled(stock)}
+        rows.append(normalization_row(form, shape, functions))
+        if form in TARGETS:
+            rows[-1].context["target"] = TARGETS[form][index]
+        if form == FLOAT_NCHW:
+            rows[-1].context["original (recorded)"] = RECORDED_ORIGINAL[index]
+    return Table(f"One process, {form.name} (µs)", rows)
+
+
+@contextmanager
+def group_without_communication() -> Iterator[None]:
+    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def in_group(form: Format) -> Table:
+    functions = {OURS: ours_in_group, "torch.nn.SyncBatchNorm": stock_in_group}
+    with group_without_communication():
+        rows = [normalization_row(form, shape, functions) for shape in SHAPES]
+    return Table(f"The kernels used with a group, {form.name} (µs)", rows)
+
+
+def moments_table() -> Table:
+    def our_moments(x: Tensor) -> Tensor:
+        return torch.stack(moments(x))
+
+    def stock_moments(x: Tensor) -> Tensor:
+        return torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
+
+    def sample(shape: Shape) -> Sample:
+        x = FLOAT_NCHW.random(shape, "cuda").requires_grad_()
+        return Sample([x], torch.randn(2, shape[1], device="cuda"))
+
+    rows = []
+    for shape, recorded in zip(SHAPES, RECORDED_ORIGINAL_MOMENTS, strict=True):
+        samples = timing.rotation(partial(sample, shape))
+        functions = {
+            OURS: our_moments,
+            "torch": stock_moments,
+            "torch.compile": compiled(stock_moments),
+        }
+        timing.check_results(functions, stock_moments, samples[0])
+        rows.append(device_row(label(shape), functions, samples))
+        rows[-1].context["floor"] = FLOAT_NCHW.floor(shape, tensors_moved=3)
+        rows[-1].context["original (recorded)"] = recorded
+    return Table(f"moments, {FLOAT_NCHW.name} (µs)", rows)
+
+
+def small_layer(device: str) -> Table:
+    shape = (2, 16, 8, 8)
+    x = FLOAT_NCHW.random(shape, device).requires_grad_()
+    grad_output = FLOAT_NCHW.random(shape, device)
+    layers = {
+        OURS: SyncBatchNorm(shape[1], activation="leaky_relu").to(device),
+        "BatchNorm2d + LeakyReLU": nn.Sequential(
+            nn.BatchNorm2d(shape[1]), nn.LeakyReLU(inplace=True)
+        ).to(device),
+    }
+
+    def both_passes(layer: nn.Module, inputs: list[Tensor]) -> None:
+        torch.autograd.grad(layer(x), inputs, grad_output)
+
+    forward = {name: partial(layer, x) for name, layer in layers.items()}
+    both = {
+        name: partial(both_passes, layer, [x, *layer.parameters()])
+        for name, layer in layers.items()
+    }
+    measure = partial(timing.wall_times, device=device, calls=200, rounds=15)
+    rows = [Row("forward", measure(forward)), Row("forward and backward", measure(both))]
+    return Table(f"Eager wall time of the layer, {label(shape)} (µs)", rows)
+
+
+def memory() -> Table:
+    sample = FLOAT_NCHW.sample(SHAPES[1], "cuda")
+    x, weight, bias = sample.inputs
+    shortcut = torch.randn_like(x)
+
+    def ours_in_place(x: Tensor) -> Tensor:
+        return syncbn_forward_(x, weight, bias, None, None, activation="leaky_relu")
+
+    def ours_with_residual(x: Tensor, residual: Tensor | None) -> Tensor:
+        return syncbn_forward(
+            x, weight, bias, None, None, activation="leaky_relu", residual=residual
+        )
+
+    def stock_with_residual(x: Tensor) -> Tensor:
+        z = F.batch_norm(x, None, None, weight, bias, training=True)
+        return F.leaky_relu(z.add_(shortcut), inplace=True)
+
+    def kept(function: Function) -> float:
+        return timing.bytes_kept_for_backward(partial(function, x.clone())) / x.nbytes
+
+    def peak(function: Function) -> float:
+        copy = x.clone()
+        return timing.peak_extra_bytes(lambda: sample.backward(function(copy))) / x.nbytes
+
+    stock_plain = partial(stock, weight=weight, bias=bias)
+    variants = {
+        "plain": (partial(ours_with_residual, residual=None), stock_plain),
+        "with a residual": (partial(ours_with_residual, residual=shortcut), stock_with_residual),
+        "in place": (ours_in_place, stock_plain),
+    }
+    rows = [
+        Row(
+            name,
+            {OURS: kept(mine), "torch": kept(theirs)},
+            {"our extra peak": peak(mine), "torch's extra peak": peak(theirs)},
+        )
+        for name, (mine, theirs) in variants.items()
+    ]
+    return Table("Memory kept for backward (multiples of the input)", rows)
+
+
+def on_cpu(form: Format) -> Table:
+    rows = []
+    for shape in SHAPES:
+        sample = form.sample(shape, "cpu")
+        functions = with_running_tensors({OURS: ours, "torch": stock}, sample)
+        steps = {name: partial(sample.step, function) for name, function in functions.items()}
+        times = timing.wall_times(steps, "cpu", calls=1, rounds=15)
+        rows.append(Row(label(shape), {name: time / 1000 for name, time in times.items()}))
+    return Table(f"{form.name} (ms)", rows)
+
+
+def tables(device: str) -> Iterator[Table]:
+    if device == "cpu":
+        yield from map(on_cpu, [FLOAT_NCHW, FLOAT_LAST, BFLOAT_LAST])
+        yield small_layer(device)
+        return
+    yield from map(one_process, [FLOAT_NCHW, BFLOAT_LAST, BFLOAT_NCHW])
+    yield from map(in_group, [FLOAT_NCHW, BFLOAT_LAST])
+    yield moments_table()
+    yield small_layer(device)
+    yield memory()
+    yield resnet.training_step()

@@ -1,0 +1,69 @@
+"""Turns benchmark results into Markdown. As a program, it rewrites docs/benchmarks.md."""
+
+import json
+import re
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+OURS = "ours"
+RESULTS = Path(__file__).with_name("results")
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+
+
+@dataclass
+class Row:
+    """One workload. Less is better in every figure."""
+
+    label: str
+    measured: dict[str, float]  # OURS and the peers
+    context: dict[str, float] = field(default_factory=dict)  # floor, target and the like
+
+    def advantage(self) -> float:
+        peers = (value for name, value in self.measured.items() if name != OURS)
+        return min(peers) / self.measured[OURS]
+
+
+@dataclass
+class Table:
+    title: str
+    rows: list[Row]
+
+    def markdown(self) -> str:
+        first = self.rows[0]
+        header = ["", *first.measured, "best peer / ours", *first.context]
+        lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
+        for row in self.rows:
+            measured, context = row.measured.values(), row.context.values()
+            advantage = f"**{row.advantage():.2f}×**"
+            lines.append([row.label, *map(_figure, measured), advantage, *map(_figure, context)])
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        mean = statistics.geometric_mean(row.advantage() for row in self.rows)
+        summary = f"\nGeometric mean: {mean:.2f}×.\n" if len(self.rows) > 3 else ""
+        return f"### {self.title}\n\n{table}\n{summary}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def page_section(results: Path) -> str:
+    saved = json.loads(results.read_text())
+    parts = [f"Measured on {saved['machine']}.\n"]
+    for table in saved["tables"]:
+        parts.append(Table(table["title"], [Row(**row) for row in table["rows"]]).markdown())
+    return "\n".join(parts)
+
+
+def current_page() -> str:
+    """The page, with each ``<!-- NAME.json -->`` section made from that file of results."""
+    return re.sub(
+        r"(<!-- (\S+\.json) -->\n).*?(<!-- end -->)",
+        lambda match: f"{match[1]}{page_section(RESULTS / match[2])}{match[3]}",
+        PAGE.read_text(),
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())

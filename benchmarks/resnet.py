@@ -1,0 +1,70 @@
+"""One whole ResNet-50 training step, with torch's batch norm and with ours."""
+
+import copy
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models import resnet50
+from torchvision.models.resnet import Bottleneck, ResNet
+
+import encoding_ops
+import timing
+from report import OURS, Row, Table
+
+BATCH = 128
+
+
+class FusedBottleneck(nn.Module):
+    """A converted block, with its ReLUs and its addition moved into the normalization."""
+
+    def __init__(self, block: Bottleneck) -> None:
+        super().__init__()
+        for norm in (block.bn1, block.bn2, block.bn3):
+            norm.activation = "relu"
+        self.body = nn.Sequential(block.conv1, block.bn1, block.conv2, block.bn2, block.conv3)
+        self.last_norm = block.bn3
+        self.shortcut = block.downsample or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last_norm(self.body(x), self.shortcut(x))
+
+
+def fused_copy(stock: ResNet) -> nn.Module:
+    model = encoding_ops.convert_sync_batchnorm(copy.deepcopy(stock))
+    model.bn1.activation, model.relu = "relu", nn.Identity()
+    for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
+        for index, block in enumerate(stage):
+            stage[index] = FusedBottleneck(block)
+    return model
+
+
+def training_step() -> Table:
+    stock = resnet50().to("cuda", memory_format=torch.channels_last)
+    models = {OURS: fused_copy(stock), "torch": stock}
+    images = torch.randn(BATCH, 3, 224, 224).to("cuda", memory_format=torch.channels_last)
+    labels = torch.randint(1000, (BATCH,), device="cuda")
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    steps = {
+        name: partial(step, model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9))
+        for name, model in models.items()
+    }
+    torch.testing.assert_close(steps[OURS](), steps["torch"](), rtol=0.02, atol=0)
+    times = timing.wall_times(steps, "cuda", calls=5, rounds=7)
+    peaks = {name: timing.peak_extra_bytes(step) / 1e9 for name, step in steps.items()}
+    return Table(
+        f"ResNet-50 training step: batch {BATCH}, bfloat16 autocast, channels-last, eager",
+        [
+            Row("wall time (ms)", {name: time / 1000 for name, time in times.items()}),
+            Row("extra peak memory (GB)", peaks),
+        ],
+    )

@@ -1,0 +1,36 @@
+# Sourced by the other scripts: goes to the repository's root and settles which Python to use.
+set -euo pipefail
+
+if [[ -n ${PYTHON:-} ]]; then
+  python=$("$PYTHON" -c 'import sys; print(sys.executable)')
+  export PYTHON=$python # a relative path would break below
+fi
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+root=$PWD
+python=${python:-$root/.venv/bin/python}
+export PATH="$(dirname "$python"):$PATH"
+export PYTHONPATH="$root/python${PYTHONPATH:+:$PYTHONPATH}"
+export PYTHONUNBUFFERED=1
+build=$root/build/current # a link to the build that scripts/setup made last
+
+step() { printf '\n==> %s\n' "$*"; }
+fail() { printf 'error: %s\n' "$*" >&2 && exit 1; }
+has() { command -v "$1" >/dev/null; }
+has_gpu() { has nvidia-smi && nvidia-smi -L 2>/dev/null | grep GPU >/dev/null; }
+has_nvcc() { has "${CUDACXX:-nvcc}"; }
+
+if ! has_nvcc && [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; then
+  export PATH="$PATH:${CUDA_HOME:-/usr/local/cuda}/bin"
+fi
+
+# pip_install NAME ARGUMENT...: installs into .venv, unless these arguments were installed last.
+pip_install() {
+  [[ -z ${PYTHON:-} ]] || return 0
+  local stamp=$root/.venv/$1.stamp wanted
+  shift
+  wanted="$* $(cat requirements-*.txt | cksum)"
+  [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]] || return 0
+  step "Installing $*"
+  "$python" -m pip install "$@"
+  echo "$wanted" >"$stamp"
+}
