@@ -11,7 +11,11 @@ from encoding_ops.functional import moments, syncbn_forward_
 NEEDED_BYTES = 15e9
 
 
-@pytest.mark.parametrize("shape", [(2, 8, 2**27 + 3), (2**25 + 2, 64)], ids=["planar", "rows"])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 8, 2**27 + 3), (2, 1, 2**30 + 3), (2**25 + 2, 64)],
+    ids=["planar", "one_channel", "rows"],
+)
 def test_offsets_have_64_bits(device, shape):
     if device == "cuda":
         available = torch.cuda.mem_get_info()[0]

@@ -13,32 +13,53 @@ namespace encoding_ops::kernels::syncbn {
 namespace {
 
 constexpr int kLanes = 8;
+constexpr int kThreads = 32;
 
-// Each element must lie in exactly one slot, and that slot must belong to its channel.
+// Counts a visit to each element of a slot, which must belong to the slot's channels.
+template <typename Walk>
+void visit_slot(const Geometry& geometry, const Walk& walk, const typename Walk::Cursor& cursor,
+                int64_t first_channel, std::vector<int>& visits) {
+  const LaneRange lanes = walk.lanes(cursor);
+  ASSERT_TRUE(!walk.aligned() || walk.offset(cursor) % kLanes == 0);
+  ASSERT_GE(walk.offset(cursor), 0);
+  ASSERT_EQ(walk.whole(cursor), lanes.end - lanes.begin == kLanes);
+  for (int lane = lanes.begin; lane < lanes.end; ++lane) {
+    const int64_t element = walk.offset(cursor) + lane;
+    ++visits.at(element);
+    ASSERT_EQ(element / geometry.length % geometry.channels,
+              first_channel + lane % Walk::kChannelsPerThread);
+  }
+}
+
+// Threads that walk up and then back down must visit each element exactly twice.
 template <typename Walk>
 void expect_tiling(const Geometry& geometry, const Walk& walk) {
   std::vector<int> visits(geometry.elements());
   for (int64_t unit = 0; unit < walk.units(); ++unit) {
-    for (int64_t index = 0; index < walk.slots(); ++index) {
-      const Slot slot = walk.locate(unit, index);
-      ASSERT_TRUE(!walk.aligned() || slot.offset % kLanes == 0);
-      const int64_t column = unit * walk.width() + index % walk.width();
-      for (int lane = slot.begin; lane < slot.end; ++lane) {
-        const int64_t element = slot.offset + lane;
-        ++visits.at(element);
-        ASSERT_EQ(element / geometry.length % geometry.channels,
-                  column * Walk::kChannelsPerThread + lane % Walk::kChannelsPerThread);
+    for (int thread = 0; thread < kThreads; ++thread) {
+      const int64_t channel =
+          (unit * walk.width() + thread % walk.width()) * Walk::kChannelsPerThread;
+      auto cursor = walk.at(unit, thread);
+      for (int64_t slot = thread; slot < walk.slots(); slot += kThreads) {
+        ASSERT_EQ(walk.offset(cursor), walk.offset(walk.at(unit, slot)));
+        visit_slot(geometry, walk, cursor, channel, visits);
+        walk.advance(cursor, walk.stride(kThreads));
+      }
+      for (int64_t slot = thread; slot < walk.slots(); slot += kThreads) {
+        walk.advance(cursor, walk.stride(-kThreads));
+        visit_slot(geometry, walk, cursor, channel, visits);
       }
     }
   }
-  EXPECT_EQ(std::ranges::count(visits, 1), geometry.elements());
+  EXPECT_EQ(std::ranges::count(visits, 2), geometry.elements());
 }
 
 TEST(Walk, PlanarSlotsTileTheTensor) {
   for (const int64_t length : {0, 2, 3, 8, 12, 49, 196, 2047, 2048, 2049, 2056, 9409}) {
     SCOPED_TRACE(length);
     const Geometry geometry{.rows = 7, .channels = 11, .length = length};
-    expect_tiling(geometry, PlanarWalk<kLanes>(geometry));
+    expect_tiling(geometry, PlanarWalk<kLanes, uint32_t>(geometry));
+    expect_tiling(geometry, PlanarWalk<kLanes, uint64_t>(geometry));
   }
 }
 

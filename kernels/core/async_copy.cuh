@@ -6,23 +6,44 @@
 
 namespace encoding_ops::kernels {
 
-// Both addresses are 16-byte aligned. With `last_use`, the L2 cache gives this data up first.
-__device__ __forceinline__ void copy_async(uint4* shared, const void* global,
+// A byte offset into shared memory. Unlike a pointer it takes one register.
+using SharedAddress = uint32_t;
+
+__device__ __forceinline__ SharedAddress shared_address(const void* shared) {
+  auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+  // Opaque, or the compiler derives it from a slow special register at each use.
+  asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(address));
+  return address;
+}
+
+__device__ __forceinline__ uint4 load_shared(SharedAddress from) {
+  uint4 bits;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "r"(from));
+  return bits;
+}
+
+__device__ __forceinline__ void store_shared(SharedAddress to, uint4 bits) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(bits.x), "r"(bits.y),
+               "r"(bits.z), "r"(bits.w));
+}
+
+// Copies 16 aligned bytes. With `last_use`, the L2 cache gives this data up first.
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* global,
                                            [[maybe_unused]] bool last_use) {
 #if __CUDA_ARCH__ >= 800
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   if (last_use) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address),
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
                  "l"(global), "l"(policy)
                  : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
-                 : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   }
 #else
-  *shared = *static_cast<const uint4*>(global);
+  store_shared(to, *static_cast<const uint4*>(global));
 #endif
 }
 

@@ -69,15 +69,13 @@ Bits round_off(Bits bits) {
   return (bits + ((1U << (kDropped - 1)) - 1) + ((bits >> kDropped) & 1U)) >> kDropped;
 }
 
-inline constexpr uint32_t kBFloat16NaN = 0x7fc0;
-
 ENCODING_HOST_DEVICE uint16_t bfloat16_bits(float value) {
 #ifdef __CUDA_ARCH__
   return __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #else
   const auto bits = std::bit_cast<uint32_t>(value);
   const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
-  return static_cast<uint16_t>(is_nan ? kBFloat16NaN : round_off<16>(bits));
+  return static_cast<uint16_t>(is_nan ? 0x7fc0 : round_off<16>(bits));
 #endif
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 #include <type_traits>
 
 #include "kernels/core/dtypes.h"
@@ -39,6 +40,12 @@ struct VectorOf {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
                    _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
 }
+[[gnu::target("avx2")]] inline void pack_8_words(const void* from, BFloat16* to) {
+  const __m256i words = _mm256_loadu_si256(static_cast<const __m256i*>(from));
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(to),
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
 [[gnu::target("avx2")]] inline void widen_8_bfloat16s(const BFloat16* from, void* to) {
   const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
   _mm256_storeu_si256(static_cast<__m256i*>(to),
@@ -67,7 +74,7 @@ class Simd {
     return *this;
   }
   // NOLINTEND(modernize-use-equals-default)
-  // NOLINTNEXTLINE(google-explicit-constructor): scalars mix freely with vectors in formulas
+  // NOLINTNEXTLINE(misc-explicit-constructor): scalars mix freely with vectors in formulas
   Simd(Real value) {
 #ifdef __x86_64__
     // GCC would build this vector lane by lane, before it knows the instruction set.
@@ -102,12 +109,13 @@ class Simd {
       std::memcpy(to, &lanes_, sizeof(Vector));
     } else if constexpr (std::is_same_v<T, BFloat16>) {
       const auto bits = __builtin_bit_cast(Bits, lanes_);
-      const Bits rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
-      // NOLINTNEXTLINE(misc-redundant-expression): the test for NaN
-      const Bits kept = lanes_ == lanes_ ? rounded : Bits{} + detail::kBFloat16NaN;
-      const auto packed =
-          __builtin_convertvector(kept, typename detail::VectorOf<uint16_t, kWidth>::Type);
-      std::memcpy(to, &packed, sizeof(packed));
+      // NOLINTNEXTLINE(misc-redundant-expression): all ones where NaN, and that is a NaN too
+      const auto is_nan = __builtin_bit_cast(Bits, lanes_ != lanes_);
+      const Bits kept = ((bits + 0x7fffU + ((bits >> 16) & 1U)) | is_nan) >> 16;
+#ifdef __x86_64__
+      if constexpr (kWidth == 8) return detail::pack_8_words(&kept, to);
+#endif
+      for (int i = 0; i < kWidth; ++i) to[i].bits = static_cast<uint16_t>(kept[i]);
 #ifdef __x86_64__
     } else if constexpr (kWidth == 8) {
       detail::narrow_8_halves(&lanes_, to);
@@ -188,10 +196,11 @@ class Simd {
   // x = -87.7 and to Inf above 88.4.
   Simd split_exponential(Simd& power) const {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves an integer in the low bits
-    constexpr float kLn2High = 0x1.62e4p-1F;
+    constexpr float kLn2High =
+        0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers): few bits, so exact
     constexpr float kLn2Low = 0x1.7f7d1cp-20F;
     const Simd x = if_nonpositive(*this + 88, -88, if_nonpositive(89 - *this, 89, *this));
-    const Simd shifted = multiply_add(x, static_cast<float>(M_LOG2E), kRounder);
+    const Simd shifted = multiply_add(x, std::numbers::log2e_v<float>, kRounder);
     const Simd exponent = shifted - kRounder;
     power.lanes_ =
         __builtin_bit_cast(Vector, (__builtin_bit_cast(Bits, shifted.lanes_) + 127U) << 23);

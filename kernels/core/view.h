@@ -50,7 +50,7 @@ class ParameterView {
     return wide_ != nullptr || narrow_ != nullptr;
   }
 
-  ENCODING_HOST_DEVICE Real get(int64_t index, Real if_absent = 0) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE Real get(int64_t index, Real if_absent = 0) const {
     if (wide_ != nullptr) return wide_[index * stride_];
     return narrow_ != nullptr ? widen(narrow_[index * stride_]) : if_absent;
   }

@@ -23,6 +23,15 @@ struct Activation {
     return kind == kNone || ((kind == kLeakyRelu || kind == kElu) && slope > 0);
   }
 
+  // See Sweep::unswitch(). `ordinary` is the caller's own most common case.
+  template <typename Loop>
+  void unswitch(bool ordinary, const Loop& loop) const {
+    if (ordinary && kind == kNone) return loop();
+    if (ordinary && kind == kRelu) return loop();
+    if (ordinary && kind == kLeakyRelu) return loop();
+    loop();
+  }
+
   template <typename Pack>
   [[nodiscard]] ENCODING_HOST_DEVICE Pack apply(const Pack& z) const {
     if (kind == kRelu) return if_nonpositive(z, 0, z);

@@ -29,6 +29,16 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
                                   (params.grad_input || params.grad_residual)},
         p_(params) {}
 
+  template <typename Loop>
+  void unswitch(const Loop& loop) const {
+    const bool no_residual = !p_.output && !p_.residual &&
+                             this->inputs[kOutputOrResidual] == nullptr &&
+                             this->outputs[kGradResidual] == nullptr;
+    const bool has_input = this->inputs[kInput] != nullptr && this->outputs[kGradInput] != nullptr;
+    p_.layer.activation.unswitch(
+        no_residual && has_input && p_.layer.training && !p_.layer.in_place, loop);
+  }
+
   [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
     const Real weight = p_.layer.effective_weight(channel);
     const Real inverse_std = p_.statistics(kInverseStdRow, channel);

@@ -1,4 +1,5 @@
-// Merges totals (totals.h) down the columns of a block. CUB's block reduction has one column.
+// Merges totals (totals.h) across a block, for several channels at once, which CUB cannot do.
+// The order is fixed, so all blocks that start from the same totals get the same bits.
 #pragma once
 
 #include <cstring>
@@ -8,42 +9,79 @@
 namespace encoding_ops::kernels::syncbn {
 
 template <typename Total>
-__device__ __forceinline__ Total shuffle_down(Total total, int distance) {
+__device__ __forceinline__ Total merge_with_lane_above(const Total& total, int distance) {
   int words[sizeof(Total) / sizeof(int)];
   memcpy(words, &total, sizeof(total));
 #pragma unroll
   for (int& word : words) word = __shfl_down_sync(0xffffffffU, word, distance);
-  memcpy(&total, words, sizeof(total));
-  return total;
+  Total above;
+  memcpy(&above, words, sizeof(above));
+  return merge(total, above);
 }
 
-// Threads form rows of `width`, a power of two, and each holds kCount columns. Thread
-// c < width * kCount gets the total of column c. `shared` has room for one row per warp.
-// The order of merging is fixed, so all blocks that start from the same totals get the same bits.
-template <typename Total, int kCount>
-__device__ __forceinline__ Total merge_columns(Total (&mine)[kCount], int width, Total* shared) {
-  for (int distance = kWarpSize / 2; distance >= width; distance /= 2) {
-#pragma unroll
-    for (Total& total : mine) total = merge(total, shuffle_down(total, distance));
+// Gives each of a unit's channels a few adjacent lanes. The first of them *owns* the channel.
+class ChannelCrew {
+ public:
+  // `channels` is a power of two, at most blockDim.x.
+  __device__ explicit ChannelCrew(int channels) : channels_(channels) {
+    log2_size_ = min(__clz(channels) - __clz(blockDim.x), 5);
   }
-  const int log2_span = 31 - __clz(max(width, kWarpSize));
-  const int row = threadIdx.x >> log2_span;
-  const int place = threadIdx.x - (row << log2_span);
-  const int columns = width * kCount;
 
-  __syncthreads();  // an earlier merge may still be reading
-  if (place < width) {
+  [[nodiscard]] __device__ int channels() const { return channels_; }
+  [[nodiscard]] __device__ int channel() const { return threadIdx.x >> log2_size_; }
+  [[nodiscard]] __device__ bool owns() const { return rank() == 0 && channel() < channels_; }
+
+  // The owner gets the total of its column of a (rows, channels) table. kBatch loads are in flight.
+  template <int kBatch, typename Total>
+  __device__ __forceinline__ Total merge_rows(const Total* table, int rows) const {
+    Total total{};
+    if (channel() >= channels_) return total;  // whole warps
+    const int size = 1 << log2_size_;
+#pragma unroll 1
+    for (int first = rank(); first < rows; first += kBatch * size) {
+      Total batch[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) shared[row * columns + place * kCount + i] = mine[i];
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * size;
+        if (row < rows) batch[i] = table[row * channels_ + channel()];
+      }
+#pragma unroll
+      for (const Total& part : batch) total = merge(total, part);
+    }
+#pragma unroll 1
+    for (int distance = 1; distance < min(size, rows); distance *= 2) {
+      total = merge_with_lane_above(total, distance);
+    }
+    return total;
   }
-  __syncthreads();
 
-  if (threadIdx.x >= columns) return {};
-  const int rows = blockDim.x >> log2_span;
-  Total result = shared[threadIdx.x];
-#pragma unroll 4
-  for (int i = 1; i < rows; ++i) result = merge(result, shared[i * columns + threadIdx.x]);
-  return result;
-}
+  // Thread t brings the kCount channels from (t % width) * kCount on, and owners get the totals.
+  // `shared` has room for a row of channels per warp.
+  template <typename Total, int kCount>
+  __device__ __forceinline__ Total merge_block(Total (&mine)[kCount], Total* shared) const {
+    const int width = channels_ / kCount;
+#pragma unroll 1
+    for (int distance = kWarpSize / 2; distance >= width; distance /= 2) {
+#pragma unroll
+      for (Total& total : mine) total = merge_with_lane_above(total, distance);
+    }
+    const int lane = threadIdx.x % kWarpSize;
+    __syncthreads();  // an earlier merge may still be reading
+    if (lane < width) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        shared[threadIdx.x / kWarpSize * channels_ + lane * kCount + i] = mine[i];
+      }
+    }
+    __syncthreads();
+    return merge_rows<1>(shared, blockDim.x / kWarpSize);
+  }
+
+ private:
+  __device__ int rank() const { return threadIdx.x & ((1 << log2_size_) - 1); }
+
+  int channels_;
+  int log2_size_;
+};
 
 }  // namespace encoding_ops::kernels::syncbn

@@ -27,6 +27,12 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
             .maps = params.layer.stage != Stage::kBeforeExchange},
         p_(params) {}
 
+  template <typename Loop>
+  void unswitch(const Loop& loop) const {
+    p_.layer.activation.unswitch(this->inputs[kResidual] == nullptr && this->outputs[0] != nullptr,
+                                 loop);
+  }
+
   [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
     Coefficients<Real> c{};
     c.scale = p_.layer.effective_weight(channel);
@@ -72,7 +78,7 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
   template <typename Pack>
   ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
     Pack z = multiply_add(in[kInput] - c.centre, c.scale, c.bias);
-    if (p_.residual) z = z + in[kResidual];
+    if (this->inputs[kResidual] != nullptr) z = z + in[kResidual];
     out[0] = p_.layer.activation.apply(z);
   }
 

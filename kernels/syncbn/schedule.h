@@ -56,7 +56,7 @@ inline Schedule make_schedule(const Workload& work, int64_t teams, int64_t team_
                               int64_t max_threads, int64_t max_ring) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
   const int64_t kSlotsPerThread =
-      knob("K_SPT", 6);  // fewer do not repay the thread's part in merging
+      knob("K_SPT", 12);  // fewer do not repay the thread's part in merging
   const int64_t share = round_up(ceil_div(work.slots, team_size), kSlotsPerCacheLine);
   const int64_t wanted =
       std::min({share / kSlotsPerThread, max_threads, ring_capacity(work) / work.lookahead});
@@ -87,20 +87,25 @@ inline Schedule schedule_fused(const Workload& work, const GpuLimits& gpu) {
   int64_t team_size = clamp(work.slots / detail::kMinShare, 1, gpu.multiprocessors / teams);
   if (blocks_to_hold_unit == 1 && 2 * work.units >= gpu.multiprocessors) team_size = 1;
   if (team_size == 1) {
-    return detail::make_schedule(work, work.units, 1, knob("K_SOLO_THREADS", kMaxThreads),
-                                 knob("K_SOLO_RING", 1 << 30));
+    const int sharing = work.units > gpu.multiprocessors ? knob("K_SHARING", 2) : 1;
+    const int threads = kMaxThreads / sharing;
+    const int64_t ring = std::max<int64_t>(
+        (detail::ring_capacity(work) - 128 * (sharing - 1)) / kMaxThreads, work.lookahead);
+    return detail::make_schedule(work, work.units, 1, threads, ring);
   }
   return detail::make_schedule(work, teams, team_size, kMaxThreads, work.slots);
 }
 
 // For a launch that only sums or only maps: independent blocks, several per multiprocessor.
 inline Schedule schedule_streaming(const Workload& work, const GpuLimits& gpu) {
-  const int64_t kBlocksPerMultiprocessor = knob("K_BPM", 2);
+  const int64_t kBlocksPerMultiprocessor = knob("K_BPM", 1);
   const int64_t blocks = kBlocksPerMultiprocessor * gpu.multiprocessors;
   const int64_t team_size =
       clamp(work.slots / detail::kMinShare, 1, std::max<int64_t>(blocks / work.units, 1));
-  return detail::make_schedule(work, work.units, team_size, knob("K_STREAM_THREADS", 256),
-                               work.lookahead);
+  return detail::make_schedule(
+      work, work.units, team_size,
+      knob("K_STREAM_THREADS", work.units * team_size > gpu.multiprocessors ? 256 : 512),
+      work.lookahead);
 }
 
 // Slots side by side in a channels-last unit. A cache line is best, but a small tensor does better

@@ -7,16 +7,29 @@
 
 namespace encoding_ops::kernels::syncbn {
 
-// One launch of a sweep.
-struct Launch {
-  Schedule schedule;
-  int inputs = 0;        // that are present and needed
-  bool aligned = false;  // 16-byte accesses are allowed
-  bool sums = false;     // total this member's share
-  int gathers = 0;       // merge the totals of this many members
+// The parts of a sweep that one launch does.
+struct Duties {
+  bool sums = false;  // total this member's share
+  int gathers = 0;    // merge the totals of this many members
   bool maps = false;
   bool records = false;
-  int k_hint = 0, k_store = 0, k_prefetch = 0;
+};
+
+// What a launch's threads would otherwise each work out again.
+template <typename Walk>
+struct Launch {
+  Schedule schedule;
+  Duties duties;
+  int64_t slots;  // of a unit
+  typename Walk::Cursor up;
+  typename Walk::Cursor down;
+  typename Walk::Offset
+      last_vector;  // the greatest offset for a 16-byte access; negative if none is aligned
+  int inputs;       // that are present and needed
+  uint32_t input_bytes;
+  uint32_t step_bytes;  // a ring is (steps, inputs, threads)
+  uint32_t ring_bytes;
+  int k_hint, k_store, k_prefetch;
 };
 
 // Copies in flight per thread and input: 64 KB or more on each multiprocessor.
@@ -25,15 +38,15 @@ inline constexpr int kLookahead = Pass::kSummedInputs > 1 ? 4 : 8;
 
 // For the slots that a 16-byte access cannot serve. Kept out of the hot loops.
 template <typename T>
-__device__ __noinline__ void copy_lanes(uint4* shared, const T* global, int begin, int end) {
+__device__ __noinline__ void copy_lanes(SharedAddress to, const T* global, LaneRange lanes) {
   T elements[Lanes<T>::kLanes] = {};
 #pragma unroll
   for (int i = 0; i < Lanes<T>::kLanes; ++i) {
-    if (i >= begin && i < end) elements[i] = global[i];
+    if (lanes.contains(i)) elements[i] = global[i];
   }
   uint4 bits;
   memcpy(&bits, elements, sizeof(bits));
-  *shared = bits;
+  store_shared(to, bits);
 }
 
 // A thread's slots are numbered by *step*. Summing goes up; mapping comes back down, so it begins
@@ -42,140 +55,175 @@ template <typename Pass, typename Walk>
 class SlotStream {
   using T = Pass::Element;
   using Pack = Lanes<T>;
+  using Cursor = Walk::Cursor;
   static constexpr int kAhead = kLookahead<Pass>;
 
  public:
   // Starts the first copies, which overlap whatever the caller does next.
-  __device__ SlotStream(const Pass& pass, const Walk& walk, const Launch& launch, int64_t unit,
-                        int member, uint4* rings)
-      : pass_(pass), walk_(walk), launch_(launch), unit_(unit), ring_(rings + threadIdx.x) {
+  __device__ __forceinline__ SlotStream(const Pass& pass, const Walk& walk,
+                                        const Launch<Walk>& launch, int64_t unit, int member,
+                                        SharedAddress rings)
+      : pass_(pass), walk_(walk), launch_(launch), unit_(unit) {
     const int64_t share = launch.schedule.share;
-    const int64_t left = clamp(walk.slots() - member * share, 0, share) - threadIdx.x;
+    const int64_t left = clamp(launch.slots - member * share, 0, share) - threadIdx.x;
     first_slot_ = member * share + threadIdx.x;
     // blockDim.x is a power of two.
     steps_ = static_cast<int>((left + blockDim.x - 1) >> (31 - __clz(blockDim.x)));
-    if (!launch.sums && !launch.maps) return;
+    if (!launch.duties.sums && !launch.duties.maps) steps_ = 0;
+    ring_end_ = rings + launch.ring_bytes;
+
+    const bool up = launch.duties.sums;
+    first_held_ = up && launch.duties.maps ? steps_ - launch.schedule.ring : steps_;
+    reading_ = fetching_ = {at(unit, up ? 0 : steps_ - 1), rings + threadIdx.x * kSlotBytes};
+    if (Walk::kChannelsPerThread > 1 && walk.lanes(reading_.cursor).end == 0) steps_ = 0;
+    const Cursor stride = up ? launch.up : launch.down;
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) {
-      if (i < steps_) fetch(launch.sums ? i : steps_ - 1 - i, i, launch.sums);
+      if (i < steps_) fetch(stride, launch.step_bytes, !up || i >= first_held_);
       commit_copies();
     }
   }
 
-  // Calls visit(slot, in) for each slot that is not empty.
+  [[nodiscard]] __device__ int steps() const { return steps_; }
+
+  // For each lane, one of the first values of its channel. Call it before summing.
+  [[nodiscard]] __device__ __forceinline__ Pack pivot() const {
+    if (steps_ == 0) return 0;
+    if constexpr (Walk::kChannelsPerThread == 1) {
+      return widen(pass_.inputs[0][walk_.nearest_element(reading_.cursor)]);
+    } else {
+      wait_for_copies<kAhead - 1>();
+      return Pack::unpack(load_shared(reading_.cell));
+    }
+  }
+
+  // Calls visit(cursor, in) for each slot. Lanes outside the unit hold anything.
   template <typename Visit>
-  __device__ __forceinline__ void for_summing(Visit visit) const {
-    int read = 0;
-    int write = wrap(kAhead);
+  __device__ __forceinline__ void for_summing(Visit visit) {
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      consume<Pass::kSummedInputs>(step, read, visit);
-      if (step + kAhead < steps_) fetch(step + kAhead, write, true);
+    for (int next = kAhead; next < steps_ + kAhead; ++next) {
+      Pack in[Pass::kSummedInputs];
+      read(in);
+      if (next < steps_) fetch(launch_.up, launch_.step_bytes, next >= first_held_);
       commit_copies();
-      read = wrap(read + 1);
-      write = wrap(write + 1);
+      visit(reading_.cursor, in);
+      move(reading_, launch_.up, launch_.step_bytes);
     }
   }
 
   template <typename Visit>
-  __device__ __forceinline__ void for_mapping(Visit visit) const {
-    const int ring = launch_.schedule.ring;
-    // After summing, step s is at position s % ring; else the last step is at position 0.
-    const int direction = launch_.sums ? ring - 1 : 1;
-    const int first_held = launch_.sums ? steps_ - ring : steps_;
-    int read = launch_.sums ? (steps_ + ring - 1) % ring : 0;
-    int write = (read + kAhead * direction) % ring;
+  __device__ __forceinline__ void for_mapping(Visit visit) {
+    uint32_t bytes = launch_.step_bytes;
+    if (launch_.duties.sums) {
+      // Turn around. The last step that the ring lost goes where the very last step is.
+      bytes = launch_.ring_bytes - bytes;
+      move(reading_, launch_.down, bytes);
+      if (first_held_ > 0) fetching_ = {at(unit_, first_held_ - 1), reading_.cell};
+    }
+    const auto unfetched = static_cast<uint32_t>(max(first_held_, 0));
 #pragma unroll 1
-    for (int step = steps_ - 1; step >= 0; --step) {
-      consume<Pass::kInputs>(step, read, visit);
-      if (step >= kAhead && step - kAhead < first_held) fetch(step - kAhead, write, false);
+    for (int next = steps_ - 1 - kAhead; next >= -kAhead; --next) {
+      Pack in[Pass::kInputs];
+      read(in);
+      if (static_cast<uint32_t>(next) < unfetched) fetch(launch_.down, bytes, true);
       commit_copies();
-      read = wrap(read + direction);
-      write = wrap(write + direction);
+      visit(reading_.cursor, in);
+      move(reading_, launch_.down, bytes);
     }
   }
 
-  __device__ __forceinline__ void store(T* tensor, const Slot& slot, const Pack& values) const {
+  __device__ __forceinline__ void store(T* tensor, const Cursor& cursor, const Pack& values) const {
     const uint4 bits = values.pack();
-    if (launch_.aligned && slot.end - slot.begin == Pack::kLanes) {
+    T* const to = tensor + walk_.offset(cursor);
+    if (launch_.last_vector >= 0 && walk_.whole(cursor)) {
       if (launch_.k_store)
-        __stcs(reinterpret_cast<uint4*>(tensor + slot.offset), bits);
+        __stcs(reinterpret_cast<uint4*>(to), bits);
       else
-        *reinterpret_cast<uint4*>(tensor + slot.offset) = bits;
+        __stwb(reinterpret_cast<uint4*>(to), bits);
       return;
     }
+    const LaneRange lanes = walk_.lanes(cursor);
     T elements[Pack::kLanes];
     memcpy(elements, &bits, sizeof(bits));
 #pragma unroll
     for (int i = 0; i < Pack::kLanes; ++i) {
-      if (i >= slot.begin && i < slot.end) tensor[slot.offset + i] = elements[i];
+      if (lanes.contains(i)) to[i] = elements[i];
     }
   }
 
   // Asks for the start of a later unit, to keep memory busy while the team waits.
-  __device__ void prefetch(int64_t unit) const {
+  __device__ __forceinline__ void prefetch(int64_t unit) const {
+    Cursor cursor = at(unit, 0);
 #pragma unroll 1
-    for (int step = 0; step < min(steps_, launch_.k_prefetch / launch_.inputs); ++step) {
-      const Slot slot = locate(unit, step);
-      if (slot.begin >= slot.end) continue;
+    for (int step = min(steps_, launch_.k_prefetch); step > 0; --step) {
 #pragma unroll
       for (int k = 0; k < Pass::kSummedInputs; ++k) {
-        if (k < launch_.inputs) prefetch_to_l2(pass_.inputs[k] + slot.offset + slot.begin);
+        if (k < launch_.inputs && walk_.whole(cursor)) {
+          prefetch_to_l2(pass_.inputs[k] + walk_.offset(cursor));
+        }
       }
+      walk_.advance(cursor, launch_.up);
     }
   }
 
  private:
-  __device__ Slot locate(int64_t unit, int step) const {
-    return walk_.locate(unit, first_slot_ + int64_t{step} * blockDim.x);
+  // A slot in the tensors, and its cell in the ring.
+  struct Place {
+    Cursor cursor;
+    SharedAddress cell;
+  };
+
+  __device__ __forceinline__ Cursor at(int64_t unit, int step) const {
+    return walk_.at(unit, first_slot_ + int64_t{max(step, 0)} * blockDim.x);
   }
 
-  __device__ int wrap(int position) const {
-    return position >= launch_.schedule.ring ? position - launch_.schedule.ring : position;
+  __device__ __forceinline__ void move(Place& place, const Cursor& stride, uint32_t bytes) const {
+    walk_.advance(place.cursor, stride);
+    place.cell += bytes;
+    if (place.cell >= ring_end_) place.cell -= launch_.ring_bytes;
   }
 
-  __device__ uint4* cell(int position, int input) const {
-    return ring_ + (position * launch_.inputs + input) * blockDim.x;
-  }
-
-  __device__ __forceinline__ void fetch(int step, int position, bool summing) const {
-    const Slot slot = locate(unit_, step);
-    if (slot.begin >= slot.end) return;
-    const bool will_map = !summing || (launch_.maps && step >= steps_ - launch_.schedule.ring);
-    const bool whole_vector =
-        launch_.aligned && slot.offset + Pack::kLanes <= pass_.geometry.elements();
+  // `for_mapping`: this copy is the one that will be mapped, so it is also the last.
+  __device__ __forceinline__ void fetch(const Cursor& stride, uint32_t bytes, bool for_mapping) {
+    const auto offset = walk_.offset(fetching_.cursor);
+    const auto for_each_input = [&](auto copy) {
 #pragma unroll
-    for (int k = 0; k < Pass::kInputs; ++k) {
-      if (k >= launch_.inputs || (k >= Pass::kSummedInputs && !will_map)) continue;
-      if (whole_vector) {
-        copy_async(cell(position, k), pass_.inputs[k] + slot.offset, will_map && launch_.k_hint);
-      } else {
-        copy_lanes(cell(position, k), pass_.inputs[k] + slot.offset, slot.begin, slot.end);
+      for (int k = 0; k < Pass::kInputs; ++k) {
+        if (k == 0 || (k < launch_.inputs && (k < Pass::kSummedInputs || for_mapping))) {
+          copy(fetching_.cell + k * launch_.input_bytes, pass_.inputs[k] + offset);
+        }
       }
+    };
+    if (offset <= launch_.last_vector) {
+      for_each_input([&](SharedAddress to, const T* from) { copy_async(to, from, for_mapping); });
+    } else {
+      const LaneRange lanes = walk_.lanes(fetching_.cursor);
+      for_each_input([&](SharedAddress to, const T* from) { copy_lanes(to, from, lanes); });
     }
+    move(fetching_, stride, bytes);
   }
 
-  template <int kCount, typename Visit>
-  __device__ __forceinline__ void consume(int step, int position, Visit visit) const {
-    const Slot slot = locate(unit_, step);
+  template <int kCount>
+  __device__ __forceinline__ void read(Pack (&in)[kCount]) const {
     wait_for_copies<kAhead - 1>();
-    if (slot.begin >= slot.end) return;
-    Pack in[kCount];
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       // An absent input is never used, so it may as well repeat the first.
-      in[k] = Pack::unpack(*cell(position, k < launch_.inputs ? k : 0));
+      in[k] = Pack::unpack(
+          load_shared(reading_.cell + (k < launch_.inputs ? k : 0) * launch_.input_bytes));
     }
-    visit(slot, in);
   }
 
   const Pass& pass_;
   const Walk& walk_;
-  const Launch& launch_;
+  const Launch<Walk>& launch_;
   int64_t unit_;
-  uint4* ring_;
   int64_t first_slot_;
   int steps_;
+  int first_held_;  // the ring keeps this step and later ones from summing to mapping
+  SharedAddress ring_end_;
+  Place reading_;
+  Place fetching_;
 };
 
 }  // namespace encoding_ops::kernels::syncbn

@@ -22,10 +22,11 @@ class CpuSweep {
   // Sums run in Real for this many values of a channel, then are merged in double.
   static constexpr int64_t kPlanarStretch = 512;
   static constexpr int64_t kInterleavedStretch = 256;
-  static constexpr int64_t kMaxTileChannels = 512;  // their constants stay in L1
-  static constexpr int64_t kMinRunBytes = 2048;     // shorter runs defeat the prefetcher
+  static constexpr int64_t kMaxTileChannels = 1024;  // bounds the tables on the stack
+  static constexpr int64_t kMinRunBytes = 4096;      // shorter runs defeat the prefetcher
   static constexpr int64_t kMinTileElements = 16384;
   static constexpr int64_t kEnoughTiles = 64;
+  static constexpr int64_t kMergesPerThread = 2048;
 
  public:
   CpuSweep(const CpuContext& context, const Pass& pass)
@@ -35,7 +36,10 @@ class CpuSweep {
         std::min({ceil_div(kMinRunBytes, row_bytes), kMaxTileChannels, geometry_.channels});
     groups_ = ceil_div(geometry_.channels, tile_channels_);
     const int64_t group_elements = tile_channels_ * geometry_.per_channel();
-    parts_ = clamp(group_elements / kMinTileElements, 1, ceil_div(kEnoughTiles, groups_));
+    // Each part costs every channel a merge.
+    const int64_t affordable =
+        std::min(group_elements / kMinTileElements, geometry_.per_channel() / kInterleavedStretch);
+    parts_ = clamp(affordable, 1, ceil_div(kEnoughTiles, groups_));
     grain_ = ceil_div(kMinTileElements, group_elements / parts_ + 1);
     coefficients_ = context.scratch<Coefficients<Real>>(geometry_.channels);
     totals_ = context.scratch<Total>(parts_ * geometry_.channels);
@@ -53,7 +57,8 @@ class CpuSweep {
     }
     prepare(0, geometry_.channels);
     if (pass_.sums) for_each_tile([&](const Tile& tile) { sum(tile); });
-    finish(0, geometry_.channels);
+    context_.parallel_for(geometry_.channels, ceil_div(kMergesPerThread, parts_),
+                          [&](int64_t first, int64_t end) { finish(first, end); });
     if (pass_.maps) for_each_tile([&](const Tile& tile) { map(tile); });
   }
 
@@ -109,17 +114,26 @@ class CpuSweep {
     return total.template as<Real>();
   }
 
+  // Calls body<Pack>(pass), compiled for this CPU and for the pass's most common settings.
+  template <typename Body>
+  void specialized(const Body& body) const {
+    for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
+      const Pass pass = pass_;  // a local copy, which the compiler can tell that no store changes
+      pass.unswitch([&] { body.template operator()<Pack>(pass); });
+    });
+  }
+
   void sum(const Tile& tile) const {
     if constexpr (Pass::kSummedInputs > 0) {
       if (!pass_.sums) return;
       std::fill(tile.totals + tile.first_channel, tile.totals + tile.end_channel, Total{});
-      for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
+      specialized([&]<typename Pack>(const Pass& pass) {
         if (geometry_.interleaved()) {
           const int64_t split = end_of_whole_packs<Pack>(tile);
-          sum_interleaved<Pack>(tile, tile.first_channel, split);
-          sum_interleaved<Tail>(tile, split, tile.end_channel);
+          sum_interleaved<Pack>(pass, tile, tile.first_channel, split);
+          sum_interleaved<Tail>(pass, tile, split, tile.end_channel);
         } else {
-          sum_planar<Pack>(tile);
+          sum_planar<Pack>(pass, tile);
         }
       });
     }
@@ -128,11 +142,11 @@ class CpuSweep {
   void map(const Tile& tile) const {
     if constexpr (Pass::kOutputs > 0) {
       if (!pass_.maps) return;
-      for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
+      specialized([&]<typename Pack>(const Pass& pass) {
         if (geometry_.interleaved()) {
-          map_interleaved<Pack>(tile);
+          map_interleaved<Pack>(pass, tile);
         } else {
-          map_planar<Pack>(tile);
+          map_planar<Pack>(pass, tile);
         }
       });
     }
@@ -153,14 +167,13 @@ class CpuSweep {
   }
 
   template <typename Pack>
-  void sum_planar(const Tile& tile) const {
-    const Pass pass = pass_;  // a local copy, which the compiler can tell that no store changes
+  void sum_planar(const Pass& pass, const Tile& tile) const {
     for_each_run(tile, [&](int64_t channel, int64_t offset, int64_t count) {
       for (const int64_t run_end = offset + count; offset < run_end;) {
         const int64_t stretch = std::min(kPlanarStretch, run_end - offset);
         const int64_t end = offset + stretch;
         Coefficients<Real> c = coefficients_[channel];
-        if constexpr (Total::kNeedsPivot) c.centre = widen(pass.inputs[0][offset]);
+        c.centre = Total::kNeedsPivot ? widen(pass.inputs[0][offset]) : c.centre;
         Accumulator<Pack> body{spread_over_lanes<Pack>(&c, 0), 0, 0};
         Accumulator<Tail> tail{spread_over_lanes<Tail>(&c, 0), 0, 0};
         for (; offset + Pack::kLanes <= end; offset += Pack::kLanes) add(pass, body, offset);
@@ -174,8 +187,7 @@ class CpuSweep {
   }
 
   template <typename Pack>
-  void map_planar(const Tile& tile) const {
-    const Pass pass = pass_;
+  void map_planar(const Pass& pass, const Tile& tile) const {
     for_each_run(tile, [&](int64_t channel, int64_t offset, int64_t count) {
       const int64_t end = offset + count;
       const auto body = spread_over_lanes<Pack>(coefficients_ + channel, 0);
@@ -191,8 +203,8 @@ class CpuSweep {
   }
 
   template <typename Pack>
-  void sum_interleaved(const Tile& tile, int64_t first_channel, int64_t end_channel) const {
-    const Pass pass = pass_;
+  void sum_interleaved(const Pass& pass, const Tile& tile, int64_t first_channel,
+                       int64_t end_channel) const {
     const int64_t packs = (end_channel - first_channel) / Pack::kLanes;
     if (packs <= 0) return;
     Accumulator<Pack> sums[kMaxTileChannels / Pack::kLanes];
@@ -221,8 +233,7 @@ class CpuSweep {
   }
 
   template <typename Pack>
-  void map_interleaved(const Tile& tile) const {
-    const Pass pass = pass_;
+  void map_interleaved(const Pass& pass, const Tile& tile) const {
     const int64_t split = end_of_whole_packs<Pack>(tile);
     const int64_t packs = (split - tile.first_channel) / Pack::kLanes;
     Coefficients<Pack> table[kMaxTileChannels / Pack::kLanes];
@@ -244,7 +255,7 @@ class CpuSweep {
   static void load(const Pass& pass, int64_t offset, Pack (&in)[kCount]) {
 #pragma GCC unroll 4
     for (int k = 0; k < kCount; ++k) {
-      in[k] = pass.inputs[k] != nullptr ? Pack::load(pass.inputs[k] + offset) : Pack(0);
+      in[k] = k == 0 || pass.inputs[k] != nullptr ? Pack::load(pass.inputs[k] + offset) : Pack(0);
     }
   }
 

@@ -15,60 +15,52 @@ namespace encoding_ops::kernels::syncbn {
 template <typename Pass>
 using TotalOf = Pass::template Total<typename Pass::Real>;
 
-// Hands each thread the coefficients of its lanes. Thread c brings those of the unit's channel c.
+// Hands each thread the coefficients of its lanes, from those that the channels' owners bring.
 template <typename Pack, typename Walk>
 __device__ __forceinline__ Coefficients<Pack> share_coefficients(
-    const Walk& walk, const Coefficients<typename Pack::Scalar>& owned) {
+    const Walk& walk, const ChannelCrew& crew, const Coefficients<typename Pack::Scalar>& owned) {
   constexpr int kPerThread = Walk::kChannelsPerThread;
   // Lane-major, so that a warp's reads fall into different banks.
   __shared__ Coefficients<typename Pack::Scalar> table[Walk::kMaxUnitChannels];
   __syncthreads();
-  if (threadIdx.x < walk.width() * kPerThread) {
-    table[threadIdx.x % kPerThread * kSlotsPerCacheLine + threadIdx.x / kPerThread] = owned;
+  if (crew.owns()) {
+    table[crew.channel() % kPerThread * kSlotsPerCacheLine + crew.channel() / kPerThread] = owned;
   }
   __syncthreads();
   return spread_over_lanes<Pack>(table + (threadIdx.x & (walk.width() - 1)),
                                  kPerThread == 1 ? 0 : kSlotsPerCacheLine);
 }
 
-// Totals this block's share of a unit. Thread c gets the result for channel c.
+// Totals this block's share of a unit, for the channels' owners.
 template <typename Pass, typename Walk>
 __device__ __forceinline__ TotalOf<Pass> sum_share(const Pass& pass, const Walk& walk,
-                                                   const SlotStream<Pass, Walk>& stream,
-                                                   const Coefficients<typename Pass::Real>& owned,
-                                                   TotalOf<Pass>* shared) {
+                                                   const ChannelCrew& crew,
+                                                   SlotStream<Pass, Walk>& stream,
+                                                   const Coefficients<typename Pass::Real>& owned) {
   using Real = Pass::Real;
   using Pack = Lanes<typename Pass::Element>;
   using Total = TotalOf<Pass>;
   constexpr bool kPlanar = Walk::kChannelsPerThread == 1;
 
   Coefficients<Pack> c{};
-  if constexpr (!Total::kNeedsPivot) c = share_coefficients<Pack>(walk, owned);
+  if constexpr (Total::kNeedsPivot) {
+    c.centre = stream.pivot();
+  } else {
+    c = share_coefficients<Pack>(walk, crew, owned);
+  }
   Pack first = 0;
   Pack second = 0;
-  int64_t count = 0;
-  stream.for_summing([&](const Slot& slot, const Pack* in) {
-    if (Total::kNeedsPivot && count == 0) {
-      c.centre = in[0];
-      if constexpr (kPlanar) {
-        Real pivot = in[0].get(0);
-#pragma unroll
-        for (int i = 1; i < Pack::kLanes; ++i) pivot = i == slot.begin ? in[0].get(i) : pivot;
-        c.centre = pivot;
-      }
-    }
+  int count = stream.steps() * (kPlanar ? Pack::kLanes : 1);
+  stream.for_summing([&](const typename Walk::Cursor& cursor, const Pack* in) {
     Factors<Pack> f = pass.factors(c, in);
-    if (kPlanar && slot.end - slot.begin < Pack::kLanes) {
-#pragma unroll
-      for (int i = 0; i < Pack::kLanes; ++i) {
-        if (i >= slot.begin && i < slot.end) continue;
-        f.a.set(i, 0);
-        f.b.set(i, 0);
-      }
+    if (kPlanar && !walk.whole(cursor)) {
+      const LaneRange lanes = walk.lanes(cursor);
+      count -= Pack::kLanes - max(lanes.end - lanes.begin, 0);
+      f.a = Pack::generate([&](int i) { return lanes.contains(i) ? f.a.get(i) : 0; });
+      f.b = Pack::generate([&](int i) { return lanes.contains(i) ? f.b.get(i) : 0; });
     }
     first = first + f.a;
     second = multiply_add(f.a, f.b, second);
-    count += kPlanar ? slot.end - slot.begin : 1;
   });
 
   Total mine[Walk::kChannelsPerThread];
@@ -78,101 +70,108 @@ __device__ __forceinline__ TotalOf<Pass> sum_share(const Pass& pass, const Walk&
         Total::of(static_cast<Real>(count), c.centre.get(i), kPlanar ? first.sum() : first.get(i),
                   kPlanar ? second.sum() : second.get(i));
   }
-  return merge_columns(mine, walk.width(), shared);
-}
-
-// Merges a team's (members, channels) totals. Thread c gets the result for channel c.
-template <typename Total>
-__device__ __forceinline__ Total gather_team(const Total* totals, int members, int channels,
-                                             Total* shared) {
-  Total mine[1] = {};
-#pragma unroll 6
-  for (int i = threadIdx.x; i < members * channels; i += blockDim.x) {
-    mine[0] = merge(mine[0], totals[i]);
-  }
-  return merge_columns(mine, channels, shared);
+  __shared__ Total warp_totals[kMaxThreads / kWarpSize * Walk::kMaxUnitChannels];
+  return crew.merge_block(mine, warp_totals);
 }
 
 template <typename Pass, typename Walk>
-__device__ __forceinline__ void map_share(const Pass& pass, const SlotStream<Pass, Walk>& stream,
-                                          const Coefficients<Lanes<typename Pass::Element>>& c) {
+__device__ __forceinline__ void map_share(const Pass& pass, const Walk& walk,
+                                          const ChannelCrew& crew, SlotStream<Pass, Walk>& stream,
+                                          const Coefficients<typename Pass::Real>& owned) {
   using Pack = Lanes<typename Pass::Element>;
-  stream.for_mapping([&](const Slot& slot, const Pack* in) {
+  const Coefficients<Pack> c = share_coefficients<Pack>(walk, crew, owned);
+  stream.for_mapping([&](const typename Walk::Cursor& cursor, const Pack* in) {
     Pack out[Pass::kOutputs];
     pass.map(c, in, out);
 #pragma unroll
     for (int k = 0; k < Pass::kOutputs; ++k) {
-      if (pass.outputs[k] != nullptr) stream.store(pass.outputs[k], slot, out[k]);
+      if (pass.outputs[k] != nullptr) stream.store(pass.outputs[k], cursor, out[k]);
     }
   });
 }
 
-// `member_totals` is (units, team size, unit channels), if teams have several members.
+// `member_totals` is (units, members, unit channels), if teams have several members.
 template <typename Pass, typename Walk>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    sweep_kernel(const Pass pass, const Walk walk, const Launch launch,
+    sweep_kernel(const Pass pass, const Walk walk, const Launch<Walk> launch,
                  TotalOf<Pass>* member_totals) {
-  using Total = TotalOf<Pass>;
   extern __shared__ uint4 rings[];
-  // A row per warp, or per 64 threads when the row is that wide.
-  __shared__ Total merging[kMaxThreads / kWarpSize * Walk::kMaxUnitChannels];
-
+  const SharedAddress rings_start = shared_address(rings);
+  const Duties& duties = launch.duties;
   const int team_size = launch.schedule.team_size;
-  const int member = blockIdx.x % team_size;
-  const int unit_channels = walk.width() * Walk::kChannelsPerThread;
-  const bool waits_for_team = launch.sums && launch.gathers > 0;
+  const int team = blockIdx.x / team_size;
+  const int member = blockIdx.x - team * team_size;
+  const ChannelCrew crew(walk.width() * Walk::kChannelsPerThread);
+  const bool waits_for_team = duties.sums && duties.gathers > 0;
 
   for (int64_t round_start = 0; round_start < walk.units(); round_start += launch.schedule.teams) {
-    const int64_t turn = round_start + blockIdx.x / team_size;
+    const int64_t turn = round_start + team;
     if (turn >= walk.units()) {
       if (waits_for_team) cooperative_groups::this_grid().sync();
       return;
     }
     // A launch that only maps starts where the one before it ended, which is still in L2.
-    const int64_t unit = launch.sums ? turn : walk.units() - 1 - turn;
-    const SlotStream<Pass, Walk> stream(pass, walk, launch, unit, member, rings);
+    const int64_t unit = duties.sums ? turn : walk.units() - 1 - turn;
+    SlotStream<Pass, Walk> stream(pass, walk, launch, unit, member, rings_start);
 
-    const int64_t channel = unit * unit_channels + threadIdx.x;
-    const bool owns_channel = threadIdx.x < unit_channels && channel < pass.geometry.channels;
+    const int64_t channel = unit * crew.channels() + crew.channel();
+    const bool owns_channel = crew.owns() && channel < pass.geometry.channels;
     Coefficients<typename Pass::Real> owned{};
-    Total total{};
+    TotalOf<Pass> total{};
     if (owns_channel) {
       owned = pass.prepare(channel);
       if (!pass.sums) total = pass.given_total(channel);
     }
 
     if constexpr (Pass::kSummedInputs > 0) {
-      Total* team_totals = member_totals + unit * max(team_size, launch.gathers) * unit_channels;
-      if (launch.sums) total = sum_share(pass, walk, stream, owned, merging);
-      if (launch.sums && team_size > 1 && threadIdx.x < unit_channels) {
-        team_totals[member * unit_channels + threadIdx.x] = total;
+      TotalOf<Pass>* team_totals =
+          member_totals + unit * max(team_size, duties.gathers) * crew.channels();
+      if (duties.sums) total = sum_share(pass, walk, crew, stream, owned);
+      if (duties.sums && team_size > 1 && crew.owns()) {
+        team_totals[member * crew.channels() + crew.channel()] = total;
       }
       if (waits_for_team) {
         const int64_t next_unit = unit + launch.schedule.teams;
         if (next_unit < walk.units()) stream.prefetch(next_unit);
         cooperative_groups::this_grid().sync();
       }
-      if (launch.gathers > 0)
-        total = gather_team(team_totals, launch.gathers, unit_channels, merging);
+      // A channels-last team may be the whole GPU, with only a few lanes per channel to merge it.
+      constexpr int kBatch = Walk::kChannelsPerThread == 1 ? 1 : 9;
+      if (duties.gathers > 0) total = crew.merge_rows<kBatch>(team_totals, duties.gathers);
     }
-    if (!launch.records) continue;
+    if (!duties.records) continue;
 
     if (owns_channel) pass.finish(owned, total);
     if constexpr (Pass::kOutputs > 0) {
-      if (launch.maps) {
-        map_share(pass, stream, share_coefficients<Lanes<typename Pass::Element>>(walk, owned));
-      }
+      if (duties.maps) map_share(pass, walk, crew, stream, owned);
     }
     if (owns_channel && member == 0) pass.record(channel, owned, total);
   }
 }
 
-template <typename Pass>
-bool all_aligned(const Pass& pass) {
+template <typename Pass, typename Walk>
+Launch<Walk> describe_launch(const Pass& pass, const Walk& walk, int inputs,
+                             const Schedule& schedule, const Duties& duties) {
   const auto aligned = [](const void* data) {
     return reinterpret_cast<uintptr_t>(data) % kSlotBytes == 0;
   };
-  return std::ranges::all_of(pass.inputs, aligned) && std::ranges::all_of(pass.outputs, aligned);
+  const bool vectors = walk.aligned() && std::ranges::all_of(pass.inputs, aligned) &&
+                       std::ranges::all_of(pass.outputs, aligned);
+  const uint32_t input_bytes = schedule.threads * kSlotBytes;
+  return {.schedule = schedule,
+          .duties = duties,
+          .slots = walk.slots(),
+          .up = walk.stride(schedule.threads),
+          .down = walk.stride(-schedule.threads),
+          .last_vector = static_cast<Walk::Offset>(
+              vectors ? pass.geometry.elements() - Lanes<typename Pass::Element>::kLanes : -1),
+          .inputs = inputs,
+          .input_bytes = input_bytes,
+          .step_bytes = input_bytes * inputs,
+          .ring_bytes = input_bytes * inputs * schedule.ring,
+          .k_hint = 1,
+          .k_store = knob("K_STORE", 0),
+          .k_prefetch = knob("K_PREFETCH", 6) / inputs};
 }
 
 template <typename Pass, typename Walk>
@@ -190,46 +189,37 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
                       .ring_bytes = unlock_shared_memory<kKernel>(context, gpu)};
 
   TotalOf<Pass>* member_totals = nullptr;
-  const auto run = [&](Launch plan) {
-    const Schedule& schedule = plan.schedule;
-    plan.inputs = work.inputs;
-    plan.aligned = walk.aligned() && all_aligned(pass);
-    plan.k_hint = knob("K_HINT", 1);
-    plan.k_store = knob("K_STORE", 0);
-    plan.k_prefetch = knob("K_PREFETCH", 6);
-    if (plan.sums && schedule.team_size > 1) {
+  const auto run = [&](const Schedule& schedule, const Duties& duties) {
+    if (duties.sums && schedule.team_size > 1) {
       member_totals =
           context.scratch<TotalOf<Pass>>(work.units * schedule.team_size * work.unit_channels);
     }
-    const LaunchShape shape{
-        .blocks = schedule.teams * schedule.team_size,
-        .threads = schedule.threads,
-        .shared_bytes = size_t{kSlotBytes} * schedule.ring * work.inputs * schedule.threads,
-        .cooperative = plan.sums && plan.gathers > 0};
+    const Launch<Walk> plan = describe_launch(pass, walk, work.inputs, schedule, duties);
+    const LaunchShape shape{.blocks = schedule.teams * schedule.team_size,
+                            .threads = schedule.threads,
+                            .shared_bytes = plan.ring_bytes,
+                            .cooperative = duties.sums && duties.gathers > 0};
     return launch(context, kKernel, shape, pass, walk, plan, member_totals);
   };
 
   if (pass.sums && pass.maps && !knob("K_SPLIT", 0)) {
     const Schedule fused = schedule_fused(work, gpu);
     const int gathered = fused.team_size > 1 ? fused.team_size : 0;
-    if ((gathered == 0 || gpu.cooperative_launch) && run({.schedule = fused,
-                                                          .sums = true,
-                                                          .gathers = gathered,
-                                                          .maps = true,
-                                                          .records = true})) {
+    if ((gathered == 0 || gpu.cooperative_launch) &&
+        run(fused, {.sums = true, .gathers = gathered, .maps = true, .records = true})) {
       return;
     }
   }
   Schedule streaming = schedule_streaming(work, gpu);
   if (!pass.sums || streaming.team_size == 1) {
-    run({.schedule = streaming, .sums = pass.sums, .maps = pass.maps, .records = true});
+    run(streaming, {.sums = pass.sums, .maps = pass.maps, .records = true});
     return;
   }
   // The end of a launch is the barrier between the members and whoever merges their totals.
   const int members = streaming.team_size;
-  run({.schedule = streaming, .sums = true});
+  run(streaming, {.sums = true});
   if (!pass.maps) streaming.team_size = 1;
-  run({.schedule = streaming, .gathers = members, .maps = pass.maps, .records = true});
+  run(streaming, {.gathers = members, .maps = pass.maps, .records = true});
 }
 
 template <typename Pass>
@@ -241,8 +231,10 @@ void sweep(const CudaContext& context, const Pass& pass) {
   if (geometry.interleaved()) {
     const int width = choose_width(ceil_div(geometry.channels, kLanes), geometry.rows, gpu);
     sweep_with(context, gpu, pass, InterleavedWalk<kLanes>(geometry, width));
+  } else if (PlanarWalk<kLanes, uint32_t>::fits(geometry)) {
+    sweep_with(context, gpu, pass, PlanarWalk<kLanes, uint32_t>(geometry));
   } else {
-    sweep_with(context, gpu, pass, PlanarWalk<kLanes>(geometry));
+    sweep_with(context, gpu, pass, PlanarWalk<kLanes, uint64_t>(geometry));
   }
 }
 

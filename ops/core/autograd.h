@@ -110,6 +110,7 @@ struct Differentiable<Op, Result(Args...)>
   static Result kernel(Args... args) {
     // Python turns None into an undefined tensor, which apply() trips over. run() names it.
     if ((is_missing(args) || ...)) Op::template run<Meta>(args...);
+    // NOLINTNEXTLINE(misc-const-correctness): moved from below
     Outputs outputs = Differentiable::apply(args..., c10::GradMode::is_enabled());
     if constexpr (std::is_reference_v<Result>) {
       return std::get<0>(std::tie(args...));  // in place

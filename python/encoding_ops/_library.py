@@ -33,4 +33,4 @@ def load() -> None:
             f"encoding_ops is not built: {library_path()} is missing. "
             "Run scripts/setup, or install the package with pip."
         )
-    torch.ops.load_library(library_path())  # type: ignore[no-untyped-call]
+    torch.ops.load_library(library_path())

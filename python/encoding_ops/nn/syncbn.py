@@ -1,5 +1,7 @@
 """Batch normalization layers with a residual and an activation."""
 
+from typing import Any, cast
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -25,7 +27,7 @@ class _ActivatedBatchNorm(_BatchNorm):
         self.slope = None if slope is None else float(slope)
 
     def extra_repr(self) -> str:
-        common: str = super().extra_repr()  # type: ignore[no-untyped-call]
+        common: str = super().extra_repr()
         slope = "" if self.slope is None else f", slope={self.slope}"
         return f"{common}, activation={self.activation!r}{slope}"
 
@@ -74,13 +76,13 @@ class SyncBatchNorm(_ActivatedBatchNorm):
     def process_group(self) -> dist.ProcessGroup | None:
         if self.group_name is None or self.group_name == "default":
             return None
-        return dist.distributed_c10d._resolve_process_group(self.group_name)
+        return dist.distributed_c10d._resolve_process_group(cast(Any, self.group_name))
 
     @process_group.setter
     def process_group(self, group: dist.ProcessGroup | None) -> None:
         if group is None:
             self.group_name = "default"
-        elif group is dist.GroupMember.NON_GROUP_MEMBER:
+        elif cast(Any, group) == dist.GroupMember.NON_GROUP_MEMBER:
             self.group_name = None  # as in torch, a rank outside the group works alone
         else:
             self.group_name = group.group_name
@@ -122,7 +124,8 @@ class SyncBatchNorm(_ActivatedBatchNorm):
                 input, weight, bias, mean, var, use_batch, momentum, eps, activation, slope, group
             )
         return syncbn_forward(
-            input, weight, bias, mean, var, use_batch, momentum, eps, activation, slope, group, residual
+            input, weight, bias, mean, var, use_batch, momentum, eps, activation, slope, group,
+            residual,
         )  # fmt: skip
 
     def _group(self) -> str | None:

@@ -1,0 +1,59 @@
+"""The demo, and the code in the README and the docs."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import encoding_ops
+from report import PAGE, current_page
+from support import ROOT, run, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SAMPLES = [
+    pytest.param(code, id=f"{page.name}-{index}")
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.fixture(scope="module")
+def classify_textures(tmp_path_factory):
+    """The C++ example, built as an outside project against the installed package."""
+    build = tmp_path_factory.mktemp("build")
+    run(
+        "cmake",
+        f"-S{ROOT / 'examples'}",
+        f"-B{build}",
+        f"-DCMAKE_PREFIX_PATH={encoding_ops.cmake_prefix_path()}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--as-needed",
+    )
+    run("cmake", "--build", build)
+    return build / "classify_textures"
+
+
+def test_model_trained_in_python_runs_in_cpp(classify_textures, device, tmp_path):
+    script = ROOT / "examples" / "train_textures.py"
+    log = run_python(script, "--output", tmp_path, "--steps", 150, "--device", device)
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) > 90
+    verdict = run(classify_textures, tmp_path / "model.pt", tmp_path / "held_out.pt")
+    assert f"C++ on {device}" in verdict
+    assert "C++ and Python agree" in verdict
+
+
+def test_cpp_example_names_a_missing_file(classify_textures, tmp_path):
+    command = [classify_textures, tmp_path / "model.pt", tmp_path / "missing.pt"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "missing.pt" in result.stderr
+
+
+@pytest.mark.parametrize("code", SAMPLES)
+def test_python_sample_runs(code, tmp_path):
+    assert run_python("-c", f"{code}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
+
+
+def test_benchmark_page_is_made_from_the_saved_results():
+    assert PAGE.read_text() == current_page(), "run python benchmarks/report.py"
