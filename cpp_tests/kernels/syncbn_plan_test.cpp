@@ -19,11 +19,12 @@ constexpr int kThreads = 32;
 template <typename Walk>
 void visit_slot(const Geometry& geometry, const Walk& walk, const typename Walk::Cursor& cursor,
                 int64_t first_channel, std::vector<int>& visits) {
-  const LaneRange lanes = walk.lanes(cursor);
+  const LaneSet lanes = walk.lanes(cursor);
   ASSERT_TRUE(!walk.aligned() || walk.offset(cursor) % kLanes == 0);
   ASSERT_GE(walk.offset(cursor), 0);
-  ASSERT_EQ(walk.whole(cursor), lanes.end - lanes.begin == kLanes);
-  for (int lane = lanes.begin; lane < lanes.end; ++lane) {
+  ASSERT_EQ(walk.whole(cursor), std::popcount(lanes.bits) == kLanes);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (!lanes.contains(lane)) continue;
     const int64_t element = walk.offset(cursor) + lane;
     ++visits.at(element);
     ASSERT_EQ(element / geometry.length % geometry.channels,

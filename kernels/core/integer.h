@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/core/portability.h"
 
@@ -17,9 +18,11 @@ ENCODING_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t multiple)
 }
 
 // std::clamp is not callable on the device.
-ENCODING_HOST_DEVICE constexpr int64_t clamp(int64_t value, int64_t low, int64_t high) {
-  if (value < low) return low;
-  return value > high ? high : value;
+template <typename Integer>
+ENCODING_HOST_DEVICE constexpr Integer clamp(Integer value, std::type_identity_t<Integer> low,
+                                             std::type_identity_t<Integer> high) {
+  const Integer at_least_low = value < low ? low : value;
+  return at_least_low > high ? high : at_least_low;
 }
 
 // Divides any non-negative int64 by a fixed positive one with a multiplication and a shift

@@ -25,7 +25,7 @@ struct Activation {
 
   // See Sweep::unswitch(). `ordinary` is the caller's own most common case.
   template <typename Loop>
-  void unswitch(bool ordinary, const Loop& loop) const {
+  ENCODING_HOST_DEVICE void unswitch(bool ordinary, const Loop& loop) const {
     if (ordinary && kind == kNone) return loop();
     if (ordinary && kind == kRelu) return loop();
     if (ordinary && kind == kLeakyRelu) return loop();

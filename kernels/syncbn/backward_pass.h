@@ -30,7 +30,7 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
         p_(params) {}
 
   template <typename Loop>
-  void unswitch(const Loop& loop) const {
+  ENCODING_HOST_DEVICE void unswitch(const Loop& loop) const {
     const bool no_residual = !p_.output && !p_.residual &&
                              this->inputs[kOutputOrResidual] == nullptr &&
                              this->outputs[kGradResidual] == nullptr;

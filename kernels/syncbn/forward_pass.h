@@ -28,7 +28,7 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
         p_(params) {}
 
   template <typename Loop>
-  void unswitch(const Loop& loop) const {
+  ENCODING_HOST_DEVICE void unswitch(const Loop& loop) const {
     p_.layer.activation.unswitch(this->inputs[kResidual] == nullptr && this->outputs[0] != nullptr,
                                  loop);
   }
@@ -37,6 +37,9 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     Coefficients<Real> c{};
     c.scale = p_.layer.effective_weight(channel);
     c.bias = p_.layer.bias.get(channel);
+    // Forward has no other use for these two. Loading them now hides the latency from record().
+    c.offset = p_.running_mean.get(channel);
+    c.tilt = p_.running_var.get(channel);
     return c;
   }
 
@@ -69,10 +72,8 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     if (!p_.layer.training || !p_.running_mean || total.count == 0) return;
 
     const Real divisor = p_.unbiased && total.count > 1 ? total.count - 1 : total.count;
-    const Real mean = blend(p_.running_mean.get(channel), total.mean);
-    const Real variance = blend(p_.running_var.get(channel), total.squares / divisor);
-    p_.running_mean.set(channel, mean);
-    p_.running_var.set(channel, variance);
+    p_.running_mean.set(channel, blend(c.offset, total.mean));
+    p_.running_var.set(channel, blend(c.tilt, total.squares / divisor));
   }
 
   template <typename Pack>

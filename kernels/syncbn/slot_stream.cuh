@@ -25,7 +25,6 @@ struct Launch {
   typename Walk::Cursor down;
   typename Walk::Offset
       last_vector;  // the greatest offset for a 16-byte access; negative if none is aligned
-  int inputs;       // that are present and needed
   uint32_t input_bytes;
   uint32_t step_bytes;  // a ring is (steps, inputs, threads)
   uint32_t ring_bytes;
@@ -38,7 +37,7 @@ inline constexpr int kLookahead = Pass::kSummedInputs > 1 ? 4 : 8;
 
 // For the slots that a 16-byte access cannot serve. Kept out of the hot loops.
 template <typename T>
-__device__ __noinline__ void copy_lanes(SharedAddress to, const T* global, LaneRange lanes) {
+__device__ __noinline__ void copy_lanes(SharedAddress to, const T* global, LaneSet lanes) {
   T elements[Lanes<T>::kLanes] = {};
 #pragma unroll
   for (int i = 0; i < Lanes<T>::kLanes; ++i) {
@@ -75,7 +74,7 @@ class SlotStream {
     const bool up = launch.duties.sums;
     first_held_ = up && launch.duties.maps ? steps_ - launch.schedule.ring : steps_;
     reading_ = fetching_ = {at(unit, up ? 0 : steps_ - 1), rings + threadIdx.x * kSlotBytes};
-    if (Walk::kChannelsPerThread > 1 && walk.lanes(reading_.cursor).end == 0) steps_ = 0;
+    if (Walk::kChannelsPerThread > 1 && walk.lanes(reading_.cursor).bits == 0) steps_ = 0;
     const Cursor stride = up ? launch.up : launch.down;
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) {
@@ -139,10 +138,11 @@ class SlotStream {
       if (launch_.k_store)
         __stcs(reinterpret_cast<uint4*>(to), bits);
       else
-        __stwb(reinterpret_cast<uint4*>(to), bits);
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y),
+                     "r"(bits.z), "r"(bits.w));
       return;
     }
-    const LaneRange lanes = walk_.lanes(cursor);
+    const LaneSet lanes = walk_.lanes(cursor);
     T elements[Pack::kLanes];
     memcpy(elements, &bits, sizeof(bits));
 #pragma unroll
@@ -158,7 +158,7 @@ class SlotStream {
     for (int step = min(steps_, launch_.k_prefetch); step > 0; --step) {
 #pragma unroll
       for (int k = 0; k < Pass::kSummedInputs; ++k) {
-        if (k < launch_.inputs && walk_.whole(cursor)) {
+        if (has_input(k) && walk_.whole(cursor)) {
           prefetch_to_l2(pass_.inputs[k] + walk_.offset(cursor));
         }
       }
@@ -172,6 +172,8 @@ class SlotStream {
     Cursor cursor;
     SharedAddress cell;
   };
+
+  __device__ bool has_input(int k) const { return k == 0 || pass_.inputs[k] != nullptr; }
 
   __device__ __forceinline__ Cursor at(int64_t unit, int step) const {
     return walk_.at(unit, first_slot_ + int64_t{max(step, 0)} * blockDim.x);
@@ -189,7 +191,7 @@ class SlotStream {
     const auto for_each_input = [&](auto copy) {
 #pragma unroll
       for (int k = 0; k < Pass::kInputs; ++k) {
-        if (k == 0 || (k < launch_.inputs && (k < Pass::kSummedInputs || for_mapping))) {
+        if (has_input(k) && (k < Pass::kSummedInputs || for_mapping)) {
           copy(fetching_.cell + k * launch_.input_bytes, pass_.inputs[k] + offset);
         }
       }
@@ -197,7 +199,7 @@ class SlotStream {
     if (offset <= launch_.last_vector) {
       for_each_input([&](SharedAddress to, const T* from) { copy_async(to, from, for_mapping); });
     } else {
-      const LaneRange lanes = walk_.lanes(fetching_.cursor);
+      const LaneSet lanes = walk_.lanes(fetching_.cursor);
       for_each_input([&](SharedAddress to, const T* from) { copy_lanes(to, from, lanes); });
     }
     move(fetching_, stride, bytes);
@@ -208,9 +210,7 @@ class SlotStream {
     wait_for_copies<kAhead - 1>();
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      // An absent input is never used, so it may as well repeat the first.
-      in[k] = Pack::unpack(
-          load_shared(reading_.cell + (k < launch_.inputs ? k : 0) * launch_.input_bytes));
+      in[k] = has_input(k) ? Pack::unpack(load_shared(reading_.cell + k * launch_.input_bytes)) : 0;
     }
   }
 

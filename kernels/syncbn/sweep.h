@@ -105,7 +105,7 @@ struct Sweep {
   // Calls loop() once. An override tests its flags first and calls it from several places: each
   // copy is then compiled without the branches that the tests have settled.
   template <typename Loop>
-  void unswitch(const Loop& loop) const {
+  ENCODING_HOST_DEVICE void unswitch(const Loop& loop) const {
     loop();
   }
   [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t /*channel*/) const {

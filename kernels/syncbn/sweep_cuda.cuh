@@ -15,6 +15,16 @@ namespace encoding_ops::kernels::syncbn {
 template <typename Pass>
 using TotalOf = Pass::template Total<typename Pass::Real>;
 
+// Only the common planar kernels are short of instructions. The others are short of registers.
+template <typename Walk, typename Pass, typename Loop>
+__device__ __forceinline__ void run_loop(const Pass& pass, const Loop& loop) {
+  if constexpr (std::is_same_v<typename Walk::Offset, int32_t>) {
+    pass.unswitch(loop);
+  } else {
+    loop();
+  }
+}
+
 // Hands each thread the coefficients of its lanes, from those that the channels' owners bring.
 template <typename Pack, typename Walk>
 __device__ __forceinline__ Coefficients<Pack> share_coefficients(
@@ -51,17 +61,18 @@ __device__ __forceinline__ TotalOf<Pass> sum_share(const Pass& pass, const Walk&
   Pack first = 0;
   Pack second = 0;
   int count = stream.steps() * (kPlanar ? Pack::kLanes : 1);
-  stream.for_summing([&](const typename Walk::Cursor& cursor, const Pack* in) {
+  const auto add = [&](const typename Walk::Cursor& cursor, const Pack* in) {
     Factors<Pack> f = pass.factors(c, in);
     if (kPlanar && !walk.whole(cursor)) {
-      const LaneRange lanes = walk.lanes(cursor);
-      count -= Pack::kLanes - max(lanes.end - lanes.begin, 0);
+      const LaneSet lanes = walk.lanes(cursor);
+      count -= Pack::kLanes - __popc(lanes.bits);
       f.a = Pack::generate([&](int i) { return lanes.contains(i) ? f.a.get(i) : 0; });
       f.b = Pack::generate([&](int i) { return lanes.contains(i) ? f.b.get(i) : 0; });
     }
     first = first + f.a;
     second = multiply_add(f.a, f.b, second);
-  });
+  };
+  run_loop<Walk>(pass, [&] { stream.for_summing(add); });
 
   Total mine[Walk::kChannelsPerThread];
 #pragma unroll
@@ -80,14 +91,15 @@ __device__ __forceinline__ void map_share(const Pass& pass, const Walk& walk,
                                           const Coefficients<typename Pass::Real>& owned) {
   using Pack = Lanes<typename Pass::Element>;
   const Coefficients<Pack> c = share_coefficients<Pack>(walk, crew, owned);
-  stream.for_mapping([&](const typename Walk::Cursor& cursor, const Pack* in) {
+  const auto map = [&](const typename Walk::Cursor& cursor, const Pack* in) {
     Pack out[Pass::kOutputs];
     pass.map(c, in, out);
 #pragma unroll
     for (int k = 0; k < Pass::kOutputs; ++k) {
       if (pass.outputs[k] != nullptr) stream.store(pass.outputs[k], cursor, out[k]);
     }
-  });
+  };
+  run_loop<Walk>(pass, [&] { stream.for_mapping(map); });
 }
 
 // `member_totals` is (units, members, unit channels), if teams have several members.
@@ -165,7 +177,6 @@ Launch<Walk> describe_launch(const Pass& pass, const Walk& walk, int inputs,
           .down = walk.stride(-schedule.threads),
           .last_vector = static_cast<Walk::Offset>(
               vectors ? pass.geometry.elements() - Lanes<typename Pass::Element>::kLanes : -1),
-          .inputs = inputs,
           .input_bytes = input_bytes,
           .step_bytes = input_bytes * inputs,
           .ring_bytes = input_bytes * inputs * schedule.ring,

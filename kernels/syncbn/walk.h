@@ -21,14 +21,22 @@ inline constexpr int kSlotBytes = 16;
 inline constexpr int kSlotsPerCacheLine = 8;
 
 // The lanes of a slot that belong to the unit. There may be none.
-struct LaneRange {
-  int begin;
-  int end;
+struct LaneSet {
+  uint32_t bits;
 
   [[nodiscard]] ENCODING_HOST_DEVICE bool contains(int lane) const {
-    return lane >= begin && lane < end;
+    return (bits & (1U << lane)) != 0;
   }
 };
+
+// All of kLanes lanes but the first `front` and the last `back`. Negative counts drop none.
+template <int kLanes, typename Count>
+ENCODING_HOST_DEVICE LaneSet lanes_without(Count front, Count back) {
+  constexpr uint32_t kAll = (1U << kLanes) - 1;
+  const uint32_t bits =
+      (kAll << clamp<Count>(front, 0, kLanes)) & (kAll >> clamp<Count>(back, 0, kLanes));
+  return {bits};
+}
 
 // NCHW: a unit is one channel. Slots are aligned even when rows are not, so those at the ends of a
 // row overlap the neighbouring channels.
@@ -103,11 +111,10 @@ class PlanarWalk {
     return position_in_row(cursor) < whole_columns_;
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE LaneRange lanes(const Cursor& cursor) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE LaneSet lanes(const Cursor& cursor) const {
     const auto position = static_cast<Signed>(position_in_row(cursor));
-    const Signed left = static_cast<Signed>(length_) - position;
-    return {position < 0 ? -static_cast<int>(position) : 0,
-            left < kLanes ? static_cast<int>(left) : kLanes};
+    return lanes_without<kLanes, Signed>(-position,
+                                         position + kLanes - static_cast<Signed>(length_));
   }
 
   // An element of the unit that is in the slot or near it.
@@ -149,7 +156,7 @@ class InterleavedWalk {
 
   struct Cursor {
     int64_t offset;
-    int lanes;
+    LaneSet lanes;
   };
 
   // `width` is a power of two, at most kSlotsPerCacheLine.
@@ -166,7 +173,7 @@ class InterleavedWalk {
   [[nodiscard]] ENCODING_HOST_DEVICE Cursor at(int64_t unit, int64_t slot) const {
     const int64_t channel = ((unit << log2_width_) + (slot & (width() - 1))) * kLanes;
     return {(slot >> log2_width_) * geometry_.channels + channel,
-            static_cast<int>(clamp(geometry_.channels - channel, 0, kLanes))};
+            lanes_without<kLanes, int64_t>(0, channel + kLanes - geometry_.channels)};
   }
 
   [[nodiscard]] Cursor stride(int64_t slots) const { return at(0, slots); }
@@ -179,10 +186,10 @@ class InterleavedWalk {
     return cursor.offset;
   }
   [[nodiscard]] ENCODING_HOST_DEVICE bool whole(const Cursor& cursor) const {
-    return cursor.lanes == kLanes;
+    return cursor.lanes.contains(kLanes - 1);
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE LaneRange lanes(const Cursor& cursor) const {
-    return {0, cursor.lanes};
+  [[nodiscard]] ENCODING_HOST_DEVICE LaneSet lanes(const Cursor& cursor) const {
+    return cursor.lanes;
   }
 
  private:

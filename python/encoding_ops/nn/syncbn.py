@@ -27,7 +27,7 @@ class _ActivatedBatchNorm(_BatchNorm):
         self.slope = None if slope is None else float(slope)
 
     def extra_repr(self) -> str:
-        common: str = super().extra_repr()
+        common: str = super().extra_repr()  # type: ignore[no-untyped-call]
         slope = "" if self.slope is None else f", slope={self.slope}"
         return f"{common}, activation={self.activation!r}{slope}"
 
