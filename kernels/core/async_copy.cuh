@@ -29,19 +29,11 @@ __device__ __forceinline__ void store_shared(SharedAddress to, uint4 bits) {
                "r"(bits.z), "r"(bits.w));
 }
 
-// Copies 16 aligned bytes. With `last_use`, the L2 cache gives this data up first.
-__device__ __forceinline__ void copy_async(SharedAddress to, const void* global,
-                                           [[maybe_unused]] bool last_use) {
+// Copies 16 aligned bytes. It takes no L2 cache hint: with one, ptxas 13.0 can emit an illegal
+// instruction.
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* global) {
 #if __CUDA_ARCH__ >= 800
-  if (last_use) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
-                 "l"(global), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 #else
   store_shared(to, *static_cast<const uint4*>(global));
 #endif

@@ -197,7 +197,7 @@ class SlotStream {
       }
     };
     if (offset <= launch_.last_vector) {
-      for_each_input([&](SharedAddress to, const T* from) { copy_async(to, from, for_mapping); });
+      for_each_input([&](SharedAddress to, const T* from) { copy_async(to, from); });
     } else {
       const LaneSet lanes = walk_.lanes(fetching_.cursor);
       for_each_input([&](SharedAddress to, const T* from) { copy_lanes(to, from, lanes); });
