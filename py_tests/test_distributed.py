@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -153,6 +154,22 @@ def counts_collectives(rank):
 
 def test_one_all_reduce_per_direction_and_none_in_evaluation(ranks):
     ranks.run(2, counts_collectives)
+
+
+def traced_collectives(rank):
+    def step(x, group):
+        y = syncbn_forward(x, None, None, None, None, activation="elu", group=group)
+        return y, torch.autograd.grad(y, x, x)
+
+    x = (torch.randn(4, 3) + rank).requires_grad_()
+    for group, visible in [(dist.group.WORLD.group_name, 2), ("default", 0)]:
+        graph = make_fx(step)(x, group)
+        assert graph.code.count("_c10d_functional.all_reduce") == visible
+        assert_close(graph(x, group), step(x, group), rtol=0, atol=0)
+
+
+def test_tracers_see_the_collectives_of_a_named_group(ranks):
+    ranks.run(2, traced_collectives)
 
 
 def subgroups(rank):

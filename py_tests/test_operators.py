@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import encoding_ops
@@ -129,6 +130,15 @@ def test_second_derivative_raises(sample, device):
     (gradient,) = torch.autograd.grad(loss, tensors[sample.differentiable[0]], create_graph=True)
     with pytest.raises(RuntimeError, match=r"derivative for encoding::_\w+ is not implemented"):
         gradient.sum().backward()
+
+
+def test_forward_mode_raises(sample):
+    tensors = sample.make("cpu")
+    name = sample.differentiable[0]
+    with forward_ad.dual_level():
+        tensors[name] = forward_ad.make_dual(tensors[name], torch.ones_like(tensors[name]))
+        with pytest.raises(RuntimeError, match="jvp is not implemented"):
+            sample.bind(sample.op)(**tensors)
 
 
 def test_overwriting_a_saved_tensor_raises(sample, device):

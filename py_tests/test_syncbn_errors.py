@@ -84,12 +84,20 @@ def test_refusal(device, name, spoil, message):
     torch.testing.assert_close(arguments, before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("wrong", ["grad_output", "weight", "statistics", "output", "residual"])
+@pytest.mark.parametrize(
+    "wrong", ["grad_output", "weight", "statistics", "output", "residual", "totals"]
+)
 def test_backward_operator_checks_its_shapes(device, wrong):
     x = torch.randn(2, 4, 3, device=device)
     tensors = {"grad_output": x, "input": x, "weight": x[0, :, 0], "bias": None}
-    tensors |= {"statistics": x[..., 0], "output": None, "residual": None, wrong: x[:, :3]}
+    tensors |= {"statistics": x[..., 0], "output": None, "residual": None, "totals": None}
+    tensors[wrong] = x[:, :3].double() if wrong == "totals" else x[:, :3]
+    options = {
+        "training": True,
+        "activation": "relu",
+        "slope": None,
+        "group": None,
+        "inplace": False,
+    }
     with pytest.raises(RuntimeError, match=f"_syncbn_backward: expected {wrong} to be of shape"):
-        torch.ops.encoding._syncbn_backward(
-            *tensors.values(), True, "relu", None, None, None, False, [True, False, False, False]
-        )
+        torch.ops.encoding._syncbn_backward(**tensors, **options, output_mask=[True] + [False] * 3)

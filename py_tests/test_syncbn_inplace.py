@@ -95,10 +95,11 @@ def test_saturated_elu_has_finite_gradients(device, dtype):
     assert all(tensor.isfinite().all() for tensor in results.values())
 
 
-def test_autograd_hears_of_the_change_without_gradients(device):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autograd_hears_of_the_change_without_gradients(device, mode):
     x = torch.randn(4, 3, device=device)
     product = x * torch.ones(3, device=device, requires_grad=True)
-    with torch.no_grad():
+    with mode():
         syncbn_forward_(x, None, None, None, None)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()

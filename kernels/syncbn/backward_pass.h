@@ -39,16 +39,22 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
         no_residual && has_input && p_.layer.training && !p_.layer.in_place, loop);
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
-    const Real weight = p_.layer.effective_weight(channel);
-    const Real inverse_std = p_.statistics(kInverseStdRow, channel);
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> load(int64_t channel) const {
     Coefficients<Real> c{};
+    c.centre = p_.statistics(kMeanRow, channel);
+    c.inverse_std = p_.statistics(kInverseStdRow, channel);
+    c.scale = p_.layer.weight.get(channel, 1);
     c.bias = p_.layer.bias.get(channel);
-    c.scale = weight * inverse_std;
-    // In place, x̂ = (z − bias) / weight stands in for (x − μ) / σ.
-    c.centre = p_.layer.in_place ? c.bias : p_.statistics(kMeanRow, channel);
-    c.inverse_std = p_.layer.in_place ? 1 / weight : inverse_std;
     return c;
+  }
+
+  ENCODING_HOST_DEVICE void prepare(Coefficients<Real>& c) const {
+    const Real weight = p_.layer.effective_weight(c.scale);
+    c.scale = weight * c.inverse_std;
+    if (p_.layer.in_place) {  // x̂ = (z − bias) / weight stands in for (x − μ) / σ
+      c.centre = c.bias;
+      c.inverse_std = 1 / weight;
+    }
   }
 
   // g and the centred input.
@@ -70,7 +76,8 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
     return {activation.backward(in[kGradOutput], z), centred};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> given_total(int64_t channel) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> given_total(int64_t channel,
+                                                            const Coefficients<Real>& /*c*/) const {
     return exchanged() ? p_.layer.exchange.sums(channel) : Sums<Real>{};
   }
 

@@ -33,11 +33,11 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
                                  loop);
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> load(int64_t channel) const {
     Coefficients<Real> c{};
-    c.scale = p_.layer.effective_weight(channel);
+    c.scale = p_.layer.weight.get(channel, 1);
     c.bias = p_.layer.bias.get(channel);
-    // Forward has no other use for these two. Loading them now hides the latency from record().
+    // Forward has no other use for these two fields.
     c.offset = p_.running_mean.get(channel);
     c.tilt = p_.running_var.get(channel);
     return c;
@@ -50,15 +50,16 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     return {centred, centred};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> given_total(int64_t channel) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> given_total(int64_t channel,
+                                                              const Coefficients<Real>& c) const {
     if (p_.layer.training) return p_.layer.exchange.spread(channel);
-    return {1, p_.running_mean.get(channel), p_.running_var.get(channel)};
+    return {1, c.offset, c.tilt};
   }
 
   ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const Spread<Real>& total) const {
     c.centre = total.mean;
     c.inverse_std = total.count == 0 ? 0 : 1 / std::sqrt(total.squares / total.count + p_.eps);
-    c.scale *= c.inverse_std;
+    c.scale = p_.layer.effective_weight(c.scale) * c.inverse_std;
   }
 
   ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& c,

@@ -77,12 +77,17 @@ class MomentsBackwardPass : public Sweep<T, 1, 0, 1> {
                           .maps = true},
         p_(params) {}
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t channel) const {
-    const auto count = static_cast<Real>(this->geometry.per_channel());
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> load(int64_t channel) const {
     Coefficients<Real> c{};
-    c.offset = p_.grad_mean(channel) / count;
-    c.tilt = 2 * p_.grad_mean_square(channel) / count;
+    c.offset = p_.grad_mean(channel);
+    c.tilt = p_.grad_mean_square(channel);
     return c;
+  }
+
+  ENCODING_HOST_DEVICE void prepare(Coefficients<Real>& c) const {
+    const auto count = static_cast<Real>(this->geometry.per_channel());
+    c.offset /= count;
+    c.tilt *= 2 / count;
   }
 
   template <typename Pack>

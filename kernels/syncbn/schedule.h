@@ -8,18 +8,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 
 #include "kernels/core/gpu_limits.h"
 #include "kernels/core/integer.h"
 #include "kernels/syncbn/walk.h"
 
 namespace encoding_ops::kernels::syncbn {
-
-inline int knob(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : fallback;
-}
 
 inline constexpr int kMaxThreads = 512;
 
@@ -55,8 +49,7 @@ inline int64_t ring_capacity(const Workload& work) {
 inline Schedule make_schedule(const Workload& work, int64_t teams, int64_t team_size,
                               int64_t max_threads, int64_t max_ring) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
-  const int64_t kSlotsPerThread =
-      knob("K_SPT", 12);  // fewer do not repay the thread's part in merging
+  constexpr int64_t kSlotsPerThread = 12;  // fewer do not repay the thread's part in merging
   const int64_t share = round_up(ceil_div(work.slots, team_size), kSlotsPerCacheLine);
   const int64_t wanted =
       std::min({share / kSlotsPerThread, max_threads, ring_capacity(work) / work.lookahead});
@@ -76,42 +69,38 @@ inline constexpr int64_t kMinShare = 2048;
 }  // namespace detail
 
 // For summing and mapping in one launch. Teams of several blocks wait for each other, so they get
-// one block per multiprocessor and take as many units at a time as the rings can hold.
+// one block per multiprocessor and take as many units per round as the chip can hold.
 inline Schedule schedule_fused(const Workload& work, const GpuLimits& gpu) {
-  int64_t capacity = detail::ring_capacity(work) / kMaxThreads * kMaxThreads;
-  capacity = std::max<int64_t>(capacity, kMaxThreads) * (100 + knob("K_SPILL", 0)) / 100;
+  constexpr int64_t kPercentInL2 = 35;  // on top of the rings; more would come from memory again
+  const int64_t in_rings =
+      std::max<int64_t>(detail::ring_capacity(work) / kMaxThreads, 1) * kMaxThreads;
+  const int64_t capacity = in_rings + in_rings * kPercentInL2 / 100;
   const int64_t blocks_to_hold_unit = clamp(ceil_div(work.slots, capacity), 1, gpu.multiprocessors);
-  const int64_t rounds = ceil_div(work.units, gpu.multiprocessors / blocks_to_hold_unit);
-  const int64_t teams = knob("K_ONEROUND", 0) ? std::min<int64_t>(work.units, gpu.multiprocessors)
-                                              : ceil_div(work.units, rounds);
-  int64_t team_size = clamp(work.slots / detail::kMinShare, 1, gpu.multiprocessors / teams);
-  if (blocks_to_hold_unit == 1 && 2 * work.units >= gpu.multiprocessors) team_size = 1;
-  if (team_size == 1) {
-    const int sharing = work.units > gpu.multiprocessors ? knob("K_SHARING", 2) : 1;
-    const int threads = kMaxThreads / sharing;
-    const int64_t ring = std::max<int64_t>(
-        (detail::ring_capacity(work) - 128 * (sharing - 1)) / kMaxThreads, work.lookahead);
-    return detail::make_schedule(work, work.units, 1, threads, ring);
+  // Channels-last units share their rows, and reading parts of rows is slower than reading twice.
+  const int64_t teams_that_fit =
+      gpu.multiprocessors / (work.unit_channels > 1 ? 1 : blocks_to_hold_unit);
+  const int64_t teams = ceil_div(work.units, ceil_div(work.units, teams_that_fit));
+  const int64_t team_size = clamp(work.slots / detail::kMinShare, 1, gpu.multiprocessors / teams);
+  const bool fills_gpu_alone = blocks_to_hold_unit == 1 && 2 * work.units >= gpu.multiprocessors;
+  if (team_size == 1 || fills_gpu_alone) {
+    return detail::make_schedule(work, work.units, 1, kMaxThreads, work.slots);
   }
   return detail::make_schedule(work, teams, team_size, kMaxThreads, work.slots);
 }
 
-// For a launch that only sums or only maps: independent blocks, several per multiprocessor.
+// For a launch that only sums or only maps. Its blocks are independent and pin nothing.
 inline Schedule schedule_streaming(const Workload& work, const GpuLimits& gpu) {
-  const int64_t kBlocksPerMultiprocessor = knob("K_BPM", 1);
-  const int64_t blocks = kBlocksPerMultiprocessor * gpu.multiprocessors;
-  const int64_t team_size =
-      clamp(work.slots / detail::kMinShare, 1, std::max<int64_t>(blocks / work.units, 1));
-  return detail::make_schedule(
-      work, work.units, team_size,
-      knob("K_STREAM_THREADS", work.units * team_size > gpu.multiprocessors ? 256 : 512),
-      work.lookahead);
+  const int64_t team_size = clamp(work.slots / detail::kMinShare, 1,
+                                  std::max<int64_t>(gpu.multiprocessors / work.units, 1));
+  // Two blocks on a multiprocessor cover each other's start and end.
+  const int threads = work.units > gpu.multiprocessors ? kMaxThreads / 2 : kMaxThreads;
+  return detail::make_schedule(work, work.units, team_size, threads, work.lookahead);
 }
 
 // Slots side by side in a channels-last unit. A cache line is best, but a small tensor does better
 // with narrower units that give each multiprocessor one of its own.
 inline int choose_width(int64_t slots_per_row, int64_t rows, const GpuLimits& gpu) {
-  const int kNarrowest = knob("K_NARROW", 2);  // one 32-byte sector
+  constexpr int kNarrowest = 2;  // one 32-byte sector
   const int widest = static_cast<int>(
       std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(slots_per_row, kSlotsPerCacheLine))));
   for (int width = widest; width >= kNarrowest; width /= 2) {

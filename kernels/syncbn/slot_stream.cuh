@@ -1,8 +1,8 @@
 // One thread's view of a unit: its slots, streamed through a private ring in shared memory.
 #pragma once
 
-#include "kernels/core/async_copy.cuh"
 #include "kernels/core/lanes.cuh"
+#include "kernels/core/memory_access.cuh"
 #include "kernels/syncbn/schedule.h"
 
 namespace encoding_ops::kernels::syncbn {
@@ -28,8 +28,12 @@ struct Launch {
   uint32_t input_bytes;
   uint32_t step_bytes;  // a ring is (steps, inputs, threads)
   uint32_t ring_bytes;
-  int k_hint, k_store, k_prefetch;
+  uint32_t cycle_bytes;  // of the ring's end, through which the steps after the pinned ones pass
+  int pinned;            // steps
 };
+
+template <typename Pass>
+using TotalOf = Pass::template Total<typename Pass::Real>;
 
 // Copies in flight per thread and input: 64 KB or more on each multiprocessor.
 template <typename Pass>
@@ -48,8 +52,9 @@ __device__ __noinline__ void copy_lanes(SharedAddress to, const T* global, LaneS
   store_shared(to, bits);
 }
 
-// A thread's slots are numbered by *step*. Summing goes up; mapping comes back down, so it begins
-// with what the ring holds and goes on with what is most likely still in L2.
+// A thread's slots are numbered by *step*. Summing goes up. The first steps stay pinned in the ring
+// and the rest cycle through its end. Mapping comes back down, so it finds the latest steps in the
+// ring, those before them in L2, and the earliest in the ring again.
 template <typename Pass, typename Walk>
 class SlotStream {
   using T = Pass::Element;
@@ -72,13 +77,15 @@ class SlotStream {
     ring_end_ = rings + launch.ring_bytes;
 
     const bool up = launch.duties.sums;
-    first_held_ = up && launch.duties.maps ? steps_ - launch.schedule.ring : steps_;
     reading_ = fetching_ = {at(unit, up ? 0 : steps_ - 1), rings + threadIdx.x * kSlotBytes};
-    if (Walk::kChannelsPerThread > 1 && walk.lanes(reading_.cursor).bits == 0) steps_ = 0;
-    const Cursor stride = up ? launch.up : launch.down;
+    if constexpr (Walk::kChannelsPerThread > 1) {
+      if (walk.lanes(reading_.cursor).bits == 0) steps_ = 0;
+    } else if (TotalOf<Pass>::kNeedsPivot && up && steps_ > 0) {
+      nearest_ = pass.inputs[0][walk.nearest_element(reading_.cursor)];
+    }
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) {
-      if (i < steps_) fetch(stride, launch.step_bytes, !up || i >= first_held_);
+      if (i < steps_) up ? fetch_up(i) : fetch_down();
       commit_copies();
     }
   }
@@ -87,12 +94,11 @@ class SlotStream {
 
   // For each lane, one of the first values of its channel. Call it before summing.
   [[nodiscard]] __device__ __forceinline__ Pack pivot() const {
-    if (steps_ == 0) return 0;
     if constexpr (Walk::kChannelsPerThread == 1) {
-      return widen(pass_.inputs[0][walk_.nearest_element(reading_.cursor)]);
+      return widen(nearest_);
     } else {
       wait_for_copies<kAhead - 1>();
-      return Pack::unpack(load_shared(reading_.cell));
+      return steps_ == 0 ? 0 : Pack::unpack(load_shared(reading_.cell));
     }
   }
 
@@ -103,43 +109,38 @@ class SlotStream {
     for (int next = kAhead; next < steps_ + kAhead; ++next) {
       Pack in[Pass::kSummedInputs];
       read(in);
-      if (next < steps_) fetch(launch_.up, launch_.step_bytes, next >= first_held_);
+      if (next < steps_) fetch_up(next);
       commit_copies();
       visit(reading_.cursor, in);
-      move(reading_, launch_.up, launch_.step_bytes);
+      move_up(reading_);
     }
   }
 
   template <typename Visit>
   __device__ __forceinline__ void for_mapping(Visit visit) {
-    uint32_t bytes = launch_.step_bytes;
     if (launch_.duties.sums) {
       // Turn around. The last step that the ring lost goes where the very last step is.
-      bytes = launch_.ring_bytes - bytes;
-      move(reading_, launch_.down, bytes);
-      if (first_held_ > 0) fetching_ = {at(unit_, first_held_ - 1), reading_.cell};
+      move_down(reading_, steps_ > launch_.pinned);
+      if (steps_ > launch_.schedule.ring)
+        fetching_ = {at(unit_, steps_ - 1 - kAhead), reading_.cell};
     }
-    const auto unfetched = static_cast<uint32_t>(max(first_held_, 0));
 #pragma unroll 1
-    for (int next = steps_ - 1 - kAhead; next >= -kAhead; --next) {
+    for (int step = steps_ - 1; step >= 0; --step) {
       Pack in[Pass::kInputs];
       read(in);
-      if (static_cast<uint32_t>(next) < unfetched) fetch(launch_.down, bytes, true);
+      if (step >= launch_.pinned + kAhead) fetch_down();
       commit_copies();
       visit(reading_.cursor, in);
-      move(reading_, launch_.down, bytes);
+      move_down(reading_, step > launch_.pinned);
     }
   }
 
-  __device__ __forceinline__ void store(T* tensor, const Cursor& cursor, const Pack& values) const {
+  __device__ __forceinline__ void store(T* tensor, const Cursor& cursor, const Pack& values,
+                                        bool evict_first) const {
     const uint4 bits = values.pack();
     T* const to = tensor + walk_.offset(cursor);
     if (launch_.last_vector >= 0 && walk_.whole(cursor)) {
-      if (launch_.k_store)
-        __stcs(reinterpret_cast<uint4*>(to), bits);
-      else
-        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y),
-                     "r"(bits.z), "r"(bits.w));
+      store_vector(to, bits, evict_first);
       return;
     }
     const LaneSet lanes = walk_.lanes(cursor);
@@ -153,9 +154,10 @@ class SlotStream {
 
   // Asks for the start of a later unit, to keep memory busy while the team waits.
   __device__ __forceinline__ void prefetch(int64_t unit) const {
+    constexpr int kSlots = 6;  // about what memory delivers during one barrier
     Cursor cursor = at(unit, 0);
 #pragma unroll 1
-    for (int step = min(steps_, launch_.k_prefetch); step > 0; --step) {
+    for (int step = min(steps_, kSlots / Pass::kSummedInputs); step > 0; --step) {
 #pragma unroll
       for (int k = 0; k < Pass::kSummedInputs; ++k) {
         if (has_input(k) && walk_.whole(cursor)) {
@@ -179,14 +181,31 @@ class SlotStream {
     return walk_.at(unit, first_slot_ + int64_t{max(step, 0)} * blockDim.x);
   }
 
-  __device__ __forceinline__ void move(Place& place, const Cursor& stride, uint32_t bytes) const {
-    walk_.advance(place.cursor, stride);
-    place.cell += bytes;
-    if (place.cell >= ring_end_) place.cell -= launch_.ring_bytes;
+  __device__ __forceinline__ void move_up(Place& place) const {
+    walk_.advance(place.cursor, launch_.up);
+    place.cell += launch_.step_bytes;
+    if (place.cell >= ring_end_) place.cell -= launch_.cycle_bytes;
   }
 
-  // `for_mapping`: this copy is the one that will be mapped, so it is also the last.
-  __device__ __forceinline__ void fetch(const Cursor& stride, uint32_t bytes, bool for_mapping) {
+  // `cycles`: the step below is not a pinned one.
+  __device__ __forceinline__ void move_down(Place& place, bool cycles) const {
+    walk_.advance(place.cursor, launch_.down);
+    place.cell += launch_.cycle_bytes - launch_.step_bytes;
+    if (place.cell >= ring_end_ || !cycles) place.cell -= launch_.cycle_bytes;
+  }
+
+  __device__ __forceinline__ void fetch_up(int step) {
+    fetch(launch_.duties.maps && (step < launch_.pinned || step >= steps_ - kAhead));
+    move_up(fetching_);
+  }
+
+  __device__ __forceinline__ void fetch_down() {
+    fetch(true);
+    move_down(fetching_, true);
+  }
+
+  // `for_mapping`: this copy is the one that will be mapped.
+  __device__ __forceinline__ void fetch(bool for_mapping) const {
     const auto offset = walk_.offset(fetching_.cursor);
     const auto for_each_input = [&](auto copy) {
 #pragma unroll
@@ -202,7 +221,6 @@ class SlotStream {
       const LaneSet lanes = walk_.lanes(fetching_.cursor);
       for_each_input([&](SharedAddress to, const T* from) { copy_lanes(to, from, lanes); });
     }
-    move(fetching_, stride, bytes);
   }
 
   template <int kCount>
@@ -220,7 +238,7 @@ class SlotStream {
   int64_t unit_;
   int64_t first_slot_;
   int steps_;
-  int first_held_;  // the ring keeps this step and later ones from summing to mapping
+  T nearest_{};
   SharedAddress ring_end_;
   Place reading_;
   Place fetching_;

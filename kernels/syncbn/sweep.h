@@ -4,9 +4,10 @@
 //
 //   struct Pass : Sweep<T, inputs, summed inputs, outputs> {
 //     template <typename Real> using Total = ...;   Sums or Spread
-//     prepare(channel) -> Coefficients              what is known before the totals
+//     load(channel) -> Coefficients                 reads parameters, and must not wait for them
+//     prepare(coefficients&)                        derives what summing needs
 //     factors(coefficients, in) -> Factors          a and b, of which Σa and Σab are taken
-//     given_total(channel) -> Total                 stands in when `sums` is false
+//     given_total(channel, coefficients) -> Total   stands in when `sums` is false
 //     finish(coefficients&, total)                  completes the coefficients
 //     record(channel, coefficients, total)          writes per-channel results, once
 //     map(coefficients, in, out)
@@ -108,10 +109,12 @@ struct Sweep {
   ENCODING_HOST_DEVICE void unswitch(const Loop& loop) const {
     loop();
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> prepare(int64_t /*channel*/) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> load(int64_t /*channel*/) const {
     return {};
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> given_total(int64_t /*channel*/) const {
+  ENCODING_HOST_DEVICE void prepare(Coefficients<Real>& /*c*/) const {}
+  [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> given_total(int64_t /*channel*/,
+                                                            const Coefficients<Real>& /*c*/) const {
     return {};
   }
   ENCODING_HOST_DEVICE void finish(Coefficients<Real>& /*c*/, const Sums<Real>& /*total*/) const {}

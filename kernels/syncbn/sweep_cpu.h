@@ -94,13 +94,15 @@ class CpuSweep {
 
   void prepare(int64_t first_channel, int64_t end_channel) const {
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
-      coefficients_[channel] = pass_.prepare(channel);
+      coefficients_[channel] = pass_.load(channel);
+      pass_.prepare(coefficients_[channel]);
     }
   }
 
   void finish(int64_t first_channel, int64_t end_channel) const {
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
-      const auto total = pass_.sums ? merge_parts(channel) : pass_.given_total(channel);
+      const auto total =
+          pass_.sums ? merge_parts(channel) : pass_.given_total(channel, coefficients_[channel]);
       pass_.finish(coefficients_[channel], total);
       pass_.record(channel, coefficients_[channel], total);
     }

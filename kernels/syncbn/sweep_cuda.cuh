@@ -12,9 +12,6 @@
 
 namespace encoding_ops::kernels::syncbn {
 
-template <typename Pass>
-using TotalOf = Pass::template Total<typename Pass::Real>;
-
 // Only the common planar kernels are short of instructions. The others are short of registers.
 template <typename Walk, typename Pass, typename Loop>
 __device__ __forceinline__ void run_loop(const Pass& pass, const Loop& loop) {
@@ -88,7 +85,8 @@ __device__ __forceinline__ TotalOf<Pass> sum_share(const Pass& pass, const Walk&
 template <typename Pass, typename Walk>
 __device__ __forceinline__ void map_share(const Pass& pass, const Walk& walk,
                                           const ChannelCrew& crew, SlotStream<Pass, Walk>& stream,
-                                          const Coefficients<typename Pass::Real>& owned) {
+                                          const Coefficients<typename Pass::Real>& owned,
+                                          bool evict_first) {
   using Pack = Lanes<typename Pass::Element>;
   const Coefficients<Pack> c = share_coefficients<Pack>(walk, crew, owned);
   const auto map = [&](const typename Walk::Cursor& cursor, const Pack* in) {
@@ -96,7 +94,7 @@ __device__ __forceinline__ void map_share(const Pass& pass, const Walk& walk,
     pass.map(c, in, out);
 #pragma unroll
     for (int k = 0; k < Pass::kOutputs; ++k) {
-      if (pass.outputs[k] != nullptr) stream.store(pass.outputs[k], cursor, out[k]);
+      if (pass.outputs[k] != nullptr) stream.store(pass.outputs[k], cursor, out[k], evict_first);
     }
   };
   run_loop<Walk>(pass, [&] { stream.for_mapping(map); });
@@ -116,6 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const ChannelCrew crew(walk.width() * Walk::kChannelsPerThread);
   const bool waits_for_team = duties.sums && duties.gathers > 0;
 
+  wait_for_earlier_kernels();
   for (int64_t round_start = 0; round_start < walk.units(); round_start += launch.schedule.teams) {
     const int64_t turn = round_start + team;
     if (turn >= walk.units()) {
@@ -124,15 +123,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     }
     // A launch that only maps starts where the one before it ended, which is still in L2.
     const int64_t unit = duties.sums ? turn : walk.units() - 1 - turn;
-    SlotStream<Pass, Walk> stream(pass, walk, launch, unit, member, rings_start);
-
+    const bool has_next_round = turn + launch.schedule.teams < walk.units();
     const int64_t channel = unit * crew.channels() + crew.channel();
     const bool owns_channel = crew.owns() && channel < pass.geometry.channels;
+
+    // Parameters are asked for first, or they would queue behind the data.
     Coefficients<typename Pass::Real> owned{};
+    if (owns_channel) owned = pass.load(channel);
+    SlotStream<Pass, Walk> stream(pass, walk, launch, unit, member, rings_start);
     TotalOf<Pass> total{};
     if (owns_channel) {
-      owned = pass.prepare(channel);
-      if (!pass.sums) total = pass.given_total(channel);
+      pass.prepare(owned);
+      if (!pass.sums) total = pass.given_total(channel, owned);
     }
 
     if constexpr (Pass::kSummedInputs > 0) {
@@ -143,8 +145,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         team_totals[member * crew.channels() + crew.channel()] = total;
       }
       if (waits_for_team) {
-        const int64_t next_unit = unit + launch.schedule.teams;
-        if (next_unit < walk.units()) stream.prefetch(next_unit);
+        if (has_next_round) stream.prefetch(unit + launch.schedule.teams);
         cooperative_groups::this_grid().sync();
       }
       // A channels-last team may be the whole GPU, with only a few lanes per channel to merge it.
@@ -155,7 +156,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
     if (owns_channel) pass.finish(owned, total);
     if constexpr (Pass::kOutputs > 0) {
-      if (duties.maps) map_share(pass, walk, crew, stream, owned);
+      // Only the last round's output can stay in L2 for the next layer; the rest goes first.
+      if (duties.maps) map_share(pass, walk, crew, stream, owned, has_next_round);
     }
     if (owns_channel && member == 0) pass.record(channel, owned, total);
   }
@@ -170,6 +172,7 @@ Launch<Walk> describe_launch(const Pass& pass, const Walk& walk, int inputs,
   const bool vectors = walk.aligned() && std::ranges::all_of(pass.inputs, aligned) &&
                        std::ranges::all_of(pass.outputs, aligned);
   const uint32_t input_bytes = schedule.threads * kSlotBytes;
+  const int cycling = std::min(schedule.ring, kLookahead<Pass>);
   return {.schedule = schedule,
           .duties = duties,
           .slots = walk.slots(),
@@ -180,15 +183,15 @@ Launch<Walk> describe_launch(const Pass& pass, const Walk& walk, int inputs,
           .input_bytes = input_bytes,
           .step_bytes = input_bytes * inputs,
           .ring_bytes = input_bytes * inputs * schedule.ring,
-          .k_hint = 1,
-          .k_store = knob("K_STORE", 0),
-          .k_prefetch = knob("K_PREFETCH", 6) / inputs};
+          .cycle_bytes = input_bytes * inputs * cycling,
+          .pinned = schedule.ring - cycling};
 }
 
 template <typename Pass, typename Walk>
 void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pass,
                 const Walk& walk) {
   constexpr auto kKernel = sweep_kernel<Pass, Walk>;
+  const KernelTraits traits = prepare_kernel<kKernel>(context, gpu);
   const int needed = pass.maps ? Pass::kInputs : Pass::kSummedInputs;
   const int present = static_cast<int>(std::count_if(
       pass.inputs, pass.inputs + needed, [](const void* data) { return data != nullptr; }));
@@ -197,7 +200,7 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
                       .unit_channels = walk.width() * Walk::kChannelsPerThread,
                       .inputs = std::max(present, 1),
                       .lookahead = kLookahead<Pass>,
-                      .ring_bytes = unlock_shared_memory<kKernel>(context, gpu)};
+                      .ring_bytes = traits.dynamic_shared_bytes};
 
   TotalOf<Pass>* member_totals = nullptr;
   const auto run = [&](const Schedule& schedule, const Duties& duties) {
@@ -206,14 +209,16 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
           context.scratch<TotalOf<Pass>>(work.units * schedule.team_size * work.unit_channels);
     }
     const Launch<Walk> plan = describe_launch(pass, walk, work.inputs, schedule, duties);
+    const bool cooperative = duties.sums && duties.gathers > 0;
     const LaunchShape shape{.blocks = schedule.teams * schedule.team_size,
                             .threads = schedule.threads,
                             .shared_bytes = plan.ring_bytes,
-                            .cooperative = duties.sums && duties.gathers > 0};
+                            .cooperative = cooperative,
+                            .starts_early = traits.can_start_early && !cooperative};
     return launch(context, kKernel, shape, pass, walk, plan, member_totals);
   };
 
-  if (pass.sums && pass.maps && !knob("K_SPLIT", 0)) {
+  if (pass.sums && pass.maps) {
     const Schedule fused = schedule_fused(work, gpu);
     const int gathered = fused.team_size > 1 ? fused.team_size : 0;
     if ((gathered == 0 || gpu.cooperative_launch) &&

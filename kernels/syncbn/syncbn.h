@@ -26,10 +26,9 @@ struct Layer {
   Stage stage = Stage::kWhole;
   Exchange<Compute<T>> exchange = {};  // unless the stage is kWhole
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Compute<T> effective_weight(int64_t channel) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE Compute<T> effective_weight(Compute<T> value) const {
     // In place, backward divides by the weight.
     constexpr auto kSmallest = static_cast<Compute<T>>(1e-5);
-    const Compute<T> value = weight.get(channel, 1);
     if (in_place && value > -kSmallest && value < kSmallest) {
       return value < 0 ? -kSmallest : kSmallest;
     }

@@ -67,7 +67,7 @@ class PlanarWalk {
         channels_(geometry.channels),
         length_(geometry.length),
         // In long rows a few idle slots buy whole cache lines for every warp.
-        alignment_(geometry.length >= 32 * kCacheLine ? kCacheLine : kLanes),
+        alignment_(geometry.length >= int64_t{32} * kCacheLine ? kCacheLine : kLanes),
         row_span_(aligned_span(geometry.length, alignment_)),
         row_pitch_(geometry.channels * geometry.length),
         whole_columns_(std::max<int64_t>(geometry.length - kLanes + 1, 0)),

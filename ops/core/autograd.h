@@ -87,6 +87,11 @@ class Gradients {
   ArgumentSet wanted_;
 };
 
+// For a kernel that has written to an argument: whatever saved the old value must now raise.
+inline void announce_change(const OptionalTensor& tensor) {
+  if (tensor && tensor->defined()) torch::autograd::impl::bump_version(*tensor);
+}
+
 // Whether autograd will record a call with these tensors.
 template <TensorLike... Tensors>
 bool records_gradient(const Tensors&... tensors) {
@@ -96,13 +101,17 @@ bool records_gradient(const Tensors&... tensors) {
   return c10::GradMode::is_enabled() && (requires_grad(tensors) || ...);
 }
 
-template <typename Op, typename Signature>
+template <typename Op, typename Signature = SignatureOf<Op>>
 struct Differentiable;
 
-template <typename Op, typename Result, typename... Args>
-struct Differentiable<Op, Result(Args...)>
-    : torch::autograd::Function<Differentiable<Op, Result(Args...)>> {
+// Its name is what profilers and autograd's errors show, so it leaves the signature out.
+template <typename Op>
+struct GradientOf : torch::autograd::Function<GradientOf<Op>>, Differentiable<Op> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): torch's name
+};
+
+template <typename Op, typename Result, typename... Args>
+struct Differentiable<Op, Result(Args...)> {
   static constexpr bool kOneOutput = TensorLike<std::remove_cvref_t<Result>>;
   using Outputs = std::conditional_t<kOneOutput, Tensor, torch::autograd::variable_list>;
 
@@ -111,7 +120,7 @@ struct Differentiable<Op, Result(Args...)>
     // Python turns None into an undefined tensor, which apply() trips over. run() names it.
     if ((is_missing(args) || ...)) Op::template run<Meta>(args...);
     // NOLINTNEXTLINE(misc-const-correctness): moved from below
-    Outputs outputs = Differentiable::apply(args..., c10::GradMode::is_enabled());
+    Outputs outputs = GradientOf<Op>::apply(args..., c10::GradMode::is_enabled());
     if constexpr (std::is_reference_v<Result>) {
       return std::get<0>(std::tie(args...));  // in place
     } else if constexpr (kOneOutput) {

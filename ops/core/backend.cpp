@@ -36,7 +36,7 @@ Cpu::Cpu(const Tensor& tensor) : DeviceScope(tensor) {
 
 Cuda::Cuda(const Tensor& tensor) : DeviceScope(tensor) {
   fill(context_);
-  context_.device = static_cast<int>(tensor.get_device());
+  context_.device = static_cast<unsigned char>(tensor.get_device());
   context_.stream = current_cuda_stream(context_.device);
 }
 

@@ -14,6 +14,9 @@ struct Meta {};
 template <typename Backend>
 inline constexpr bool kComputes = !std::is_same_v<Backend, Meta>;
 
+template <typename Op>
+using SignatureOf = std::remove_pointer_t<decltype(&Op::template run<Meta>)>;
+
 // Selects a device and owns the scratch memory of the kernels launched while it lives.
 class DeviceScope {
  public:

@@ -79,22 +79,21 @@ TensorCheck& TensorCheck::parameter_for(const Tensor& data) {
   return dtype(wide).device_of(data);
 }
 
-TensorCheck& TensorCheck::may_change_in_place(bool recording) {
+TensorCheck& TensorCheck::autograd_may_overwrite(bool recording) {
   if (tensor_ == nullptr) return *this;
-  const Checks check(op_);
-  check.require(!tensor_->is_inference() || c10::InferenceMode::is_enabled(), name_,
-                "changeable in place", "an inference tensor outside inference mode");
   try {
     torch::autograd::check_inplace(*tensor_, recording);
   } catch (const c10::Error& error) {
-    check.fail(name_, "changeable in place", "this refusal: ", error.msg());
+    Checks(op_).fail(name_, "changeable in place", "this refusal: ", error.msg());
   }
   return *this;
 }
 
 TensorCheck& TensorCheck::writable() {
-  if (tensor_ != nullptr && tensor_->numel() > 0 &&
-      at::has_internal_overlap(*tensor_) == at::MemOverlap::Yes) {
+  if (tensor_ == nullptr) return *this;
+  Checks(op_).require(!tensor_->is_inference() || c10::InferenceMode::is_enabled(), name_,
+                      "changeable in place", "an inference tensor outside inference mode");
+  if (tensor_->numel() > 0 && at::has_internal_overlap(*tensor_) == at::MemOverlap::Yes) {
     Checks(op_).fail(name_, "free of overlapping elements", "strides ", tensor_->strides());
   }
   return *this;

@@ -24,7 +24,7 @@ class TensorCheck {
   // On the device of `data`, with its dtype or its compute dtype.
   TensorCheck& parameter_for(const Tensor& data);
   // Autograd allows an in-place change. It would only say so after the kernel had run.
-  TensorCheck& may_change_in_place(bool recording);
+  TensorCheck& autograd_may_overwrite(bool recording);
   // These two need real memory, so they are not for Meta kernels.
   TensorCheck& writable();
   TensorCheck& apart_from(std::string_view other_name, const OptionalTensor& other);

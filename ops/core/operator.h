@@ -21,9 +21,6 @@
 namespace encoding_ops::ops {
 
 template <typename Op>
-using SignatureOf = std::remove_pointer_t<decltype(&Op::template run<Meta>)>;
-
-template <typename Op>
 inline constexpr std::string_view kNameOf = Op::kSchema.substr(0, Op::kSchema.find('('));
 
 // A kernel that explains that this build has no CUDA code.
@@ -74,7 +71,7 @@ void define_one(torch::Library& library) {
 #endif
 
   if constexpr (requires { typename Op::Saved; }) {
-    const auto kernel = &Differentiable<Op, SignatureOf<Op>>::kernel;
+    const auto kernel = &Differentiable<Op>::kernel;
     impl(DispatchKey::Autograd, kernel);
     if constexpr (requires { Op::kDecomposes; })
       impl(DispatchKey::CompositeImplicitAutograd, kernel);

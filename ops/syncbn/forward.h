@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "ops/core/autograd.h"
 #include "ops/syncbn/layer.h"
 
 namespace encoding_ops::ops::syncbn {
@@ -78,6 +79,11 @@ struct Forward {
         kernels::syncbn::forward(backend.context(), params);
       });
       if (!y.is_same(output)) output.copy_(y);
+      if (layer.in_place) announce_change(input);
+      if (layer.training) {
+        announce_change(running_mean);
+        announce_change(running_var);
+      }
     }
     return {output, statistics};
   }

@@ -59,19 +59,6 @@ struct SyncbnGradient {
   }
 };
 
-// Autograd must hear that the running tensors changed, in case something has saved them.
-template <typename Update>
-auto updating_running(const Checks& check, const OptionalTensor& running_mean,
-                      const OptionalTensor& running_var, const Update& update) {
-  check("running_mean", running_mean).may_change_in_place(/*recording=*/false);
-  check("running_var", running_var).may_change_in_place(/*recording=*/false);
-  auto result = update();
-  for (const OptionalTensor& running : {running_mean, running_var}) {
-    if (running && running->defined()) torch::autograd::impl::bump_version(*running);
-  }
-  return result;
-}
-
 struct SyncbnForward : SyncbnGradient {
   static constexpr std::string_view kSchema =
       "syncbn_forward(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
@@ -94,14 +81,12 @@ struct SyncbnForward : SyncbnGradient {
                         const OptionalTensor& running_var, bool training, double momentum,
                         double eps, std::string_view activation, Slope slope, GroupName group,
                         const OptionalTensor& residual, bool unbiased) {
-    const auto train = [&] {
-      return call<Train>(input, weight, bias, running_mean, running_var, momentum, eps, activation,
-                         slope, group, shown_totals(kCheck, input, group), residual, unbiased);
-    };
-    auto [output, statistics] = training
-                                    ? updating_running(kCheck, running_mean, running_var, train)
-                                    : call<Eval>(input, weight, bias, running_mean, running_var,
-                                                 eps, activation, slope, residual);
+    auto [output, statistics] =
+        training
+            ? call<Train>(input, weight, bias, running_mean, running_var, momentum, eps, activation,
+                          slope, group, shown_totals(kCheck, input, group), residual, unbiased)
+            : call<Eval>(input, weight, bias, running_mean, running_var, eps, activation, slope,
+                         residual);
 
     // With a residual, z cannot be recomputed from the input. The output is the cheaper thing to
     // keep, since the next layer keeps it too.
@@ -157,14 +142,11 @@ struct SyncbnForwardInPlace : SyncbnGradient {
                          const OptionalTensor& running_var, bool training, double momentum,
                          double eps, std::string_view activation, Slope slope, GroupName group,
                          bool unbiased) {
-    kCheckInPlace("input", input).may_change_in_place(records_gradient(input, weight, bias));
-    const auto train = [&] {
-      return call<TrainInPlace>(input, weight, bias, running_mean, running_var, momentum, eps,
-                                activation, slope, group, shown_totals(kCheckInPlace, input, group),
-                                unbiased);
-    };
+    kCheckInPlace("input", input).autograd_may_overwrite(records_gradient(input, weight, bias));
     const Tensor statistics =
-        training ? updating_running(kCheckInPlace, running_mean, running_var, train)
+        training ? call<TrainInPlace>(input, weight, bias, running_mean, running_var, momentum, eps,
+                                      activation, slope, group,
+                                      shown_totals(kCheckInPlace, input, group), unbiased)
                  : call<EvalInPlace>(input, weight, bias, running_mean, running_var, eps,
                                      activation, slope);
     tape.mark_dirty(input);

@@ -1,5 +1,5 @@
-// Copies from global to shared memory that hold no register while in flight. Before sm_80 they
-// are ordinary, synchronous copies.
+// 16-byte memory accesses. Asynchronous copies hold no register while in flight; before sm_80 they
+// are ordinary copies.
 #pragma once
 
 #include <cstdint>
@@ -52,6 +52,17 @@ __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+// One 16-byte store. The compiler would split a plain one to share code with a scalar path.
+// With `evict_first`, the L2 cache gives this data up before any other.
+__device__ __forceinline__ void store_vector(void* global, uint4 bits, bool evict_first) {
+  if (evict_first) {
+    __stcs(static_cast<uint4*>(global), bits);
+  } else {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(bits.x), "r"(bits.y),
+                 "r"(bits.z), "r"(bits.w));
+  }
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
