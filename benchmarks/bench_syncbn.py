@@ -103,7 +103,12 @@ def device_row(name: str, functions: dict[str, Function], samples: list[Sample])
     times = {name: timing.device_time(function, samples) for name, function in functions.items()}
     forward, backward = times[OURS]
     totals = {name: sum(passes) for name, passes in times.items()}
-    return Row(name, totals, {"our forward": forward, "our backward": backward})
+    row = Row(name, totals, {"our forward": forward, "our backward": backward})
+    if "torch.compile" in functions:
+        for contender in (OURS, "torch.compile"):
+            time = timing.back_to_back_time(functions[contender], samples)
+            row.context[f"{contender}, back to back"] = time
+    return row
 
 
 def normalization_row(form: Format, shape: Shape, functions: dict[str, Function]) -> Row:

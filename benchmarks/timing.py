@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -69,6 +70,19 @@ def device_time(
         scale * statistics.median(start.elapsed_time(middle) for start, middle, _ in marks),
         scale * statistics.median(middle.elapsed_time(end) for _, middle, end in marks),
     )
+
+
+def back_to_back_time(function: Function, samples: list[Sample], replays: int = 30) -> float:
+    """Like the sum of device_time(), but each backward call follows its own forward call."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _results = [sample.step(function) for sample in samples]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1000 / len(samples)
 
 
 def wall_times(

@@ -11,6 +11,7 @@ python=${python:-$root/.venv/bin/python}
 export PATH="$(dirname "$python"):$PATH"
 export PYTHONPATH="$root/python${PYTHONPATH:+:$PYTHONPATH}"
 export PYTHONUNBUFFERED=1
+cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # nproc obeys those two
 build=$root/build/current # a link to the build that scripts/setup made last
 
 step() { printf '\n==> %s\n' "$*"; }

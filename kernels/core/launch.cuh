@@ -40,16 +40,7 @@ struct LaunchShape {
   int threads;
   size_t shared_bytes = 0;
   bool cooperative = false;  // all blocks run at once, so they may wait for each other
-  // The kernel may start while the one before it drains. See wait_for_earlier_kernels().
-  bool starts_early = false;
 };
-
-// A kernel that starts early calls this before it touches global memory.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
 
 // Returns false, having queued nothing, if a cooperative grid does not fit. That happens when the
 // process is confined to a part of the GPU.
@@ -61,22 +52,15 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   check_cuda(cudaGetDevice(&current), "find the current GPU");
   if (current != context.device) check_cuda(cudaSetDevice(context.device), "select the GPU");
 
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (shape.cooperative) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
-  }
-  if (shape.starts_early) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(shape.blocks),
                                   .blockDim = static_cast<unsigned>(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = context.stream,
-                                  .attrs = attributes,
-                                  .numAttrs = count};
+                                  .attrs = &cooperative,
+                                  .numAttrs = shape.cooperative ? 1U : 0U};
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
   if (status == cudaErrorCooperativeLaunchTooLarge) {
     cudaGetLastError();
@@ -86,30 +70,23 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   return true;
 }
 
-struct KernelTraits {
-  int dynamic_shared_bytes = 0;  // the most that a block may ask for
-  bool can_start_early = false;
-};
-
-// Lets kKernel use all the shared memory that the GPU can give one block.
+// Lets kKernel use all the shared memory that the GPU can give one block, and returns how much of
+// that is left for its dynamic part.
 template <auto kKernel>
-KernelTraits prepare_kernel(const CudaContext& context, const GpuLimits& limits) {
-  thread_local int prepared_device = -1;
-  thread_local KernelTraits traits;
-  if (prepared_device == context.device) return traits;
-
-  cudaFuncAttributes attributes;
-  check_cuda(cudaSetDevice(context.device), "select the GPU");
-  check_cuda(cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
-  const int available =
-      limits.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
-  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, available),
-             "reserve shared memory");
-  // The code's version counts, not the GPU's: older PTX has no instruction to wait with.
-  traits = {.dynamic_shared_bytes = available,
-            .can_start_early = !context.portable && attributes.ptxVersion >= 90};
-  prepared_device = context.device;
-  return traits;
+int unlock_shared_memory(const CudaContext& context, const GpuLimits& limits) {
+  thread_local int unlocked_device = -1;
+  thread_local int static_bytes = 0;
+  if (unlocked_device != context.device) {
+    cudaFuncAttributes attributes;
+    check_cuda(cudaSetDevice(context.device), "select the GPU");
+    check_cuda(cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
+    static_bytes = static_cast<int>(attributes.sharedSizeBytes);
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    limits.shared_bytes_per_block - static_bytes),
+               "reserve shared memory");
+    unlocked_device = context.device;
+  }
+  return limits.shared_bytes_per_block - static_bytes;
 }
 
 }  // namespace encoding_ops::kernels

@@ -71,10 +71,8 @@ inline constexpr int64_t kMinShare = 2048;
 // For summing and mapping in one launch. Teams of several blocks wait for each other, so they get
 // one block per multiprocessor and take as many units per round as the chip can hold.
 inline Schedule schedule_fused(const Workload& work, const GpuLimits& gpu) {
-  constexpr int64_t kPercentInL2 = 35;  // on top of the rings; more would come from memory again
-  const int64_t in_rings =
+  const int64_t capacity =
       std::max<int64_t>(detail::ring_capacity(work) / kMaxThreads, 1) * kMaxThreads;
-  const int64_t capacity = in_rings + in_rings * kPercentInL2 / 100;
   const int64_t blocks_to_hold_unit = clamp(ceil_div(work.slots, capacity), 1, gpu.multiprocessors);
   // Channels-last units share their rows, and reading parts of rows is slower than reading twice.
   const int64_t teams_that_fit =

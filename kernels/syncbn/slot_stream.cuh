@@ -154,7 +154,7 @@ class SlotStream {
 
   // Asks for the start of a later unit, to keep memory busy while the team waits.
   __device__ __forceinline__ void prefetch(int64_t unit) const {
-    constexpr int kSlots = 6;  // about what memory delivers during one barrier
+    constexpr int kSlots = 10;  // about what memory delivers during one barrier
     Cursor cursor = at(unit, 0);
 #pragma unroll 1
     for (int step = min(steps_, kSlots / Pass::kSummedInputs); step > 0; --step) {

@@ -114,7 +114,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const ChannelCrew crew(walk.width() * Walk::kChannelsPerThread);
   const bool waits_for_team = duties.sums && duties.gathers > 0;
 
-  wait_for_earlier_kernels();
   for (int64_t round_start = 0; round_start < walk.units(); round_start += launch.schedule.teams) {
     const int64_t turn = round_start + team;
     if (turn >= walk.units()) {
@@ -191,7 +190,6 @@ template <typename Pass, typename Walk>
 void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pass,
                 const Walk& walk) {
   constexpr auto kKernel = sweep_kernel<Pass, Walk>;
-  const KernelTraits traits = prepare_kernel<kKernel>(context, gpu);
   const int needed = pass.maps ? Pass::kInputs : Pass::kSummedInputs;
   const int present = static_cast<int>(std::count_if(
       pass.inputs, pass.inputs + needed, [](const void* data) { return data != nullptr; }));
@@ -200,7 +198,7 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
                       .unit_channels = walk.width() * Walk::kChannelsPerThread,
                       .inputs = std::max(present, 1),
                       .lookahead = kLookahead<Pass>,
-                      .ring_bytes = traits.dynamic_shared_bytes};
+                      .ring_bytes = unlock_shared_memory<kKernel>(context, gpu)};
 
   TotalOf<Pass>* member_totals = nullptr;
   const auto run = [&](const Schedule& schedule, const Duties& duties) {
@@ -209,12 +207,10 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
           context.scratch<TotalOf<Pass>>(work.units * schedule.team_size * work.unit_channels);
     }
     const Launch<Walk> plan = describe_launch(pass, walk, work.inputs, schedule, duties);
-    const bool cooperative = duties.sums && duties.gathers > 0;
     const LaunchShape shape{.blocks = schedule.teams * schedule.team_size,
                             .threads = schedule.threads,
                             .shared_bytes = plan.ring_bytes,
-                            .cooperative = cooperative,
-                            .starts_early = traits.can_start_early && !cooperative};
+                            .cooperative = duties.sums && duties.gathers > 0};
     return launch(context, kKernel, shape, pass, walk, plan, member_totals);
   };
 
