@@ -1,6 +1,7 @@
 // Brings (N, C, *) tensors into one of the two dense layouts that this family's kernels read.
 #pragma once
 
+#include "ops/core/allocation.h"
 #include "ops/core/views.h"
 
 namespace encoding_ops::ops {
@@ -11,7 +12,7 @@ class ChannelLayout {
   explicit ChannelLayout(const Tensor& input) : format_(input.suggest_memory_format()) {}
 
   [[nodiscard]] Tensor empty_like(const Tensor& tensor) const {
-    return at::empty_symint(tensor.sym_sizes(), tensor.options(), format_);
+    return empty_output(tensor.sym_sizes(), tensor.options(), format_);
   }
 
   // Copies only if it must. An absent tensor becomes an undefined one.
