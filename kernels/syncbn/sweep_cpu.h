@@ -26,6 +26,8 @@ class CpuSweep {
   static constexpr int64_t kMinRunBytes = 4096;      // shorter runs defeat the prefetcher
   static constexpr int64_t kMinTileElements = 16384;
   static constexpr int64_t kEnoughTiles = 64;
+  static constexpr int64_t kBandRows = 4;
+  static constexpr int64_t kShortRowBytes = 256;
   static constexpr int64_t kMergesPerThread = 2048;
 
  public:
@@ -199,6 +201,15 @@ class CpuSweep {
     });
   }
 
+  // Calls visit(offset, rows) for a few rows at a time, which then share each load of constants.
+  template <typename Visit>
+  void for_each_band(int64_t row, int64_t end, const Visit& visit) const {
+    // Long rows that share a page would look like random access to the prefetcher.
+    const int64_t row_bytes = geometry_.channels * sizeof(typename Pass::Element);
+    const int64_t band = row_bytes > kShortRowBytes && row_bytes < kMinRunBytes ? 1 : kBandRows;
+    for (; row < end; row += band) visit(row * geometry_.channels, std::min(band, end - row));
+  }
+
   template <typename Pack>
   static int64_t end_of_whole_packs(const Tile& tile) {
     return tile.end_channel - (tile.end_channel - tile.first_channel) % Pack::kLanes;
@@ -220,10 +231,18 @@ class CpuSweep {
               Pack::load(pass.inputs[0] + row * geometry_.channels + channel);
         }
       }
-      for (const int64_t end = row + stretch; row < end; ++row) {
-        const int64_t offset = row * geometry_.channels + first_channel;
-        for (int64_t i = 0; i < packs; ++i) add(pass, sums[i], offset + i * Pack::kLanes);
-      }
+      for_each_band(row, row + stretch, [&](int64_t offset, int64_t rows) {
+        for (int64_t i = 0; i < packs; ++i) {
+          Accumulator<Pack> in_registers = sums[i];
+          for (int j = 0; j < rows; ++j) {
+            add(pass, in_registers,
+                offset + j * pass.geometry.channels + first_channel + i * Pack::kLanes);
+          }
+          sums[i].first = in_registers.first;
+          sums[i].second = in_registers.second;
+        }
+      });
+      row += stretch;
       for (int64_t i = 0; i < end_channel - first_channel; ++i) {
         const auto& [c, first, second] = sums[i / Pack::kLanes];
         const auto lane = static_cast<int>(i % Pack::kLanes);
@@ -242,15 +261,17 @@ class CpuSweep {
     for (int64_t i = 0; i < packs; ++i) {
       table[i] = spread_over_lanes<Pack>(coefficients_ + tile.first_channel + i * Pack::kLanes, 1);
     }
-    for (int64_t row = tile.begin; row < tile.end; ++row) {
-      const int64_t offset = row * pass.geometry.channels;
-      for (int64_t i = 0; i < packs; ++i) {
-        map_pack(pass, table[i], offset + tile.first_channel + i * Pack::kLanes);
-      }
+    for_each_band(tile.begin, tile.end, [&](int64_t offset, int64_t rows) {
+      const auto map_column = [&](auto c, int64_t channel) {
+        for (int j = 0; j < rows; ++j)
+          map_pack(pass, c, offset + j * pass.geometry.channels + channel);
+      };
+      for (int64_t i = 0; i < packs; ++i)
+        map_column(table[i], tile.first_channel + i * Pack::kLanes);
       for (int64_t channel = split; channel < tile.end_channel; ++channel) {
-        map_pack(pass, spread_over_lanes<Tail>(coefficients_ + channel, 0), offset + channel);
+        map_column(spread_over_lanes<Tail>(coefficients_ + channel, 0), channel);
       }
-    }
+    });
   }
 
   template <typename Pack, int kCount>
