@@ -262,6 +262,7 @@ class CpuSweep {
       table[i] = spread_over_lanes<Pack>(coefficients_ + tile.first_channel + i * Pack::kLanes, 1);
     }
     for_each_band(tile.begin, tile.end, [&](int64_t offset, int64_t rows) {
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): a copy stays in registers
       const auto map_column = [&](auto c, int64_t channel) {
         for (int j = 0; j < rows; ++j)
           map_pack(pass, c, offset + j * pass.geometry.channels + channel);
