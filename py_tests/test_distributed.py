@@ -297,6 +297,19 @@ def test_model_made_before_the_group_still_synchronizes(ranks):
     ranks.run(2, made_before_the_group, [file.getvalue() for file in files])
 
 
+def exported_within_the_group(rank, folder, strict):
+    program = torch.export.export(SyncBatchNorm(1), (column([1, 2], "cpu"),), strict=strict)
+    assert_values(program.module()(column([2 * rank] * 2, "cpu")), [2 * rank - 1] * 2)
+    torch.export.save(program, folder / f"{rank}.pt2")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_model_exported_within_a_group_also_runs_without_one(ranks, tmp_path, strict):
+    ranks.run(2, exported_within_the_group, tmp_path, strict)
+    model = torch.export.load(tmp_path / "0.pt2").module()
+    assert_values(model(column([0, 2], "cpu")), [-1, 1])
+
+
 def on_nccl(rank):
     equals_one_call(rank, "cuda", (1,))
     trains_under_ddp(rank, "cuda", "eager")

@@ -145,9 +145,8 @@ class SyncBatchNorm(_ActivatedBatchNorm):
 
 
 def _default_group_name() -> str | None:
-    # Under torch.compile, is_exporting() answers True as well.
-    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-    if exporting or torch.jit.is_tracing():
+    # The flag behind is_exporting(), which itself answers True under torch.compile as well.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return "default"  # the graph will outlive this process
     if dist.is_initialized():
         # With a group's own name, the compiler sees the collectives and keeps them in order.
