@@ -17,7 +17,20 @@ class _ActivatedBatchNorm(_BatchNorm):
     activation: str
     slope: float | None
 
-    def _set_activation(self, activation: str, slope: float | None) -> None:
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "none",
+        slope: float | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if activation not in _ACTIVATIONS:
             raise ValueError(
                 f"{type(self).__name__}: expected activation to be one of "
@@ -67,8 +80,8 @@ class SyncBatchNorm(_ActivatedBatchNorm):
         slope: float | None = None,
         inplace: bool = False,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        self._set_activation(activation, slope)
+        torch_arguments = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*torch_arguments, activation=activation, slope=slope)
         self.inplace = inplace
         self.process_group = process_group
 
@@ -161,22 +174,6 @@ class PlainBatchNorm(_ActivatedBatchNorm):
     ``revert_sync_batchnorm`` uses it where no torch layer would do. It takes the arguments of
     ``torch.nn.BatchNorm2d``, plus ``activation`` and ``slope``.
     """
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        activation: str = "none",
-        slope: float | None = None,
-    ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        self._set_activation(activation, slope)
 
     def _batch_norm(self, input: Tensor) -> Tensor:
         mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked
