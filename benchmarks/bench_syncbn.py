@@ -1,9 +1,7 @@
 """Batch normalization in training, with leaky_relu."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,10 +15,10 @@ import resnet
 import timing
 from encoding_ops.functional import moments, syncbn_forward, syncbn_forward_
 from encoding_ops.nn import SyncBatchNorm
+from formats import BFLOAT_LAST, BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, Format, Shape, label
 from report import OURS, Row, Table
+from rows import compiled, cpu_row, device_row, layer_rows
 from timing import Function, Sample
-
-Shape = tuple[int, int, int, int]
 
 # ResNet-50's stem, stage 1 and stage 4; PSPNet's head and stem at a 769 crop.
 SHAPES: list[Shape] = [
@@ -35,35 +33,13 @@ RECORDED_ORIGINAL = [2181, 1017, 166, 362, 1626]
 RECORDED_ORIGINAL_MOMENTS = [712, 262, 45, 79, 525]
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    dtype: torch.dtype
-    memory_format: torch.memory_format
-
-    def random(self, shape: Shape, device: str) -> Tensor:
-        values = torch.randn(shape, device=device)
-        return values.to(self.dtype, memory_format=self.memory_format)
-
-    def sample(self, shape: Shape, device: str) -> Sample:
-        weight, bias = torch.rand(shape[1], device=device), torch.randn(shape[1], device=device)
-        inputs = [self.random(shape, device), weight + 0.5, bias / 4]
-        return Sample([tensor.requires_grad_() for tensor in inputs], self.random(shape, device))
-
-    def floor(self, shape: Shape, tensors_moved: int) -> float:
-        moved = tensors_moved * math.prod(shape) * self.dtype.itemsize
-        return moved / timing.H100_BYTES_PER_MICROSECOND
-
-
-FLOAT_NCHW = Format("float32 NCHW", torch.float32, torch.contiguous_format)
-FLOAT_LAST = Format("float32 channels-last", torch.float32, torch.channels_last)
-BFLOAT_NCHW = Format("bfloat16 NCHW", torch.bfloat16, torch.contiguous_format)
-BFLOAT_LAST = Format("bfloat16 channels-last", torch.bfloat16, torch.channels_last)
 TARGETS = {FLOAT_NCHW: [240, 240, 36, 105, 200], BFLOAT_LAST: [154, 170, 33, 72, 137]}
 
 
-def label(shape: Shape) -> str:
-    return "×".join(map(str, shape))
+def random_sample(form: Format, shape: Shape, device: str) -> Sample:
+    weight, bias = torch.rand(shape[1], device=device), torch.randn(shape[1], device=device)
+    inputs = [form.random(shape, device), weight + 0.5, bias / 4]
+    return Sample([tensor.requires_grad_() for tensor in inputs], form.random(shape, device))
 
 
 def ours(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
@@ -85,11 +61,6 @@ def stock_in_group(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: T
     return F.leaky_relu(y, inplace=True)
 
 
-def compiled(function: Function) -> Function:
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, dynamic=False)
-
-
 def with_running_tensors(functions: dict[str, Function], sample: Sample) -> dict[str, Function]:
     """Binds them, and checks each function's results."""
     weight = sample.inputs[1]
@@ -99,20 +70,8 @@ def with_running_tensors(functions: dict[str, Function], sample: Sample) -> dict
     return bound
 
 
-def device_row(name: str, functions: dict[str, Function], samples: list[Sample]) -> Row:
-    times = {name: timing.device_time(function, samples) for name, function in functions.items()}
-    forward, backward = times[OURS]
-    totals = {name: sum(passes) for name, passes in times.items()}
-    row = Row(name, totals, {"our forward": forward, "our backward": backward})
-    if "torch.compile" in functions:
-        for contender in (OURS, "torch.compile"):
-            time = timing.back_to_back_time(functions[contender], samples)
-            row.context[f"{contender}, back to back"] = time
-    return row
-
-
 def normalization_row(form: Format, shape: Shape, functions: dict[str, Function]) -> Row:
-    samples = timing.rotation(partial(form.sample, shape, "cuda"))
+    samples = timing.rotation(partial(random_sample, form, shape, "cuda"))
     row = device_row(label(shape), with_running_tensors(functions, samples[0]), samples)
     row.context["floor"] = form.floor(shape, tensors_moved=5)
     return row
@@ -182,22 +141,12 @@ def small_layer(device: str) -> Table:
             nn.BatchNorm2d(shape[1]), nn.LeakyReLU(inplace=True)
         ).to(device),
     }
-
-    def both_passes(layer: nn.Module, inputs: list[Tensor]) -> None:
-        torch.autograd.grad(layer(x), inputs, grad_output)
-
-    forward = {name: partial(layer, x) for name, layer in layers.items()}
-    both = {
-        name: partial(both_passes, layer, [x, *layer.parameters()])
-        for name, layer in layers.items()
-    }
-    measure = partial(timing.wall_times, device=device, calls=200, rounds=15)
-    rows = [Row("forward", measure(forward)), Row("forward and backward", measure(both))]
+    rows = layer_rows(layers, x, grad_output)
     return Table(f"Eager wall time of the layer, {label(shape)} (µs)", rows)
 
 
 def memory() -> Table:
-    sample = FLOAT_NCHW.sample(SHAPES[1], "cuda")
+    sample = random_sample(FLOAT_NCHW, SHAPES[1], "cuda")
     x, weight, bias = sample.inputs
     shortcut = torch.randn_like(x)
 
@@ -240,11 +189,9 @@ def memory() -> Table:
 def on_cpu(form: Format) -> Table:
     rows = []
     for shape in SHAPES:
-        sample = form.sample(shape, "cpu")
+        sample = random_sample(form, shape, "cpu")
         functions = with_running_tensors({OURS: ours, "torch": stock}, sample)
-        steps = {name: partial(sample.step, function) for name, function in functions.items()}
-        times = timing.wall_times(steps, "cpu", calls=1, rounds=15)
-        rows.append(Row(label(shape), {name: time / 1000 for name, time in times.items()}))
+        rows.append(cpu_row(label(shape), functions, sample))
     return Table(f"{form.name} (ms)", rows)
 
 

@@ -3,7 +3,9 @@
 import json
 import re
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 OURS = "ours"
@@ -30,11 +32,12 @@ class Table:
     rows: list[Row]
 
     def markdown(self) -> str:
-        first = self.rows[0]
-        header = ["", *first.measured, "best peer / ours", *first.context]
+        contenders = _columns(row.measured for row in self.rows)
+        notes = _columns(row.context for row in self.rows)
+        header = ["", *contenders, "best peer / ours", *notes]
         lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
         for row in self.rows:
-            measured, context = row.measured.values(), row.context.values()
+            measured, context = map(row.measured.get, contenders), map(row.context.get, notes)
             advantage = f"**{row.advantage():.2f}×**"
             lines.append([row.label, *map(_figure, measured), advantage, *map(_figure, context)])
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -43,7 +46,14 @@ class Table:
         return f"### {self.title}\n\n{table}\n{summary}"
 
 
-def _figure(value: float) -> str:
+def _columns(figures: Iterable[dict[str, float]]) -> list[str]:
+    """Every name that some row has, in order of appearance."""
+    return list(dict.fromkeys(chain.from_iterable(figures)))
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 

@@ -72,11 +72,23 @@ def device_time(
     )
 
 
-def back_to_back_time(function: Function, samples: list[Sample], replays: int = 30) -> float:
+def back_to_back_time(function: Function, samples: list[Sample]) -> float:
     """Like the sum of device_time(), but each backward call follows its own forward call."""
+    return _time_per_sample(lambda sample: sample.step(function), samples)
+
+
+@torch.no_grad()
+def forward_time(function: Function, samples: list[Sample]) -> float:
+    """Device time without autograd, so `function` may overwrite its arguments."""
+    return _time_per_sample(lambda sample: function(*sample.inputs), samples)
+
+
+def _time_per_sample(
+    work: Callable[[Sample], object], samples: list[Sample], replays: int = 30
+) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        _results = [sample.step(function) for sample in samples]
+        _results = [work(sample) for sample in samples]
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     for mark in marks:
         graph.replay()
@@ -126,7 +138,7 @@ def check_results(functions: dict[str, Function], reference: Function, sample: S
         sample.grad_output.double(),
     )
     expected = exact.step(reference)
-    tolerance = 2e-2 if sample.grad_output.itemsize == 2 else 2e-3
+    tolerance = 2e-2 if sample.inputs[0].itemsize == 2 else 2e-3
     for name, function in functions.items():
         for got, wanted in zip(sample.step(function), expected, strict=True):
             error = float((got - wanted).norm() / wanted.norm())
