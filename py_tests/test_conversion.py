@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -66,6 +68,42 @@ def test_shared_layer_stays_shared_and_keeps_its_hooks():
     model(torch.randn(4, 3))
     assert model[0] is model[1]
     assert calls == [SyncBatchNorm] * 2
+
+
+each_direction = pytest.mark.parametrize(
+    ("layer_class", "replace"),
+    [(nn.BatchNorm1d, convert_sync_batchnorm), (SyncBatchNorm, revert_sync_batchnorm)],
+)
+
+
+@each_direction
+@pytest.mark.parametrize(
+    "kind", ["forward", "forward_pre", "full_backward", "state_dict_post", "load_state_dict_pre"]
+)
+def test_hook_gets_the_new_layer_until_its_handle_removes_it(layer_class, replace, kind):
+    model, seen = nn.Sequential(layer_class(3)), []
+    handle = getattr(model[0], f"register_{kind}_hook")(lambda module, *_: seen.append(module))
+    replace(model)
+    gc.collect()
+
+    def trigger_every_hook():
+        model(torch.randn(4, 3, requires_grad=True)).sum().backward()
+        model.load_state_dict(model.state_dict())
+
+    trigger_every_hook()
+    handle.remove()
+    trigger_every_hook()
+    assert seen == [model[0]]
+
+
+def test_refusal_leaves_hooks_with_their_layer():
+    model, seen = nn.Sequential(nn.BatchNorm1d(3), BatchNormReLU(3)), []
+    model[0].register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    with pytest.raises(ValueError, match="overrides forward"):
+        convert_sync_batchnorm(model)
+    gc.collect()
+    model.load_state_dict(model.state_dict())
+    assert seen == [model[0]]
 
 
 class BatchNormReLU(nn.BatchNorm1d):

@@ -1,6 +1,7 @@
 """Swaps the batch normalization layers of a model for SyncBatchNorm, and back."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ _KNOWN_FORWARDS = (
 )
 _ORIGIN = "_converted_from"  # a key of _TORCH_LAYERS
 _SYNC_ATTRIBUTES = ("process_group", "group_name", "inplace", _ORIGIN)
+_REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
 def convert_sync_batchnorm(
@@ -85,8 +87,16 @@ def _rebuild(layer: _BatchNorm, new_class: type[_Layer]) -> _Layer:
     rebuilt = new_class(layer.num_features, device="meta")
     for name, value in vars(layer).items():
         if name not in _SYNC_ATTRIBUTES:
-            vars(rebuilt)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+            # The hook tables are shared, because handles remove hooks from those very objects.
+            vars(rebuilt)[name] = copy.copy(value) if name in _REGISTRIES else value
     return rebuilt
+
+
+def _adopt_load_hooks(layer: nn.Module) -> None:
+    """These hooks alone name their module, by a weak reference that would die with the old one."""
+    for hook in layer._load_state_dict_pre_hooks.values():
+        if getattr(hook, "with_module", False):
+            vars(hook)["module"] = weakref.ref(layer)
 
 
 def _replace_all(
@@ -103,6 +113,8 @@ def _replace_all(
                 )
             replacements[layer] = replace(layer)
 
+    for replacement in replacements.values():
+        _adopt_load_hooks(replacement)
     for parent in list(root.modules()):
         # named_children() would skip a layer that is registered twice.
         for name, child in list(parent._modules.items()):
