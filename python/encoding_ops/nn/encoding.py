@@ -1,0 +1,129 @@
+"""Layers that pool a feature map of any size into one residual per learned codeword."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from encoding_ops.functional import aggregate, encode, scaled_l2
+
+
+def _positions(x: Tensor) -> Tensor:
+    """(B, D, *) as (B, N, D): a view, if ``x`` is contiguous or channels-last."""
+    return x.flatten(2).transpose(1, 2)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class _Codebook(nn.Module):
+    def __init__(
+        self, D: int, K: int, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.D, self.K = D, K
+        self.codewords = nn.Parameter(torch.empty(K, D, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(max(self.K * self.D, 1))
+        nn.init.uniform_(self.codewords, -bound, bound)
+
+    def reset_params(self) -> None:
+        """PyTorch-Encoding's name for ``reset_parameters``."""
+        self.reset_parameters()
+
+    def extra_repr(self) -> str:
+        return f"N x {self.D}=>{self.K}x{self.D}"
+
+
+class Encoding(_Codebook):
+    """The layer of Deep-TEN and EncNet, from (B, D, *) to (B, K, D).
+
+    Each position is assigned softly to the codewords, by its scaled squared distances from them.
+    Row k of the result is the weighted sum of all positions' residuals from codeword k.
+
+    Args:
+        D: The number of features.
+        K: The number of codewords.
+        softmax_dim: 2 takes the softmax over the codewords. 1 takes it over the positions, for
+            models trained with PyTorch-Encoding 0.4 or older.
+    """
+
+    def __init__(
+        self,
+        D: int,
+        K: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        softmax_dim: int = 2,
+    ) -> None:
+        if softmax_dim not in (1, 2):
+            raise ValueError(
+                f"{type(self).__name__}: expected softmax_dim to be 1 (positions) or "
+                f"2 (codewords), got {softmax_dim!r}"
+            )
+        super().__init__(D, K, device, dtype)
+        self.softmax_dim = softmax_dim
+        self.scale = nn.Parameter(torch.empty(K, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.uniform_(self.scale, -1, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._encode(x, self.scale)
+
+    def _encode(self, x: Tensor, scale: Tensor) -> Tensor:
+        if self.softmax_dim == 2:
+            return encode(x, self.codewords, scale)
+        positions = _positions(x)
+        # Logits run into the thousands, where 16 bits leave nothing for the softmax.
+        logits = scaled_l2(_widened(positions), _widened(self.codewords), _widened(scale))
+        return aggregate(logits.softmax(1), positions, self.codewords)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", softmax_dim=1" if self.softmax_dim == 1 else "")
+
+
+class EncodingDrop(Encoding):
+    """:class:`Encoding` with random scales, as a regularizer.
+
+    Every call first overwrites ``scale``: uniformly in (−1, 0) in training, and with −0.5 in
+    evaluation.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.no_grad():  # tracing drops this, and freezing drops detach()
+            if self.training:
+                self.scale.detach().uniform_(-1.0, 0.0)
+            else:
+                self.scale.detach().fill_(-0.5)
+        # A copy, since the next call may come before this one's backward.
+        return self._encode(x, self.scale.clone())
+
+
+class EncodingCosine(_Codebook):
+    """:class:`Encoding` with inner products as logits, and so without ``scale``.
+
+    Despite the name, neither the features nor the codewords are normalized.
+    """
+
+    def __init__(
+        self,
+        D: int,
+        K: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(D, K, device, dtype)
+        self.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        positions = _positions(x)
+        # matmul would copy x, to fold its batch into one product.
+        codewords = self.codewords.to(x.dtype).t().expand(x.size(0), -1, -1)
+        logits = torch.bmm(positions, codewords)
+        return aggregate(_widened(logits).softmax(2), positions, self.codewords)
