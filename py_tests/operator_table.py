@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 import torch
 
 import references
+from encoding_cases import ARGUMENTS
 from support import compute_dtype
+
+IMAGE = (0, 2, 3)
+POSITIONS = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -18,13 +22,24 @@ class Sample:
     differentiable: tuple[str, ...]
     reference: Callable
     options: dict = field(default_factory=dict)
-    # The tensors whose first and last two sizes are `batch` and `side`.
-    images: tuple[str, ...] = ("input",)
+    # tensors -> the further options that follow from their sizes
+    size_options: Callable | None = None
+    # The dimensions that follow `batch` and `side`. The first tensor decides device and dtype.
+    varying: dict[str, tuple[int, ...]] = field(default_factory=lambda: {"input": IMAGE})
     overwrites: str | None = None
+    # A linear operator saves no tensor, and is its own derivative.
+    linear: bool = False
+    # Matrix products give float32 under autocast, and may keep 16 bits of each operand of 16-bit x.
+    has_products: bool = False
 
     @property
     def op(self):
         return getattr(torch.ops.encoding, self.name).default
+
+    @property
+    def public_name(self):
+        """An inner operator reports errors under the name of the one that it serves."""
+        return self.name.strip("_") if self.name.startswith("_") else self.name
 
     def make(self, device, dtype=torch.float32, batch=2, side=5):
         tensors = {name: t.to(device) for name, t in self.tensors(batch, side, dtype).items()}
@@ -32,13 +47,16 @@ class Sample:
             tensors[name].requires_grad_()
         return tensors
 
+    def arguments(self, tensors):
+        return tensors | self.options | (self.size_options(**tensors) if self.size_options else {})
+
     def bind(self, function):
         """`function` as one from tensors to a tuple, with an overwritten argument copied first."""
 
         def call(**tensors):
             if self.overwrites:
                 tensors[self.overwrites] = tensors[self.overwrites].clone()
-            result = function(**tensors, **self.options)
+            result = function(**self.arguments(tensors))
             return result if isinstance(result, tuple) else (result,)
 
         return call
@@ -71,8 +89,44 @@ def _syncbn(label, residual=False, in_place=False, **options):
         ("input", "weight", "bias", *extra),
         references.syncbn_forward,
         options,
-        images=("input", *extra),
+        varying=dict.fromkeys(["input", *extra], IMAGE),
         overwrites="input" if in_place else None,
+    )
+
+
+def _codebook(name, label, **varying):
+    """Small values, so that sums in another order stay within the default tolerances."""
+
+    def tensors(batch, side, dtype):
+        positions = (batch, side * side)
+        every = {
+            "assignments": torch.rand(*positions, 3) / 4,
+            "x": torch.randn((batch, 4, side, side) if name == "encode" else (*positions, 4)) / 2,
+            "codewords": torch.randn(3, 4) / 2,
+            "scale": -torch.rand(3),
+        }
+        return {key: every[key].to(dtype) for key in ARGUMENTS[name]}
+
+    reference = getattr(references, name)
+    return Sample(
+        name, label, tensors, ARGUMENTS[name], reference, varying=varying, has_products=True
+    )
+
+
+def _rectify(label, in_place=False, **options):
+    """After a convolution that keeps the size."""
+    geometry = {"kernel_size": [3, 5], "stride": [1, 1], "padding": [1, 2], "dilation": [1, 1]}
+    return Sample(
+        "_rectify_" if in_place else "rectify",
+        label,
+        lambda *size: {"output": _image(*size)},
+        ("output",),
+        references.rectify,
+        geometry | options,
+        size_options=lambda output: {"input_size": list(output.shape[2:])},
+        varying={"output": IMAGE},
+        overwrites="output" if in_place else None,
+        linear=True,
     )
 
 
@@ -83,4 +137,10 @@ SAMPLES = [
     _syncbn("train", in_place=True, activation="leaky_relu", slope=0.2),
     _syncbn("eval", in_place=True, training=False, activation="leaky_relu"),
     Sample("moments", "4d", lambda *size: {"input": _image(*size)}, ("input",), references.moments),
+    _codebook("encode", "4d", x=IMAGE),
+    _codebook("scaled_l2", "3d", x=POSITIONS),
+    _codebook("aggregate", "3d", x=POSITIONS, assignments=POSITIONS),
+    _rectify("border"),
+    _rectify("border", in_place=True),
+    _rectify("average", in_place=True, average=True),
 ]

@@ -1,5 +1,6 @@
 """Helpers for all test files."""
 
+import io
 import os
 import subprocess
 import sys
@@ -26,15 +27,16 @@ def in_layout(tensor, layout):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def assert_rounded_from(got, exact, magnitude=None):
+def assert_rounded_from(got, exact, magnitude=None, allowance=0.0):
     """`got` must be `exact`, computed in the compute dtype and rounded once to its own.
 
     The error of computing is relative to `magnitude`, by default that of the largest value.
+    `allowance` is what an ill-conditioned computation may add to it.
     """
     if magnitude is None:
         magnitude = float(exact.detach().abs().max()) if exact.numel() else 0.0
     info = torch.finfo(got.dtype)
-    computing = 32 * torch.finfo(compute_dtype(got.dtype)).eps * magnitude
+    computing = 32 * torch.finfo(compute_dtype(got.dtype)).eps * magnitude + allowance
     subnormal_spacing = info.tiny * info.eps
     torch.testing.assert_close(
         got.double(), exact, rtol=info.eps / 2, atol=computing + subnormal_spacing
@@ -49,6 +51,12 @@ def assert_values(tensor, expected, atol=1e-3):
 def column(values, device):
     """The values as the one channel of an (N, 1) tensor."""
     return torch.tensor(values, dtype=torch.float32, device=device).reshape(-1, 1)
+
+
+def saved_and_loaded(scripted):
+    buffer = io.BytesIO()
+    torch.jit.save(scripted, buffer)
+    return torch.jit.load(io.BytesIO(buffer.getvalue()))
 
 
 def run(*command, cwd=None, **environment):

@@ -1,6 +1,5 @@
 """What every operator must do, checked on each row of operator_table.py."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,9 +9,16 @@ from torch.testing import assert_close
 
 import encoding_ops
 from operator_table import SAMPLES
-from support import assert_rounded_from, each_dtype, each_layout, in_layout
+from support import assert_rounded_from, each_dtype, each_layout, in_layout, saved_and_loaded
 
-pytestmark = pytest.mark.parametrize("sample", SAMPLES, ids=str)
+
+@pytest.fixture(params=SAMPLES, ids=str)
+def sample(request):
+    return request.param
+
+
+def only(condition):
+    return pytest.mark.parametrize("sample", list(filter(condition, SAMPLES)), ids=str)
 
 
 def copies(tensors, change=torch.clone):
@@ -49,18 +55,13 @@ def by_position(model):
     return lambda **tensors: model(*tensors.values())
 
 
-def saved_and_loaded(scripted):
-    buffer = io.BytesIO()
-    torch.jit.save(scripted, buffer)
-    return torch.jit.load(io.BytesIO(buffer.getvalue()))
-
-
 @each_dtype
 def test_output_matches_reference(sample, device, dtype):
     tensors = sample.make(device, dtype)
     expected = sample.bind(sample.reference)(**copies(tensors, lambda t: t.double().clone()))
     for got, exact in zip(sample.bind(sample.op)(**tensors), expected, strict=True):
-        assert_rounded_from(got, exact)
+        split = sample.has_products and dtype.itemsize == 2
+        assert_rounded_from(got, exact, allowance=2**-16 * exact.abs().max().item() if split else 0)
 
 
 def test_gradcheck(sample, device):
@@ -73,7 +74,7 @@ def test_opcheck(sample, device, layout):
     tensors = copies(sample.make(device), lambda t: in_layout(t, layout) if t.dim() == 4 else t)
     if sample.overwrites:  # opcheck passes leaves
         tensors[sample.overwrites].requires_grad_(False)
-    results = torch.library.opcheck(sample.op, (), tensors | sample.options)
+    results = torch.library.opcheck(sample.op, (), sample.arguments(tensors))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -115,15 +116,29 @@ def test_each_gradient_alone(sample, device):
         assert_close(torch.autograd.grad(outputs, leaf, incoming, retain_graph=True)[0], expected)
 
 
-@pytest.mark.parametrize("size", [{"batch": 0}, {"side": 0}], ids=["no_images", "no_pixels"])
-def test_empty_input(sample, device, size):
-    tensors = sample.make(device, **size)
+def assert_gives_zeros_and_changes_nothing(sample, tensors):
     before = copies(tensors)
     results = step(sample.bind(sample.op), tensors)
     assert not any(result.any() for result in results[: -len(tensors)])
     assert_close(tensors, before, rtol=0, atol=0)
 
 
+def test_no_images(sample, device):
+    assert_gives_zeros_and_changes_nothing(sample, sample.make(device, batch=0))
+
+
+@only(lambda sample: not sample.size_options)  # no convolution has an input without pixels
+def test_no_pixels(sample, device):
+    assert_gives_zeros_and_changes_nothing(sample, sample.make(device, side=0))
+
+
+@only(lambda sample: sample.linear)
+def test_second_derivative(sample, device):
+    tensors = sample.make(device, torch.float64, side=3)
+    assert torch.autograd.gradgradcheck(Model(sample, tensors), tuple(tensors.values()))
+
+
+@only(lambda sample: not sample.linear)
 def test_second_derivative_raises(sample, device):
     tensors = sample.make(device)
     loss = sum(output.square().sum() for output in sample.bind(sample.op)(**tensors))
@@ -141,6 +156,7 @@ def test_forward_mode_raises(sample):
             sample.bind(sample.op)(**tensors)
 
 
+@only(lambda sample: not sample.linear)
 def test_overwriting_a_saved_tensor_raises(sample, device):
     tensors = sample.make(device)
     outputs = sample.bind(sample.op)(**tensors)
@@ -154,16 +170,21 @@ def test_integer_tensors_are_refused_by_name(sample, device):
     for name in sample.make(device):
         tensors = sample.make(device)
         tensors[name] = tensors[name].detach().int()
-        with pytest.raises(RuntimeError, match=f"{sample.name}: expected {name} to be .*int32"):
+        with pytest.raises(
+            RuntimeError, match=f"{sample.public_name}: expected {name} to be .*int32"
+        ):
             sample.bind(sample.op)(**tensors)
 
 
 @pytest.mark.cuda
+@only(lambda sample: len(sample.make("cpu")) > 1)
 def test_mixed_devices_are_refused(sample):
-    for name in list(sample.make("cpu"))[1:]:
+    for name in sample.make("cpu").keys() - {next(iter(sample.varying))}:
         tensors = sample.make("cuda")
         tensors[name] = tensors[name].cpu()
-        with pytest.raises(RuntimeError, match=f"{sample.name}: expected {name} to be on device"):
+        with pytest.raises(
+            RuntimeError, match=f"{sample.public_name}: expected {name} to be on device"
+        ):
             sample.bind(sample.op)(**tensors)
 
 
@@ -172,28 +193,35 @@ def test_meta_tensors(sample):
     assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
 
 
+@only(lambda sample: not sample.has_products)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast_changes_nothing(sample, device, dtype):
     call = torch.autocast(device, torch.bfloat16)(sample.bind(sample.op))
     assert_like_eager(sample, call, sample.make(device, dtype))
 
 
-def test_results_repeat_bit_for_bit(sample, device):
+@only(lambda sample: sample.has_products)
+def test_compiles_under_autocast(sample, device):
+    call, tensors = sample.bind(sample.op), sample.make(device, torch.bfloat16)
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    autocast = torch.autocast(device, torch.bfloat16)
+    assert_close(step(autocast(compiled), copies(tensors)), step(autocast(call), copies(tensors)))
+
+
+def test_results_repeat_bit_for_bit(sample, device, unwritten_memory_is_nan):
     tensors = sample.make(device, batch=8, side=150)
-    torch.use_deterministic_algorithms(True)  # this also fills new memory with NaN
-    try:
-        first, *others = (step(sample.bind(sample.op), copies(tensors)) for _ in range(20))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    first, *others = (step(sample.bind(sample.op), copies(tensors)) for _ in range(20))
     assert_close(others, [first] * len(others), rtol=0, atol=0)
 
 
+@only(lambda sample: sample.name == sample.public_name)
 def test_scripted_function(sample, device):
     scripted = torch.jit.script(getattr(encoding_ops.functional, sample.name))
     for _ in range(3):  # the executor optimises after profiling
         assert_like_eager(sample, sample.bind(scripted), sample.make(device))
 
 
+@only(lambda sample: not sample.size_options)  # a trace records those as constants
 def test_trace_does_not_freeze_sizes(sample, device):
     tensors = sample.make(device)
     traced = torch.jit.trace(Model(sample, tensors), tuple(tensors.values()), check_trace=False)
@@ -203,8 +231,9 @@ def test_trace_does_not_freeze_sizes(sample, device):
 
 def test_export_does_not_freeze_sizes(sample, device):
     tensors = copies(sample.make(device))
-    any_size = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
-    shapes = tuple(any_size if name in sample.images else None for name in tensors)
+    shapes = tuple(
+        dict.fromkeys(sample.varying.get(name, ()), torch.export.Dim.DYNAMIC) for name in tensors
+    )
     arguments = tuple(tensor.detach() for tensor in tensors.values())
     program = torch.export.export(Model(sample, tensors), arguments, dynamic_shapes=(shapes,))
     other = sample.make(device, batch=3, side=7)
