@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+import bench_encoding
 import bench_syncbn
 import encoding_ops
 
-FAMILIES = {"syncbn": bench_syncbn.tables}
+FAMILIES = {"syncbn": bench_syncbn.tables, "encoding": bench_encoding.tables}
 CPU_THREADS = 2
 
 
