@@ -1,5 +1,6 @@
-// Runs the model that train_textures.py saved, with no Python, and checks it against Python's
-// answers. It names nothing of encoding-ops: linking the library is what registers the operators.
+// Runs the model that train_textures.py saved, with no Python, on larger crops than it was trained
+// on, and checks it against Python's answers. It names nothing of encoding-ops: linking the library
+// is what registers the operators.
 #include <ATen/Context.h>
 #include <torch/csrc/jit/serialization/import.h>
 
@@ -17,6 +18,7 @@ bool agrees_with_python(const std::string& model_path, const std::string& held_o
   const at::Tensor images = held_out.attr("images").toTensor();
   const at::Tensor labels = held_out.attr("labels").toTensor();
   const at::Tensor expected = held_out.attr("logits").toTensor();
+  const int64_t training_crop = held_out.attr("training_crop").toInt();
 
   // Python's logits were computed in full float32 too.
   at::globalContext().setAllowTF32CuDNN(false);
@@ -26,8 +28,8 @@ bool agrees_with_python(const std::string& model_path, const std::string& held_o
   const auto correct = logits.argmax(1).eq(labels).sum().item<int64_t>();
   const auto difference = logits.sub(expected).abs().max().item<double>();
   std::cout << "C++ on " << images.device() << ": " << correct << " of " << labels.numel()
-            << " held-out crops right; logits differ from Python's by at most " << difference
-            << '\n';
+            << " held-out crops right, at " << images.size(2) << " pixels after training at "
+            << training_crop << "\nLogits differ from Python's by at most " << difference << '\n';
   return difference <= kTolerance;
 }
 

@@ -1,5 +1,6 @@
-"""Trains a small texture classifier with SyncBatchNorm in two processes, and saves it for C++.
+"""Trains a small Deep-TEN texture classifier in two processes, and saves it for C++.
 
+Its Encoding head takes any number of positions, so it is tested on larger crops than it trains on.
 The data are the brick, grass and gravel photographs that ship in scikit-image (CC0).
 """
 
@@ -15,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import encoding_ops
-from encoding_ops.nn import SyncBatchNorm
+from encoding_ops.nn import Encoding, SyncBatchNorm
 
 TEXTURES = ("brick", "grass", "gravel")
 PROCESSES = 2
-CROP = 32
+TRAINING_CROP = 32
+HELD_OUT_CROP = 56
 BATCH_PER_PROCESS = 16
 TRAINING_COLUMNS = 384  # of 512; the rest of each photograph is held out
 
@@ -36,6 +38,17 @@ class ResidualBlock(nn.Module):
         return self.norm2(self.conv2(self.norm1(self.conv1(x))), residual=x)
 
 
+class EncodingHead(nn.Module):
+    def __init__(self, features: int, codewords: int, classes: int) -> None:
+        super().__init__()
+        self.encoding = Encoding(features, codewords)
+        self.classifier = nn.Linear(codewords * features, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The encoding is a sum over positions. Normalizing it takes the image's size out.
+        return self.classifier(F.normalize(self.encoding(x).flatten(1)))
+
+
 def make_network() -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(1, 16, 3, stride=2, padding=1, bias=False),
@@ -43,9 +56,7 @@ def make_network() -> nn.Module:
         nn.Conv2d(16, 32, 3, stride=2, padding=1, bias=False),
         SyncBatchNorm(32, activation="relu"),
         ResidualBlock(32),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(32, len(TEXTURES)),
+        EncodingHead(features=32, codewords=8, classes=len(TEXTURES)),
     )
 
 
@@ -55,6 +66,7 @@ class HeldOut(nn.Module):
     def __init__(self, images: Tensor, labels: Tensor, logits: Tensor) -> None:
         super().__init__()
         self.images, self.labels, self.logits = images, labels, logits
+        self.training_crop = TRAINING_CROP
 
 
 def standardize(crops: Tensor) -> Tensor:
@@ -64,13 +76,14 @@ def standardize(crops: Tensor) -> Tensor:
 
 
 def random_crops(photographs: Tensor) -> tuple[Tensor, Tensor]:
-    windows = photographs.unfold(1, CROP, 1).unfold(2, CROP, 1)
+    windows = photographs.unfold(1, TRAINING_CROP, 1).unfold(2, TRAINING_CROP, 1)
     labels, rows, columns = (torch.randint(n, (BATCH_PER_PROCESS,)) for n in windows.shape[:3])
     return standardize(windows[labels, rows, columns]), labels.to(photographs.device)
 
 
 def tiled_crops(photographs: Tensor) -> tuple[Tensor, Tensor]:
-    tiles = photographs.unfold(1, CROP, CROP).unfold(2, CROP, CROP).flatten(1, 2)
+    size, stride = HELD_OUT_CROP, HELD_OUT_CROP // 2
+    tiles = photographs.unfold(1, size, stride).unfold(2, size, stride).flatten(1, 2)
     labels = torch.arange(len(tiles), device=tiles.device).repeat_interleave(tiles.shape[1])
     return standardize(tiles.flatten(0, 1)), labels
 

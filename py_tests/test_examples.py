@@ -40,6 +40,7 @@ def test_model_trained_in_python_runs_in_cpp(classify_textures, device, tmp_path
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) > 90
     verdict = run(classify_textures, tmp_path / "model.pt", tmp_path / "held_out.pt")
     assert f"C++ on {device}" in verdict
+    assert "at 56 pixels after training at 32" in verdict
     assert "C++ and Python agree" in verdict
 
 
