@@ -7,5 +7,7 @@ namespace encoding_ops::ops {
 
 void define_syncbn(torch::Library& library);
 void define_moments(torch::Library& library);
+void define_encoding(torch::Library& library);
+void define_rectify(torch::Library& library);
 
 }  // namespace encoding_ops::ops

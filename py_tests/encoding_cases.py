@@ -26,7 +26,7 @@ class Size(NamedTuple):
     codewords: int
 
 
-# The fused GPU kernel takes up to 32 codewords, in variants for 128, 256 and 512 features. It deals
+# The fused GPU kernel takes up to 32 codewords, in variants for 128 and 512 features. It deals
 # out tiles of 16 or 32 positions to at least 132 blocks. The general path takes everything else.
 SIZES = {
     "one_of_each": Size(1, 1, 1, 1),
@@ -62,7 +62,6 @@ GPU_SIZES = {
 # One for each kernel, with partial tiles, and rows that are aligned unless the tensor is not.
 KERNEL_SIZES = {
     "128": Size(3, 72, 120, 20),
-    "256": Size(3, 40, 248, 9),
     "512": Size(3, 40, 504, 12),
     "general": Size(3, 72, 40, 35),
 }

@@ -16,6 +16,8 @@ SHAPES = {
     "one_channel": (5, 1, 4001),
     "rows_of_two": (33, 5, 2, 1),
     "odd_short_rows": (9, 150, 7, 7),
+    "strips": (17, 1056, 7, 7),
+    "strips_of_slot_sized_rows": (33, 1064, 3, 3),
     "narrowed_units": (32, 72, 7, 7),
     "five_dimensions": (3, 8, 4, 5, 6),
     "odd_long_rows": (2, 12, 97, 97),

@@ -12,6 +12,11 @@ from support import ROOT, run, run_python
 
 OPERATORS = sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("encoding::"))
 PUBLIC = {name.split("::")[1] for name in OPERATORS if "::_" not in name}
+KERNEL_TESTS = {
+    "syncbn": ["test_syncbn.py", "test_syncbn_inplace.py", "test_moments.py"],
+    "encoding": ["test_encoding_kernels.py::test_sizes", "test_encoding_values.py"],
+    "rectify": ["test_rectify.py"],
+}
 
 
 @pytest.mark.parametrize("key", ["CPU", "CUDA", "Meta", "Autograd", "AutocastCPU", "AutocastCUDA"])
@@ -23,7 +28,7 @@ def test_every_operator_has_the_key(key):
 
 
 def test_every_public_operator_is_tested_wrapped_declared_and_documented():
-    assert {sample.name for sample in SAMPLES} == PUBLIC
+    assert {sample.public_name for sample in SAMPLES} == PUBLIC
     headers = "".join(path.read_text() for path in ROOT.glob("ops/include/*/*.h"))
     docs = " ".join("".join(path.read_text() for path in ROOT.glob("docs/*.md")).split())
     for name in PUBLIC:
@@ -74,13 +79,13 @@ def test_build_info():
     assert f'version = "{info["version"]}"' in (ROOT / "pyproject.toml").read_text()
 
 
-def test_portable_paths(device):
-    """Baseline vectors on the CPU; on the GPU, little shared memory and no cooperative launch."""
-    files = [
-        ROOT / "py_tests" / f"test_{name}.py" for name in ("syncbn", "syncbn_inplace", "moments")
-    ]
+@pytest.mark.parametrize("family", KERNEL_TESTS)
+def test_portable_paths(device, family):
+    """Baseline vectors on the CPU. On the GPU, little shared memory, no cooperative launch and no
+    tensor cores."""
+    tests = [ROOT / "py_tests" / name for name in KERNEL_TESTS[family]]
     selection = "cuda" if device == "cuda" else "not cuda"
     output = run_python(
-        "-m", "pytest", "-q", "-m", selection, *files, cwd=ROOT, ENCODING_OPS_PORTABLE="1"
+        "-m", "pytest", "-q", "-m", selection, *tests, cwd=ROOT, ENCODING_OPS_PORTABLE="1"
     )
     assert re.search(r"\d+ passed", output)

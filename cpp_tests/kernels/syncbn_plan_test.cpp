@@ -118,5 +118,29 @@ TEST(Schedule, FitsEveryGpu) {
   }
 }
 
+void expect_runnable(const Strip& strip, const Geometry& geometry, int lanes) {
+  EXPECT_EQ(strip.columns * lanes, strip.channels * geometry.length);
+  EXPECT_EQ(geometry.channels % strip.channels, 0);
+  EXPECT_GE(strip.bands, 1);
+  EXPECT_GE(strip.threads, std::max(strip.bands * strip.columns, strip.channels * kWarpSize));
+  EXPECT_LE(strip.threads, kMaxThreads);
+}
+
+TEST(Strip, HasWholeSlotsAndEnoughThreads) {
+  constexpr GpuLimits kGpu{132, 227 * 1024};
+  int chosen = 0;
+  for (const int lanes : {2, 4, 8}) {
+    for (int64_t length = 1; length < 300; ++length) {
+      for (const int64_t rows : {0, 1, 32, 500}) {
+        const Geometry geometry{.rows = rows, .channels = 2048, .length = length};
+        const auto strip = choose_strip(geometry, lanes, 2, kGpu.shared_bytes_per_block, kGpu);
+        if (strip) expect_runnable(*strip, geometry, lanes);
+        chosen += strip ? 1 : 0;
+      }
+    }
+  }
+  EXPECT_GT(chosen, 100);
+}
+
 }  // namespace
 }  // namespace encoding_ops::kernels::syncbn

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -110,5 +111,30 @@ ENCODING_HOST_DEVICE T narrow(Compute<T> value) {
     return value;
   }
 }
+
+#ifdef __CUDACC__
+// Two 16-bit values share a register, the first in its low half.
+template <typename T>
+__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2 pair = __floats2half2_rn(first, second);
+    memcpy(&bits, &pair, sizeof(bits));
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    memcpy(&bits, &pair, sizeof(bits));
+  }
+  return bits;
+}
+
+template <typename T>
+__device__ __forceinline__ float widen_from_pair(uint32_t pair, int index) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return __uint_as_float(index == 0 ? pair << 16 : pair & 0xffff0000U);
+  } else {
+    return widen(T{static_cast<uint16_t>(pair >> (16 * index))});
+  }
+}
+#endif
 
 }  // namespace encoding_ops::kernels

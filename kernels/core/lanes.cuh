@@ -30,9 +30,7 @@ class Lanes {
   __device__ static Lanes unpack(uint4 bits) {
     if constexpr (std::is_same_v<T, BFloat16>) {
       const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
-      return generate([&](int i) {
-        return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000U);
-      });
+      return generate([&](int i) { return widen_from_pair<T>(pairs[i / 2], i % 2); });
     } else {
       T elements[kLanes];
       memcpy(elements, &bits, sizeof(bits));
@@ -100,15 +98,7 @@ class Lanes {
 
  private:
   __device__ uint32_t pack_pair(int first) const {
-    uint32_t bits;
-    if constexpr (std::is_same_v<T, Half>) {
-      const __half2 pair = __floats2half2_rn(lanes_[first], lanes_[first + 1]);
-      memcpy(&bits, &pair, sizeof(bits));
-    } else {
-      const __nv_bfloat162 pair = __floats2bfloat162_rn(lanes_[first], lanes_[first + 1]);
-      memcpy(&bits, &pair, sizeof(bits));
-    }
-    return bits;
+    return narrow_pair<T>(lanes_[first], lanes_[first + 1]);
   }
 
   Real lanes_[kLanes];

@@ -70,6 +70,26 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   return true;
 }
 
+template <typename Kernel>
+cudaFuncAttributes kernel_attributes(const CudaContext& context, Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaSetDevice(context.device), "select the GPU");
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  return attributes;
+}
+
+// The compute capability that kKernel was compiled for, times ten. It may be below the GPU's.
+template <auto kKernel>
+int compiled_capability(const CudaContext& context) {
+  thread_local int known_device = -1;
+  thread_local int capability = 0;
+  if (known_device != context.device) {
+    capability = kernel_attributes(context, kKernel).ptxVersion;
+    known_device = context.device;
+  }
+  return capability;
+}
+
 // Lets kKernel use all the shared memory that the GPU can give one block, and returns how much of
 // that is left for its dynamic part.
 template <auto kKernel>
@@ -77,10 +97,7 @@ int unlock_shared_memory(const CudaContext& context, const GpuLimits& limits) {
   thread_local int unlocked_device = -1;
   thread_local int static_bytes = 0;
   if (unlocked_device != context.device) {
-    cudaFuncAttributes attributes;
-    check_cuda(cudaSetDevice(context.device), "select the GPU");
-    check_cuda(cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
-    static_bytes = static_cast<int>(attributes.sharedSizeBytes);
+    static_bytes = static_cast<int>(kernel_attributes(context, kKernel).sharedSizeBytes);
     check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     limits.shared_bytes_per_block - static_bytes),
                "reserve shared memory");

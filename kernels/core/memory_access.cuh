@@ -1,8 +1,9 @@
-// 16-byte memory accesses. Asynchronous copies hold no register while in flight; before sm_80 they
-// are ordinary copies.
+// Memory accesses of a fixed width. Asynchronous copies hold no register while in flight; before
+// sm_80 they are ordinary copies.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 namespace encoding_ops::kernels {
 
@@ -16,17 +17,40 @@ __device__ __forceinline__ SharedAddress shared_address(const void* shared) {
   return address;
 }
 
-__device__ __forceinline__ uint4 load_shared(SharedAddress from) {
+// Value is any plain type of 2, 4, 8 or 16 bytes.
+template <typename Value = uint4>
+__device__ __forceinline__ Value load_shared(SharedAddress from) {
   uint4 bits;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-               : "r"(from));
-  return bits;
+  if constexpr (sizeof(Value) == 16) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "r"(from));
+  } else if constexpr (sizeof(Value) == 8) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(bits.x), "=r"(bits.y) : "r"(from));
+  } else if constexpr (sizeof(Value) == 4) {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(bits.x) : "r"(from));
+  } else {
+    static_assert(sizeof(Value) == 2);
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits.x) : "r"(from));
+  }
+  Value value;
+  memcpy(&value, &bits, sizeof(value));
+  return value;
 }
 
-__device__ __forceinline__ void store_shared(SharedAddress to, uint4 bits) {
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(bits.x), "r"(bits.y),
-               "r"(bits.z), "r"(bits.w));
+template <typename Value>
+__device__ __forceinline__ void store_shared(SharedAddress to, Value value) {
+  uint4 bits;
+  memcpy(&bits, &value, sizeof(value));
+  if constexpr (sizeof(Value) == 16) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(bits.x), "r"(bits.y),
+                 "r"(bits.z), "r"(bits.w));
+  } else if constexpr (sizeof(Value) == 8) {
+    asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(to), "r"(bits.x), "r"(bits.y));
+  } else {
+    static_assert(sizeof(Value) == 4);
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(bits.x));
+  }
 }
 
 // Copies 16 aligned bytes. It takes no L2 cache hint: with one, ptxas 13.0 can emit an illegal
@@ -37,6 +61,14 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* global)
 #else
   store_shared(to, *static_cast<const uint4*>(global));
 #endif
+}
+
+// Reads only the first `bytes` of the 16, and fills the rest with zeros. L2 fetches the whole cache
+// line, for a caller that wants the rest of it next. From sm_80 on.
+__device__ __forceinline__ void copy_async_padded(SharedAddress to, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
+               "r"(bytes)
+               : "memory");
 }
 
 // Closes a group of this thread's copies. A group may be empty.

@@ -9,6 +9,9 @@
 
 #ifdef __CUDA_ARCH__
 #define ENCODING_UNROLL _Pragma("unroll")
+#define ENCODING_PRAGMA(text) _Pragma(#text)
+#define ENCODING_UNROLL_BY(count) ENCODING_PRAGMA(unroll count)
 #else
 #define ENCODING_UNROLL
+#define ENCODING_UNROLL_BY(count)
 #endif

@@ -1,12 +1,23 @@
 // How kernels see tensors: typed, strided, 64-bit, and owning nothing.
 #pragma once
 
+#include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <type_traits>
 
 #include "kernels/core/dtypes.h"
 
 namespace encoding_ops::kernels {
+
+template <int kRank, std::integral... Index>
+  requires(sizeof...(Index) == kRank)
+ENCODING_HOST_DEVICE int64_t offset_of(const int64_t (&strides)[kRank], Index... index) {
+  int64_t offset = 0;
+  int dim = 0;
+  ((offset += index * strides[dim++]), ...);
+  return offset;
+}
 
 // A default-constructed view stands for an absent optional tensor.
 template <typename T, int kRank>
@@ -18,27 +29,24 @@ struct View {
   ENCODING_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
   template <typename... Index>
-    requires(sizeof...(Index) == kRank)
   ENCODING_HOST_DEVICE T& operator()(Index... index) const {
-    int64_t offset = 0;
-    int dim = 0;
-    ((offset += index * strides[dim++]), ...);
-    return data[offset];
+    return data[offset_of(strides, index...)];
   }
 };
 
-// A parameter vector that goes with data of type T. Mixed-precision training stores it in the
-// compute type instead; settling that at run time halves the number of 16-bit kernels.
-template <typename T>
-class ParameterView {
+// A small tensor that goes with data of type T. Mixed-precision training stores it in the compute
+// type instead; settling that at run time keeps the number of 16-bit kernels down.
+template <typename T, int kRank>
+class MixedView {
   using Real = Compute<T>;
   using Wide = std::conditional_t<std::is_const_v<T>, const Real, Real>;
 
  public:
-  ParameterView() = default;
+  MixedView() = default;
   template <typename Stored>
     requires(std::is_same_v<Stored, T> || std::is_same_v<Stored, Wide>)
-  explicit ParameterView(const View<Stored, 1>& view) : stride_(view.strides[0]) {
+  explicit MixedView(const View<Stored, kRank>& view) {
+    std::ranges::copy(view.strides, strides_);
     if constexpr (std::is_same_v<Stored, Wide>) {
       wide_ = view.data;
     } else {
@@ -46,25 +54,46 @@ class ParameterView {
     }
   }
 
-  ENCODING_HOST_DEVICE explicit operator bool() const {
-    return wide_ != nullptr || narrow_ != nullptr;
+  ENCODING_HOST_DEVICE explicit operator bool() const { return is_wide() || is_narrow(); }
+  [[nodiscard]] ENCODING_HOST_DEVICE bool is_narrow() const {
+    return !std::is_same_v<T, Wide> && narrow_ != nullptr;
+  }
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t stride(int dim) const { return strides_[dim]; }
+
+  template <std::integral... Index>
+  [[nodiscard]] ENCODING_HOST_DEVICE Real get_or(Real if_absent, Index... index) const {
+    if (is_wide()) return wide_[offset_of(strides_, index...)];
+    return is_narrow() ? widen(narrow_[offset_of(strides_, index...)]) : if_absent;
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Real get(int64_t index, Real if_absent = 0) const {
-    if (wide_ != nullptr) return wide_[index * stride_];
-    return narrow_ != nullptr ? widen(narrow_[index * stride_]) : if_absent;
+  template <std::integral... Index>
+  [[nodiscard]] ENCODING_HOST_DEVICE Real get(Index... index) const {
+    return get_or(0, index...);
   }
 
-  // Does nothing if the vector is absent.
-  ENCODING_HOST_DEVICE void set(int64_t index, Real value) const {
-    if (wide_ != nullptr) wide_[index * stride_] = value;
-    if (narrow_ != nullptr) narrow_[index * stride_] = narrow<T>(value);
+  // Does nothing if the tensor is absent.
+  template <std::integral... Index>
+  ENCODING_HOST_DEVICE void set(Real value, Index... index) const {
+    if (is_wide()) wide_[offset_of(strides_, index...)] = value;
+    if (is_narrow()) narrow_[offset_of(strides_, index...)] = narrow<T>(value);
+  }
+
+  // Calls use(pointer to the element) with its stored type, so that a loop tests the type once.
+  template <typename Use, std::integral... Index>
+  ENCODING_HOST_DEVICE void with_pointer(const Use& use, Index... index) const {
+    if (is_narrow()) {
+      use(narrow_ + offset_of(strides_, index...));
+    } else if (is_wide()) {
+      use(wide_ + offset_of(strides_, index...));
+    }
   }
 
  private:
+  [[nodiscard]] ENCODING_HOST_DEVICE bool is_wide() const { return wide_ != nullptr; }
+
   Wide* wide_ = nullptr;
   T* narrow_ = nullptr;
-  int64_t stride_ = 0;
+  int64_t strides_[kRank] = {};
 };
 
 }  // namespace encoding_ops::kernels

@@ -43,7 +43,7 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
     Coefficients<Real> c{};
     c.centre = p_.statistics(kMeanRow, channel);
     c.inverse_std = p_.statistics(kInverseStdRow, channel);
-    c.scale = p_.layer.weight.get(channel, 1);
+    c.scale = p_.layer.weight.get_or(1, channel);
     c.bias = p_.layer.bias.get(channel);
     return c;
   }
@@ -94,8 +94,8 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
     if (!this->sums) return;
     const int64_t count = this->geometry.per_channel();
     // An empty rank's gradient is 0 even if another rank made σ NaN.
-    p_.grad_weight.set(channel, count == 0 ? 0 : total.second * c.inverse_std);
-    p_.grad_bias.set(channel, total.first);
+    p_.grad_weight.set(count == 0 ? 0 : total.second * c.inverse_std, channel);
+    p_.grad_bias.set(total.first, channel);
     if (p_.layer.stage == Stage::kBeforeExchange) p_.layer.exchange.put(channel, count, total);
   }
 

@@ -35,11 +35,10 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
 
   [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> load(int64_t channel) const {
     Coefficients<Real> c{};
-    c.scale = p_.layer.weight.get(channel, 1);
+    c.scale = p_.layer.weight.get_or(1, channel);
     c.bias = p_.layer.bias.get(channel);
-    // Forward has no other use for these two fields.
-    c.offset = p_.running_mean.get(channel);
-    c.tilt = p_.running_var.get(channel);
+    c.running_mean = p_.running_mean.get(channel);
+    c.running_var = p_.running_var.get(channel);
     return c;
   }
 
@@ -53,7 +52,7 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
   [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> given_total(int64_t channel,
                                                               const Coefficients<Real>& c) const {
     if (p_.layer.training) return p_.layer.exchange.spread(channel);
-    return {1, c.offset, c.tilt};
+    return {1, c.running_mean, c.running_var};
   }
 
   ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const Spread<Real>& total) const {
@@ -73,8 +72,8 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     if (!p_.layer.training || !p_.running_mean || total.count == 0) return;
 
     const Real divisor = p_.unbiased && total.count > 1 ? total.count - 1 : total.count;
-    p_.running_mean.set(channel, blend(c.offset, total.mean));
-    p_.running_var.set(channel, blend(c.tilt, total.squares / divisor));
+    p_.running_mean.set(blend(c.running_mean, total.mean), channel);
+    p_.running_var.set(blend(c.running_var, total.squares / divisor), channel);
   }
 
   template <typename Pack>

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <numeric>
+#include <optional>
 
 #include "kernels/core/gpu_limits.h"
 #include "kernels/core/integer.h"
@@ -106,6 +108,41 @@ inline int choose_width(int64_t slots_per_row, int64_t rows, const GpuLimits& gp
     if (slots_per_row / width >= gpu.multiprocessors) break;
   }
   return widest;
+}
+
+// NCHW rows as short as 7x7 rarely start on a slot. A *strip* of adjacent channels does, and is
+// `columns` slots wide. A block takes one strip, with a thread for each column of each band of
+// rows.
+struct Strip {
+  static constexpr int kMaxChannels = 8;
+
+  int channels = 0;
+  int columns = 0;
+  int bands = 0;  // band b has every bands-th row from b on
+  int threads = 0;
+};
+
+// Empty if strips do not tile the tensor, fill the GPU or fit a block's shared memory.
+inline std::optional<Strip> choose_strip(const Geometry& geometry, int lanes, int inputs,
+                                         int shared_bytes, const GpuLimits& gpu) {
+  constexpr int kRowsPerThread = 7;
+  const int64_t length = geometry.length;
+  // A slot spans two channels at most, and one warp covers the slots of a channel's row.
+  if (length % lanes == 0 || length < lanes || length / lanes + 2 > kWarpSize) return {};
+  // Strips that fill whole 32-byte sectors are faster still.
+  const int sector = 2 * lanes;
+  const int channels =
+      std::min(sector / static_cast<int>(std::gcd(length, sector)), Strip::kMaxChannels);
+  const int columns = static_cast<int>(channels * length / lanes);
+  if (geometry.channels % channels != 0 || geometry.channels / channels < gpu.multiprocessors ||
+      geometry.rows == 0 || geometry.rows * columns * inputs * kSlotBytes > shared_bytes / 2) {
+    return {};
+  }
+  const int bands = static_cast<int>(
+      std::min<int64_t>(ceil_div(geometry.rows, kRowsPerThread), kMaxThreads / columns));
+  // Each channel needs a warp to merge it.
+  const int64_t warps = std::max<int64_t>(ceil_div(int64_t{columns} * bands, kWarpSize), channels);
+  return Strip{channels, columns, bands, static_cast<int>(warps * kWarpSize)};
 }
 
 }  // namespace encoding_ops::kernels::syncbn

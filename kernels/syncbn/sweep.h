@@ -14,6 +14,7 @@
 //   };
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/core/view.h"
@@ -51,8 +52,10 @@ struct Coefficients {
   Value bias;
   Value offset;  // the input's gradient has the term offset + tilt * centred input
   Value tilt;
+  Value running_mean;
+  Value running_var;
 
-  // Calls visit(mine, theirs) for each field.
+  // Calls visit(mine, theirs) for each field that factors() or map() may read.
   template <typename Other, typename Visit>
   ENCODING_HOST_DEVICE void zip(const Coefficients<Other>& other, Visit visit) {
     visit(centre, other.centre);
@@ -102,6 +105,18 @@ struct Sweep {
   T* outputs[kOutputs > 0 ? kOutputs : 1] = {};
   bool sums = false;
   bool maps = false;
+
+  [[nodiscard]] int inputs_to_read() const {
+    return static_cast<int>(std::count_if(inputs, inputs + (maps ? kInputs : kSummedInputs),
+                                          [](const T* data) { return data != nullptr; }));
+  }
+
+  [[nodiscard]] bool aligned_to(int bytes) const {
+    const auto aligned = [=](const T* data) {
+      return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+    };
+    return std::ranges::all_of(inputs, aligned) && std::ranges::all_of(outputs, aligned);
+  }
 
   // Calls loop() once. An override tests its flags first and calls it from several places: each
   // copy is then compiled without the branches that the tests have settled.

@@ -8,6 +8,7 @@
 
 #include "kernels/core/launch.cuh"
 #include "kernels/syncbn/block_merge.cuh"
+#include "kernels/syncbn/short_rows.cuh"
 #include "kernels/syncbn/slot_stream.cuh"
 
 namespace encoding_ops::kernels::syncbn {
@@ -165,11 +166,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 template <typename Pass, typename Walk>
 Launch<Walk> describe_launch(const Pass& pass, const Walk& walk, int inputs,
                              const Schedule& schedule, const Duties& duties) {
-  const auto aligned = [](const void* data) {
-    return reinterpret_cast<uintptr_t>(data) % kSlotBytes == 0;
-  };
-  const bool vectors = walk.aligned() && std::ranges::all_of(pass.inputs, aligned) &&
-                       std::ranges::all_of(pass.outputs, aligned);
+  const bool vectors = walk.aligned() && pass.aligned_to(kSlotBytes);
   const uint32_t input_bytes = schedule.threads * kSlotBytes;
   const int cycling = std::min(schedule.ring, kLookahead<Pass>);
   return {.schedule = schedule,
@@ -190,13 +187,10 @@ template <typename Pass, typename Walk>
 void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pass,
                 const Walk& walk) {
   constexpr auto kKernel = sweep_kernel<Pass, Walk>;
-  const int needed = pass.maps ? Pass::kInputs : Pass::kSummedInputs;
-  const int present = static_cast<int>(std::count_if(
-      pass.inputs, pass.inputs + needed, [](const void* data) { return data != nullptr; }));
   const Workload work{.units = walk.units(),
                       .slots = walk.slots(),
                       .unit_channels = walk.width() * Walk::kChannelsPerThread,
-                      .inputs = std::max(present, 1),
+                      .inputs = std::max(pass.inputs_to_read(), 1),
                       .lookahead = kLookahead<Pass>,
                       .ring_bytes = unlock_shared_memory<kKernel>(context, gpu)};
 
@@ -240,6 +234,7 @@ void sweep(const CudaContext& context, const Pass& pass) {
   const Geometry& geometry = pass.geometry;
   if (geometry.channels == 0) return;
   const GpuLimits gpu = gpu_limits(context);
+  if (sweep_short_rows(context, gpu, pass)) return;
   if (geometry.interleaved()) {
     const int width = choose_width(ceil_div(geometry.channels, kLanes), geometry.rows, gpu);
     sweep_with(context, gpu, pass, InterleavedWalk<kLanes>(geometry, width));

@@ -18,8 +18,8 @@ inline constexpr int kInverseStdRow = 1;
 // What the two directions have in common.
 template <typename T>
 struct Layer {
-  ParameterView<const T> weight;  // optional
-  ParameterView<const T> bias;    // optional
+  MixedView<const T, 1> weight;  // optional
+  MixedView<const T, 1> bias;    // optional
   Activation<Compute<T>> activation;
   bool training = true;
   bool in_place = false;  // backward will have only the output to work from
@@ -43,8 +43,8 @@ struct ForwardParams {
   View<const T, 3> input;     // may be the output
   View<const T, 3> residual;  // optional
   View<Compute<T>, 2> statistics;
-  ParameterView<T> running_mean;  // optional in training; only read in evaluation
-  ParameterView<T> running_var;
+  MixedView<T, 1> running_mean;  // optional in training; only read in evaluation
+  MixedView<T, 1> running_var;
   Compute<T> momentum = 0;
   Compute<T> eps = 0;
   bool unbiased = true;
@@ -62,8 +62,8 @@ struct BackwardParams {
   // Only the gradients that are present are computed.
   View<T, 3> grad_input;
   View<T, 3> grad_residual;
-  ParameterView<T> grad_weight;
-  ParameterView<T> grad_bias;
+  MixedView<T, 1> grad_weight;
+  MixedView<T, 1> grad_bias;
 };
 
 template <typename T>

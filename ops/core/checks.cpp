@@ -31,6 +31,14 @@ TensorCheck& TensorCheck::floating() {
   return *this;
 }
 
+TensorCheck& TensorCheck::rank(int64_t expected) {
+  if (tensor_ != nullptr && tensor_->dim() != expected) {
+    Checks(op_).fail(name_, c10::str("of ", expected, " dimensions"), "shape ",
+                     tensor_->sym_sizes());
+  }
+  return *this;
+}
+
 TensorCheck& TensorCheck::min_rank(int64_t rank) {
   if (tensor_ != nullptr && tensor_->dim() < rank) {
     Checks(op_).fail(name_, c10::str("of at least ", rank, " dimensions"), "shape ",

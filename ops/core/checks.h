@@ -15,6 +15,7 @@ class TensorCheck {
       : op_(op), name_(name), tensor_(tensor) {}
 
   TensorCheck& floating();
+  TensorCheck& rank(int64_t expected);
   TensorCheck& min_rank(int64_t rank);
   TensorCheck& shape(c10::SymIntArrayRef sizes);
   TensorCheck& dtype(at::ScalarType expected);

@@ -59,16 +59,16 @@ kernels::View<T, kRank> view(const Tensor& tensor) {
   return result;
 }
 
-// For a vector that passed parameter_for().
-template <typename T>
-kernels::ParameterView<T> parameter_view(const OptionalTensor& tensor) {
+// For a tensor that passed parameter_for().
+template <typename T, int kRank>
+kernels::MixedView<T, kRank> mixed_view(const OptionalTensor& tensor) {
   using Wide =
       std::conditional_t<std::is_const_v<T>, const kernels::Compute<T>, kernels::Compute<T>>;
   if (!tensor || !tensor->defined()) return {};
   if (tensor->scalar_type() == kDtype<kernels::Compute<T>>) {
-    return kernels::ParameterView<T>(view<Wide, 1>(*tensor));
+    return kernels::MixedView<T, kRank>(view<Wide, kRank>(*tensor));
   }
-  return kernels::ParameterView<T>(view<T, 1>(*tensor));
+  return kernels::MixedView<T, kRank>(view<T, kRank>(*tensor));
 }
 
 }  // namespace encoding_ops::ops

@@ -89,8 +89,8 @@ struct Backward {
           .statistics = view<const kernels::Compute<T>, 2>(statistics),
           .grad_input = layout.view<T>(results.input),
           .grad_residual = layout.view<T>(results.residual),
-          .grad_weight = parameter_view<T>(results.weight),
-          .grad_bias = parameter_view<T>(results.bias)};
+          .grad_weight = mixed_view<T, 1>(results.weight),
+          .grad_bias = mixed_view<T, 1>(results.bias)};
       body([&](Stage stage) {
         set_stage(params.layer, stage, totals);
         kernels::syncbn::backward(backend.context(), params);

@@ -70,8 +70,8 @@ struct Forward {
                                                  .input = layout.view<const T>(x),
                                                  .residual = layout.view<const T>(r),
                                                  .statistics = view<Real, 2>(statistics),
-                                                 .running_mean = parameter_view<T>(running_mean),
-                                                 .running_var = parameter_view<T>(running_var),
+                                                 .running_mean = mixed_view<T, 1>(running_mean),
+                                                 .running_var = mixed_view<T, 1>(running_var),
                                                  .momentum = static_cast<Real>(momentum),
                                                  .eps = static_cast<Real>(eps),
                                                  .unbiased = unbiased};

@@ -100,8 +100,8 @@ struct Layer {
 
   template <typename T>
   [[nodiscard]] kernels::syncbn::Layer<T> for_kernel(const Activation& parsed) const {
-    return {.weight = parameter_view<const T>(weight),
-            .bias = parameter_view<const T>(bias),
+    return {.weight = mixed_view<const T, 1>(weight),
+            .bias = mixed_view<const T, 1>(bias),
             .activation = {parsed.kind, static_cast<kernels::Compute<T>>(parsed.slope)},
             .training = training,
             .in_place = in_place};

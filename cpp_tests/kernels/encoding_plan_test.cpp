@@ -1,0 +1,97 @@
+#include <gtest/gtest.h>
+
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "kernels/encoding/fused/plan.h"
+#include "kernels/encoding/rectify.h"
+
+namespace encoding_ops::kernels::encoding {
+namespace {
+
+constexpr GpuLimits kH100{132, 227 * 1024, true};
+constexpr GpuLimits kA100{108, 163 * 1024, true};
+using Forward = FusedShape<BFloat16, Task::kEncode, true, 64>;
+using Backward = FusedShape<BFloat16, Task::kEncodeBackward, true, 64>;
+
+// The block that takes each tile, walking as the kernel does.
+std::vector<int> owners_of_tiles(const FusedPlan& plan, int images) {
+  std::vector<int> owners(static_cast<size_t>(images) * plan.tiles_per_image, -1);
+  for (int block = 0; block < plan.blocks; ++block) {
+    const auto run = plan.run(block);
+    EXPECT_GE(run.count, 1);
+    EXPECT_LE(run.count, plan.share);
+    for (int n = 0; n < run.count; ++n) {
+      const int tile = run.first_tile + n * run.stride;
+      EXPECT_TRUE(run.stride == 1 || tile < plan.tiles_per_image);
+      EXPECT_EQ(std::exchange(owners.at(run.image * plan.tiles_per_image + tile), block), -1);
+    }
+  }
+  return owners;
+}
+
+void expect_tiling(const FusedPlan& plan, int images) {
+  const std::vector<int> owners = owners_of_tiles(plan, images);
+  auto first = owners.begin();
+  for (int image = 0; image < images; ++image, first += plan.tiles_per_image) {
+    // The sums of an image are gathered from exactly these blocks.
+    const std::set<int> blocks(first, first + plan.tiles_per_image);
+    EXPECT_EQ(*first, plan.first_block(image));
+    EXPECT_EQ(*blocks.begin(), plan.first_block(image));
+    EXPECT_EQ(*blocks.rbegin(), plan.last_block(image));
+    EXPECT_EQ(blocks.size(), plan.last_block(image) - plan.first_block(image) + 1);
+  }
+}
+
+TEST(FusedPlan, GivesEveryTileToOneBlock) {
+  for (const GpuLimits gpu : {kH100, kA100, GpuLimits{5, 227 * 1024, true}}) {
+    for (const int images : {1, 2, 3, 16, 67, 133, 1000}) {
+      for (const int positions : {1, 32, 33, 121, 250, 3600, 9409}) {
+        SCOPED_TRACE(testing::Message() << images << " images of " << positions);
+        const auto plan =
+            plan_fused<Backward>({images, positions, 512, 32}, gpu).value_or(FusedPlan{});
+        EXPECT_LE(plan.blocks, gpu.multiprocessors);
+        EXPECT_LE(plan.shared_bytes, gpu.shared_bytes_per_block);
+        ASSERT_GE(plan.stages, 1);
+        expect_tiling(plan, images);
+      }
+    }
+  }
+}
+
+TEST(FusedPlan, FillsTheGpuWithOneImage) {
+  EXPECT_GE(plan_fused<Forward>({1, 3600, 512, 32}, kH100).value_or(FusedPlan{}).blocks, 113);
+}
+
+TEST(FusedPlan, DeclinesWhatDoesNotFit) {
+  EXPECT_FALSE(plan_fused<Forward>({2, 100, 512, 32}, {82, 99 * 1024, true}));
+  EXPECT_FALSE(plan_fused<Forward>({1, int64_t{1} << 31, 512, 32}, kH100));
+}
+
+void expect_border_holds_every_other_factor(const Axis& rows, const Axis& columns) {
+  const Window window{rows, columns};
+  const Border border(window);
+  std::set<std::pair<int64_t, int64_t>> pixels;
+  for (int64_t n = 0; n < border.size(); ++n) {
+    EXPECT_TRUE(pixels.emplace(border[n].y, border[n].x).second);
+  }
+  for (int64_t y = 0; y < rows.inner_size() + rows.border_size(); ++y) {
+    for (int64_t x = 0; x < columns.inner_size() + columns.border_size(); ++x) {
+      EXPECT_TRUE(pixels.erase({y, x}) == 1 || window.factor<float>({y, x}) == 1);
+    }
+  }
+  EXPECT_TRUE(pixels.empty());
+}
+
+TEST(Border, HoldsEachPixelWhoseFactorIsNotOne) {
+  // input, output, kernel, stride, padding, dilation
+  const std::vector<Axis> axes{{9, 9, 3, 1, 1, 1}, {14, 7, 7, 2, 3, 1}, {6, 6, 3, 1, 4, 4},
+                               {5, 3, 3, 1, 0, 1}, {1, 7, 3, 1, 4, 1},  {12, 12, 5, 1, 4, 2}};
+  for (const Axis& rows : axes) {
+    for (const Axis& columns : axes) expect_border_holds_every_other_factor(rows, columns);
+  }
+}
+
+}  // namespace
+}  // namespace encoding_ops::kernels::encoding

@@ -1,0 +1,47 @@
+// The tensor-core instructions of sm_80 and later, one function each. square.cuh builds on them.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/memory_access.cuh"
+
+namespace encoding_ops::kernels {
+
+// Four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row));
+  }
+}
+
+// sum (16x8) += a (16x16) * b (16x8)
+__device__ __forceinline__ void mma_bfloat16(float* sum, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// sum (16x8) += a (16x8) * b (8x8). The low 13 bits of each operand are ignored.
+__device__ __forceinline__ void mma_tf32(float* sum, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// To nearest. Volatile, or a loop would hoist it and hold both halves of a constant in registers.
+__device__ __forceinline__ uint32_t round_to_tf32(float value) {
+  uint32_t bits;
+  asm volatile("add.u32 %0, %1, 0x1000;" : "=r"(bits) : "r"(__float_as_uint(value)));
+  return bits & 0xffffe000U;
+}
+
+}  // namespace encoding_ops::kernels

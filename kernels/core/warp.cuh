@@ -1,0 +1,27 @@
+// A thread's place in its warp, and reductions across lanes.
+#pragma once
+
+#include "kernels/core/gpu_limits.h"
+
+namespace encoding_ops::kernels {
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
+
+// Combines the lanes whose numbers differ only in the bits from kFirstBit up to kEndBit, both
+// powers of two. All of them get the result.
+template <int kFirstBit, int kEndBit, typename Value, typename Combine>
+__device__ __forceinline__ Value reduce_lanes(Value value, const Combine& combine) {
+#pragma unroll
+  for (int bit = kFirstBit; bit < kEndBit; bit *= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffffU, value, bit));
+  }
+  return value;
+}
+
+template <int kFirstBit, int kEndBit, typename Value>
+__device__ __forceinline__ Value sum_lanes(Value value) {
+  return reduce_lanes<kFirstBit, kEndBit>(value, [](Value a, Value b) { return a + b; });
+}
+
+}  // namespace encoding_ops::kernels

@@ -1,0 +1,322 @@
+// The four steps of encoding.h on the CPU, for one tile of positions at a time. Vector lanes are
+// positions, so that weighing never reduces across lanes.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "kernels/encoding/cpu/matrix.h"
+#include "kernels/encoding/weights.h"
+
+namespace encoding_ops::kernels::encoding {
+
+inline constexpr int kCpuTile = 32;  // positions
+
+template <typename Real>
+struct CentredCodewords {
+  std::vector<Real> centre;
+  Matrix<Real> offsets;  // (K, D): centre - c, so that r = (x - centre) + offset
+
+  template <typename T>
+  explicit CentredCodewords(const Params<T>& p)
+      : centre(p.sizes.features), offsets(p.sizes.codewords, p.sizes.features) {
+    const auto [images, positions, features, codewords] = p.sizes;
+    for (int64_t k = 0; k < codewords; ++k) {
+      for (int64_t d = 0; d < features; ++d) centre[d] += offsets[k][d] = p.codewords.get(k, d);
+    }
+    for (Real& sum : centre) sum = centre_from(sum / static_cast<Real>(codewords));
+    for (int64_t k = 0; k < codewords; ++k) {
+      for (int64_t d = 0; d < features; ++d) offsets[k][d] = centre[d] - offsets[k][d];
+    }
+  }
+};
+
+template <typename T, typename Pack>
+class CpuTile {
+  using Real = Compute<T>;
+  using Product = Block<Pack>;
+  static constexpr int kLanes = Pack::kLanes;
+
+ public:
+  CpuTile(const Params<T>& params, const CentredCodewords<Real>& codewords)
+      : p_(params), centre_(codewords.centre), offsets_(codewords.offsets) {
+    for (int64_t k = 0; k < codewords_; ++k) entries_[k].scale = p_.scale.get(k);
+  }
+
+  // Starts a run of tiles from one image.
+  void begin(int64_t image) {
+    image_ = image;
+    pooled_.clear();
+    for (int64_t k = 0; k < codewords_; ++k) {
+      p_.grad_encoded.with_pointer(
+          [&](const auto* row) { convert<Pack>(row, gradient_[k], features_); }, image, k, 0);
+      Entry& entry = entries_[k];
+      entry.constant = dot<Pack>(directions()[k], offsets_[k], features_);
+      entry.share_total = entry.weight_total = entry.grad_scale_total = 0;
+    }
+  }
+
+  void process(int64_t first_position) {
+    first_ = first_position;
+    size_ = std::min<int64_t>(kCpuTile, p_.sizes.positions - first_);
+    if (steps_.reads_x()) load_x();
+    if (steps_.projects) project();
+    weigh_tile();
+    if (steps_.pools && steps_.has_weights) pool();
+    if (steps_.spreads) {
+      spread();
+      store_grad_x();
+    }
+  }
+
+  // The run's part of the pooled (K, D) sum, and of the scale's gradient.
+  void end(Real* pooled, Real* grad_scale) {
+    transpose(pooled_, flipped_, features_, codewords_);
+    for (int64_t k = 0; k < codewords_; ++k) {
+      grad_scale[k] = entries_[k].grad_scale_total.sum();
+      if (!steps_.pools) continue;
+      const Pack weight = entries_[k].weight_total.sum();
+      const Pack share = entries_[k].share_total.sum();
+      for (int64_t d = 0; d < features_; d += kLanes) {
+        Pack sum = Pack::load(flipped_[k] + d);
+        if (steps_.has_weights) sum = multiply_add(weight, Pack::load(offsets_[k] + d), sum);
+        if (steps_.has_gradient) sum = multiply_add(share, Pack::load(gradient_[k] + d), sum);
+        sum.store(flipped_[k] + d);
+      }
+      std::copy_n(flipped_[k], features_, pooled + k * features_);
+    }
+  }
+
+ private:
+  struct alignas(sizeof(Pack)) Entry {
+    Pack share = 0;
+    Pack weight = 0;
+    Pack grad_scale = 0;
+    Pack share_total = 0;
+    Pack weight_total = 0;
+    Pack grad_scale_total = 0;
+    Real scale = 0;
+    Real constant = 0;  // the projection of a position at the centre
+  };
+
+  // The row of weights.h for a vector of positions.
+  struct Row {
+    using Value = Pack;
+
+    CpuTile& tile;
+    int first;
+    Pack squared_norm;
+
+    template <typename Function>
+    void each(const Function& function) {
+      for (int64_t k = 0; k < tile.codewords_; ++k) function(k);
+    }
+    template <typename Function>
+    Pack sum(const Function& function) {
+      Pack total = 0;
+      each([&](int64_t k) { total = total + function(k); });
+      return total;
+    }
+    template <typename Function>
+    Pack max(const Function& function) {
+      Pack largest = std::numeric_limits<Real>::lowest();
+      each([&](int64_t k) {
+        const Pack value = function(k);
+        largest = if_nonpositive(largest - value, value, largest);
+      });
+      return largest;
+    }
+
+    [[nodiscard]] Pack projection(int64_t k) const {
+      const Pack product = Pack::load(tile.products_[k] + first);
+      const Pack constant = tile.entries_[k].constant;
+      if (tile.steps_.has_gradient) return product + constant;
+      return squared_norm + multiply_add(product, 2, constant);
+    }
+    [[nodiscard]] Pack given(int64_t k) const { return Pack::load(tile.given_[k] + first); }
+    [[nodiscard]] Pack scale(int64_t k) const { return tile.entries_[k].scale; }
+    void put(int64_t k, const Pack& value) { value.store(tile.results_[k] + first); }
+    Pack& share(int64_t k) { return tile.entries_[k].share; }
+    Pack& weight(int64_t k) { return tile.entries_[k].weight; }
+    Pack& grad_scale(int64_t k) { return tile.entries_[k].grad_scale; }
+  };
+
+  // What x is multiplied with in projecting.
+  [[nodiscard]] const Matrix<Real>& directions() const {
+    return steps_.has_gradient ? gradient_ : offsets_;
+  }
+
+  void load_x() {
+    if (!p_.planar()) {
+      for (int64_t i = 0; i < size_; ++i) {
+        convert<Pack>(&p_.x(image_, first_ + i, 0), flipped_[i], features_);
+      }
+      transpose(flipped_, x_, size_, features_);
+    }
+    for (int64_t d = 0; d < features_; ++d) {
+      if (p_.planar()) {
+        const T* const row = &p_.x(image_, first_, d);
+        prefetch_next_tile(row);
+        convert<Pack>(row, x_[d], size_);
+      }
+      for (int i = 0; i < kCpuTile; i += kLanes) {
+        (Pack::load(x_[d] + i) - centre_[d]).store(x_[d] + i);
+      }
+    }
+  }
+
+  // The hardware does not follow hundreds of rows at once.
+  void prefetch_next_tile(const T* row) const {
+    constexpr int kPerCacheLine = 64 / sizeof(T);
+    if (first_ + int64_t{2} * kCpuTile >= p_.sizes.positions) return;
+    for (int i = kPerCacheLine; i <= kCpuTile; i += kPerCacheLine) {
+      __builtin_prefetch(row + kCpuTile + i - 1, 0, 2);
+    }
+  }
+
+  void project() {
+    constexpr int64_t kDepth = 64;  // fits the L1 cache, and short sums round less
+    products_.clear();
+    squared_norms_.clear();
+    for (int64_t d = 0; d < features_; d += kDepth) {
+      const int64_t depth = std::min(kDepth, features_ - d);
+      for (int i = 0; i < kCpuTile; i += Product::kColumns) {
+        for (int64_t k = 0; k < codewords_; k += Product::kRows) {
+          Product block;
+          block.add_product(directions()[k] + d, offsets_.pitch(), 1, x_[d] + i, x_.pitch(), depth);
+          block.add_to(products_, k, i);
+        }
+      }
+      for (int i = 0; i < kCpuTile && !steps_.has_gradient; i += kLanes) {
+        Pack sum = 0;
+        for (int64_t row = d; row < d + depth; ++row) {
+          sum = multiply_add(Pack::load(x_[row] + i), Pack::load(x_[row] + i), sum);
+        }
+        (Pack::load(squared_norms_[0] + i) + sum).store(squared_norms_[0] + i);
+      }
+    }
+  }
+
+  void weigh_tile() {
+    p_.given_table.with_pointer([&](const auto* table) { load_table(table); }, image_, first_, 0);
+    for (int first = 0; first < size_; first += kLanes) {
+      Row row{*this, first, Pack::load(squared_norms_[0] + first)};
+      weigh(p_.task, row);
+
+      Pack beyond_end = 0;  // positive in lanes that hold no position
+      for (int lane = 0; lane < kLanes; ++lane) beyond_end.set(lane, first + lane + 1 - size_);
+      Pack weight_sum = 0;
+      for (int64_t k = 0; k < codewords_; ++k) {
+        Entry& entry = entries_[k];
+        entry.share.store(shares_[k] + first);
+        entry.weight.store(weights_[k] + first);
+        weight_sum = weight_sum + entry.weight;
+        const auto add = [&](Pack& total, const Pack& term) {
+          total = total + if_nonpositive(beyond_end, term, 0);
+        };
+        add(entry.share_total, entry.share);
+        add(entry.weight_total, entry.weight);
+        add(entry.grad_scale_total, entry.grad_scale);
+      }
+      weight_sum.store(weight_sums_[0] + first);
+    }
+    p_.result_table.with_pointer([&](auto* table) { store_table(table); }, image_, first_, 0);
+  }
+
+  template <typename Stored>
+  void load_table(const Stored* table) {
+    const int64_t stride = p_.given_table.stride(2);
+    for (int64_t i = 0; i < size_; ++i, table += p_.given_table.stride(1)) {
+      if (stride == 1) convert<Pack>(table, table_[i], codewords_);
+      for (int64_t k = 0; k < codewords_ && stride != 1; ++k) {
+        table_[i][k] = widen(table[k * stride]);
+      }
+    }
+    transpose(table_, given_, size_, codewords_);
+  }
+
+  template <typename Stored>
+  void store_table(Stored* table) {
+    transpose(results_, table_, codewords_, size_);
+    for (int64_t i = 0; i < size_; ++i)
+      convert<Pack>(table_[i], table + i * codewords_, codewords_);
+  }
+
+  void pool() {
+    transpose(weights_, table_, codewords_, size_);
+    for (int64_t d = 0; d < features_; d += Product::kRows) {
+      for (int64_t k = 0; k < codewords_; k += Product::kColumns) {
+        Product block;
+        block.add_product(x_[d], x_.pitch(), 1, table_[0] + k, table_.pitch(), size_);
+        block.add_to(pooled_, d, k);
+      }
+    }
+  }
+
+  // Turns x_ into its gradient.
+  void spread() {
+    for (int64_t d = 0; d < features_; d += Product::kRows) {
+      for (int i = 0; i < size_; i += Product::kColumns) {
+        Product block;
+        const auto add = [&](const Matrix<Real>& vectors, const Matrix<Real>& factors) {
+          block.add_product(vectors[0] + d, 1, vectors.pitch(), factors[0] + i, factors.pitch(),
+                            codewords_);
+        };
+        if (steps_.has_gradient) add(gradient_, shares_);
+        if (steps_.has_weights) add(offsets_, weights_);
+        block.for_each([&](int row, int column, Pack& sum) {
+          Real* const x = x_[d + row] + i + column;
+          if (steps_.has_weights) {
+            sum = multiply_add(Pack::load(weight_sums_[0] + i + column), Pack::load(x), sum);
+          }
+          sum.store(x);
+        });
+      }
+    }
+  }
+
+  void store_grad_x() {
+    if (p_.planar()) {
+      for (int64_t d = 0; d < features_; ++d) {
+        T* const row = &p_.grad_x(image_, first_, d);
+        prefetch_next_tile(row);
+        convert<Pack>(x_[d], row, size_);
+      }
+      return;
+    }
+    transpose(x_, flipped_, features_, size_);
+    for (int64_t i = 0; i < size_; ++i) {
+      convert<Pack>(flipped_[i], &p_.grad_x(image_, first_ + i, 0), features_);
+    }
+  }
+
+  const Params<T>& p_;
+  const std::vector<Real>& centre_;
+  const Matrix<Real>& offsets_;
+  Steps steps_ = Steps::of(p_);
+  int64_t features_ = p_.sizes.features;
+  int64_t codewords_ = p_.sizes.codewords;
+
+  int64_t image_ = 0;
+  std::vector<Entry> entries_ = std::vector<Entry>(codewords_);
+  Matrix<Real> gradient_{codewords_, features_};
+  Matrix<Real> pooled_{features_, codewords_};
+
+  // Of the tile. Padding and the columns from size_ on hold anything, and reach no result.
+  int64_t first_ = 0;
+  int64_t size_ = 0;
+  Matrix<Real> x_{features_, kCpuTile};  // centred
+  Matrix<Real> squared_norms_{1, kCpuTile};
+  Matrix<Real> weight_sums_{1, kCpuTile};
+  Matrix<Real> products_{codewords_, kCpuTile};
+  Matrix<Real> given_{codewords_, kCpuTile};
+  Matrix<Real> results_{codewords_, kCpuTile};
+  Matrix<Real> shares_{codewords_, kCpuTile};
+  Matrix<Real> weights_{codewords_, kCpuTile};
+  // Two workspaces for transposing.
+  Matrix<Real> table_{kCpuTile, codewords_};
+  Matrix<Real> flipped_{std::max<int64_t>(kCpuTile, codewords_), features_};
+};
+
+}  // namespace encoding_ops::kernels::encoding

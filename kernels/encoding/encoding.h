@@ -1,0 +1,113 @@
+// encode, scaled_l2, aggregate and their gradients: parameters and launchers.
+//
+// With r = x[b, i] - c[k], all six tasks are made of the same four steps:
+//
+//   project   for each (b, i, k), the distance |r|² or the response <G[b, k], r>
+//   weigh     for each (b, i), a share and a weight for each codeword (weights.h)
+//   pool      the sum of weight * r over positions: E, or -dc with share * G added
+//   spread    the sum of weight * r + share * G over codewords: dx
+//
+// G is the gradient of E. Results always repeat bit for bit.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/core/context.h"
+#include "kernels/core/view.h"
+
+namespace encoding_ops::kernels::encoding {
+
+enum class Task : uint8_t {
+  kEncode,
+  kEncodeBackward,
+  kScaledL2,
+  kScaledL2Backward,
+  kAggregate,
+  kAggregateBackward,
+};
+
+// No size is zero.
+struct Sizes {
+  int64_t images = 0;     // B
+  int64_t positions = 0;  // N
+  int64_t features = 0;   // D
+  int64_t codewords = 0;  // K
+};
+
+// Tensors that a task does not have, and results that are not wanted, are absent. Any but x,
+// grad_x, scale and given_table are contiguous.
+template <typename T>
+struct Params {
+  Task task = Task::kEncode;
+  Sizes sizes;
+  View<const T, 3> x;  // (B, N, D), dense, with either N or D innermost
+  MixedView<const T, 2> codewords;
+  MixedView<const T, 1> scale;
+  // (B, N, K): encode's saved distances, the gradient of scaled_l2's result, or assignments.
+  MixedView<const T, 3> given_table;
+  MixedView<const T, 3> grad_encoded;  // G
+
+  // (B, N, K): the distances to save, scaled_l2's result, or the assignments' gradient.
+  MixedView<T, 3> result_table;
+  MixedView<T, 3> encoded;  // E
+  View<T, 3> grad_x;        // laid out like x
+  MixedView<T, 2> grad_codewords;
+  MixedView<T, 1> grad_scale;
+
+  // Whether positions are innermost, as in NCHW.
+  [[nodiscard]] ENCODING_HOST_DEVICE bool planar() const { return x.strides[2] != 1; }
+};
+
+template <typename T>
+void run(const CpuContext& context, const Params<T>& params);
+template <typename T>
+void run(const CudaContext& context, const Params<T>& params);
+
+ENCODING_HOST_DEVICE constexpr bool is_backward(Task task) {
+  return task != Task::kEncode && task != Task::kScaledL2 && task != Task::kAggregate;
+}
+
+// The work that a task's wanted results call for.
+struct Steps {
+  bool projects = false;
+  bool has_gradient = false;  // G exists, and the projections are responses
+  bool has_weights = false;
+  bool pools = false;
+  bool spreads = false;
+
+  // With all results wanted.
+  ENCODING_HOST_DEVICE static constexpr Steps of(Task task) {
+    return {.projects = task != Task::kAggregate,
+            .has_gradient = task == Task::kEncodeBackward || task == Task::kAggregateBackward,
+            .has_weights = task != Task::kScaledL2 && task != Task::kAggregateBackward,
+            .pools = task != Task::kScaledL2,
+            .spreads = is_backward(task)};
+  }
+
+  // A caller that knows the task at compile time passes it, so that most of this folds away.
+  template <typename T>
+  ENCODING_HOST_DEVICE static Steps of(const Params<T>& p, Task task) {
+    Steps steps = of(task);
+    if (!is_backward(task)) return steps;
+    steps.projects = task == Task::kEncodeBackward || p.result_table || p.grad_scale;
+    steps.pools = static_cast<bool>(p.grad_codewords);
+    steps.spreads = static_cast<bool>(p.grad_x);
+    return steps;
+  }
+  template <typename T>
+  static Steps of(const Params<T>& p) {
+    return of(p, p.task);
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE bool reads_x() const { return projects || has_weights; }
+};
+
+// Kernels that expand |x - c|² first subtract this from x and c, so that a common offset does not
+// cancel. It is the codewords' mean, unless that would carry one codeword's NaN to the others.
+template <typename Real>
+ENCODING_HOST_DEVICE Real centre_from(Real mean) {
+  return std::isfinite(mean) ? mean : 0;
+}
+
+}  // namespace encoding_ops::kernels::encoding

@@ -1,0 +1,109 @@
+#include <vector>
+
+#include "kernels/core/instruction_set.h"
+#include "kernels/encoding/cpu/tile.h"
+#include "kernels/encoding/parts.h"
+
+namespace encoding_ops::kernels::encoding {
+namespace {
+
+// Independent of the number of threads, so that the results are too.
+constexpr int64_t kWantedParts = 64;
+constexpr int64_t kMinPartLength = int64_t{4} * kCpuTile;
+constexpr int64_t kOperationsPerThread = int64_t{1} << 20;
+
+// A softmax is full of tiny shares, and x86 takes a hundred cycles for each subnormal product.
+class FlushToZero {
+ public:
+#ifdef __x86_64__
+  FlushToZero() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
+  ~FlushToZero() { _MM_SET_FLUSH_ZERO_MODE(previous_); }
+  FlushToZero(const FlushToZero&) = delete;
+  FlushToZero& operator=(const FlushToZero&) = delete;
+
+ private:
+  unsigned previous_ = _MM_GET_FLUSH_ZERO_MODE();
+#endif
+};
+
+template <typename T>
+void process_parts(const CpuContext& context, const Params<T>& p, const Parts<Compute<T>>& parts) {
+  const CentredCodewords<Compute<T>> codewords(p);
+  const int64_t matrix_size = p.sizes.codewords * p.sizes.features;
+  const int64_t grain = ceil_div(kOperationsPerThread, parts.length * matrix_size);
+  const bool pools = Steps::of(p).pools;
+  context.parallel_for(parts.count, grain, [&](int64_t first_part, int64_t last_part) {
+    [[maybe_unused]] const FlushToZero flush;
+    for_best_instruction_set<Compute<T>>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+      CpuTile<T, Pack> tile(p, codewords);
+      for (int64_t part = first_part; part < last_part; ++part) {
+        tile.begin(parts.image(part));
+        for (int64_t i = parts.begin(part); i < parts.end(part, p.sizes); i += kCpuTile) {
+          tile.process(i);
+        }
+        tile.end(pools ? parts.pooled + part * matrix_size : nullptr,
+                 parts.grad_scale + part * p.sizes.codewords);
+      }
+    });
+  });
+}
+
+// Adds `count` rows, which are `pitch` apart, and writes `sign` times their sum.
+template <typename Pack, typename Real, typename Stored>
+void add_rows(const Real* rows, int64_t pitch, int64_t count, int64_t width, Real sign,
+              Stored* to) {
+  const auto add_column = [&]<typename Lanes>(int64_t column) {
+    const auto sum = add_in_runs<Lanes>(
+        count, [&](int64_t row) { return Lanes::load(rows + row * pitch + column); });
+    (sum * sign).store(to + column);
+  };
+  int64_t column = 0;
+  for (; column + Pack::kLanes <= width; column += Pack::kLanes) {
+    add_column.template operator()<Pack>(column);
+  }
+  for (; column < width; ++column) add_column.template operator()<Simd<Real, 1>>(column);
+}
+
+template <typename T>
+void add_parts(const CpuContext& context, const Params<T>& p, const Parts<Compute<T>>& parts) {
+  using Real = Compute<T>;
+  const int64_t features = p.sizes.features;
+  const int64_t codewords = p.sizes.codewords;
+  p.grad_scale.with_pointer(
+      [&](auto* to) {
+        add_rows<Simd<Real, 1>>(parts.grad_scale, codewords, parts.count, codewords, Real{1}, to);
+      },
+      0);
+  if (!Steps::of(p).pools) return;
+
+  const int64_t terms = p.encoded ? parts.per_image : parts.count;
+  const int64_t grain = ceil_div(kOperationsPerThread / 16, terms * features);
+  context.parallel_for(parts.count / terms * codewords, grain, [&](int64_t first, int64_t last) {
+    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+      for (int64_t row = first; row < last; ++row) {
+        const int64_t image = row / codewords;
+        const int64_t k = row % codewords;
+        const auto add = [&](auto* to) {
+          add_rows<Pack>(parts.pooled + (image * terms * codewords + k) * features,
+                         codewords * features, terms, features, Real(p.encoded ? 1 : -1), to);
+        };
+        p.encoded.with_pointer(add, image, k, 0);
+        p.grad_codewords.with_pointer(add, k, 0);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+template <typename T>
+void run(const CpuContext& context, const Params<T>& params) {
+  const Parts<Compute<T>> parts(context, params, kWantedParts, kMinPartLength);
+  process_parts(context, params, parts);
+  add_parts(context, params, parts);
+}
+
+#define INSTANTIATE(T) template void run(const CpuContext&, const Params<T>&);
+ENCODING_FOR_EACH_DTYPE(INSTANTIATE)
+
+}  // namespace encoding_ops::kernels::encoding

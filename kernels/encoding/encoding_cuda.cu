@@ -1,0 +1,18 @@
+#include "kernels/encoding/fused/plan.h"
+#include "kernels/encoding/general/launch.cuh"
+
+namespace encoding_ops::kernels::encoding {
+
+template <typename T>
+void run(const CudaContext& context, const Params<T>& params) {
+  const GpuLimits gpu = gpu_limits(context);
+  if constexpr (!std::is_same_v<T, double>) {
+    if (run_fused(context, gpu, params)) return;
+  }
+  run_general(context, gpu, params);
+}
+
+#define INSTANTIATE(T) template void run(const CudaContext&, const Params<T>&);
+ENCODING_FOR_EACH_DTYPE(INSTANTIATE)
+
+}  // namespace encoding_ops::kernels::encoding

@@ -1,0 +1,8 @@
+// A file for each dtype, so that they compile in parallel.
+#include "kernels/encoding/fused/launch.cuh"
+
+namespace encoding_ops::kernels::encoding {
+
+template bool run_fused(const CudaContext&, const GpuLimits&, const Params<float>&);
+
+}  // namespace encoding_ops::kernels::encoding

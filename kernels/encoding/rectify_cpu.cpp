@@ -1,0 +1,94 @@
+#include <vector>
+
+#include "kernels/core/instruction_set.h"
+#include "kernels/encoding/rectify.h"
+
+namespace encoding_ops::kernels::encoding {
+namespace {
+
+constexpr int64_t kElementsPerThread = int64_t{1} << 15;
+
+// The factor is factors[i], or with kUniform factors[0].
+template <typename Pack, bool kUniform, typename T>
+void multiply(const T* source, const Compute<T>* factors, T* result, int64_t count) {
+  int64_t i = 0;
+  for (; i + Pack::kLanes <= count; i += Pack::kLanes) {
+    (Pack::load(source + i) * (kUniform ? Pack(*factors) : Pack::load(factors + i)))
+        .store(result + i);
+  }
+  for (; i < count; ++i) result[i] = narrow<T>(widen(source[i]) * factors[kUniform ? 0 : i]);
+}
+
+}  // namespace
+
+template <typename T>
+void rectify(const CpuContext& context, const RectifyParams<T>& params) {
+  using Real = Compute<T>;
+  const int64_t height = params.result.sizes[2];
+  const int64_t width = params.result.sizes[3];
+  std::vector<Real> factors(height * width);
+  for (int64_t y = 0; y < height; ++y) {
+    for (int64_t x = 0; x < width; ++x) {
+      factors[y * width + x] = params.window.template factor<Real>({y, x});
+    }
+  }
+
+  const int64_t depth = params.depth();
+  const int64_t row_size = width * depth;
+  const auto scale_rows = [&](int64_t first, int64_t last) {
+    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+      while (first < last) {
+        const int64_t y = first % height;
+        const int64_t pixels = std::min(height - y, last - first) * width;
+        const T* const source = params.source + first * row_size;
+        T* const result = params.result.data + first * row_size;
+        if (depth == 1) multiply<Pack, false>(source, &factors[y * width], result, pixels);
+        for (int64_t i = 0; i < pixels && depth > 1; ++i) {
+          multiply<Pack, true>(source + i * depth, &factors[y * width + i], result + i * depth,
+                               depth);
+        }
+        first += height - y;
+      }
+    });
+  };
+  context.parallel_for(params.elements() / row_size, ceil_div(kElementsPerThread, row_size),
+                       scale_rows);
+}
+
+template <typename T>
+void rectify_border(const CpuContext& context, const Window& window, const View<T, 4>& output) {
+  using Real = Compute<T>;
+  struct Place {
+    int64_t offset;
+    Real factor;
+  };
+  const Border border(window);
+  std::vector<Place> places(border.size());
+  for (int64_t n = 0; n < border.size(); ++n) {
+    const Pixel pixel = border[n];
+    places[n] = {offset_of(output.strides, 0, 0, pixel.y, pixel.x), window.factor<Real>(pixel)};
+  }
+
+  // Adjacent channels are scaled together.
+  const int64_t depth = output.strides[1] == 1 ? output.sizes[1] : 1;
+  const int64_t groups = output.sizes[1] / depth;
+  const auto scale_groups = [&](int64_t first, int64_t last) {
+    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+      for (int64_t group = first; group < last; ++group) {
+        T* const start = &output(group / groups, group % groups, 0, 0);
+        for (const auto& [offset, factor] : places) {
+          multiply<Pack, true>(start + offset, &factor, start + offset, depth);
+        }
+      }
+    });
+  };
+  context.parallel_for(output.sizes[0] * groups,
+                       ceil_div(kElementsPerThread, depth * border.size() + 1), scale_groups);
+}
+
+#define INSTANTIATE(T)                                               \
+  template void rectify(const CpuContext&, const RectifyParams<T>&); \
+  template void rectify_border(const CpuContext&, const Window&, const View<T, 4>&);
+ENCODING_FOR_EACH_DTYPE(INSTANTIATE)
+
+}  // namespace encoding_ops::kernels::encoding
