@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <utility>
 
 namespace encoding_ops::ops {
 namespace {
@@ -36,7 +37,7 @@ Tensor empty_output_channels_last(c10::SymIntArrayRef sizes, const at::TensorOpt
     strides[dim] = stride;
     stride *= sizes[dim].max(1);
   }
-  strides[0] = stride;
+  strides[0] = std::move(stride);
   return with_huge_pages(at::empty_strided_symint(sizes, strides, options));
 }
 

@@ -70,7 +70,7 @@ class Problem {
   }
 
   template <typename Backend>
-  void solve(Task task, Inputs inputs, const Results& results) const {
+  void solve(Task task, const Inputs& inputs, const Results& results) const {
     if constexpr (kComputes<Backend>) {
       const std::array all{&results.result_table, &results.encoded, &results.grad_x,
                            &results.grad_codewords, &results.grad_scale};
@@ -84,9 +84,10 @@ class Problem {
       const Backend backend(x_);
       const Tensor x = second_innermost_ ? x_.movedim(1, -1).contiguous() : x_.contiguous();
       const Tensor codewords = codewords_.contiguous();
-      if (inputs.grad_encoded.defined()) inputs.grad_encoded = inputs.grad_encoded.contiguous();
+      Inputs dense = inputs;
+      if (dense.grad_encoded.defined()) dense.grad_encoded = dense.grad_encoded.contiguous();
       dispatch_floating(x, [&]<typename T>() {
-        kernels::encoding::run(backend.context(), params<T>(task, x, codewords, inputs, results));
+        kernels::encoding::run(backend.context(), params<T>(task, x, codewords, dense, results));
       });
     }
   }

@@ -65,7 +65,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
       grad_scale += load_shared<float>(shared + Shape::kTotals +
                                        kGradScaleTotal * Shape::kRowBytes + 4 * lane_index());
     }
-    if (steps.pools) slice.complete_pooled();
+    if (steps.pools) slice.complete_pooled(start.image);
     if (steps.pools && !kBackward) {
       float4* const slot =
           scratch.slots +

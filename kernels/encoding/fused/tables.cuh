@@ -69,23 +69,21 @@ class SharedTable {
     }
   }
 
-  // Stores two neighbours, and rounds them to what was stored. Sums of them must match the
-  // products exactly, or a common offset of x and c would not cancel.
-  __device__ __forceinline__ void store_pair(int row, int column, float* pair) const {
-    if constexpr (kSplit) {
-      const uint32_t high = narrow_pair<Part>(pair[0], pair[1]);
-      const uint32_t low = narrow_pair<Part>(pair[0] - widen_from_pair<Part>(high, 0),
-                                             pair[1] - widen_from_pair<Part>(high, 1));
-      store_shared(matrix_.address(row, column), high);
-      store_shared(low_parts().address(row, column), low);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        pair[i] = widen_from_pair<Part>(high, i) + widen_from_pair<Part>(low, i);
-      }
-    } else if constexpr (kExact) {
-      store_shared(matrix_.address(row, column), narrow_pair<Part>(pair[0], pair[1]));
+  // Stores two neighbours, and returns what they were rounded to.
+  __device__ __forceinline__ float2 store_pair(int row, int column, float2 pair) const {
+    if constexpr (std::is_same_v<Part, float>) {
+      store_shared(matrix_.address(row, column), pair);
+      return pair;
     } else {
-      store_shared(matrix_.address(row, column), float2{pair[0], pair[1]});
+      const auto store_part = [&](const auto& matrix, float first, float second) {
+        const uint32_t bits = narrow_pair<Part>(first, second);
+        store_shared(matrix.address(row, column), bits);
+        return float2{widen_from_pair<Part>(bits, 0), widen_from_pair<Part>(bits, 1)};
+      };
+      const float2 high = store_part(matrix_, pair.x, pair.y);
+      const float2 low =
+          kSplit ? store_part(low_parts(), pair.x - high.x, pair.y - high.y) : float2{};
+      return {high.x + low.x, high.y + low.y};
     }
   }
 

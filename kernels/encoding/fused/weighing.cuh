@@ -16,6 +16,8 @@ class FusedRow {
   using T = Shape::Element;
   static constexpr int kLanes = kFusedThreads / Shape::kPositions;
   static constexpr int kEntries = kFusedCodewords / kLanes;
+  static constexpr bool kSpreadsWeights =
+      is_backward(Shape::kTask) && Steps::of(Shape::kTask).has_weights;
   static constexpr bool kWritesTable = Shape::kTask == Task::kEncode ||
                                        Shape::kTask == Task::kScaledL2 ||
                                        Shape::kTask == Task::kAggregateBackward;
@@ -65,11 +67,15 @@ class FusedRow {
 #pragma unroll
       for (auto& terms : terms_) terms[k] = in_image && exists(k) ? terms[k] : 0;
     });
-    if (steps().has_weights) store_terms(Shape::kWeights, terms_[kWeightTotal]);
-    if (steps().has_gradient) store_terms(Shape::kShares, terms_[kShareTotal]);
-    if (is_backward(Shape::kTask) && steps().has_weights) {
-      store_shared(shared_ + Shape::kWeightSums + 4 * position(),
-                   sum([&](int k) { return weight(k); }));
+    // Where a sum of weights multiplies something uncentred, it must match the products exactly,
+    // or a common offset of x and c would not cancel. So that one is of the weights as stored.
+    if (kSpreadsWeights && !Shape::kExact) store_weight_sum();
+    if (steps().has_weights) {
+      store_terms(Shape::kWeights, terms_[kWeightTotal], /*keep_rounded=*/true);
+    }
+    if (kSpreadsWeights && Shape::kExact) store_weight_sum();
+    if (steps().has_gradient) {
+      store_terms(Shape::kShares, terms_[kShareTotal], /*keep_rounded=*/false);
     }
     each([&](int k) {
 #pragma unroll
@@ -170,10 +176,21 @@ class FusedRow {
     }
   }
 
-  __device__ __forceinline__ void store_terms(int table_offset, float (&terms)[kEntries]) const {
+  __device__ __forceinline__ void store_terms(int table_offset, float (&terms)[kEntries],
+                                              bool keep_rounded) const {
     const SharedTable<T, Shape::kExactWeights> table(shared_ + table_offset);
 #pragma unroll
-    for (int k = 0; k < kEntries; k += 2) table.store_pair(position(), codeword(k), terms + k);
+    for (int k = 0; k < kEntries; k += 2) {
+      const float2 stored = table.store_pair(position(), codeword(k), {terms[k], terms[k + 1]});
+      if (!keep_rounded) continue;
+      terms[k] = stored.x;
+      terms[k + 1] = stored.y;
+    }
+  }
+
+  __device__ __forceinline__ void store_weight_sum() {
+    store_shared(shared_ + Shape::kWeightSums + 4 * position(),
+                 sum([&](int k) { return weight(k); }));
   }
 
   const Params<T>& p_;
