@@ -60,6 +60,24 @@ TEST(FusedPlan, GivesEveryTileToOneBlock) {
   }
 }
 
+TEST(FusedPlan, GivesEachSharedImageItsOwnSlots) {
+  for (const int positions : {1, 121, 250, 3600, 9409}) {
+    for (const int images : {2, 16, 67, 300}) {
+      const auto plan =
+          plan_fused<Forward>({images, positions, 512, 32}, kH100).value_or(FusedPlan{});
+      std::set<int> taken;
+      for (int image = 0; image < images; ++image) {
+        const int first = plan.first_block(image);
+        const int last = plan.last_block(image);
+        for (int block = first; block <= last && first < last; ++block) {
+          const int slot = plan.forward_slot(block, block == first);
+          EXPECT_TRUE(slot < plan.slots && taken.insert(slot).second);
+        }
+      }
+    }
+  }
+}
+
 TEST(FusedPlan, FillsTheGpuWithOneImage) {
   EXPECT_GE(plan_fused<Forward>({1, 3600, 512, 32}, kH100).value_or(FusedPlan{}).blocks, 113);
 }

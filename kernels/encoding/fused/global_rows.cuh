@@ -32,6 +32,9 @@ class GlobalRows {
   static constexpr int kChunks = Layout::kColumns * sizeof(T) / 16;  // of 16 bytes, in a row
   static constexpr int kBands = Layout::kRows / Square::kSide;
   static constexpr int kRowsAtOnce = kWarpSize / kChunks;
+  // A lane's rows are then a multiple of 16 bytes apart, and so misaligned alike.
+  static constexpr bool kShiftRepeats = kRowsAtOnce * sizeof(T) % 16 == 0;
+  static_assert(kShiftRepeats || !Layout::kPlanar);
 
  public:
   __device__ GlobalRows(const View<Element, 3>& tensor, const Place& place) {
@@ -50,25 +53,30 @@ class GlobalRows {
 
   // Starts copying the aligned chunks that hold the rows. What lies beyond the tensor becomes 0.
   __device__ __forceinline__ void fetch(const Tile& tile) const {
+    if (aligned_ || kShiftRepeats) {
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) fetch(tile, band);
+      for (int band = 0; band < kBands; ++band) fetch(tile, band);
+      return;
+    }
+#pragma unroll 1
+    for (int index = lane_index(); index < Layout::kRows * (kChunks + 1); index += kWarpSize) {
+      const int row = index / (kChunks + 1);
+      const int chunk = index % (kChunks + 1);
+      copy(tile, row, chunk, chunk_of(start_ + row * pitch_, chunk));
+    }
   }
 
-  // The same for one *band*, a row of squares. They are taken in order.
+  // The same for one *band*, a row of squares, if aligned() or kShiftRepeats. Take them in order.
   __device__ __forceinline__ void fetch(const Tile& tile, int band) const {
-    // Rows that are a multiple of 16 bytes apart are misaligned alike.
-    const bool same_shift = aligned_ || kRowsAtOnce * sizeof(T) % 16 == 0;
     const int lane = lane_index();
     const int chunk = lane % kChunks;
-    const Element* const first_row = start_ + lane / kChunks * pitch_;
-    const Chunk first = chunk_of(first_row, chunk);
+    const Chunk first = chunk_of(start_ + lane / kChunks * pitch_, chunk);
 #pragma unroll
     for (int down = band * Square::kSide; down < (band + 1) * Square::kSide; down += kRowsAtOnce) {
-      const Chunk from = same_shift ? Chunk{first.start + down * sizeof(T) * pitch_, first.bytes}
-                                    : chunk_of(first_row + down * pitch_, chunk);
-      copy(tile, down + lane / kChunks, chunk, from);
+      copy(tile, down + lane / kChunks, chunk,
+           {first.start + down * sizeof(T) * pitch_, first.bytes});
     }
-    if (aligned_ || band < kBands - 1) return;
+    if (aligned_ || !kShiftRepeats || band < kBands - 1) return;
     for (int row = lane; row < Layout::kRows; row += kWarpSize) {
       copy(tile, row, kChunks, chunk_of(start_ + row * pitch_, kChunks));
     }
@@ -109,7 +117,7 @@ class GlobalRows {
       const int column = (first + lane_index() % kRowLanes) * kWidth;
       const int rows = column < columns_ ? rows_ - first_row : 0;
       T* to = start_ + first_row * pitch_ + column;
-#pragma unroll
+#pragma unroll 4  // more would spill registers
       for (int row = 0; row < Square::kSide; row += kRowStep, to += kRowStep * pitch_) {
         const auto piece = load_shared<Piece>(tile.address(first_row + row, column));
         if (row >= rows) continue;

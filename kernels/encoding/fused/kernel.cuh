@@ -12,6 +12,8 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
                                           SharedAddress shared) {
   using T = Shape::Element;
   constexpr bool kBackward = is_backward(Shape::kTask);
+  constexpr bool kMemoryBound =
+      !Steps::of(Shape::kTask).has_weights || !Steps::of(Shape::kTask).projects;
   const Steps steps = Steps::of(p, Shape::kTask);
   const bool has_grad_scale = kBackward && steps.has_weights && p.grad_scale;
   // Small things are asked for first, or they would queue behind x.
@@ -27,6 +29,8 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   wait_for_copies<1>();
   const auto codewords = slice.read(p.codewords);
   if (gradient_waits) slice.fetch(p.grad_encoded, stream.place().image);
+  // Copies in flight slow all shared memory down, so the other tasks fill only after this.
+  if (kMemoryBound && !gradient_waits) stream.fill();
   slice.take_codewords(codewords);
   if (gradient_waits) wait_for_copies<0>();
 
@@ -68,8 +72,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
     if (steps.pools) slice.complete_pooled(start.image);
     if (steps.pools && !kBackward) {
       float4* const slot =
-          scratch.slots +
-          FusedPlan::forward_slot(blockIdx.x, start.position == 0) * plan.slot_vectors;
+          scratch.slots + plan.forward_slot(blockIdx.x, start.position == 0) * plan.slot_vectors;
       slice.for_each_vector([&](int, int vector, float4 sums) { slot[vector] = sums; });
       if (start.position == 0 && plan.last_block(start.image) == blockIdx.x) {
         write_own_slot<Shape>(p, plan, start.image, slot);

@@ -102,6 +102,7 @@ struct FusedPlan {
   // that it shares with the blocks before and after. Backward, `turns` blocks add into one.
   int slot_vectors = 0;  // of four floats
   int slots = 0;
+  int slots_per_block = 2;  // or one, if no block has two images
   int turns = 1;
   // In the end 2^log2_helpers lanes add up each vector's slots, and a warp takes a *group* of
   // vectors.
@@ -139,18 +140,19 @@ struct FusedPlan {
     return {skips ? image + 1 : image, skips ? 0 : tile, 1, end - begin - empty};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE static int forward_slot(int block, bool starts_image) {
-    return 2 * block + (starts_image ? 1 : 0);
+  [[nodiscard]] ENCODING_HOST_DEVICE int forward_slot(int block, bool starts_image) const {
+    return block * slots_per_block + (starts_image ? slots_per_block - 1 : 0);
   }
 };
 
 namespace detail {
 
-// Blocks take turns where that keeps their slots below an eighth of x. Each turn is a grid barrier.
+// Blocks take turns where that keeps their slots below a twelfth of x, so that encode needs little
+// more than dx. Each turn is a grid barrier.
 inline int turns_for(int64_t slot_bytes_without_turns, int64_t x_bytes) {
   constexpr int64_t kNegligibleBytes = int64_t{4} << 20;
   if (slot_bytes_without_turns <= kNegligibleBytes) return 1;
-  return static_cast<int>(std::min<int64_t>(ceil_div(8 * slot_bytes_without_turns, x_bytes), 4));
+  return static_cast<int>(std::min<int64_t>(ceil_div(12 * slot_bytes_without_turns, x_bytes), 5));
 }
 
 }  // namespace detail
@@ -189,12 +191,14 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
 
   const bool per_image = !is_backward(Shape::kTask);
   plan.slot_vectors = static_cast<int>(round_up(sizes.features, 16) * kFusedCodewords / 4);
-  if (!per_image) {
+  if (Shape::kTask == Task::kEncodeBackward) {
     const int64_t elements = sizes.images * sizes.positions * sizes.features;
     plan.turns = detail::turns_for(int64_t{16} * plan.slot_vectors * plan.blocks,
                                    elements * sizeof(typename Shape::Element));
   }
-  plan.slots = per_image ? 2 * plan.blocks : static_cast<int>(ceil_div(plan.blocks, plan.turns));
+  if (plan.lots_per_image % plan.share == 0) plan.slots_per_block = 1;
+  plan.slots = per_image ? plan.slots_per_block * plan.blocks
+                         : static_cast<int>(ceil_div(plan.blocks, plan.turns));
   const int64_t vectors = (per_image ? sizes.images : 1) * plan.slot_vectors;
   const int64_t helpers = clamp(int64_t{plan.blocks} * kFusedThreads / vectors, 1, kWarpSize / 2);
   plan.log2_helpers = static_cast<int>(std::bit_width(static_cast<uint64_t>(helpers))) - 1;

@@ -51,8 +51,7 @@ class TileStream {
     commit_copies();
   }
 
-  // Fetches into the stages after the first, once. Copies in flight slow all shared memory down, so
-  // this waits until the codewords are ready.
+  // Fetches into the stages after the first, once.
   __device__ __forceinline__ void fill() {
 #pragma unroll 1
     for (; filled_ < plan_.stages; ++filled_) fetch_next();

@@ -104,8 +104,7 @@ __device__ __forceinline__ void add_slots(const Params<T>& p, const FusedPlan& p
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) {
         const int index = start + (n << plan.log2_helpers);
-        const int slot =
-            kPerImage ? FusedPlan::forward_slot(index, n == 0 && index == first) : index;
+        const int slot = kPerImage ? plan.forward_slot(index, n == 0 && index == first) : index;
         if (index <= last)
           batch[n] = __ldcg(slots + static_cast<unsigned>(slot * plan.slot_vectors + vector));
       }
