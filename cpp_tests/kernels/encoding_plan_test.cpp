@@ -78,6 +78,23 @@ TEST(FusedPlan, GivesEachSharedImageItsOwnSlots) {
   }
 }
 
+TEST(FusedPlan, GivesEachImageOfEachBlockItsOwnShareTotals) {
+  for (const int positions : {1, 121, 3600}) {
+    for (const int images : {1, 16, 300}) {
+      const auto plan =
+          plan_fused<Backward>({images, positions, 512, 32}, kH100).value_or(FusedPlan{});
+      int64_t free_from = 0;
+      for (int image = 0; image < images; ++image) {
+        for (int block = plan.first_block(image); block <= plan.last_block(image); ++block) {
+          EXPECT_GE(FusedPlan::share_totals_at(image, block), free_from);
+          free_from = FusedPlan::share_totals_at(image, block) + kFusedCodewords;
+        }
+      }
+      EXPECT_LE(free_from, FusedPlan::share_totals_at(images, plan.blocks));
+    }
+  }
+}
+
 TEST(FusedPlan, FillsTheGpuWithOneImage) {
   EXPECT_GE(plan_fused<Forward>({1, 3600, 512, 32}, kH100).value_or(FusedPlan{}).blocks, 113);
 }

@@ -17,6 +17,15 @@ ENCODING_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t multiple)
   return ceil_div(value, multiple) * multiple;
 }
 
+// How far `data` lies past a multiple of `bytes`.
+ENCODING_HOST_DEVICE int misalignment(const void* data, unsigned bytes = 16) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(data) % bytes);
+}
+
+ENCODING_HOST_DEVICE bool is_aligned(const void* data, unsigned bytes = 16) {
+  return misalignment(data, bytes) == 0;
+}
+
 // std::clamp is not callable on the device.
 template <typename Integer>
 ENCODING_HOST_DEVICE constexpr Integer clamp(Integer value, std::type_identity_t<Integer> low,

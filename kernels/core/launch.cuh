@@ -40,7 +40,22 @@ struct LaunchShape {
   int threads;
   size_t shared_bytes = 0;
   bool cooperative = false;  // all blocks run at once, so they may wait for each other
+  // It may start once the kernel before it has called admit_next_kernel(), and must itself call
+  // wait_for_previous_kernel(). Only for code compiled for sm_90 or later.
+  bool starts_early = false;
 };
+
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // Returns false, having queued nothing, if a cooperative grid does not fit. That happens when the
 // process is confined to a part of the GPU.
@@ -52,15 +67,22 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   check_cuda(cudaGetDevice(&current), "find the current GPU");
   if (current != context.device) check_cuda(cudaSetDevice(context.device), "select the GPU");
 
-  cudaLaunchAttribute cooperative{};
-  cooperative.id = cudaLaunchAttributeCooperative;
-  cooperative.val.cooperative = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  if (shape.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(shape.blocks),
                                   .blockDim = static_cast<unsigned>(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = context.stream,
-                                  .attrs = &cooperative,
-                                  .numAttrs = shape.cooperative ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
   if (status == cudaErrorCooperativeLaunchTooLarge) {
     cudaGetLastError();
@@ -70,40 +92,28 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   return true;
 }
 
-template <typename Kernel>
-cudaFuncAttributes kernel_attributes(const CudaContext& context, Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaSetDevice(context.device), "select the GPU");
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  return attributes;
-}
+struct PreparedKernel {
+  // The compute capability that it was compiled for, times ten. It may be below the GPU's.
+  int capability;
+  int dynamic_shared_bytes;
+};
 
-// The compute capability that kKernel was compiled for, times ten. It may be below the GPU's.
+// Lets kKernel use all the shared memory that the GPU can give one block.
 template <auto kKernel>
-int compiled_capability(const CudaContext& context) {
-  thread_local int known_device = -1;
-  thread_local int capability = 0;
-  if (known_device != context.device) {
-    capability = kernel_attributes(context, kKernel).ptxVersion;
-    known_device = context.device;
-  }
-  return capability;
-}
-
-// Lets kKernel use all the shared memory that the GPU can give one block, and returns how much of
-// that is left for its dynamic part.
-template <auto kKernel>
-int unlock_shared_memory(const CudaContext& context, const GpuLimits& limits) {
-  thread_local int unlocked_device = -1;
-  thread_local int static_bytes = 0;
-  if (unlocked_device != context.device) {
-    static_bytes = static_cast<int>(kernel_attributes(context, kKernel).sharedSizeBytes);
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    limits.shared_bytes_per_block - static_bytes),
+PreparedKernel prepare_kernel(const CudaContext& context, const GpuLimits& limits) {
+  thread_local int prepared_device = -1;
+  thread_local PreparedKernel prepared{};
+  if (prepared_device != context.device) {
+    cudaFuncAttributes attributes;
+    check_cuda(cudaSetDevice(context.device), "select the GPU");
+    check_cuda(cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
+    const int bytes = limits.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
                "reserve shared memory");
-    unlocked_device = context.device;
+    prepared = {.capability = attributes.ptxVersion, .dynamic_shared_bytes = bytes};
+    prepared_device = context.device;
   }
-  return limits.shared_bytes_per_block - static_bytes;
+  return prepared;
 }
 
 }  // namespace encoding_ops::kernels

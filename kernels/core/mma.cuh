@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/core/memory_access.cuh"
+#include "kernels/core/warp.cuh"
 
 namespace encoding_ops::kernels {
 
@@ -19,6 +20,21 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddres
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(row));
   }
+}
+
+// Four such matrices as the quarters of a 16x16 one, the left ones first.
+template <int kPitchBytes>
+__device__ __forceinline__ void store_matrices(SharedAddress corner, const uint32_t (&words)[4]) {
+  const int lane = lane_index();
+#if __CUDA_ARCH__ >= 900
+  const SharedAddress row = corner + lane % 16 * kPitchBytes + lane / 16 * 16;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#else
+  const SharedAddress first = corner + lane / 4 * kPitchBytes + lane % 4 * 4;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) store_shared(first + i % 2 * 8 * kPitchBytes + i / 2 * 16, words[i]);
+#endif
 }
 
 // sum (16x8) += a (16x16) * b (16x8)

@@ -123,14 +123,15 @@ struct SharedMatrix {
   }
 
   __device__ __forceinline__ void store(int row, int column, const StoredSquare<T>& square) const {
+    if constexpr (sizeof(T) == 2) {
+      store_matrices<kPitchBytes>(address(row * Square::kSide, column * Square::kSide),
+                                  square.words);
+    } else {
 #pragma unroll
-    for (int i = 0; i < Square::kValues; i += 2) {
-      const SharedAddress to =
-          address(row * Square::kSide + Square::row(i), column * Square::kSide + Square::column(i));
-      if constexpr (sizeof(T) == 2) {
-        store_shared(to, square.words[i / 2]);
-      } else {
-        store_shared(to, uint2{square.words[i], square.words[i + 1]});
+      for (int i = 0; i < Square::kValues; i += 2) {
+        store_shared(address(row * Square::kSide + Square::row(i),
+                             column * Square::kSide + Square::column(i)),
+                     uint2{square.words[i], square.words[i + 1]});
       }
     }
   }

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "kernels/core/integer.h"
 #include "kernels/core/lanes.cuh"
 #include "kernels/core/launch.cuh"
 #include "kernels/core/memory_access.cuh"
@@ -11,8 +12,6 @@ namespace {
 constexpr int kThreads = 256;
 // A thread works its factors out once and uses them on this many places.
 constexpr int kRepeats = 4;
-
-bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % sizeof(uint4) == 0; }
 
 // The tensor as rows of `span` elements. A span is a whole number of periods and of vectors, so a
 // column of vectors has one set of factors.

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "kernels/core/gpu_limits.h"
+#include "kernels/core/warp.cuh"
 
 namespace encoding_ops::kernels::syncbn {
 
@@ -65,12 +65,12 @@ class ChannelCrew {
 #pragma unroll
       for (Total& total : mine) total = merge_with_lane_above(total, distance);
     }
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = lane_index();
     __syncthreads();  // an earlier merge may still be reading
     if (lane < width) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        shared[threadIdx.x / kWarpSize * channels_ + lane * kCount + i] = mine[i];
+        shared[warp_index() * channels_ + lane * kCount + i] = mine[i];
       }
     }
     __syncthreads();

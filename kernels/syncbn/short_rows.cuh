@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/core/launch.cuh"
+#include "kernels/core/warp.cuh"
 #include "kernels/syncbn/block_merge.cuh"
 #include "kernels/syncbn/slot_stream.cuh"
 
@@ -137,8 +138,8 @@ class StripColumn {
 template <int kLanes, typename Total>
 __device__ __forceinline__ Total merge_channel(const Total (*thread_totals)[2], const Strip& strip,
                                                int length) {
-  const int start = threadIdx.x / kWarpSize * length;
-  const int column = start / kLanes + threadIdx.x % kWarpSize;
+  const int start = warp_index() * length;
+  const int column = start / kLanes + lane_index();
   Total total{};
   if (column * kLanes < start + length) {
     const int part = column * kLanes < start ? 1 : 0;
@@ -160,9 +161,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   using Total = TotalOf<Pass>;
   extern __shared__ uint4 tiles[];
   __shared__ Coefficients<typename Pass::Real> table[Strip::kMaxChannels];
-  const int warp = threadIdx.x / kWarpSize;
+  const int warp = warp_index();
   const int64_t channel = int64_t{blockIdx.x} * strip.channels + warp;
-  const bool owns_channel = warp < strip.channels && threadIdx.x % kWarpSize == 0;
+  const bool owns_channel = warp < strip.channels && lane_index() == 0;
 
   // Parameters are asked for first, or they would queue behind the data.
   Coefficients<typename Pass::Real> owned{};
@@ -206,7 +207,7 @@ bool sweep_short_rows(const CudaContext& context, const GpuLimits& gpu, const Pa
   const int inputs = pass.inputs_to_read();
   const std::optional<Strip> strip =
       choose_strip(pass.geometry, Lanes<typename Pass::Element>::kLanes, inputs,
-                   unlock_shared_memory<kKernel>(context, gpu), gpu);
+                   prepare_kernel<kKernel>(context, gpu).dynamic_shared_bytes, gpu);
   if (!strip) return false;
   const int64_t slots = pass.geometry.rows * strip->columns * inputs;
   return launch(context, kKernel,

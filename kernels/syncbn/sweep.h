@@ -17,6 +17,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/core/integer.h"
 #include "kernels/core/view.h"
 #include "kernels/syncbn/totals.h"
 
@@ -112,9 +113,7 @@ struct Sweep {
   }
 
   [[nodiscard]] bool aligned_to(int bytes) const {
-    const auto aligned = [=](const T* data) {
-      return reinterpret_cast<uintptr_t>(data) % bytes == 0;
-    };
+    const auto aligned = [=](const T* data) { return is_aligned(data, bytes); };
     return std::ranges::all_of(inputs, aligned) && std::ranges::all_of(outputs, aligned);
   }
 

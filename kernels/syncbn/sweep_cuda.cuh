@@ -192,7 +192,7 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
                       .unit_channels = walk.width() * Walk::kChannelsPerThread,
                       .inputs = std::max(pass.inputs_to_read(), 1),
                       .lookahead = kLookahead<Pass>,
-                      .ring_bytes = unlock_shared_memory<kKernel>(context, gpu)};
+                      .ring_bytes = prepare_kernel<kKernel>(context, gpu).dynamic_shared_bytes};
 
   TotalOf<Pass>* member_totals = nullptr;
   const auto run = [&](const Schedule& schedule, const Duties& duties) {

@@ -7,7 +7,6 @@
 
 namespace encoding_ops::ops::encoding {
 
-using Wanted = std::array<bool, 3>;
 using ThreeGradients = std::tuple<Tensor, Tensor, Tensor>;
 
 // The inner operators report errors under the name that the user called.
@@ -51,9 +50,7 @@ struct EncodeBackward {
     problem.check_scale(scale);
     problem.check("distances", distances, problem.table_sizes());
     problem.check("grad_output", grad_output, problem.encoded_sizes());
-    const Results results{.grad_x = problem.gradient_for_x(wanted[0]),
-                          .grad_codewords = Problem::gradient_for(codewords, wanted[1]),
-                          .grad_scale = Problem::gradient_for(scale, wanted[2])};
+    const Results results = problem.gradients_with(scale, wanted);
     problem.solve<Backend>(Task::kEncodeBackward,
                            {.scale = scale, .given_table = distances, .grad_encoded = grad_output},
                            results);
@@ -72,9 +69,7 @@ struct ScaledL2Backward {
     const Problem problem(kCheckScaledL2, Features::kLast, x, codewords);
     problem.check_scale(scale);
     problem.check("grad_output", grad_output, problem.table_sizes());
-    const Results results{.grad_x = problem.gradient_for_x(wanted[0]),
-                          .grad_codewords = Problem::gradient_for(codewords, wanted[1]),
-                          .grad_scale = Problem::gradient_for(scale, wanted[2])};
+    const Results results = problem.gradients_with(scale, wanted);
     problem.solve<Backend>(Task::kScaledL2Backward, {.scale = scale, .given_table = grad_output},
                            results);
     return {results.grad_x, results.grad_codewords, results.grad_scale};

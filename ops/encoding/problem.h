@@ -12,6 +12,7 @@
 namespace encoding_ops::ops::encoding {
 
 using kernels::encoding::Task;
+using Wanted = std::array<bool, 3>;  // the gradients, in the order of the arguments
 
 // Named as in kernels::encoding::Params. Any may be undefined.
 struct Inputs {
@@ -67,6 +68,11 @@ class Problem {
   }
   [[nodiscard]] static Tensor gradient_for(const Tensor& tensor, bool wanted) {
     return wanted ? empty_output(tensor.sym_sizes(), tensor.options()) : Tensor();
+  }
+  [[nodiscard]] Results gradients_with(const Tensor& scale, Wanted wanted) const {
+    return {.grad_x = gradient_for_x(wanted[0]),
+            .grad_codewords = gradient_for(codewords_, wanted[1]),
+            .grad_scale = gradient_for(scale, wanted[2])};
   }
 
   template <typename Backend>

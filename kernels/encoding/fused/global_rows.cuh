@@ -48,25 +48,26 @@ class GlobalRows {
         (Layout::kPlanar ? feature * pitch_ + place.position : place.position * pitch_ + feature);
     rows_ = Layout::kPlanar ? features : positions;
     columns_ = Layout::kPlanar ? positions : features;
-    aligned_ = (reinterpret_cast<uintptr_t>(tensor.data) | pitch_ * sizeof(T)) % 16 == 0;
+    aligned_ = is_aligned(tensor.data) && pitch_ * sizeof(T) % 16 == 0;
   }
 
   // Starts copying the aligned chunks that hold the rows. What lies beyond the tensor becomes 0.
   __device__ __forceinline__ void fetch(const Tile& tile) const {
-    if (aligned_ || kShiftRepeats) {
+    if (aligned_) return fetch_aligned(tile);
+    if constexpr (kShiftRepeats) {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) fetch(tile, band);
-      return;
-    }
+    } else {
 #pragma unroll 1
-    for (int index = lane_index(); index < Layout::kRows * (kChunks + 1); index += kWarpSize) {
-      const int row = index / (kChunks + 1);
-      const int chunk = index % (kChunks + 1);
-      copy(tile, row, chunk, chunk_of(start_ + row * pitch_, chunk));
+      for (int index = lane_index(); index < Layout::kRows * (kChunks + 1); index += kWarpSize) {
+        const int row = index / (kChunks + 1);
+        const int chunk = index % (kChunks + 1);
+        copy(tile, row, chunk, chunk_of(start_ + row * pitch_, chunk));
+      }
     }
   }
 
-  // The same for one *band*, a row of squares, if aligned() or kShiftRepeats. Take them in order.
+  // The same for one *band*, a row of squares, if kShiftRepeats. Take them in order.
   __device__ __forceinline__ void fetch(const Tile& tile, int band) const {
     const int lane = lane_index();
     const int chunk = lane % kChunks;
@@ -76,7 +77,7 @@ class GlobalRows {
       copy(tile, down + lane / kChunks, chunk,
            {first.start + down * sizeof(T) * pitch_, first.bytes});
     }
-    if (aligned_ || !kShiftRepeats || band < kBands - 1) return;
+    if (aligned_ || band < kBands - 1) return;
     for (int row = lane; row < Layout::kRows; row += kWarpSize) {
       copy(tile, row, kChunks, chunk_of(start_ + row * pitch_, kChunks));
     }
@@ -136,6 +137,18 @@ class GlobalRows {
     int bytes;  // up to the row's end
   };
 
+  // Each chunk is then whole or absent, which takes a fraction of the instructions.
+  __device__ __forceinline__ void fetch_aligned(const Tile& tile) const {
+    const int first_row = lane_index() / kChunks;
+    const int column = lane_index() % kChunks * (16 / sizeof(T));
+    const int rows = column < columns_ ? rows_ - first_row : 0;
+    const Element* from = start_ + first_row * pitch_ + column;
+#pragma unroll
+    for (int row = 0; row < Layout::kRows; row += kRowsAtOnce, from += kRowsAtOnce * pitch_) {
+      copy_async_padded(tile.address(first_row + row, column), from, row < rows ? 16 : 0);
+    }
+  }
+
   __device__ Chunk chunk_of(const Element* row_start, int index) const {
     const int offset = 16 * index - misalignment(row_start);
     const int row_bytes = columns_ * sizeof(T);
@@ -145,10 +158,6 @@ class GlobalRows {
 
   __device__ void copy(const Tile& tile, int row, int chunk, const Chunk& from) const {
     copy_async_padded(tile.address(row, 0) + 16 * chunk, from.start, row < rows_ ? from.bytes : 0);
-  }
-
-  __device__ static int misalignment(const Element* data) {
-    return static_cast<int>(reinterpret_cast<uintptr_t>(data) % 16);
   }
 
   Element* start_;

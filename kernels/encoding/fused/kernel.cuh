@@ -1,6 +1,7 @@
 // All steps of a task (encoding.h) in one kernel, which reads x once. plan.h explains its terms.
 #pragma once
 
+#include "kernels/core/launch.cuh"
 #include "kernels/encoding/fused/stream.cuh"
 #include "kernels/encoding/fused/sums.cuh"
 
@@ -16,6 +17,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
       !Steps::of(Shape::kTask).has_weights || !Steps::of(Shape::kTask).projects;
   const Steps steps = Steps::of(p, Shape::kTask);
   const bool has_grad_scale = kBackward && steps.has_weights && p.grad_scale;
+  const bool pools = steps.pools && steps.has_weights;  // else see share_totals.cuh
   // Small things are asked for first, or they would queue behind x.
   Slice<Shape> slice(p, plan, shared);
   slice.fetch(p.codewords);
@@ -34,6 +36,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   slice.take_codewords(codewords);
   if (gradient_waits) wait_for_copies<0>();
 
+  if (steps.pools && !pools) admit_next_kernel();
   float grad_scale = 0;  // of the codeword with this lane's number
   while (true) {
     const Place start = stream.place();
@@ -54,7 +57,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
         stream.fetch_next_during([&](const auto& release) { slice.pool(tile, release); });
         continue;
       }
-      if (steps.pools && steps.has_weights) slice.pool(tile, [](int /*d*/) {});
+      if (pools) slice.pool(tile, [](int /*d*/) {});
       if (steps.spreads) {
         __syncwarp();
         const GlobalRows<Shape, T> rows(p.grad_x, place);
@@ -65,12 +68,13 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
     } while (!stream.done() && stream.place().image == start.image);
 
     if (steps.pools || has_grad_scale) row.publish_totals();
-    if (has_grad_scale) {
-      grad_scale += load_shared<float>(shared + Shape::kTotals +
-                                       kGradScaleTotal * Shape::kRowBytes + 4 * lane_index());
+    if (has_grad_scale) grad_scale += row.published(kGradScaleTotal, lane_index());
+    if (steps.pools && !pools && warp_index() == 0) {
+      scratch.totals[FusedPlan::share_totals_at(start.image, blockIdx.x) + lane_index()] =
+          row.published(kShareTotal, lane_index());
     }
-    if (steps.pools) slice.complete_pooled(start.image);
-    if (steps.pools && !kBackward) {
+    if (pools) slice.complete_pooled();
+    if (pools && !kBackward) {
       float4* const slot =
           scratch.slots + plan.forward_slot(blockIdx.x, start.position == 0) * plan.slot_vectors;
       slice.for_each_vector([&](int, int vector, float4 sums) { slot[vector] = sums; });
@@ -87,14 +91,14 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   }
 
   wait_for_copies<0>();
-  if (!steps.pools && !has_grad_scale) return;
+  if (!pools && !has_grad_scale) return;
   if (has_grad_scale && warp_index() == 0) {
-    scratch.grad_scale[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;
+    scratch.totals[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;
   }
-  if (steps.pools && kBackward) add_to_shared_slot(slice, plan, scratch.slots);
+  if (pools && kBackward) add_to_shared_slot(slice, plan, scratch.slots);
   cooperative_groups::this_grid().sync();
-  if (has_grad_scale) add_grad_scale(p, plan, scratch.grad_scale);
-  if (steps.pools) add_slots<!kBackward>(p, plan, scratch.slots);
+  if (has_grad_scale) add_grad_scale(p, plan, scratch.totals);
+  if (pools) add_slots<!kBackward>(p, plan, scratch.slots);
 }
 
 template <typename Shape>

@@ -3,6 +3,7 @@
 
 #include "kernels/core/launch.cuh"
 #include "kernels/encoding/fused/kernel.cuh"
+#include "kernels/encoding/fused/share_totals.cuh"
 
 namespace encoding_ops::kernels::encoding {
 
@@ -10,25 +11,31 @@ template <typename Shape>
 bool launch_fused(const CudaContext& context, const GpuLimits& gpu,
                   const Params<typename Shape::Element>& params) {
   constexpr auto kKernel = fused_kernel<Shape>;
-  if (compiled_capability<kKernel>(context) < 80) return false;
-  unlock_shared_memory<kKernel>(context, gpu);
+  const int capability = prepare_kernel<kKernel>(context, gpu).capability;
+  if (capability < 80) return false;
   const std::optional<FusedPlan> plan = plan_fused<Shape>(params.sizes, gpu);
   if (!plan) return false;
 
+  const auto launch_with = [&](const FusedScratch& scratch) {
+    return launch(context, kKernel,
+                  {.blocks = plan->blocks,
+                   .threads = kFusedThreads,
+                   .shared_bytes = static_cast<size_t>(plan->shared_bytes),
+                   .cooperative = scratch.slots != nullptr},
+                  params, *plan, scratch);
+  };
   const bool pools = Steps::of(params).pools;
-  const bool sums = pools || params.grad_scale;
-  FusedScratch scratch{};
-  if (sums) {
-    const int64_t vectors = pools ? int64_t{plan->slots} * plan->slot_vectors : 0;
-    scratch.slots = context.scratch<float4>(vectors + plan->blocks * kFusedCodewords / 4);
-    scratch.grad_scale = reinterpret_cast<float*>(scratch.slots + vectors);
+  if (!pools && !params.grad_scale) return launch_with({});
+  if (Shape::kTask == Task::kAggregateBackward) {
+    float* const totals =
+        context.scratch<float>(FusedPlan::share_totals_at(params.sizes.images, plan->blocks));
+    launch_with({.slots = nullptr, .totals = totals});
+    add_share_totals(context, params, *plan, totals, /*starts_early=*/capability >= 90);
+    return true;
   }
-  return launch(context, kKernel,
-                {.blocks = plan->blocks,
-                 .threads = kFusedThreads,
-                 .shared_bytes = static_cast<size_t>(plan->shared_bytes),
-                 .cooperative = sums},
-                params, *plan, scratch);
+  const int64_t vectors = pools ? int64_t{plan->slots} * plan->slot_vectors : 0;
+  float4* const slots = context.scratch<float4>(vectors + plan->blocks * kFusedCodewords / 4);
+  return launch_with({.slots = slots, .totals = reinterpret_cast<float*>(slots + vectors)});
 }
 
 template <Task kTask, bool kExact = false, typename T>

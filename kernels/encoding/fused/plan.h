@@ -143,6 +143,10 @@ struct FusedPlan {
   [[nodiscard]] ENCODING_HOST_DEVICE int forward_slot(int block, bool starts_image) const {
     return block * slots_per_block + (starts_image ? slots_per_block - 1 : 0);
   }
+  // From one piece of work to the next, the image or the block goes up, so no two sums are equal.
+  [[nodiscard]] ENCODING_HOST_DEVICE static int64_t share_totals_at(int64_t image, int block) {
+    return (image + block) * kFusedCodewords;
+  }
 };
 
 namespace detail {

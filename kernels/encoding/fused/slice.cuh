@@ -247,29 +247,19 @@ class Slice {
   }
 
   // Adds the terms that pool() leaves out, from the totals that FusedRow published.
-  __device__ __forceinline__ void complete_pooled(int image) {
-    const SharedAddress totals = shared_ + Shape::kTotals;
-    if constexpr (kHasWeights) {
-      for_each_square([&](int d, int k) {
-        const Square weight = repeated<false>(totals + kWeightTotal * Shape::kRowBytes, k);
-        const Square offset =
-            kBackward ? values_afresh(offsets_[d][k]) : direction_table().load(d, k).values();
-        pooled_[d][k] = multiply_add(weight, offset - left_in_x(d), pooled_[d][k]);
-      });
-    }
+  __device__ __forceinline__ void complete_pooled() {
+    const auto total = [&](Total which, int k) {
+      return repeated<false>(shared_ + Shape::kTotals + which * Shape::kRowBytes, k);
+    };
+    for_each_square([&](int d, int k) {
+      const Square offset =
+          kBackward ? values_afresh(offsets_[d][k]) : direction_table().load(d, k).values();
+      pooled_[d][k] = multiply_add(total(kWeightTotal, k), offset - left_in_x(d), pooled_[d][k]);
+    });
     if constexpr (kHasGradient) {
-      // If this term is the whole sum, it can have all of G's bits. The table has only 16.
-      constexpr bool kReadsAgain = !kHasWeights && std::is_same_v<Form, SplitSquare<BFloat16>>;
-      Matrix gradient;
-      if constexpr (kReadsAgain) {
-        fetch(p_.grad_encoded, image);
-        wait_for_copies<0>();
-        gradient = read(p_.grad_encoded, image);
-      }
       for_each_square([&](int d, int k) {
-        if constexpr (!kReadsAgain) gradient.at[d][k] = direction_table().load(d, k).values();
-        const Square share = repeated<false>(totals + kShareTotal * Shape::kRowBytes, k);
-        pooled_[d][k] = multiply_add(share, gradient.at[d][k], pooled_[d][k]);
+        const Square gradient = direction_table().load(d, k).values();
+        pooled_[d][k] = multiply_add(total(kShareTotal, k), gradient, pooled_[d][k]);
       });
     }
   }

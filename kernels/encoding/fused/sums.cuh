@@ -10,7 +10,7 @@ namespace encoding_ops::kernels::encoding {
 
 struct FusedScratch {
   float4* slots;
-  float* grad_scale;  // (blocks, K)
+  float* totals;  // each block's dscale, or the share totals of each of its images
 };
 
 __device__ __forceinline__ float4 operator+(const float4& a, const float4& b) {

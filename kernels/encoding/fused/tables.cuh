@@ -56,7 +56,7 @@ class SharedTable {
       return {matrix_.template load<kTransposed, kSide>(row, column),
               low_parts().template load<kTransposed, kSide>(row, column)};
     } else {
-      return matrix_.template load<kTransposed>(row, column);
+      return matrix_.template load<kTransposed, kSide>(row, column);
     }
   }
 

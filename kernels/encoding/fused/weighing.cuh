@@ -109,6 +109,10 @@ class FusedRow {
     __syncthreads();
   }
 
+  [[nodiscard]] __device__ float published(Total total, int codeword) const {
+    return load_shared<float>(shared_ + Shape::kTotals + total * Shape::kRowBytes + 4 * codeword);
+  }
+
   template <typename Function>
   __device__ __forceinline__ void each(const Function& function) const {
 #pragma unroll
