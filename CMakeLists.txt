@@ -1,7 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(EncodingOps VERSION 0.1.0 LANGUAGES CXX)
 
-set(ENCODING_OPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
 option(ENCODING_OPS_BUILD_TESTS "Build the GoogleTest suite" OFF)
 option(ENCODING_OPS_BUILD_EXAMPLES "Build the C++ example" OFF)
 option(ENCODING_OPS_WERROR "Treat compiler warnings as errors" OFF)
@@ -12,7 +11,8 @@ endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
-find_package(Libtorch 2.10 REQUIRED)
+include(Diagnostics)
+include(Torch)
 include(Cuda)
 include(CompilerOptions)
 

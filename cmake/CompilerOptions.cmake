@@ -1,7 +1,7 @@
 # Options for every target of this project.
 
 foreach(language CXX CUDA)
-  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD 20)  # Libtorch::cpu raises it if torch needs more
   set(CMAKE_${language}_STANDARD_REQUIRED ON)
   set(CMAKE_${language}_EXTENSIONS OFF)
   set(CMAKE_${language}_VISIBILITY_PRESET hidden)
@@ -16,7 +16,8 @@ add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${Libtorch_CXX11_ABI})
 add_compile_options(
   "$<$<CONFIG:Release>:$<$<COMPILE_LANGUAGE:CXX>:-O2>>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--threads=0>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--threads=0>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Wno-deprecated-gpu-targets>")
 
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

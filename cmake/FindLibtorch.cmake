@@ -1,65 +1,118 @@
 # Finds torch's headers and libraries, and defines
-#   Libtorch::cpu      torch_cpu and c10, with the libstdc++ ABI that they were built for
+#   Libtorch::cpu      torch_cpu and c10, with the C++ standard and libstdc++ ABI that they need
 #   Libtorch::runtime  the same for programs: it also keeps torch_cuda linked, where that exists
+#   Libtorch_PREFIX, Libtorch_VERSION, Libtorch_CXX11_ABI, Libtorch_CXX_STANDARD
 #
-# It looks in Libtorch_ROOT, or else asks Python for its torch. torch's own package file is no use
-# here: it demands the CUDA toolkit that torch was built with and overrides our CUDA flags.
+# If Libtorch_ROOT is set it looks only there. torch's own package file is no use here: it demands
+# the CUDA toolkit that torch was built with, and overrides our CUDA flags.
 
-if(NOT Libtorch_ROOT)
-  find_package(Python COMPONENTS Interpreter QUIET)
-  if(Python_FOUND)
-    # -I looks past pip's build isolation, at the environment that we are being installed into.
-    foreach(flags "-c" "-I;-c")
-      execute_process(
-        COMMAND "${Python_EXECUTABLE}" ${flags}
-                "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-        OUTPUT_VARIABLE Libtorch_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-      if(Libtorch_ROOT)
-        break()
+# Sets Libtorch_PREFIX to the first of the folders that holds torch.
+function(_libtorch_search)
+  foreach(folder IN LISTS ARGN)
+    # torch.utils.cmake_prefix_path and Torch_DIR lie inside the folder.
+    string(REGEX REPLACE "/share/cmake(/Torch)?/*$" "" folder "${folder}")
+    # Conda keeps headers and libraries at the top of the environment.
+    string(REGEX REPLACE "/lib/python[^/]+/site-packages/torch/*$" "" environment "${folder}")
+    foreach(prefix IN LISTS folder environment)
+      if(EXISTS "${prefix}/include/torch/library.h" AND EXISTS "${prefix}/lib/libtorch_cpu.so")
+        get_filename_component(prefix "${prefix}" ABSOLUTE)
+        set(Libtorch_PREFIX "${prefix}" PARENT_SCOPE)
+        return()
       endif()
     endforeach()
+  endforeach()
+endfunction()
+
+# Sets Libtorch_PREFIX to the torch of the Python that CMake finds, if it has one.
+function(_libtorch_ask_python)
+  find_package(Python COMPONENTS Interpreter QUIET)
+  if(Python_FOUND)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c
+              "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    _libtorch_search("${folder}")
+    set(Libtorch_PREFIX "${Libtorch_PREFIX}" PARENT_SCOPE)
   endif()
-endif()
+endfunction()
 
-# Conda keeps headers and libraries at the top of the environment, four levels above the package.
-set(_roots "${Libtorch_ROOT}" "${Libtorch_ROOT}/../../../..")
-find_path(Libtorch_INCLUDE_DIR torch/library.h HINTS ${_roots} PATH_SUFFIXES include NO_CACHE)
-foreach(_name torch_cpu c10 torch_cuda)
-  find_library(Libtorch_${_name} ${_name} HINTS ${_roots} PATH_SUFFIXES lib NO_CACHE)
-endforeach()
+# From what the user has said most directly, to guesses.
+function(_libtorch_locate)
+  set(Libtorch_PREFIX "")
+  if(NOT Libtorch_ROOT)
+    set(Libtorch_ROOT "$ENV{Libtorch_ROOT}")
+  endif()
+  if(Libtorch_ROOT)
+    _libtorch_search("${Libtorch_ROOT}")
+    set(problem "Libtorch_ROOT is ${Libtorch_ROOT}, which has no torch headers and libraries.")
+  else()
+    _libtorch_search(${Torch_DIR} ${CMAKE_PREFIX_PATH})
+    if(NOT Libtorch_PREFIX AND Python_EXECUTABLE)
+      _libtorch_ask_python()
+    endif()
+    if(NOT Libtorch_PREFIX)
+      string(REPLACE ":" ";" from_environment "$ENV{CMAKE_PREFIX_PATH}")
+      _libtorch_search(${Libtorch_HINTS} ${from_environment})
+    endif()
+    if(NOT Libtorch_PREFIX)
+      _libtorch_ask_python()
+    endif()
+    set(problem "No torch was found. Install it, or set Libtorch_ROOT to a libtorch folder.")
+  endif()
+  set(Libtorch_PREFIX "${Libtorch_PREFIX}" PARENT_SCOPE)
+  set(Libtorch_NOT_FOUND_MESSAGE "${problem}" PARENT_SCOPE)
+endfunction()
 
-if(EXISTS "${Libtorch_INCLUDE_DIR}/torch/headeronly/version.h")
-  file(READ "${Libtorch_INCLUDE_DIR}/torch/headeronly/version.h" _header)
-  string(REGEX MATCH "\"([0-9]+\\.[0-9]+\\.[0-9]+)" _ "${_header}")
-  set(Libtorch_VERSION "${CMAKE_MATCH_1}")
+function(_libtorch_describe)
+  # In newer releases the first header only includes the second.
+  file(GLOB headers "${Libtorch_PREFIX}/include/torch/csrc/api/include/torch/version.h"
+                    "${Libtorch_PREFIX}/include/torch/headeronly/version.h")
+  foreach(header IN LISTS headers)
+    file(READ "${header}" text)
+    if(text MATCHES "\"([0-9]+\\.[0-9]+\\.[0-9]+)")
+      set(Libtorch_VERSION "${CMAKE_MATCH_1}" PARENT_SCOPE)
+    endif()
+  endforeach()
+
+  # Only the new ABI puts this tag into the names of functions that take a std::string.
+  file(STRINGS "${Libtorch_PREFIX}/lib/libc10.so" tagged REGEX "^_ZN3c10.*__cxx11" LIMIT_COUNT 1)
+  list(LENGTH tagged is_new_abi)
+  set(Libtorch_CXX11_ABI ${is_new_abi} PARENT_SCOPE)
+
+  set(standard 20)
+  if(EXISTS "${Libtorch_PREFIX}/share/cmake/Torch/TorchConfig.cmake")
+    file(READ "${Libtorch_PREFIX}/share/cmake/Torch/TorchConfig.cmake" text)
+    if(text MATCHES "(CXX_STANDARD |cxx_std_)(2[0-9])")
+      set(standard ${CMAKE_MATCH_2})
+    endif()
+  endif()
+  set(Libtorch_CXX_STANDARD ${standard} PARENT_SCOPE)
+endfunction()
+
+_libtorch_locate()
+if(Libtorch_PREFIX)
+  _libtorch_describe()
 endif()
 
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(Libtorch
-  REQUIRED_VARS Libtorch_torch_cpu Libtorch_c10 Libtorch_INCLUDE_DIR Libtorch_VERSION
+  REQUIRED_VARS Libtorch_PREFIX Libtorch_VERSION
   VERSION_VAR Libtorch_VERSION
-  REASON_FAILURE_MESSAGE "Install torch 2.10 or newer, or set Libtorch_ROOT to a libtorch folder.")
+  REASON_FAILURE_MESSAGE "${Libtorch_NOT_FOUND_MESSAGE}")
 
 if(Libtorch_FOUND AND NOT TARGET Libtorch::cpu)
-  # Only the new ABI puts this tag into the names of functions that take a std::string.
-  file(STRINGS "${Libtorch_c10}" _new_abi REGEX "^_ZN3c10.*__cxx11" LIMIT_COUNT 1)
-  if(_new_abi)
-    set(Libtorch_CXX11_ABI 1)
-  else()
-    set(Libtorch_CXX11_ABI 0)
-  endif()
-
   add_library(Libtorch::cpu INTERFACE IMPORTED)
   target_include_directories(Libtorch::cpu INTERFACE
-    "${Libtorch_INCLUDE_DIR}" "${Libtorch_INCLUDE_DIR}/torch/csrc/api/include")
+    "${Libtorch_PREFIX}/include" "${Libtorch_PREFIX}/include/torch/csrc/api/include")
   target_compile_definitions(Libtorch::cpu INTERFACE _GLIBCXX_USE_CXX11_ABI=${Libtorch_CXX11_ABI})
-  target_compile_features(Libtorch::cpu INTERFACE cxx_std_20)
-  target_link_libraries(Libtorch::cpu INTERFACE "${Libtorch_torch_cpu}" "${Libtorch_c10}")
+  target_compile_features(Libtorch::cpu INTERFACE cxx_std_${Libtorch_CXX_STANDARD})
+  target_link_libraries(Libtorch::cpu INTERFACE
+    "${Libtorch_PREFIX}/lib/libtorch_cpu.so" "${Libtorch_PREFIX}/lib/libc10.so")
 
   add_library(Libtorch::runtime INTERFACE IMPORTED)
   target_link_libraries(Libtorch::runtime INTERFACE Libtorch::cpu)
-  if(Libtorch_torch_cuda)
+  if(EXISTS "${Libtorch_PREFIX}/lib/libtorch_cuda.so")
     target_link_libraries(Libtorch::runtime INTERFACE
-      "-Wl,--push-state,--no-as-needed,${Libtorch_torch_cuda},--pop-state")
+      "-Wl,--push-state,--no-as-needed,${Libtorch_PREFIX}/lib/libtorch_cuda.so,--pop-state")
   endif()
 endif()

@@ -3,14 +3,23 @@
 include(CMakePackageConfigHelpers)
 set(_package_dir lib/cmake/EncodingOps)
 
+# The loader looks for torch beside a Python package, at the top of a conda environment, and in our
+# own folder. A wheel moves to other machines, so only other installs remember where torch was.
+set(_run_path $ORIGIN/../../torch/lib $ORIGIN/../../../.. $ORIGIN)
+set(_torch_of_the_build "")
+if(NOT SKBUILD)
+  set(_torch_of_the_build "${Libtorch_PREFIX}")
+  list(PREPEND _run_path "${Libtorch_PREFIX}/lib")
+endif()
+set_target_properties(encoding_ops PROPERTIES INSTALL_RPATH "${_run_path}")
+
 configure_package_config_file(cmake/EncodingOpsConfig.cmake.in EncodingOpsConfig.cmake
                               INSTALL_DESTINATION ${_package_dir})
 write_basic_package_version_file(EncodingOpsConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 
 if(ENCODING_OPS_WITH_CUDA)
   set(_cuda "\"${CMAKE_CUDA_COMPILER_VERSION}\"")
-  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE ".+" "\"\\0\"" OUTPUT_VARIABLE _architectures)
-  list(JOIN _architectures ", " _architectures)
+  string(REPLACE " " "\", \"" _architectures "\"${ENCODING_OPS_ARCHITECTURES}\"")
 else()
   set(_cuda null)
   set(_architectures "")
@@ -19,7 +28,8 @@ configure_file(cmake/build_info.json.in build_info.json @ONLY)
 
 install(TARGETS encoding_ops LIBRARY DESTINATION lib)
 install(FILES "${PROJECT_BINARY_DIR}/build_info.json" DESTINATION lib)
-install(DIRECTORY ops/include/ DESTINATION include)
+install(DIRECTORY ops/include/ "${PROJECT_BINARY_DIR}/ops/include/" DESTINATION include
+        FILES_MATCHING PATTERN "*.h")
 install(FILES cmake/FindLibtorch.cmake "${PROJECT_BINARY_DIR}/EncodingOpsConfig.cmake"
               "${PROJECT_BINARY_DIR}/EncodingOpsConfigVersion.cmake"
         DESTINATION ${_package_dir})

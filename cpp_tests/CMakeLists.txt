@@ -1,4 +1,11 @@
-find_package(GTest REQUIRED)
+if(Libtorch_CXX11_ABI)
+  find_package(GTest REQUIRED)
+else()  # the system's binaries have the new ABI
+  find_path(GTEST_SOURCE_DIR googletest/src/gtest-all.cc PATHS /usr/src/googletest REQUIRED)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory("${GTEST_SOURCE_DIR}" googletest EXCLUDE_FROM_ALL SYSTEM)
+endif()
 include(GoogleTest)
 
 # The kernels' shared host and device logic, tested without torch.

@@ -2,6 +2,8 @@
 file(GLOB sources CONFIGURE_DEPENDS */*_cpu.cpp)
 if(ENCODING_OPS_WITH_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS */*_cuda.cu)
+  set_source_files_properties(core/errors_cuda.cu PROPERTIES
+    COMPILE_DEFINITIONS ENCODING_OPS_ARCHITECTURES="${ENCODING_OPS_ARCHITECTURES}")
 endif()
 
 add_library(encoding_kernels STATIC ${sources} ${cuda_sources})

@@ -5,13 +5,20 @@ import pytest
 import torch
 
 import encoding_ops
+from installations import PackageCopy
 
 # Inductor's cache would outlive a rebuild of the library.
 _inductor_cache = tempfile.TemporaryDirectory(prefix="encoding-ops-inductor-")
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _inductor_cache.name
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also install into fresh environments")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow test: pass --slow")
     if item.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
             pytest.skip("CUDA test: there is no GPU")
@@ -35,3 +42,8 @@ def unwritten_memory_is_nan():
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def package(tmp_path):
+    return PackageCopy(tmp_path / "site-packages")

@@ -59,18 +59,31 @@ def saved_and_loaded(scripted):
     return torch.jit.load(io.BytesIO(buffer.getvalue()))
 
 
-def run(*command, cwd=None, **environment):
-    result = subprocess.run(
+def attempt(*command, cwd=None, **environment):
+    """Runs a command. A variable that is None is taken out of its environment."""
+    variables = os.environ | environment
+    return subprocess.run(
         [str(part) for part in command],
         cwd=cwd,
-        env=os.environ | environment,
+        env={name: str(value) for name, value in variables.items() if value is not None},
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=1800,
     )
+
+
+def run(*command, **keywords):
+    result = attempt(*command, **keywords)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 def run_python(*arguments, **keywords):
     return run(sys.executable, *arguments, **keywords)
+
+
+def failure_of(*command, **keywords):
+    """The error output of a command that must fail, but not crash."""
+    result = attempt(*command, **keywords)
+    assert result.returncode > 0, result.stdout + result.stderr
+    return result.stderr

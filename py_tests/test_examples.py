@@ -1,14 +1,13 @@
 """The demo, and the code in the README and the docs."""
 
 import re
-import subprocess
 import sys
 
 import pytest
 
 import encoding_ops
 from report import PAGE, current_page
-from support import ROOT, run, run_python
+from support import ROOT, attempt, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLES = [
@@ -45,8 +44,7 @@ def test_model_trained_in_python_runs_in_cpp(classify_textures, device, tmp_path
 
 
 def test_cpp_example_names_a_missing_file(classify_textures, tmp_path):
-    command = [classify_textures, tmp_path / "model.pt", tmp_path / "missing.pt"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = attempt(classify_textures, tmp_path / "model.pt", tmp_path / "missing.pt")
     assert result.returncode == 1
     assert "missing.pt" in result.stderr
 

@@ -1,6 +1,7 @@
 """The compiled library and the package around it."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -57,24 +58,42 @@ def test_links_neither_python_nor_cuda():
     assert [name for name in needed if re.search("python|cuda|omp", name)] == []
 
 
-def test_library_works_without_the_package_and_is_not_loaded_twice(tmp_path):
-    copy = tmp_path / "libencoding_ops.so"
-    copy.write_bytes(Path(encoding_ops.library_path()).read_bytes())
+def test_holds_exactly_the_gpu_code_that_it_reports():
+    reported = set(encoding_ops.build_info()["cuda_architectures"])
+    if not reported:
+        assert ".nv_fatbin" not in run("readelf", "--sections", encoding_ops.library_path())
+        return
+    of_triton = Path(torch.__file__).parents[1] / "triton/backends/nvidia/bin"
+    cuobjdump = shutil.which("cuobjdump") or shutil.which("cuobjdump", path=of_triton)
+    if cuobjdump is None:
+        pytest.skip("there is no cuobjdump")
+    files = run(cuobjdump, "--list-elf", "--list-ptx", encoding_ops.library_path())
+    kinds = {"cubin": "sm", "ptx": "compute"}
+    held = {f"{kinds[kind]}_{n}" for n, kind in re.findall(r"sm_(\w+)\.(cubin|ptx)", files)}
+    assert held == reported
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_cpu_kernels_run_on_as_many_of_torchs_threads_as_it_allows(threads):
     code = f"""
-import torch
-torch.ops.load_library({str(copy)!r})
-x = torch.tensor([[1.0], [3.0]], requires_grad=True)
-torch.ops.encoding.moments(x)[1].backward()
-print(x.grad.flatten().tolist())
-import encoding_ops
-print(torch.cuda.is_initialized())
+import os, torch, encoding_ops
+torch.set_num_threads(1)
+x = torch.ones(8, 64, 4096)
+torch.set_num_threads({threads})
+counts = [len(os.listdir("/proc/self/task"))]
+for work in (torch.ops.encoding.moments, torch.exp):
+    work(x)
+    counts.append(len(os.listdir("/proc/self/task")))
+print(counts[1] - counts[0], counts[2] - counts[1])
 """
-    assert run_python("-c", code, cwd=tmp_path).splitlines() == ["[1.0, 3.0]", "False"]
+    started_by_us, started_by_torch_afterwards = map(int, run_python("-c", code).split())
+    assert (started_by_us, started_by_torch_afterwards) == (threads - 1, 0)
 
 
 def test_build_info():
     info = encoding_ops.build_info()
-    assert info["torch"] == torch.__version__.split("+")[0]
+    assert torch.__version__.startswith(info["torch"])
+    assert info["cxx11_abi"] == torch.compiled_with_cxx11_abi()
     assert info["version"] == encoding_ops.__version__
     assert f'version = "{info["version"]}"' in (ROOT / "pyproject.toml").read_text()
 

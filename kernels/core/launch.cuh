@@ -5,8 +5,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <stdexcept>
-#include <string>
 #include <type_traits>
 
 #include "kernels/core/context.h"
@@ -14,18 +12,18 @@
 
 namespace encoding_ops::kernels {
 
-inline void check_cuda(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next call would report it again
-  throw std::runtime_error(std::string("encoding-ops: CUDA failed to ") + action + ": " +
-                           cudaGetErrorString(status));
+// Where the cause is the way the library was built, the error says how to build it instead.
+[[noreturn]] void throw_cuda_error(cudaError_t status, int device, const char* action);
+
+inline void check_cuda(const CudaContext& context, cudaError_t status, const char* action) {
+  if (status != cudaSuccess) throw_cuda_error(status, context.device, action);
 }
 
 // A portable context reports the least that a supported GPU has.
 inline GpuLimits gpu_limits(const CudaContext& context) {
   const auto query = [&](cudaDeviceAttr attribute) {
     int value = 0;
-    check_cuda(cudaDeviceGetAttribute(&value, attribute, context.device), "query the GPU");
+    check_cuda(context, cudaDeviceGetAttribute(&value, attribute, context.device), "query the GPU");
     return value;
   };
   return {
@@ -35,6 +33,7 @@ inline GpuLimits gpu_limits(const CudaContext& context) {
       .cooperative_launch = !context.portable && query(cudaDevAttrCooperativeLaunch) != 0};
 }
 
+// In a call, write LaunchShape{.blocks = ...}: without the name, nvcc 12.1 and 12.2 fail.
 struct LaunchShape {
   int64_t blocks;
   int threads;
@@ -64,8 +63,9 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
             std::type_identity_t<Params>... arguments) {
   // Our copy of the runtime is not torch's, and this thread may be new to it.
   int current = 0;
-  check_cuda(cudaGetDevice(&current), "find the current GPU");
-  if (current != context.device) check_cuda(cudaSetDevice(context.device), "select the GPU");
+  check_cuda(context, cudaGetDevice(&current), "find the current GPU");
+  if (current != context.device)
+    check_cuda(context, cudaSetDevice(context.device), "select the GPU");
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
@@ -88,7 +88,7 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
     cudaGetLastError();
     return false;
   }
-  check_cuda(status, "launch a kernel");
+  check_cuda(context, status, "launch a kernel");
   return true;
 }
 
@@ -105,10 +105,11 @@ PreparedKernel prepare_kernel(const CudaContext& context, const GpuLimits& limit
   thread_local PreparedKernel prepared{};
   if (prepared_device != context.device) {
     cudaFuncAttributes attributes;
-    check_cuda(cudaSetDevice(context.device), "select the GPU");
-    check_cuda(cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
+    check_cuda(context, cudaSetDevice(context.device), "select the GPU");
+    check_cuda(context, cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
     const int bytes = limits.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+    check_cuda(context,
+               cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
                "reserve shared memory");
     prepared = {.capability = attributes.ptxVersion, .dynamic_shared_bytes = bytes};
     prepared_device = context.device;

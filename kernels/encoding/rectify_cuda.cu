@@ -155,8 +155,9 @@ void rectify(const CudaContext& context, const RectifyParams<T>& params) {
                   .aligned = is_aligned(params.source) && is_aligned(params.result.data)};
   const int64_t threads = std::min(ceil_div(rows.elements, span * kRepeats) * rows.columns,
                                    ceil_div(rows.elements, kLanes));
-  launch(context, rectify_kernel<T>, {.blocks = ceil_div(threads, kThreads), .threads = kThreads},
-         params.window, rows, params.source, params.result.data);
+  launch(context, rectify_kernel<T>,
+         LaunchShape{.blocks = ceil_div(threads, kThreads), .threads = kThreads}, params.window,
+         rows, params.source, params.result.data);
 }
 
 template <typename T>
@@ -179,8 +180,8 @@ void rectify_border(const CudaContext& context, const Window& window, const View
                         .by_planes_per_image = Divisor(planes_per_image)};
   const int64_t threads = ceil_div(grid.planes, kRepeats) * grid.pixels * depth;
   launch(context, vectors ? border_kernel<T, uint4> : border_kernel<T, T>,
-         {.blocks = ceil_div(threads, kThreads), .threads = kThreads}, window, border, grid,
-         output);
+         LaunchShape{.blocks = ceil_div(threads, kThreads), .threads = kThreads}, window, border,
+         grid, output);
 }
 
 #define INSTANTIATE(T)                                                \

@@ -211,9 +211,9 @@ bool sweep_short_rows(const CudaContext& context, const GpuLimits& gpu, const Pa
   if (!strip) return false;
   const int64_t slots = pass.geometry.rows * strip->columns * inputs;
   return launch(context, kKernel,
-                {.blocks = pass.geometry.channels / strip->channels,
-                 .threads = strip->threads,
-                 .shared_bytes = static_cast<size_t>(slots * kSlotBytes)},
+                LaunchShape{.blocks = pass.geometry.channels / strip->channels,
+                            .threads = strip->threads,
+                            .shared_bytes = static_cast<size_t>(slots * kSlotBytes)},
                 pass, *strip);
 }
 

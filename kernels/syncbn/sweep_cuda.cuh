@@ -212,20 +212,20 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
     const Schedule fused = schedule_fused(work, gpu);
     const int gathered = fused.team_size > 1 ? fused.team_size : 0;
     if ((gathered == 0 || gpu.cooperative_launch) &&
-        run(fused, {.sums = true, .gathers = gathered, .maps = true, .records = true})) {
+        run(fused, Duties{.sums = true, .gathers = gathered, .maps = true, .records = true})) {
       return;
     }
   }
   Schedule streaming = schedule_streaming(work, gpu);
   if (!pass.sums || streaming.team_size == 1) {
-    run(streaming, {.sums = pass.sums, .maps = pass.maps, .records = true});
+    run(streaming, Duties{.sums = pass.sums, .maps = pass.maps, .records = true});
     return;
   }
   // The end of a launch is the barrier between the members and whoever merges their totals.
   const int members = streaming.team_size;
-  run(streaming, {.sums = true});
+  run(streaming, Duties{.sums = true});
   if (!pass.maps) streaming.team_size = 1;
-  run(streaming, {.gathers = members, .maps = pass.maps, .records = true});
+  run(streaming, Duties{.gathers = members, .maps = pass.maps, .records = true});
 }
 
 template <typename Pass>

@@ -9,7 +9,9 @@
 namespace encoding_ops::ops {
 namespace {
 
-std::string dtype_name(at::ScalarType dtype) { return c10::getDtypeNames(dtype).first; }
+std::string dtype_name(at::ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
+}
 
 }  // namespace
 

@@ -1,11 +1,28 @@
 #include "ops/core/torch_compat.h"
 
 #include <dlfcn.h>
-#include <torch/csrc/stable/c/shim.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/version.h>
 
 #include <atomic>
 #include <exception>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#define TORCH_IS_AT_LEAST(major, minor) \
+  (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
+
+#if TORCH_IS_AT_LEAST(2, 10)
+#include <torch/csrc/stable/c/shim.h>
+#else
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+
+#include "kernels/core/integer.h"
+#endif
+
+// Null under a torch that is too old to have it.
+extern "C" __attribute__((weak)) uint64_t
+aoti_torch_abi_version();  // NOLINT(readability-redundant-declaration)
 
 namespace encoding_ops::ops {
 namespace {
@@ -27,7 +44,31 @@ Tensor sum_and_wait(const c10::OperatorHandle& all_reduce, const Tensor& tensor,
 
 }  // namespace
 
-// at::parallel_for is inline, and silently serial unless we link torch's own OpenMP runtime.
+std::optional<std::string> torch_mismatch() {
+  std::string loaded = "an older one";
+  if (&aoti_torch_abi_version != nullptr) {
+    const uint64_t major = aoti_torch_abi_version() >> 56;
+    const uint64_t minor = aoti_torch_abi_version() >> 48 & 0xff;
+    if (major == TORCH_VERSION_MAJOR && minor == TORCH_VERSION_MINOR) return {};
+    loaded = "torch " + std::to_string(major) + "." + std::to_string(minor);
+  } else if (!TORCH_IS_AT_LEAST(2, 10)) {
+    return {};
+  }
+  return "encoding-ops was built for torch " TORCH_VERSION ", but this process has loaded " +
+         loaded + ". Its operators are not registered. Build it again for that torch.";
+}
+
+bool true_if_known(const c10::SymBool& condition) {
+#ifdef TORCH_GUARD_OR_FALSE
+  return TORCH_GUARD_OR_FALSE(condition);
+#else
+  return condition.has_hint() && condition.guard_bool(__FILE__, __LINE__);
+#endif
+}
+
+// at::parallel_for is inline, and silently serial unless we link torch's own OpenMP runtime. Both
+// forms below run the loop inside torch instead.
+#if TORCH_IS_AT_LEAST(2, 10)
 void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body) {
   struct Job {
     const kernels::CpuContext::Range* body;
@@ -47,6 +88,22 @@ void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range
   if (job.error) std::rethrow_exception(job.error);
   TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "encoding-ops: torch could not run a parallel loop");
 }
+#else
+void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body) {
+  if (count <= 0) return;
+  const int64_t parts = std::min<int64_t>(at::get_num_threads(),
+                                          kernels::ceil_div(count, std::max<int64_t>(grain, 1)));
+  if (parts == 1) return body(0, count);
+  // An element's address tells which part of the range it stands for.
+  const Tensor tokens = at::empty({parts}, at::kByte);
+  const auto* const first_token = static_cast<const char*>(tokens.const_data_ptr());
+  const auto run = [&](char** data, const int64_t* /*strides*/, int64_t columns, int64_t rows) {
+    const int64_t part = data[0] - first_token;
+    body(count * part / parts, count * (part + columns * rows) / parts);
+  };
+  at::TensorIteratorConfig().add_const_input(tokens).build().for_each(run, /*grain_size=*/1);
+}
+#endif
 
 // Looked up at run time so that one binary loads under CPU and CUDA builds of torch. Python loads
 // torch's libraries with local scope, which hides them from a plain dlsym.

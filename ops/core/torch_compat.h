@@ -1,12 +1,19 @@
 // The calls into torch whose form depends on its version or on how it was built.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "kernels/core/context.h"
 #include "ops/core/torch_headers.h"
 
 namespace encoding_ops::ops {
+
+// Why this library must not be used with the torch that the process has loaded, if it must not.
+std::optional<std::string> torch_mismatch();
+
+// False also where a compiler cannot tell, because the sizes depend on data.
+bool true_if_known(const c10::SymBool& condition);
 
 // On torch's intra-op threads. An exception from `body` reaches the caller.
 void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body);

@@ -7,6 +7,7 @@
 #include "ops/core/allocation.h"
 #include "ops/core/backend.h"
 #include "ops/core/checks.h"
+#include "ops/core/torch_compat.h"
 #include "ops/core/views.h"
 
 namespace encoding_ops::ops::encoding {
@@ -41,7 +42,7 @@ class Problem {
     features_last_ ? check("x", x).floating().rank(3) : check("x", x).floating().min_rank(3);
     check("codewords", codewords).parameter_for(x).rank(2);
     check("codewords", codewords).shape({count(), x.sym_size(features_last_ ? 2 : 1)});
-    second_innermost_ = TORCH_GUARD_OR_FALSE(x.sym_stride(1).sym_lt(x.sym_stride(-1)));
+    second_innermost_ = true_if_known(x.sym_stride(1).sym_lt(x.sym_stride(-1)));
   }
 
   [[nodiscard]] std::array<c10::SymInt, 3> table_sizes() const {

@@ -10,6 +10,7 @@
 #include "ops/core/allocation.h"
 #include "ops/core/checks.h"
 #include "ops/core/operator.h"
+#include "ops/core/torch_compat.h"
 #include "ops/core/views.h"
 #include "ops/families.h"
 
@@ -82,7 +83,7 @@ Tensor with_batch(const Tensor& tensor) { return tensor.dim() == 3 ? tensor.unsq
 
 bool is_channels_last(const Tensor& output) {
   if (output.dim() == 4) return output.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
-  return TORCH_GUARD_OR_FALSE(output.sym_stride(0).sym_lt(output.sym_stride(2)));
+  return true_if_known(output.sym_stride(0).sym_lt(output.sym_stride(2)));
 }
 
 at::MemoryFormat format_of(const Tensor& output) {

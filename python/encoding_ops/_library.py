@@ -1,17 +1,21 @@
-"""Finds and loads the compiled library."""
+"""Finds and loads the compiled library. Only load() needs torch."""
 
 import json
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-_PREFIX = Path(__file__).resolve().parent
+_LIBRARY = Path("lib", "libencoding_ops.so")
+_PACKAGE = Path(__file__).resolve().parent
+# An editable install keeps what it compiled in a second folder.
+_FOLDERS = [Path(folder).resolve() for folder in sys.modules["encoding_ops"].__path__]
+_PREFIX = next((f for f in _FOLDERS if f != _PACKAGE and (f / _LIBRARY).exists()), _PACKAGE)
 
 
 def library_path() -> str:
     """The path of ``libencoding_ops.so``."""
-    return str(_PREFIX / "lib" / "libencoding_ops.so")
+    return str(_PREFIX / _LIBRARY)
 
 
 def cmake_prefix_path() -> str:
@@ -26,11 +30,74 @@ def build_info() -> dict[str, Any]:
 
 
 def load() -> None:
-    if hasattr(torch.ops.encoding, "syncbn_forward"):
-        return  # a second copy would abort the process
-    if not Path(library_path()).exists():
+    """Registers the operators, or raises an ImportError that says how to make that possible."""
+    try:
+        built = build_info()
+    except (OSError, ValueError):
         raise ImportError(
-            f"encoding_ops is not built: {library_path()} is missing. "
-            "Run scripts/setup, or install the package with pip."
+            f"encoding_ops has no compiled library in {_PREFIX}. Build it:\n  {rebuild_command()}"
+        ) from None
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            f"encoding_ops needs torch {_minor(built['torch'])}, but importing torch failed: "
+            f"{error}\nInstall it:\n  {_torch_command(built['torch'])}"
+        ) from error
+
+    # The dynamic loader would only name a missing symbol, or notice nothing and crash later.
+    _check_torch(built, str(torch.__version__), torch.compiled_with_cxx11_abi())
+    if hasattr(torch.ops.encoding, "syncbn_forward"):
+        return  # another copy has been loaded
+    try:
+        torch.ops.load_library(library_path())
+    except OSError as error:
+        raise ImportError(
+            f"encoding_ops, built for torch {built['torch']} with {built['compiler']}, does not "
+            f"load under torch {torch.__version__}: {error.__cause__ or error}\n"
+            f"Build it again on this machine:\n  {rebuild_command()}"
+        ) from None
+
+
+def rebuild_command() -> str:
+    """The shell command that builds this package again for the torch that is installed."""
+    python = shlex.quote(sys.executable)
+    setup = _PREFIX.parent.parent / "scripts" / "setup"
+    if _PREFIX.parent.name == "python" and setup.exists():
+        return f"PYTHON={python} {shlex.quote(str(setup))}"
+    return f"{python} -m pip install --force-reinstall --no-deps --no-cache-dir {_source()}"
+
+
+def _check_torch(built: dict[str, Any], version: str, cxx11_abi: bool) -> None:
+    if _minor(built["torch"]) != _minor(version):
+        raise ImportError(
+            f"encoding_ops was built for torch {built['torch']}, but torch {version} is installed."
+            f" Build it again:\n  {rebuild_command()}\n"
+            f"or go back to that torch:\n  {_torch_command(built['torch'])}"
         )
-    torch.ops.load_library(library_path())
+    if built["cxx11_abi"] != cxx11_abi:
+        raise ImportError(
+            f"encoding_ops was built for torch {built['torch']} with C++11 ABI "
+            f"{built['cxx11_abi']}, but the installed torch {version} has C++11 ABI "
+            f"{int(cxx11_abi)}. Build it again:\n  {rebuild_command()}"
+        )
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def _torch_command(version: str) -> str:
+    return f"{shlex.quote(sys.executable)} -m pip install 'torch=={_minor(version)}.*'"
+
+
+def _source() -> str:
+    """What the installer built this package from, as it recorded that (PEP 610)."""
+    for record in _PREFIX.parent.glob("encoding_ops-*.dist-info/direct_url.json"):
+        origin = json.loads(record.read_text())
+        if vcs := origin.get("vcs_info"):
+            return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}")
+        if not origin["url"].endswith(".whl"):
+            editable = origin.get("dir_info", {}).get("editable")
+            return ("-e " if editable else "") + shlex.quote(origin["url"])
+    return "/path/to/the/encoding-ops/source"

@@ -16,26 +16,26 @@ bool launch_fused(const CudaContext& context, const GpuLimits& gpu,
   const std::optional<FusedPlan> plan = plan_fused<Shape>(params.sizes, gpu);
   if (!plan) return false;
 
-  const auto launch_with = [&](const FusedScratch& scratch) {
-    return launch(context, kKernel,
-                  {.blocks = plan->blocks,
-                   .threads = kFusedThreads,
-                   .shared_bytes = static_cast<size_t>(plan->shared_bytes),
-                   .cooperative = scratch.slots != nullptr},
-                  params, *plan, scratch);
-  };
+  LaunchShape shape{.blocks = plan->blocks,
+                    .threads = kFusedThreads,
+                    .shared_bytes = static_cast<size_t>(plan->shared_bytes)};
+  FusedScratch scratch{};
   const bool pools = Steps::of(params).pools;
-  if (!pools && !params.grad_scale) return launch_with({});
-  if (Shape::kTask == Task::kAggregateBackward) {
-    float* const totals =
+  const bool has_share_totals = pools && Shape::kTask == Task::kAggregateBackward;
+  if (has_share_totals) {
+    scratch.totals =
         context.scratch<float>(FusedPlan::share_totals_at(params.sizes.images, plan->blocks));
-    launch_with({.slots = nullptr, .totals = totals});
-    add_share_totals(context, params, *plan, totals, /*starts_early=*/capability >= 90);
-    return true;
+  } else if (pools || params.grad_scale) {
+    const int64_t vectors = pools ? int64_t{plan->slots} * plan->slot_vectors : 0;
+    scratch.slots = context.scratch<float4>(vectors + plan->blocks * kFusedCodewords / 4);
+    scratch.totals = reinterpret_cast<float*>(scratch.slots + vectors);
+    shape.cooperative = true;
   }
-  const int64_t vectors = pools ? int64_t{plan->slots} * plan->slot_vectors : 0;
-  float4* const slots = context.scratch<float4>(vectors + plan->blocks * kFusedCodewords / 4);
-  return launch_with({.slots = slots, .totals = reinterpret_cast<float*>(slots + vectors)});
+  if (!launch(context, kKernel, shape, params, *plan, scratch)) return false;
+  if (has_share_totals) {
+    add_share_totals(context, params, *plan, scratch.totals, /*starts_early=*/capability >= 90);
+  }
+  return true;
 }
 
 template <Task kTask, bool kExact = false, typename T>

@@ -58,9 +58,10 @@ template <typename T>
 void add_share_totals(const CudaContext& context, const Params<T>& p, const FusedPlan& plan,
                       const float* totals, bool starts_early) {
   launch(context, share_totals_kernel<T>,
-         {.blocks = kFusedCodewords * ceil_div(p.sizes.features, kShareFeatures),
-          .threads = static_cast<int>(std::min<int64_t>(p.sizes.images, kWarpSize)) * kWarpSize,
-          .starts_early = starts_early},
+         LaunchShape{
+             .blocks = kFusedCodewords * ceil_div(p.sizes.features, kShareFeatures),
+             .threads = static_cast<int>(std::min<int64_t>(p.sizes.images, kWarpSize)) * kWarpSize,
+             .starts_early = starts_early},
          p, plan, totals);
 }
 

@@ -1,0 +1,1 @@
+"""``python -m encoding_ops doctor``. All of it works without the library, and without torch."""
