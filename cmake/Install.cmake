@@ -3,13 +3,13 @@
 include(CMakePackageConfigHelpers)
 set(_package_dir lib/cmake/EncodingOps)
 
-# The loader looks for torch beside a Python package, at the top of a conda environment, and in our
-# own folder. A wheel moves to other machines, so only other installs remember where torch was.
-set(_run_path $ORIGIN/../../torch/lib $ORIGIN/../../../.. $ORIGIN)
-set(_torch_of_the_build "")
-if(NOT SKBUILD)
+# A wheel moves to other machines. There torch is at the top of a conda environment, or beside it.
+if(SKBUILD)
+  set(_torch_of_the_build "")
+  set(_run_path $ORIGIN/../../../.. $ORIGIN/../../torch/lib)
+else()
   set(_torch_of_the_build "${Libtorch_PREFIX}")
-  list(PREPEND _run_path "${Libtorch_PREFIX}/lib")
+  set(_run_path "${Libtorch_PREFIX}/lib" $ORIGIN)
 endif()
 set_target_properties(encoding_ops PROPERTIES INSTALL_RPATH "${_run_path}")
 

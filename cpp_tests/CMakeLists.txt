@@ -25,3 +25,13 @@ gtest_discover_tests(operator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 12
 if(ENCODING_OPS_WITH_CUDA)
   target_compile_definitions(operator_tests PRIVATE ENCODING_OPS_WITH_CUDA)
 endif()
+
+# pytest builds these itself. They are compiled here too, for the warnings and clang-tidy.
+set(programs "${PROJECT_SOURCE_DIR}/py_tests/install/programs")
+file(GLOB program_sources CONFIGURE_DEPENDS "${programs}/*.cpp")
+if(ENCODING_OPS_WITH_CUDA)
+  list(APPEND program_sources "${programs}/launch.cu")
+endif()
+add_library(test_programs OBJECT ${program_sources})
+target_include_directories(test_programs PRIVATE "${PROJECT_SOURCE_DIR}")
+target_link_libraries(test_programs PRIVATE encoding_ops)

@@ -48,7 +48,8 @@ class Sample:
         return tensors
 
     def arguments(self, tensors):
-        return tensors | self.options | (self.size_options(**tensors) if self.size_options else {})
+        by_size = self.size_options(**tensors) if self.size_options else {}
+        return {**tensors, **self.options, **by_size}  # torch 2.6 cannot compile |
 
     def bind(self, function):
         """`function` as one from tensors to a tuple, with an overwritten argument copied first."""

@@ -28,6 +28,9 @@ def _serve(connection):
             connection.send(traceback.format_exc())
         connection.recv()  # the group must outlive the slowest rank's work
         if dist.is_initialized():
+            # Freed one job later. torch 2.6 joins gloo's threads with the GIL held, and deadlocks
+            # if one of them is still releasing a tensor.
+            _retired = dist.group.WORLD
             dist.destroy_process_group()
         connection.send("ready")
 
@@ -52,13 +55,14 @@ class Ranks:
                     assert connection.poll(TIMEOUT_SECONDS), f"rank {rank} hangs"
                     error = connection.recv()
                     assert error is None, f"on rank {rank}:\n{error}"
+                for connection in connections:
+                    connection.send("done")
+                for rank, connection in enumerate(connections):
+                    assert connection.poll(TIMEOUT_SECONDS), f"rank {rank} hangs in leaving"
+                    connection.recv()
             except BaseException:
                 self.close()
                 raise
-            for connection in connections:
-                connection.send("done")
-            for connection in connections:
-                connection.recv()
 
     def close(self):
         for process, _ in self._workers:

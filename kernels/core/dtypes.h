@@ -72,7 +72,7 @@ Bits round_off(Bits bits) {
 
 ENCODING_HOST_DEVICE uint16_t bfloat16_bits(float value) {
 #ifdef __CUDA_ARCH__
-  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+  return static_cast<__nv_bfloat16_raw>(__float2bfloat16_rn(value)).x;
 #else
   const auto bits = std::bit_cast<uint32_t>(value);
   const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;

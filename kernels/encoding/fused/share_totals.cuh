@@ -12,7 +12,7 @@ inline constexpr int kShareFeatures = 4 * kWarpSize;
 
 // A block takes kShareFeatures of one codeword, and its warps take the images in turn.
 template <typename T>
-__global__ void __launch_bounds__(kWarpSize* kWarpSize, 2)
+__global__ void __launch_bounds__(kWarpSize* kWarpSize)
     share_totals_kernel(const Params<T> p, const FusedPlan plan, const float* totals) {
   constexpr int kPerLane = kShareFeatures / kWarpSize;
   __shared__ float of_warps[kWarpSize][kShareFeatures];

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from encoding_ops._torch_compat import is_exporting
 from encoding_ops.functional import syncbn_forward, syncbn_forward_
 
 _ACTIVATIONS = ("none", "relu", "leaky_relu", "elu", "silu")
@@ -158,8 +159,7 @@ class SyncBatchNorm(_ActivatedBatchNorm):
 
 
 def _default_group_name() -> str | None:
-    # The flag behind is_exporting(), which itself answers True under torch.compile as well.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if is_exporting() or torch.jit.is_tracing():
         return "default"  # the graph will outlive this process
     if dist.is_initialized():
         # With a group's own name, the compiler sees the collectives and keeps them in order.

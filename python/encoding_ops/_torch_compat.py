@@ -1,0 +1,25 @@
+"""The calls into torch whose form depends on its version."""
+
+import torch
+
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_HAS_EXPORT_QUERY = hasattr(torch.compiler, "is_exporting")
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is tracing, as opposed to torch.compile or nothing."""
+    if _HAS_EXPORT_FLAG:  # in some versions the query answers True under torch.compile as well
+        return torch.compiler._is_exporting_flag
+    if _HAS_EXPORT_QUERY:
+        return torch.compiler.is_exporting()
+    if torch.compiler.is_dynamo_compiling():  # torch 2.6
+        return _dynamo_is_exporting()
+    return torch.compiler.is_compiling()
+
+
+def _dynamo_is_exporting() -> bool:
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+
+
+# What torch.compiler.assume_constant_result does, without its second of importing.
+vars(_dynamo_is_exporting)["_dynamo_marked_constant"] = True
