@@ -140,6 +140,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--device", default="cuda:0" if has_gpu else "cpu")
     args = parser.parse_args()
+    if not hasattr(torch.jit, "script"):
+        parser.exit(1, f"torch {torch.__version__} has no torch.jit.script. Use 2.15 or older.\n")
 
     print(f"{', '.join(TEXTURES)}: {PROCESSES} processes on {args.device}")
     with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,9 @@ LAYOUTS = ["contiguous", "channels_last"]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no jit.script")
+
 
 def compute_dtype(dtype):
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from encoding_ops import convert_sync_batchnorm, revert_sync_batchnorm
 from encoding_ops.nn import PlainBatchNorm, SyncBatchNorm
+from support import HAS_TORCHSCRIPT
 
 
 def make_model():
@@ -36,7 +37,7 @@ def test_round_trip_keeps_objects_modes_and_results():
     assert convert_sync_batchnorm(model) is model
     assert [type(layer) for layer in norms(model)] == [SyncBatchNorm] * 3
     assert describe(model) == before
-    assert_close(torch.jit.script(model)(x), expected)
+    assert_close((torch.jit.script(model) if HAS_TORCHSCRIPT else model)(x), expected)
 
     assert revert_sync_batchnorm(convert_sync_batchnorm(model)) is model
     assert repr(model) == repr(make_model())

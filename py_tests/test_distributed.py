@@ -19,7 +19,15 @@ from encoding_ops import convert_sync_batchnorm, revert_sync_batchnorm
 from encoding_ops.functional import syncbn_forward, syncbn_forward_
 from encoding_ops.nn import SyncBatchNorm
 from ranks import Ranks
-from support import DTYPES, LAYOUTS, assert_rounded_from, assert_values, column
+from support import (
+    DTYPES,
+    HAS_TORCHSCRIPT,
+    LAYOUTS,
+    assert_rounded_from,
+    assert_values,
+    column,
+    needs_torchscript,
+)
 from syncbn_cases import SHAPES, assert_matches, random_arguments, run, safe_gradient
 
 
@@ -180,7 +188,9 @@ def subgroups(rank):
         return
     from_torch = convert_sync_batchnorm(nn.SyncBatchNorm(1, process_group=pair))
     assert model[0].process_group is from_torch.process_group is pair
-    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.jit.script(model)]
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    if HAS_TORCHSCRIPT:
+        copies.append(torch.jit.script(model))
     for layer in (model, from_torch, *copies):
         assert_values(layer(column([rank], "cpu")), [[-1], [1]][rank])
 
@@ -250,7 +260,9 @@ def trains_under_ddp(rank, device, mode):
         assert_close(network.state_dict(), whole.state_dict(), rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("mode", ["eager", "scripted", "compiled"])
+@pytest.mark.parametrize(
+    "mode", ["eager", pytest.param("scripted", marks=needs_torchscript), "compiled"]
+)
 def test_ddp_on_two_ranks(ranks, device, mode):
     ranks.run(2, trains_under_ddp, device, mode)
 
@@ -276,23 +288,20 @@ def test_compiled_in_inference_mode(ranks):
 
 
 def made_before_the_group(rank, saved):
-    scripted, traced, exported = (io.BytesIO(data) for data in saved)
+    exported, *scripted = (io.BytesIO(data) for data in saved)
     compiled = torch.compile(SyncBatchNorm(1), fullgraph=True)
-    models = [
-        torch.jit.load(scripted),
-        torch.jit.load(traced),
-        torch.export.load(exported).module(),
-    ]
+    models = [torch.export.load(exported).module(), *(torch.jit.load(file) for file in scripted)]
     for model in (*models, compiled):
         assert_values(model(column([2 * rank] * 2, "cpu")), [2 * rank - 1] * 2)
 
 
 def test_model_made_before_the_group_still_synchronizes(ranks):
     layer, x = SyncBatchNorm(1), column([1, 2], "cpu")
-    files = [io.BytesIO() for _ in range(3)]
-    torch.jit.save(torch.jit.script(layer), files[0])
-    torch.jit.save(torch.jit.trace(layer, x, check_trace=False), files[1])
-    torch.export.save(torch.export.export(layer, (x,)), files[2])
+    files = [io.BytesIO() for _ in range(3 if HAS_TORCHSCRIPT else 1)]
+    torch.export.save(torch.export.export(layer, (x,)), files[0])
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(torch.jit.script(layer), files[1])
+        torch.jit.save(torch.jit.trace(layer, x, check_trace=False), files[2])
     torch.compile(layer, fullgraph=True)(x)  # leaves a graph in the cache that the ranks share
     ranks.run(2, made_before_the_group, [file.getvalue() for file in files])
 

@@ -7,11 +7,11 @@ import pytest
 
 import encoding_ops
 from report import PAGE, current_page
-from support import ROOT, attempt, run, run_python
+from support import ROOT, attempt, needs_torchscript, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}")
+    pytest.param(code, id=f"{page.name}-{index}", marks=[needs_torchscript] * ("jit." in code))
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
@@ -33,6 +33,7 @@ def classify_textures(tmp_path_factory):
     return build / "classify_textures"
 
 
+@needs_torchscript
 def test_model_trained_in_python_runs_in_cpp(classify_textures, device, tmp_path):
     script = ROOT / "examples" / "train_textures.py"
     log = run_python(script, "--output", tmp_path, "--steps", 150, "--device", device)

@@ -9,7 +9,14 @@ from torch.testing import assert_close
 
 import encoding_ops
 from operator_table import SAMPLES
-from support import assert_rounded_from, each_dtype, each_layout, in_layout, saved_and_loaded
+from support import (
+    assert_rounded_from,
+    each_dtype,
+    each_layout,
+    in_layout,
+    needs_torchscript,
+    saved_and_loaded,
+)
 
 
 @pytest.fixture(params=SAMPLES, ids=str)
@@ -215,6 +222,7 @@ def test_results_repeat_bit_for_bit(sample, device, unwritten_memory_is_nan):
 
 
 @only(lambda sample: sample.name == sample.public_name)
+@needs_torchscript
 def test_scripted_function(sample, device):
     scripted = torch.jit.script(getattr(encoding_ops.functional, sample.name))
     for _ in range(3):  # the executor optimises after profiling
@@ -222,6 +230,7 @@ def test_scripted_function(sample, device):
 
 
 @only(lambda sample: not sample.size_options)  # a trace records those as constants
+@needs_torchscript
 def test_trace_does_not_freeze_sizes(sample, device):
     tensors = sample.make(device)
     traced = torch.jit.trace(Model(sample, tensors), tuple(tensors.values()), check_trace=False)

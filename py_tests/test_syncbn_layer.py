@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from encoding_ops.nn import PlainBatchNorm, SyncBatchNorm
-from support import assert_values, column, run_python
+from support import assert_values, column, needs_torchscript, run_python
 
 each_setting = pytest.mark.parametrize(
     "settings",
@@ -70,6 +70,7 @@ def test_when_the_input_is_overwritten(activation, inplace, overwrites):
 
 @each_setting
 @pytest.mark.parametrize("layer_class", [SyncBatchNorm, PlainBatchNorm])
+@needs_torchscript
 def test_scripts(device, settings, layer_class):
     layer = layer_class(3, **settings, activation="elu", slope=0.5, device=device)
     assert_same_behaviour(torch.jit.script(copy.deepcopy(layer)), layer, device, residual=True)
@@ -95,6 +96,7 @@ def test_compiled_autograd():
     assert_close([leaf.grad for leaf in leaves], expected)
 
 
+@needs_torchscript
 def test_saved_models_run_in_a_fresh_process(tmp_path):
     model = nn.Sequential(nn.Conv2d(2, 3, 1), SyncBatchNorm(3, activation="elu", inplace=True))
     x, other = torch.randn(2, 2, 8, 8), torch.randn(3, 2, 12, 10)

@@ -31,14 +31,22 @@ c10::OperatorHandle find_collective(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("_c10d_functional::" + name).c_str(), "");
 }
 
-// Boxed, because the type of the group argument differs between torch versions.
+// Boxed, because torch versions differ in the arguments' types, and add optional ones at the end.
+void call_with_defaults(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  while (stack.size() < arguments.size()) {
+    stack.push_back(arguments[stack.size()].default_value().value_or(c10::IValue()));
+  }
+  op.callBoxed(stack);
+}
+
 Tensor sum_and_wait(const c10::OperatorHandle& all_reduce, const Tensor& tensor,
                     const std::string& group) {
   static const auto kWait = find_collective("wait_tensor");
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   torch::jit::Stack stack{tensor, "sum", group};
-  all_reduce.callBoxed(stack);
-  kWait.callBoxed(stack);
+  call_with_defaults(all_reduce, stack);
+  call_with_defaults(kWait, stack);
   return stack.back().toTensor();
 }
 

@@ -24,7 +24,11 @@ for _ in range(30):
 assert losses[-1] < losses[0] / 2, losses
 
 file = io.BytesIO()
-torch.jit.save(torch.jit.script(model.eval()), file)
-file.seek(0)
-torch.testing.assert_close(torch.jit.load(file)(x), model(x))
+if hasattr(torch.jit, "script"):
+    torch.jit.save(torch.jit.script(model.eval()), file)
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+else:
+    torch.export.save(torch.export.export(model.eval(), (x,)), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+torch.testing.assert_close(loaded(x), model(x))
 print("trained, scripted and ran")
