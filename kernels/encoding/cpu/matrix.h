@@ -80,6 +80,16 @@ void convert(const From* from, To* to, int64_t count) {
   for (; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
 }
 
+// The lanes of `second` are numbered after those of `first`.
+template <int... kLane, typename Vector>
+Vector shuffle(const Vector& first, const Vector& second) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(first, second, kLane...);
+#else  // g++ 11
+  return __builtin_shuffle(first, second, decltype(first < second){kLane...});
+#endif
+}
+
 template <typename Real>
 void transpose(const Matrix<Real>& from, Matrix<Real>& to, int64_t rows, int64_t columns) {
   using Quad = detail::VectorOf<Real, 4>::Type;
@@ -88,17 +98,17 @@ void transpose(const Matrix<Real>& from, Matrix<Real>& to, int64_t rows, int64_t
       Quad in[4];
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) std::memcpy(&in[i], from[row + i] + column, sizeof(Quad));
-      const Quad left_top = __builtin_shufflevector(in[0], in[1], 0, 4, 1, 5);
-      const Quad right_top = __builtin_shufflevector(in[0], in[1], 2, 6, 3, 7);
-      const Quad left_bottom = __builtin_shufflevector(in[2], in[3], 0, 4, 1, 5);
-      const Quad right_bottom = __builtin_shufflevector(in[2], in[3], 2, 6, 3, 7);
+      const Quad left_top = shuffle<0, 4, 1, 5>(in[0], in[1]);
+      const Quad right_top = shuffle<2, 6, 3, 7>(in[0], in[1]);
+      const Quad left_bottom = shuffle<0, 4, 1, 5>(in[2], in[3]);
+      const Quad right_bottom = shuffle<2, 6, 3, 7>(in[2], in[3]);
       const auto put = [&](int i, const Quad& values) {
         std::memcpy(to[column + i] + row, &values, sizeof(Quad));
       };
-      put(0, __builtin_shufflevector(left_top, left_bottom, 0, 1, 4, 5));
-      put(1, __builtin_shufflevector(left_top, left_bottom, 2, 3, 6, 7));
-      put(2, __builtin_shufflevector(right_top, right_bottom, 0, 1, 4, 5));
-      put(3, __builtin_shufflevector(right_top, right_bottom, 2, 3, 6, 7));
+      put(0, shuffle<0, 1, 4, 5>(left_top, left_bottom));
+      put(1, shuffle<2, 3, 6, 7>(left_top, left_bottom));
+      put(2, shuffle<0, 1, 4, 5>(right_top, right_bottom));
+      put(3, shuffle<2, 3, 6, 7>(right_top, right_bottom));
     }
   }
 }
