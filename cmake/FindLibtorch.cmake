@@ -111,6 +111,9 @@ if(Libtorch_FOUND AND NOT TARGET Libtorch::cpu)
 
   add_library(Libtorch::runtime INTERFACE IMPORTED)
   target_link_libraries(Libtorch::runtime INTERFACE Libtorch::cpu)
+  if(EXISTS "${Libtorch_PREFIX}/lib/libstdc++.so.6")  # conda's, which may be newer than the compiler's
+    target_link_libraries(Libtorch::runtime INTERFACE "${Libtorch_PREFIX}/lib/libstdc++.so.6")
+  endif()
   if(EXISTS "${Libtorch_PREFIX}/lib/libtorch_cuda.so")
     target_link_libraries(Libtorch::runtime INTERFACE
       "-Wl,--push-state,--no-as-needed,${Libtorch_PREFIX}/lib/libtorch_cuda.so,--pop-state")
