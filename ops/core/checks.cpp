@@ -9,9 +9,7 @@
 namespace encoding_ops::ops {
 namespace {
 
-std::string dtype_name(at::ScalarType dtype) {
-  return std::string(c10::getDtypeNames(dtype).first);
-}
+std::string dtype_name(at::ScalarType dtype) { return c10::str(c10::getDtypeNames(dtype).first); }
 
 }  // namespace
 
