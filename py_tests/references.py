@@ -19,7 +19,8 @@ def activate(z, activation, slope=None):
     if activation == "leaky_relu":
         return torch.where(z > 0, z, (0.01 if slope is None else slope) * z)
     if activation == "elu":
-        return torch.where(z > 0, z, (1 if slope is None else slope) * z.clamp(max=0).expm1())
+        negative = z.masked_fill(z > 0, 0)  # clamp's gradient at 0 depends on torch's version
+        return torch.where(z > 0, z, (1 if slope is None else slope) * negative.expm1())
     return z * z.sigmoid() if activation == "silu" else z
 
 
