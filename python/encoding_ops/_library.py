@@ -47,8 +47,6 @@ def load() -> None:
 
     # The dynamic loader would only name a missing symbol, or notice nothing and crash later.
     _check_torch(built, str(torch.__version__), torch.compiled_with_cxx11_abi())
-    if hasattr(torch.ops.encoding, "syncbn_forward"):
-        return  # another copy has been loaded
     try:
         torch.ops.load_library(library_path())
     except OSError as error:

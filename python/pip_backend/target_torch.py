@@ -17,6 +17,18 @@ print(importlib.util.find_spec("torch").submodule_search_locations[0])
 print(importlib.metadata.version("torch"))
 """
 
+_UV_REFUSAL = """\
+encoding-ops: uv hides your torch from the build, and would then replace it. Run:
+  uv pip install torch scikit-build-core
+  uv pip install --no-build-isolation <this package>"""
+
+
+@dataclass(frozen=True)
+class _Process:
+    program: str
+    search_paths: dict[str, str]  # the environment variables that decide what Python imports
+    folder: Path | None
+
 
 @dataclass(frozen=True)
 class Torch:
@@ -45,23 +57,24 @@ def require_torch() -> Torch:
 
 def _torch_of_installer() -> Torch | None:
     """pip hides its environment from this process, but it is the parent, and runs in that one."""
+    installer = _parent_process()
+    name = Path(installer.program).name
+    if name in ("uv", "uvx"):
+        sys.exit(_UV_REFUSAL)
+    python = installer.program if name.startswith("python") else sys.executable
+    ours = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
+    return _torch_of(python, ours | installer.search_paths, installer.folder)
+
+
+def _parent_process() -> _Process:
     parent = Path("/proc", str(os.getppid()))
     try:
         program = os.fsdecode((parent / "cmdline").read_bytes()).split("\0")[0]
         variables = os.fsdecode((parent / "environ").read_bytes()).split("\0")
     except OSError:
-        program, variables = sys.executable, []
-    if Path(program).name in ("uv", "uvx"):
-        sys.exit(
-            "encoding-ops: uv hides your torch from the build, and would then replace it. Run:\n"
-            "  uv pip install torch scikit-build-core\n"
-            "  uv pip install --no-build-isolation <this package>"
-        )
-    if not Path(program).name.startswith("python"):
-        program = sys.executable
+        return _Process(sys.executable, {}, None)
     search_paths = dict(v.split("=", 1) for v in variables if v.startswith(("PYTHON", "PATH=")))
-    ours = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    return _torch_of(program, ours | search_paths, cwd=parent / "cwd" if variables else None)
+    return _Process(program, search_paths, parent / "cwd")
 
 
 def _torch_of(python: str, environment: Mapping[str, str], cwd: Path | None = None) -> Torch | None:

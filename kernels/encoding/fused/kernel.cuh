@@ -17,7 +17,8 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
       !Steps::of(Shape::kTask).has_weights || !Steps::of(Shape::kTask).projects;
   const Steps steps = Steps::of(p, Shape::kTask);
   const bool has_grad_scale = kBackward && steps.has_weights && p.grad_scale;
-  const bool pools = steps.pools && steps.has_weights;  // else see share_totals.cuh
+  const bool pools = steps.pools && steps.has_weights;
+  const bool only_totals_shares = steps.pools && !pools;  // see share_totals.cuh
   // Small things are asked for first, or they would queue behind x.
   Slice<Shape> slice(p, plan, shared);
   slice.fetch(p.codewords);
@@ -36,7 +37,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   slice.take_codewords(codewords);
   if (gradient_waits) wait_for_copies<0>();
 
-  if (steps.pools && !pools) admit_next_kernel();
+  if (only_totals_shares) admit_next_kernel();
   float grad_scale = 0;  // of the codeword with this lane's number
   while (true) {
     const Place start = stream.place();
@@ -69,7 +70,7 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
 
     if (steps.pools || has_grad_scale) row.publish_totals();
     if (has_grad_scale) grad_scale += row.published(kGradScaleTotal, lane_index());
-    if (steps.pools && !pools && warp_index() == 0) {
+    if (only_totals_shares && warp_index() == 0) {
       scratch.totals[FusedPlan::share_totals_at(start.image, blockIdx.x) + lane_index()] =
           row.published(kShareTotal, lane_index());
     }
