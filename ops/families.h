@@ -9,5 +9,8 @@ void define_syncbn(torch::Library& library);
 void define_moments(torch::Library& library);
 void define_encoding(torch::Library& library);
 void define_rectify(torch::Library& library);
+void define_correlation(torch::Library& library);
+void define_sampling(torch::Library& library);
+void define_channelnorm(torch::Library& library);
 
 }  // namespace encoding_ops::ops

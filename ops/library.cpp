@@ -20,4 +20,7 @@ TORCH_LIBRARY_FRAGMENT(encoding, library) {
   encoding_ops::ops::define_moments(library);
   encoding_ops::ops::define_encoding(library);
   encoding_ops::ops::define_rectify(library);
+  encoding_ops::ops::define_correlation(library);
+  encoding_ops::ops::define_sampling(library);
+  encoding_ops::ops::define_channelnorm(library);
 }

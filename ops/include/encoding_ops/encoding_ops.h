@@ -1,6 +1,7 @@
 // The C++ API. Each function goes through torch's dispatcher, so autograd and autocast apply.
 #pragma once
 
+#include "encoding_ops/correlation.h"
 #include "encoding_ops/encoding.h"
 #include "encoding_ops/export.h"
 #include "encoding_ops/syncbn.h"
