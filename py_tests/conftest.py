@@ -6,6 +6,7 @@ import torch
 
 import encoding_ops
 from installations import PackageCopy
+from support import deterministic_algorithms
 
 # Inductor's cache would outlive a rebuild of the library.
 _inductor_cache = tempfile.TemporaryDirectory(prefix="encoding-ops-inductor-")
@@ -33,9 +34,8 @@ def device(request):
 
 @pytest.fixture
 def unwritten_memory_is_nan():
-    torch.use_deterministic_algorithms(True)  # this also fills new tensors
-    yield
-    torch.use_deterministic_algorithms(False)
+    with deterministic_algorithms():  # this also fills new tensors
+        yield
 
 
 @pytest.fixture(autouse=True)

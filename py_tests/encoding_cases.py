@@ -13,7 +13,7 @@ import torch
 
 import matrix_forms
 import references
-from support import assert_rounded_from, compute_dtype, in_layout
+from support import assert_rounded_from, compute_dtype, evaluate, in_layout
 
 TIMES_THE_ERROR_OF_TORCH = 8
 LARGEST_RESIDUAL_TENSOR = 2**23
@@ -131,15 +131,6 @@ def random_gradient(name, arguments, dtype=None):
     x, codewords = arguments["x"], arguments["codewords"]
     shape = (*x.shape[:2], len(codewords)) if name == "scaled_l2" else (len(x), *codewords.shape)
     return torch.randn(shape, device=x.device, dtype=dtype or x.dtype) / 64
-
-
-def evaluate(function, arguments, grad_output, wanted=None, dtype=None):
-    """The output, and the gradients of the `wanted` arguments (by default all), by name."""
-    tensors = {key: tensor.detach().to(dtype) for key, tensor in arguments.items()}
-    leaves = {key: tensors[key].requires_grad_() for key in wanted or tensors}
-    output = function(**tensors)
-    gradients = torch.autograd.grad(output, list(leaves.values()), grad_output.to(dtype))
-    return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
 class Problem:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+import correlation_references
 import references
+from correlation_cases import flownet_options
 from encoding_cases import ARGUMENTS
 from support import compute_dtype
 
@@ -31,6 +33,9 @@ class Sample:
     linear: bool = False
     # Matrix products give float32 under autocast, and may keep 16 bits of each operand of 16-bit x.
     has_products: bool = False
+    needs_pixels: bool = False
+    # A gradient is summed with atomics, so it repeats only under deterministic algorithms.
+    scatters: bool = False
 
     @property
     def op(self):
@@ -128,7 +133,23 @@ def _rectify(label, in_place=False, **options):
         varying={"output": IMAGE},
         overwrites="output" if in_place else None,
         linear=True,
+        needs_pixels=True,
     )
+
+
+def _correlation_family(name, label, arguments, options, **traits):
+    def tensors(batch, side, dtype):
+        planes = torch.rand(batch, 2, side, side, dtype=compute_dtype(dtype))
+        positions = {"coords": planes * (side + 2) - 1, "flow": 4 * planes - 2}
+        return {key: positions.get(key, _image(batch, side, dtype) / 2) for key in arguments}
+
+    reference = getattr(correlation_references, name)
+    varying = dict.fromkeys(arguments, IMAGE)
+    return Sample(name, label, tensors, arguments, reference, options, varying=varying, **traits)
+
+
+def _cost_volume(name, label, **options):
+    return _correlation_family(name, label, ("input1", "input2"), options, needs_pixels=True)
 
 
 SAMPLES = [
@@ -144,4 +165,10 @@ SAMPLES = [
     _rectify("border"),
     _rectify("border", in_place=True),
     _rectify("average", in_place=True, average=True),
+    _cost_volume("correlation", "patch", patch_size=[3, 2], dilation_patch=[1, 2]),
+    _cost_volume("correlation", "windows", patch_size=[1, 3], kernel_size=[2, 2], stride=[2, 1]),
+    _cost_volume("flownet_correlation", "plain", **flownet_options(1, 1, 1, 1, 1)),
+    _correlation_family("local_correlation", "random", ("fmap1", "fmap2", "coords"), {"radius": 1}),
+    _correlation_family("resample2d", "bilinear", ("input", "flow"), {}, scatters=True),
+    _correlation_family("channelnorm", "euclidean", ("input",), {}),
 ]

@@ -4,6 +4,8 @@ import io
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,40 @@ def in_layout(tensor, layout):
     if layout == "contiguous":
         return tensor.contiguous()
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def evaluate(function, arguments, grad_output, wanted=None, dtype=None):
+    """The output, and the gradients of the `wanted` arguments (by default all), by name."""
+    tensors = {key: tensor.detach().to(dtype) for key, tensor in arguments.items()}
+    leaves = {key: tensors[key].requires_grad_() for key in wanted or tensors}
+    output = function(**tensors)
+    gradients = torch.autograd.grad(output, list(leaves.values()), grad_output.to(dtype))
+    return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+@contextmanager
+def deterministic_algorithms(enabled=True):
+    torch.use_deterministic_algorithms(enabled)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def peak_bytes(work, device):
+    """The most memory that `work` holds at once from torch's allocator, its result included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        work()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)  # each thread has scratch memory of its own
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    torch.set_num_threads(threads)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def assert_rounded_from(got, exact, magnitude=None, allowance=0.0):

@@ -18,11 +18,11 @@ from encoding_cases import (
     each_operator,
     each_precision,
     each_size_and_precision,
-    evaluate,
     random_arguments,
     random_gradient,
     with_innermost,
 )
+from support import evaluate
 
 pytestmark = each_operator
 

@@ -10,12 +10,11 @@ from encoding_cases import (
     each_innermost,
     each_operator,
     each_precision,
-    evaluate,
     random_arguments,
     random_gradient,
     with_innermost,
 )
-from support import compute_dtype
+from support import compute_dtype, evaluate
 
 
 @each_operator

@@ -1,14 +1,23 @@
 """Tensors of over 2^31 elements."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import references
+from correlation_cases import (
+    POSITION_ARGUMENTS,
+    correlation_problem,
+    each_case,
+    local_problem,
+    norm_problem,
+    resample_problem,
+)
 from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
-from support import assert_values, each_layout
+from support import assert_rounded_from, assert_values, each_layout
 
 NEEDED_BYTES = 15e9
 
@@ -111,3 +120,75 @@ def test_rectify(device, layout):
     for rectify in (torch.ops.encoding.rectify, torch.ops.encoding._rectify_):
         ends = rectify(output.fill_(1), *convolution)[[0, -2, -1]]
         assert_close(ends, expected.expand_as(ends), rtol=0, atol=0)
+
+
+CORNER = 12  # pixels a side
+MANY_IMAGES, ONE_IMAGE = (2**11 + 1, 64, 128, 128), (1, 64, 2**12 + 80, 2**13)
+short_patch = partial(correlation_problem, patch_size=(1, 3))
+nearby = partial(local_problem, motion="half_pixels")
+warp = partial(resample_problem, motion="half_pixels")
+
+
+def in_last_corner(tensor):
+    return tensor[-1:, ..., -CORNER:, -CORNER:]
+
+
+def assert_zero_but_for_last_corner(tensor, exact):
+    corner = in_last_corner(tensor)
+    values = corner.clone()
+    assert_rounded_from(values, exact)
+    corner.zero_()
+    assert extremes(tensor) == [0, 0]
+    corner.copy_(values)
+
+
+@each_case(
+    {
+        "correlation": (short_patch, MANY_IMAGES, "contiguous"),
+        "channelnorm": (norm_problem, ONE_IMAGE, "contiguous"),
+    },
+    {
+        "correlation_one_image": (short_patch, ONE_IMAGE, "contiguous"),
+        "correlation_channels_last": (short_patch, ONE_IMAGE, "channels_last"),
+        "correlation_result": (
+            partial(correlation_problem, patch_size=9),
+            (1, 2, 3300, 2**13),
+            "contiguous",
+        ),
+        "local_correlation": (partial(nearby, radius=1), ONE_IMAGE, "channels_last"),
+        "local_correlation_result": (partial(nearby, radius=3), (2700, 2, 128, 128), "contiguous"),
+        "resample2d": (warp, MANY_IMAGES, "contiguous"),
+        "resample2d_one_image": (warp, ONE_IMAGE, "channels_last"),
+        "channelnorm_channels_last": (norm_problem, MANY_IMAGES, "channels_last"),
+    },
+)
+def test_correlation_family(device, case):
+    """A small problem in the last corner of the last image, with zeros everywhere else."""
+    make, (batch, channels, height, width), layout = case
+    memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
+    small = make((1, channels, CORNER, CORNER), device, torch.bfloat16)
+
+    def enlarged(tensor):
+        tensor[..., : CORNER // 2, :] = tensor[..., : CORNER // 2] = 0  # nothing leaves the corner
+        shape = (batch, tensor.shape[1], height, width)
+        large = torch.empty(shape, dtype=tensor.dtype, device=device, memory_format=memory_format)
+        in_last_corner(large.zero_()).copy_(tensor)
+        return large
+
+    features, large = enlarged(small.features), {}
+    for key, tensor in small.tensors.items():
+        if key in POSITION_ARGUMENTS:
+            large[key] = enlarged(tensor)
+        else:  # two maps share their memory
+            small.tensors[key], large[key] = small.features, features.detach()
+    if "coords" in large:
+        corner = in_last_corner(large["coords"])
+        corner += corner.new_tensor([width - CORNER, height - CORNER]).view(2, 1, 1)
+
+    output = small.function(**{key: tensor.requires_grad_() for key, tensor in large.items()})
+    small.grad_output = in_last_corner(output.detach()).clone()
+    assert_zero_but_for_last_corner(output.detach(), small.exact["output"])
+    for key, leaf in large.items():
+        (gradient,) = torch.autograd.grad(output, leaf, output.detach(), retain_graph=True)
+        assert_zero_but_for_last_corner(gradient, small.exact[key])
+        del gradient

@@ -17,6 +17,9 @@ KERNEL_TESTS = {
     "syncbn": ["test_syncbn.py", "test_syncbn_inplace.py", "test_moments.py"],
     "encoding": ["test_encoding_kernels.py::test_sizes", "test_encoding_values.py"],
     "rectify": ["test_rectify.py"],
+    "correlation": ["test_correlation.py"],
+    "local_correlation": ["test_local_correlation.py"],
+    "resample2d": ["test_resample2d.py", "test_channelnorm.py"],
 }
 
 

@@ -11,6 +11,7 @@ import encoding_ops
 from operator_table import SAMPLES
 from support import (
     assert_rounded_from,
+    deterministic_algorithms,
     each_dtype,
     each_layout,
     in_layout,
@@ -22,6 +23,12 @@ from support import (
 @pytest.fixture(params=SAMPLES, ids=str)
 def sample(request):
     return request.param
+
+
+@pytest.fixture
+def repeatable(sample):
+    with deterministic_algorithms(sample.scatters):
+        yield
 
 
 def only(condition):
@@ -71,7 +78,7 @@ def test_output_matches_reference(sample, device, dtype):
         assert_rounded_from(got, exact, allowance=2**-16 * exact.abs().max().item() if split else 0)
 
 
-def test_gradcheck(sample, device):
+def test_gradcheck(sample, device, repeatable):
     tensors = sample.make(device, torch.float64, side=3)
     assert torch.autograd.gradcheck(Model(sample, tensors), tuple(tensors.values()))
 
@@ -134,7 +141,7 @@ def test_no_images(sample, device):
     assert_gives_zeros_and_changes_nothing(sample, sample.make(device, batch=0))
 
 
-@only(lambda sample: not sample.size_options)  # no convolution has an input without pixels
+@only(lambda sample: not sample.needs_pixels)
 def test_no_pixels(sample, device):
     assert_gives_zeros_and_changes_nothing(sample, sample.make(device, side=0))
 
@@ -255,7 +262,8 @@ def test_export_does_not_freeze_sizes(sample, device):
 
 def test_compiles_once_for_all_sizes(sample, device):
     compiled = torch.compile(sample.bind(sample.op), fullgraph=True, dynamic=True)
-    assert_like_eager(sample, compiled, sample.make(device))
+    # The compiler ties equal sizes together, and a flow always has 2 channels.
+    assert_like_eager(sample, compiled, sample.make(device, batch=6))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_like_eager(sample, compiled, sample.make(device, batch=3, side=7))
 
@@ -286,7 +294,7 @@ def test_threads_share_nothing(sample, device):
 
 
 @pytest.mark.cuda
-def test_uses_the_current_stream_and_never_waits(sample):
+def test_uses_the_current_stream_and_never_waits(sample, repeatable):
     call = sample.bind(sample.op)
     tensors = sample.make("cuda", side=150)
     expected = step(call, copies(tensors))
@@ -307,7 +315,7 @@ def test_uses_the_current_stream_and_never_waits(sample):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("side", [5, 150])
-def test_cuda_graph(sample, side):
+def test_cuda_graph(sample, side, repeatable):
     call = sample.bind(sample.op)
     static, fresh = sample.make("cuda", side=side), sample.make("cuda", side=side)
     graph = torch.cuda.CUDAGraph()

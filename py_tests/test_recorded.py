@@ -22,7 +22,8 @@ def test_recorded_case(path, device):
 
     outputs = getattr(torch.ops.encoding, meta["op"])(**arguments, **meta["kwargs"])
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    torch.autograd.backward(outputs, [case[f"gout_{i}"] for i in range(len(outputs))])
+    if "gout_0" in case:  # absent where the original's gradients are wrong
+        torch.autograd.backward(outputs, [case[f"gout_{i}"] for i in range(len(outputs))])
 
     got = {f"out_{i}": output for i, output in enumerate(outputs)}
     got |= {f"grad_{name}": leaf.grad for name, leaf in leaves.items()}
