@@ -1,16 +1,24 @@
 """The operators as layers."""
 
 from encoding_ops.nn.context import ContextEncoding
+from encoding_ops.nn.cost_volumes import FlowNetCorrelation, SpatialCorrelationSampler
 from encoding_ops.nn.encoding import Encoding, EncodingCosine, EncodingDrop
+from encoding_ops.nn.pyramid import CorrelationPyramid
 from encoding_ops.nn.rectification import RFConv2d
 from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm
+from encoding_ops.nn.warping import ChannelNorm, Resample2d
 
 __all__ = [
+    "ChannelNorm",
     "ContextEncoding",
+    "CorrelationPyramid",
     "Encoding",
     "EncodingCosine",
     "EncodingDrop",
+    "FlowNetCorrelation",
     "PlainBatchNorm",
     "RFConv2d",
+    "Resample2d",
+    "SpatialCorrelationSampler",
     "SyncBatchNorm",
 ]

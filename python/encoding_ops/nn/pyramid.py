@@ -1,0 +1,100 @@
+"""RAFT's correlation pyramid."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from encoding_ops.functional.cost_volumes import local_correlation
+
+
+class CorrelationPyramid(nn.Module):
+    """RAFT's ``CorrBlock`` without the all-pairs volume.
+
+    It pools the second feature map instead of the volume, and computes only the dot products that
+    a lookup needs. Give it the two maps here, as in the original RAFT, or through
+    :meth:`build_pyramid`, as in torchvision's. Then call it with coordinates.
+
+    Args:
+        fmap1, fmap2: As for :meth:`build_pyramid`.
+        num_levels: Each level has half the resolution of the one before.
+        radius: The furthest offset of a lookup along each axis, in pixels of each level.
+    """
+
+    _maps: list[Tensor]  # the first map, then the levels of the second
+
+    def __init__(
+        self,
+        fmap1: Tensor | None = None,
+        fmap2: Tensor | None = None,
+        num_levels: int = 4,
+        radius: int = 4,
+    ) -> None:
+        super().__init__()
+        if num_levels < 1:
+            raise ValueError(
+                f"CorrelationPyramid: expected num_levels to be at least 1, got {num_levels}"
+            )
+        self.num_levels = num_levels
+        self.radius = radius
+        self.out_channels = num_levels * (2 * radius + 1) ** 2
+        self._maps = []
+        if isinstance(fmap1, Tensor) and isinstance(fmap2, Tensor):
+            self.build_pyramid(fmap1, fmap2)
+        elif fmap1 is not None or fmap2 is not None:
+            raise TypeError(
+                "CorrelationPyramid: expected fmap1 and fmap2 to be two tensors or absent, got "
+                f"{type(fmap1).__name__} and {type(fmap2).__name__}"
+            )
+
+    @torch.jit.export
+    def build_pyramid(self, fmap1: Tensor, fmap2: Tensor) -> None:
+        """Keeps the maps, (B, C, H, W) and (B, C, H2, W2), for the lookups that follow."""
+        if fmap1.dim() != 4 or fmap2.dim() != 4:
+            raise ValueError(
+                "CorrelationPyramid: expected fmap1 and fmap2 to be of 4 dimensions, got shapes "
+                f"{list(fmap1.shape)} and {list(fmap2.shape)}"
+            )
+        smallest = 1 << (self.num_levels - 1)
+        if fmap2.size(2) < smallest or fmap2.size(3) < smallest:
+            raise ValueError(
+                f"CorrelationPyramid: expected fmap2 to be at least {smallest} pixels a side for "
+                f"{self.num_levels} levels, got shape {list(fmap2.shape)}"
+            )
+        self._maps = [fmap1.contiguous(memory_format=torch.channels_last)]
+        # Dividing a map by √C spares each lookup a pass over its result, and keeps that result in
+        # the range of float16. 16-bit levels are made in float32, so each is rounded only once.
+        wide = torch.float64 if fmap2.dtype == torch.float64 else torch.float32
+        level = fmap2.contiguous(memory_format=torch.channels_last).to(wide) * fmap2.size(1) ** -0.5
+        self._maps.append(level.to(fmap2.dtype))
+        for _ in range(1, self.num_levels):
+            level = F.avg_pool2d(level, 2)
+            self._maps.append(level.to(fmap2.dtype))
+
+    def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
+        """From positions (B, 2, H, W), x first, in the second map to (B, out_channels, H, W)."""
+        if len(self._maps) == 0:
+            raise RuntimeError("CorrelationPyramid: expected build_pyramid to be called first")
+        if torch.is_grad_enabled():  # the gradient of a concatenation costs nothing
+            return torch.cat(
+                [self._look_up(level, centroids_coords) for level in range(self.num_levels)], 1
+            )
+        # A concatenation would hold the result twice over.
+        windows = self._look_up(0, centroids_coords)
+        batch, count, height, width = windows.shape
+        result = windows.new_empty([batch, self.out_channels, height, width])
+        result[:, :count] = windows
+        del windows
+        for level in range(1, self.num_levels):
+            result[:, level * count : (level + 1) * count] = self._look_up(level, centroids_coords)
+        return result
+
+    def forward(self, coords: Tensor) -> Tensor:
+        return self.index_pyramid(coords)
+
+    def _look_up(self, level: int, coords: Tensor) -> Tensor:
+        if level > 0:
+            coords = coords / (1 << level)
+        return local_correlation(self._maps[0], self._maps[1 + level], coords, self.radius)
+
+    def extra_repr(self) -> str:
+        return f"num_levels={self.num_levels}, radius={self.radius}"

@@ -1,0 +1,37 @@
+"""FlowNet2's warp, and the norm of its error. The arguments have the names that it gives them."""
+
+from torch import Tensor, nn
+
+from encoding_ops.functional.warping import channelnorm, resample2d
+
+
+class Resample2d(nn.Module):
+    """:func:`encoding_ops.functional.resample2d` as a layer. ``input2`` is the flow."""
+
+    def __init__(self, kernel_size: int = 1, bilinear: bool = True) -> None:
+        super().__init__()
+        self.kernel_size = kernel_size
+        self.bilinear = bilinear
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return resample2d(input1, input2, self.kernel_size, self.bilinear)
+
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}, bilinear={self.bilinear}"
+
+
+class ChannelNorm(nn.Module):
+    """:func:`encoding_ops.functional.channelnorm` as a layer.
+
+    FlowNet2's layer ignores ``norm_deg`` and takes 2. This one obeys it.
+    """
+
+    def __init__(self, norm_deg: int = 2) -> None:
+        super().__init__()
+        self.norm_deg = norm_deg
+
+    def forward(self, input1: Tensor) -> Tensor:
+        return channelnorm(input1, self.norm_deg)
+
+    def extra_repr(self) -> str:
+        return f"norm_deg={self.norm_deg}"
