@@ -77,9 +77,7 @@ class Workload:
         samples = timing.rotation(partial(self.sample, "cuda"))
         first = samples[0]
         row = device_row(name, self.contenders(first, with_compiler), samples)
-        # Both passes read the inputs, and one writes their gradients.
-        moved = 3 * sum(tensor.nbytes for tensor in first.inputs) + 2 * first.grad_output.nbytes
-        row.context["floor"] = moved / timing.H100_BYTES_PER_MICROSECOND
+        row.context["floor"] = first.traffic_floor()
         return row
 
 

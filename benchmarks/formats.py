@@ -30,6 +30,8 @@ FLOAT_NCHW = Format("float32 NCHW", torch.float32, torch.contiguous_format)
 FLOAT_LAST = Format("float32 channels-last", torch.float32, torch.channels_last)
 BFLOAT_NCHW = Format("bfloat16 NCHW", torch.bfloat16, torch.contiguous_format)
 BFLOAT_LAST = Format("bfloat16 channels-last", torch.bfloat16, torch.channels_last)
+HALF_NCHW = Format("float16 NCHW", torch.float16, torch.contiguous_format)
+HALF_LAST = Format("float16 channels-last", torch.float16, torch.channels_last)
 
 
 def label(shape: Shape) -> str:

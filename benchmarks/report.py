@@ -30,6 +30,7 @@ class Row:
 class Table:
     title: str
     rows: list[Row]
+    notes: list[str] = field(default_factory=list)
 
     def markdown(self) -> str:
         contenders = _columns(row.measured for row in self.rows)
@@ -43,7 +44,8 @@ class Table:
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         mean = statistics.geometric_mean(row.advantage() for row in self.rows)
         summary = f"\nGeometric mean: {mean:.2f}×.\n" if len(self.rows) > 3 else ""
-        return f"### {self.title}\n\n{table}\n{summary}"
+        remarks = "".join(f"\n{note}\n" for note in self.notes)
+        return f"### {self.title}\n\n{table}\n{summary}{remarks}"
 
 
 def _columns(figures: Iterable[dict[str, float]]) -> list[str]:
@@ -58,10 +60,13 @@ def _figure(value: float | None) -> str:
 
 
 def page_section(results: Path) -> str:
+    if not results.exists():
+        return "There are no saved results.\n"
     saved = json.loads(results.read_text())
     parts = [f"Measured on {saved['machine']}.\n"]
     for table in saved["tables"]:
-        parts.append(Table(table["title"], [Row(**row) for row in table["rows"]]).markdown())
+        rows = [Row(**row) for row in table["rows"]]
+        parts.append(Table(table["title"], rows, table.get("notes", [])).markdown())
     return "\n".join(parts)
 
 

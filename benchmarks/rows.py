@@ -1,5 +1,6 @@
 """The measurements that every family makes, as rows of a table."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -27,10 +28,14 @@ def device_row(name: str, functions: dict[str, Function], samples: list[Sample])
     return row
 
 
-def cpu_row(name: str, functions: dict[str, Function], sample: Sample) -> Row:
-    """In milliseconds."""
+def cpu_row(name: str, functions: dict[str, Function], sample: Sample, rounds: int = 15) -> Row:
     steps = {name: partial(sample.step, function) for name, function in functions.items()}
-    times = timing.wall_times(steps, "cpu", calls=1, rounds=15)
+    return steps_row(name, steps, rounds)
+
+
+def steps_row(name: str, steps: dict[str, Callable[[], object]], rounds: int = 15) -> Row:
+    """On the CPU, in milliseconds."""
+    times = timing.wall_times(steps, "cpu", calls=1, rounds=rounds)
     return Row(name, {name: time / 1000 for name, time in times.items()})
 
 

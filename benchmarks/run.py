@@ -8,11 +8,16 @@ from pathlib import Path
 
 import torch
 
+import bench_correlation
 import bench_encoding
 import bench_syncbn
 import encoding_ops
 
-FAMILIES = {"syncbn": bench_syncbn.tables, "encoding": bench_encoding.tables}
+FAMILIES = {
+    "syncbn": bench_syncbn.tables,
+    "encoding": bench_encoding.tables,
+    "correlation": bench_correlation.tables,
+}
 CPU_THREADS = 2
 
 
@@ -44,9 +49,10 @@ def main() -> None:
         path = args.output / f"{family}-{args.device}.json"
         tables = []
         for table in FAMILIES[family](args.device):
-            print(table.markdown())
+            print(table.markdown(), flush=True)
             tables.append(dataclasses.asdict(table))
-        path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
+            # After each table, so that a run that is cut short keeps what it has.
+            path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
         print(f"saved {path}")
 
 

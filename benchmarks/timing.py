@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -17,17 +18,28 @@ H100_BYTES_PER_MICROSECOND = 3.0e6
 
 @dataclass
 class Sample:
-    """Arguments that all get a gradient, and the gradient that comes in."""
+    """Arguments, and the gradient that comes in."""
 
     inputs: Sequence[Tensor]
     grad_output: Tensor
 
     def backward(self, output: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(output, self.inputs, self.grad_output)
+        leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
+        return torch.autograd.grad(output, leaves, self.grad_output)
 
     def step(self, function: Function) -> tuple[Tensor, ...]:
         output = function(*self.inputs)
         return (output.detach(), *self.backward(output))
+
+    def traffic_floor(self) -> float:
+        """Both passes read the inputs, and one writes their gradients."""
+        moved = sum((2 + tensor.requires_grad) * tensor.nbytes for tensor in self.inputs)
+        return (moved + 2 * self.grad_output.nbytes) / H100_BYTES_PER_MICROSECOND
+
+    def peak_of_a_pass(self, function: Function) -> int:
+        """In bytes, with the results of that pass."""
+        forward = partial(function, *self.inputs)
+        return max(peak_extra_bytes(forward), peak_extra_bytes(partial(self.backward, forward())))
 
 
 def rotation(make_sample: Callable[[], Sample]) -> list[Sample]:
@@ -131,16 +143,28 @@ def bytes_kept_for_backward(forward: Callable[[], object]) -> int:
     return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
 
 
-def check_results(functions: dict[str, Function], reference: Function, sample: Sample) -> None:
-    """Raises unless each function's output and gradients match the reference in float64."""
+def check_results(
+    functions: dict[str, Function], reference: Function, sample: Sample
+) -> tuple[Tensor, ...]:
+    """Raises unless each function's output and gradients match the reference in float64.
+
+    Returns those of the reference.
+    """
     exact = Sample(
-        [tensor.detach().double().requires_grad_() for tensor in sample.inputs],
+        [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in sample.inputs],
         sample.grad_output.double(),
     )
     expected = exact.step(reference)
-    tolerance = 2e-2 if sample.inputs[0].itemsize == 2 else 2e-3
     for name, function in functions.items():
-        for got, wanted in zip(sample.step(function), expected, strict=True):
-            error = float((got - wanted).norm() / wanted.norm())
-            if not error < tolerance:
-                raise AssertionError(f"{name} is wrong: relative error {error:.2g}")
+        check_against(name, sample.step(function), expected, sample.inputs[0].dtype)
+    return expected
+
+
+def check_against(
+    name: str, results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    tolerance = 2e-2 if dtype.itemsize == 2 else 2e-3
+    for got, wanted in zip(results, expected, strict=True):
+        error = float((got - wanted).norm() / wanted.norm())
+        if not error < tolerance:
+            raise AssertionError(f"{name} is wrong: relative error {error:.2g}")
