@@ -42,6 +42,9 @@ def unwritten_memory_is_nan():
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1e9:
+        torch.cuda.empty_cache()  # for other test processes on this GPU
 
 
 @pytest.fixture

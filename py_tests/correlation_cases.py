@@ -9,7 +9,14 @@ from torch.testing import assert_close
 
 import correlation_references
 from flows import pixel_grid, smooth_flow
-from support import LAYOUTS, assert_rounded_from, compute_dtype, evaluate, in_layout
+from support import (
+    LAYOUTS,
+    assert_rounded_from,
+    compute_dtype,
+    deterministic_algorithms,
+    evaluate,
+    in_layout,
+)
 
 POSITION_ARGUMENTS = ("coords", "flow")
 
@@ -109,7 +116,8 @@ class Problem:
     @cached_property
     def exact(self):
         reference = partial(getattr(correlation_references, self.name), **self.options)
-        return evaluate(reference, self.tensors, self.grad_output, dtype=torch.float64)
+        with deterministic_algorithms(False):  # torch's ordered scatter is slow
+            return evaluate(reference, self.tensors, self.grad_output, dtype=torch.float64)
 
     def tensor(self, key):
         return self.grad_output if key == "grad_output" else self.tensors[key]

@@ -43,11 +43,12 @@ def evaluate(function, arguments, grad_output, wanted=None, dtype=None):
 
 @contextmanager
 def deterministic_algorithms(enabled=True):
+    before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(enabled)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(before)
 
 
 def peak_bytes(work, device):

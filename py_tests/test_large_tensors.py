@@ -30,8 +30,6 @@ def _enough_memory(device):
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - 4e9
     if available < NEEDED_BYTES:
         pytest.skip(f"needs {NEEDED_BYTES / 1e9:.0f} GB of memory")
-    yield
-    torch.cuda.empty_cache()  # for other test processes on this GPU
 
 
 def extremes(tensor):

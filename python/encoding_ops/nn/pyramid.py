@@ -74,7 +74,8 @@ class CorrelationPyramid(nn.Module):
         """From positions (B, 2, H, W), x first, in the second map to (B, out_channels, H, W)."""
         if len(self._maps) == 0:
             raise RuntimeError("CorrelationPyramid: expected build_pyramid to be called first")
-        if torch.is_grad_enabled():  # the gradient of a concatenation costs nothing
+        # The gradient of a concatenation costs nothing, and a trace may be used for training.
+        if torch.is_grad_enabled() or torch.jit.is_tracing():
             return torch.cat(
                 [self._look_up(level, centroids_coords) for level in range(self.num_levels)], 1
             )
