@@ -1,9 +1,10 @@
-"""The demo, and the code in the README and the docs."""
+"""The examples, and the code in the README and the docs."""
 
 import re
 import sys
 
 import pytest
+import skimage.io
 
 import encoding_ops
 from report import PAGE, current_page
@@ -48,6 +49,15 @@ def test_cpp_example_names_a_missing_file(classify_textures, tmp_path):
     result = attempt(classify_textures, tmp_path / "model.pt", tmp_path / "missing.pt")
     assert result.returncode == 1
     assert "missing.pt" in result.stderr
+
+
+def test_stereo_example_finds_most_disparities(device, tmp_path):
+    picture = tmp_path / "new" / "disparity.png"
+    script = ROOT / "examples" / "stereo_disparity.py"
+    log = run_python(script, "--output", picture, "--device", device)
+    assert float(re.search(r"median error: ([\d.]+) px", log)[1]) < 0.25
+    assert float(re.search(r"within 2 px: ([\d.]+)%", log)[1]) > 85
+    assert skimage.io.imread(picture).shape == (1000, 1482, 3)
 
 
 @pytest.mark.parametrize("code", SAMPLES)
