@@ -17,6 +17,7 @@ from correlation_cases import (
     resample_problem,
 )
 from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
+from flows import pixel_grid
 from support import assert_rounded_from, assert_values, each_layout
 
 NEEDED_BYTES = 15e9
@@ -179,9 +180,10 @@ def test_correlation_family(device, case):
             large[key] = enlarged(tensor)
         else:  # two maps share their memory
             small.tensors[key], large[key] = small.features, features.detach()
-    if "coords" in large:
+    if "coords" in large:  # these are absolute, so zeros would send every pixel to one place
+        large["coords"] = pixel_grid(batch, height, width, device)
         corner = in_last_corner(large["coords"])
-        corner += corner.new_tensor([width - CORNER, height - CORNER]).view(2, 1, 1)
+        corner.copy_(corner[..., :1, :1] + small.tensors["coords"])
 
     output = small.function(**{key: tensor.requires_grad_() for key, tensor in large.items()})
     small.grad_output = in_last_corner(output.detach()).clone()
