@@ -55,13 +55,21 @@ class FlowNetwork(torch.nn.Module):
 
     def forward(self, first, second, flow):
         warped = self.warp(second, flow)
-        self.pyramid.build_pyramid(first, second)
         return (
             self.norm(first - warped),
             self.sampler(first, warped),
             self.correlation(first, warped),
-            self.pyramid(flow + 3),
+            self.look_up(first, second, flow + 3),
         )
+
+    def look_up(self, first, second, coords):
+        self.pyramid.build_pyramid(first, second)
+        return self.pyramid(coords)
+
+
+class StatelessFlowNetwork(FlowNetwork):
+    def look_up(self, first, second, coords):
+        return CorrelationPyramid(first, second, num_levels=2, radius=1)(coords)
 
 
 def frames_and_flow(shape, device="cpu"):
@@ -79,12 +87,6 @@ def step(module, inputs):
 def assert_like_eager(module, shape, device="cpu"):
     inputs = frames_and_flow(shape, device)
     assert_close(step(module, inputs), step(FlowNetwork(), inputs))
-
-
-def exported(strict=False):
-    any_size = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
-    inputs = frames_and_flow(SHAPE)
-    return torch.export.export(FlowNetwork(), inputs, dynamic_shapes=[any_size] * 3, strict=strict)
 
 
 @each_layer
@@ -144,10 +146,15 @@ def test_trace_does_not_freeze_sizes():
     assert_like_eager(saved_and_loaded(traced), OTHER_SHAPE)
 
 
-@pytest.mark.filterwarnings("ignore:.*(assigned during export|side effects)")  # the pyramid's maps
+@pytest.mark.filterwarnings("ignore:.*assigned during export")  # the pyramid's maps
 @pytest.mark.parametrize("strict", [False, True], ids=["nonstrict", "strict"])
 def test_export_does_not_freeze_sizes(strict):
-    assert_like_eager(exported(strict).module(), OTHER_SHAPE)
+    # A strict export may refuse a model that changes its own attributes.
+    model = StatelessFlowNetwork() if strict else FlowNetwork()
+    any_size = [dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)] * 3
+    inputs = frames_and_flow(SHAPE)
+    program = torch.export.export(model, inputs, dynamic_shapes=any_size, strict=strict)
+    assert_like_eager(program.module(), OTHER_SHAPE)
 
 
 def test_compiles_as_one_graph_for_all_sizes():
@@ -176,3 +183,11 @@ with torch.inference_mode():
 print("same")
 """
     assert run_python("-c", code, cwd=tmp_path) == "same\n"
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_onnx_export_names_the_operator_that_it_lacks(tmp_path):
+    maps = frames_and_flow(SHAPE)[:2]
+    with pytest.raises(RuntimeError, match="encoding::correlation"):
+        torch.onnx.export(SpatialCorrelationSampler(), maps, tmp_path / "model.onnx", dynamo=False)

@@ -37,6 +37,7 @@ class CorrelationPyramid(nn.Module):
         self.num_levels = num_levels
         self.radius = radius
         self.out_channels = num_levels * (2 * radius + 1) ** 2
+        self._smallest_side = 1 << (num_levels - 1)
         self._maps = []
         if isinstance(fmap1, Tensor) and isinstance(fmap2, Tensor):
             self.build_pyramid(fmap1, fmap2)
@@ -54,7 +55,7 @@ class CorrelationPyramid(nn.Module):
                 "CorrelationPyramid: expected fmap1 and fmap2 to be of 4 dimensions, got shapes "
                 f"{list(fmap1.shape)} and {list(fmap2.shape)}"
             )
-        smallest = 1 << (self.num_levels - 1)
+        smallest = self._smallest_side
         if fmap2.size(2) < smallest or fmap2.size(3) < smallest:
             raise ValueError(
                 f"CorrelationPyramid: expected fmap2 to be at least {smallest} pixels a side for "
