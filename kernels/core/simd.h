@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/core/dtypes.h"
 
@@ -23,6 +24,16 @@ struct VectorOf {
   typedef T Type __attribute__((vector_size(sizeof(T) * kWidth)));  // NOLINT(modernize-use-using)
 };
 
+// The lanes of `second` are numbered after those of `first`.
+template <int... kLane, typename Vector>
+void shuffle(const Vector& first, const Vector& second, Vector& result) {
+#if __has_builtin(__builtin_shufflevector)
+  result = __builtin_shufflevector(first, second, kLane...);
+#else  // g++ 11
+  result = __builtin_shuffle(first, second, decltype(first < second){kLane...});
+#endif
+}
+
 #ifdef __x86_64__
 // These pass memory: a 32-byte vector must not cross a call between instruction sets.
 [[gnu::target("avx2")]] inline void broadcast_to_32_bytes(float value, void* to) {
@@ -30,6 +41,13 @@ struct VectorOf {
 }
 [[gnu::target("avx2")]] inline void broadcast_to_32_bytes(double value, void* to) {
   _mm256_storeu_pd(static_cast<double*>(to), _mm256_set1_pd(value));
+}
+[[gnu::target("avx2")]] inline void broadcast_to_32_bytes(int32_t value, void* to) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_set1_epi32(value));
+}
+[[gnu::target("avx2")]] inline void root_of_8_floats(const void* from, void* to) {
+  _mm256_storeu_ps(static_cast<float*>(to),
+                   _mm256_sqrt_ps(_mm256_loadu_ps(static_cast<const float*>(from))));
 }
 [[gnu::target("avx2,f16c")]] inline void widen_8_halves(const Half* from, void* to) {
   const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
@@ -55,7 +73,8 @@ struct VectorOf {
 
 }  // namespace detail
 
-// Take kWidth from for_best_instruction_set(), or 1 for the tail of a row.
+// Take kWidth from for_best_instruction_set(), or 1 for the tail of a row. With int32_t for Real,
+// it holds the indices that go with such a vector.
 template <typename Real, int kWidth>
 class Simd {
   using Vector = detail::VectorOf<Real, kWidth>::Type;
@@ -103,6 +122,22 @@ class Simd {
     return result;
   }
 
+  // from[indices[lane]]. Separate loads beat the gather instruction on many CPUs.
+  template <typename T>
+  static Simd gather(const T* from, const int32_t* indices) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      if constexpr (std::is_same_v<T, Real>) {
+        return of(Vector{from[indices[kLane]]...});
+      } else {
+        using Shorts = detail::VectorOf<uint16_t, kWidth>::Type;
+        T values[kWidth];
+        const Shorts bits{from[indices[kLane]].bits...};
+        std::memcpy(values, &bits, sizeof(bits));
+        return load(values);
+      }
+    }(std::make_integer_sequence<int, kWidth>{});
+  }
+
   template <typename T>
   void store(T* to) const {
     if constexpr (std::is_same_v<T, Real>) {
@@ -128,6 +163,26 @@ class Simd {
   [[nodiscard]] Real get(int lane) const { return lanes_[lane]; }
   void set(int lane, Real value) { lanes_[lane] = value; }
 
+  // As static_cast does it, so a real must fit the integer that it becomes.
+  template <typename To>
+  [[nodiscard]] Simd<To, kWidth> cast() const {
+    using Result = Simd<To, kWidth>;
+    return Result::of(__builtin_convertvector(lanes_, typename Result::Vector));
+  }
+
+  // Exchanges rows and lanes, in blocks of kBlock lanes and then in ever smaller ones.
+  template <int kBlock = kWidth / 2>
+  static void transpose(Simd (&rows)[kWidth]) {
+    if constexpr (kBlock > 0) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kWidth; ++i) {
+        if ((i & kBlock) != 0) continue;
+        exchange<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kWidth>{});
+      }
+      transpose<kBlock / 2>(rows);
+    }
+  }
+
   [[nodiscard]] Real sum() const {
     if constexpr (kWidth == 1) {
       return lanes_[0];
@@ -142,6 +197,7 @@ class Simd {
   friend Simd operator+(const Simd& a, const Simd& b) { return of(a.lanes_ + b.lanes_); }
   friend Simd operator-(const Simd& a, const Simd& b) { return of(a.lanes_ - b.lanes_); }
   friend Simd operator*(const Simd& a, const Simd& b) { return of(a.lanes_ * b.lanes_); }
+  friend Simd operator/(const Simd& a, const Simd& b) { return of(a.lanes_ / b.lanes_); }
   friend Simd operator-(const Simd& a) { return of(-a.lanes_); }
   friend Simd reciprocal(const Simd& a) { return of(Real{1} / a.lanes_); }
   friend Simd multiply_add(const Simd& a, const Simd& b, const Simd& c) {
@@ -151,6 +207,25 @@ class Simd {
   // NaN selects `otherwise`.
   friend Simd if_nonpositive(const Simd& test, const Simd& then, const Simd& otherwise) {
     return of(test.lanes_ <= Real{0} ? then.lanes_ : otherwise.lanes_);
+  }
+
+  // In both, NaN selects `b`.
+  friend Simd min(const Simd& a, const Simd& b) {
+    return of(a.lanes_ < b.lanes_ ? a.lanes_ : b.lanes_);
+  }
+  friend Simd max(const Simd& a, const Simd& b) {
+    return of(a.lanes_ > b.lanes_ ? a.lanes_ : b.lanes_);
+  }
+
+  friend Simd sqrt(const Simd& x) {
+#ifdef __x86_64__
+    if constexpr (kWidth == 8) {
+      Simd result;
+      detail::root_of_8_floats(&x.lanes_, &result.lanes_);
+      return result;
+    }
+#endif
+    return x.each([](Real value) { return std::sqrt(value); });
   }
 
   friend Simd exp(const Simd& x) {
@@ -179,6 +254,9 @@ class Simd {
   }
 
  private:
+  template <typename, int>
+  friend class Simd;
+
   static Simd of(const Vector& lanes) {
     Simd result;
     result.lanes_ = lanes;
@@ -190,6 +268,17 @@ class Simd {
     Simd result;
     for (int i = 0; i < kWidth; ++i) result.lanes_[i] = function(lanes_[i]);
     return result;
+  }
+
+  // Swaps the odd blocks of `upper` with the even blocks of `lower`.
+  template <int kBlock, int... kLane>
+  static void exchange(Simd& upper, Simd& lower, std::integer_sequence<int, kLane...> /*lanes*/) {
+    const Vector first = upper.lanes_;
+    const Vector second = lower.lanes_;
+    detail::shuffle<((kLane & kBlock) == 0 ? kLane : kWidth + kLane - kBlock)...>(first, second,
+                                                                                  upper.lanes_);
+    detail::shuffle<((kLane & kBlock) == 0 ? kLane + kBlock : kWidth + kLane)...>(first, second,
+                                                                                  lower.lanes_);
   }
 
   // e^x = power * (1 + result), with power = 2^round(x / ln 2). The power saturates to 0 below

@@ -1,80 +1,278 @@
+// Threads take whole rows of a result, so none shares a sum with another.
 #include <vector>
 
 #include "kernels/correlation/correlation.h"
+#include "kernels/correlation/cpu/volume.h"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
 
-// Calls visit(pixel of the first map, pixel of the second) for each product in one output.
+using namespace cpu;
+
+Shifts shifts_of(const Axis& axis) {
+  return {axis.displacement(0), axis.patch_dilation, axis.patch, axis.size};
+}
+
+int64_t kernel_extent(const Axis& axis) { return axis.dilation * (axis.kernel - 1) + 1; }
+
+// Calls visit(outputs, their first pixel) for each tap that some outputs have inside the frame.
 template <typename Visit>
-void for_each_product(const Geometry& geometry, int64_t u, int64_t v, int64_t output,
-                      const Visit& visit) {
-  const auto& [y, x, scale] = geometry;
-  for (int64_t i = 0; i < y.kernel; ++i) {
-    const int64_t y1 = y.pixel(output / x.outputs, i);
-    const int64_t y2 = y1 + y.displacement(u);
-    if (std::min(y1, y2) < 0 || std::max(y1, y2) >= y.size) continue;
-    for (int64_t j = 0; j < x.kernel; ++j) {
-      const int64_t x1 = x.pixel(output % x.outputs, j);
-      const int64_t x2 = x1 + x.displacement(v);
-      if (std::min(x1, x2) < 0 || std::max(x1, x2) >= x.size) continue;
-      visit(y1 * x.size + x1, y2 * x.size + x2);
+void for_each_tap(const Axis& axis, const Visit& visit) {
+  for (int64_t tap = 0; tap < axis.kernel;) {
+    const Span outputs =
+        steps_within({0, axis.size}, axis.pixel(0, tap), axis.stride, axis.outputs);
+    if (outputs.size() > 0) {
+      visit(outputs, axis.pixel(outputs.begin, tap++));
+    } else if (outputs.begin > 0) {  // skip until the last output before the frame reaches it
+      tap += ceil_div(-axis.pixel(outputs.begin - 1, tap), axis.dilation);
+    } else {
+      break;
     }
   }
+}
+
+// One row of the output or its gradient, as (horizontal displacement, x).
+template <typename T>
+Matrix<T> output_row(const View<T, 5>& output, int64_t image, int64_t u, int64_t y) {
+  return {&output(image, u, 0, y, 0), output.strides[2], output.strides[4]};
+}
+
+// A few images of the map that is read at displacements, as padded rows in the order (y, channel).
+template <typename T>
+class PackedImages {
+  using Real = Compute<T>;
+
+ public:
+  PackedImages(const CpuContext& context, const int64_t (&sizes)[4])
+      : context_(context),
+        pitch_(padded_pitch(sizes[3])),
+        y_step_(sizes[1] * pitch_),
+        image_step_(sizes[2] * y_step_),
+        capacity_(images_per_round(sizes[0], image_step_)),
+        data_(context.scratch<Real>(kMostLanes + capacity_ * image_step_) + kMostLanes) {
+    std::fill_n(data_ - kMostLanes, kMostLanes, Real{0});
+  }
+
+  // Calls use(images) for each few images, once they are packed.
+  template <typename Use>
+  void for_each_round(const FeatureMap<T>& map, const Use& use) {
+    const int64_t channels = map.sizes[1];
+    const int64_t width = map.sizes[3];
+    const auto pack = [&](int64_t image, Span rows) {
+      for (int64_t y = rows.begin; y < rows.end; ++y) {
+        const Matrix<Real> to = row(image, y);
+        copy_matrix(context_, image_row(map, image, y), to, channels, width);
+        for (int64_t c = 0; c < channels; ++c) std::fill(to[c] + width, to[c + 1], Real{0});
+      }
+    };
+    for_each_piece(map.sizes[0], capacity_, [&](Span images) {
+      share_rows(context_, images, map.sizes[2], cost_of(y_step_), [&] { return pack; });
+      use(images);
+    });
+  }
+
+  [[nodiscard]] Matrix<Real> row(int64_t image, int64_t y) const {
+    return {data_ + image % capacity_ * image_step_ + y * y_step_, pitch_};
+  }
+  [[nodiscard]] int64_t y_step() const { return y_step_; }
+
+ private:
+  const CpuContext& context_;
+  int64_t pitch_;
+  int64_t y_step_;
+  int64_t image_step_;
+  int64_t capacity_;
+  Real* data_;
+};
+
+// One thread's part of the forward pass.
+template <typename T>
+class Forward {
+  using Real = Compute<T>;
+
+ public:
+  Forward(const CpuContext& context, const ForwardParams<T>& params, const PackedImages<T>& second)
+      : context_(context),
+        params_(params),
+        y_(params.geometry.y),
+        x_(params.geometry.x),
+        second_(second),
+        first_(params.first.sizes[1], x_.size),
+        keys_(y_.kernel == 1 ? 1 : y_.patch * std::min({kernel_extent(y_), y_.size, kMostKept}),
+              -1),
+        volume_(std::ssize(keys_) * x_.patch, x_.size),
+        columns_(x_.patch, x_.size),
+        boxes_(x_.patch, x_.outputs) {}
+
+  void operator()(int64_t image, Span rows) {
+    const Geometry& geometry = params_.geometry;
+    for (int64_t y = rows.begin; y < rows.end; ++y) {
+      for (int64_t u = 0; u < y_.patch; ++u) {
+        copy_matrix(context_, geometry.keeps_volume() ? volume(image, u, y) : boxes(image, u, y),
+                    output_row(params_.output, image, u, y), x_.patch, x_.outputs,
+                    static_cast<Real>(geometry.scale));
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kMostKept = 16;
+
+  // The latest rows are kept, since those of one kernel mostly serve the next too.
+  Matrix<Real> volume(int64_t image, int64_t u, int64_t y) {
+    const int64_t row = image * y_.size + y;
+    const int64_t key = row * y_.patch + u;
+    const int64_t slot = key % std::ssize(keys_);
+    const Matrix<Real> sums = volume_.from(slot * x_.patch);
+    if (std::exchange(keys_[slot], key) == key) return sums;
+
+    volume_.clear(slot * x_.patch, x_.patch);
+    const int64_t displaced = y + y_.displacement(u);
+    if (displaced < 0 || displaced >= y_.size) return sums;
+    const int64_t channels = params_.first.sizes[1];
+    if (std::exchange(row_in_first_, row) != row) {
+      copy_matrix(context_, image_row(params_.first, image, y), first_.all(), channels, x_.size);
+    }
+    add_volume_row(context_, first_.all(), second_.row(image, displaced), channels, shifts_of(x_),
+                   sums);
+    return sums;
+  }
+
+  // Sums the volume down each kernel, and then across it.
+  Matrix<Real> boxes(int64_t image, int64_t u, int64_t y) {
+    columns_.clear();
+    const Span taps = steps_within({0, y_.size}, y_.pixel(y, 0), y_.dilation, y_.kernel);
+    for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+      add_matrix(context_, volume(image, u, y_.pixel(y, tap)), columns_.all(), x_.patch, x_.size);
+    }
+    boxes_.clear();
+    for_each_tap(x_, [&](Span outputs, int64_t pixel) {
+      add_matrix(context_, columns_.from(0, pixel).every(x_.stride), boxes_.from(0, outputs.begin),
+                 x_.patch, outputs.size());
+    });
+    return boxes_.all();
+  }
+
+  const CpuContext& context_;
+  const ForwardParams<T>& params_;
+  const Axis& y_;
+  const Axis& x_;
+  const PackedImages<T>& second_;
+  Rows<Real> first_;
+  int64_t row_in_first_ = -1;
+  std::vector<int64_t> keys_;  // of the rows in volume_
+  Rows<Real> volume_;
+  Rows<Real> columns_;
+  Rows<Real> boxes_;
+};
+
+// One thread's part of one map's gradient, which it gathers from the other map. For the second
+// map's, the displacements are reversed and apply to the volume's gradient too.
+template <typename T>
+class Backward {
+  using Real = Compute<T>;
+
+ public:
+  Backward(const CpuContext& context, const BackwardParams<T>& params, const PackedImages<T>& other,
+           bool of_second)
+      : context_(context),
+        params_(params),
+        y_(params.geometry.y),
+        x_(params.geometry.x),
+        other_(other),
+        of_second_(of_second),
+        weights_(std::min(y_.patch, y_.size) * x_.patch, x_.size),
+        sums_(params.first.sizes[1], x_.size),
+        incoming_(x_.patch, x_.outputs),
+        columns_(x_.patch, x_.outputs) {}
+
+  void operator()(int64_t image, Span rows) {
+    const Shifts down = of_second_ ? shifts_of(y_).reversed() : shifts_of(y_);
+    const Shifts across = of_second_ ? shifts_of(x_).reversed() : shifts_of(x_);
+    const View<T, 4>& gradient = of_second_ ? params_.grad_second : params_.grad_first;
+    const int64_t channels = gradient.sizes[1];
+    for (int64_t y = rows.begin; y < rows.end; ++y) {
+      const Span inside = down.inside(y);
+      for (int64_t u = inside.begin; u < inside.end; ++u) {
+        load_weights(image, u, of_second_ ? y + down[u] : y, (u - inside.begin) * x_.patch);
+      }
+      const int64_t first_row = inside.size() > 0 ? y + down[inside.begin] : 0;
+      sum_weighted_rows<Real>(context_,
+                              {.weights = weights_[0],
+                               .features = other_.row(image, first_row).data,
+                               .feature_step = down.step * other_.y_step(),
+                               .count = inside.size(),
+                               .shifts = across,
+                               .shifts_weights = of_second_},
+                              channels, sums_.all());
+      copy_matrix(context_, sums_.all(), image_row(gradient, image, y), channels, x_.size,
+                  static_cast<Real>(params_.geometry.scale));
+    }
+  }
+
+ private:
+  // Puts row y of the volume's gradient into weights_, from row `at` on.
+  void load_weights(int64_t image, int64_t u, int64_t y, int64_t at) {
+    const auto load = [&](int64_t output, Matrix<Real> to) {
+      copy_matrix(context_, output_row(params_.grad_output, image, u, output), to, x_.patch,
+                  x_.outputs);
+    };
+    if (params_.geometry.keeps_volume()) return load(y, weights_.from(at));
+
+    columns_.clear();
+    const Span near =
+        steps_within({y + 1 - kernel_extent(y_), y + 1}, y_.pixel(0, 0), y_.stride, y_.outputs);
+    for (int64_t output = near.begin; output < near.end; ++output) {
+      if ((y - y_.pixel(output, 0)) % y_.dilation != 0) continue;
+      load(output, incoming_.all());
+      add_matrix(context_, incoming_.all(), columns_.all(), x_.patch, x_.outputs);
+    }
+    weights_.clear(at, x_.patch);
+    for_each_tap(x_, [&](Span outputs, int64_t pixel) {
+      add_matrix(context_, columns_.from(0, outputs.begin),
+                 weights_.from(at, pixel).every(x_.stride), x_.patch, outputs.size());
+    });
+  }
+
+  const CpuContext& context_;
+  const BackwardParams<T>& params_;
+  const Axis& y_;
+  const Axis& x_;
+  const PackedImages<T>& other_;
+  bool of_second_;
+  Rows<Real> weights_;
+  Rows<Real> sums_;
+  Rows<Real> incoming_;
+  Rows<Real> columns_;
+};
+
+double row_cost(const Geometry& geometry, int64_t channels) {
+  return cost_of(channels, geometry.y.patch, geometry.x.patch, geometry.x.size);
 }
 
 }  // namespace
 
 template <typename T>
 void correlate(const CpuContext& context, const ForwardParams<T>& params) {
-  const Geometry& g = params.geometry;
-  const int64_t patch = g.y.patch * g.x.patch;
-  const int64_t outputs = g.y.outputs * g.x.outputs;
-  context.parallel_for(params.first.sizes[0] * patch, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t n = begin * outputs; n < end * outputs; ++n) {
-      const int64_t image = n / outputs / patch;
-      const int64_t d = n / outputs % patch;
-      Compute<T> sum = 0;
-      for_each_product(g, d / g.x.patch, d % g.x.patch, n % outputs, [&](int64_t a, int64_t b) {
-        for (int64_t c = 0; c < params.first.sizes[1]; ++c) {
-          sum += widen(params.first(image, c, 0, a)) * widen(params.second(image, c, 0, b));
-        }
-      });
-      params.output.data[n] = narrow<T>(sum * static_cast<Compute<T>>(g.scale));
-    }
+  const double cost = row_cost(params.geometry, params.first.sizes[1]);
+  PackedImages<T> second(context, params.second.sizes);
+  second.for_each_round(params.second, [&](Span images) {
+    share_rows(context, images, params.geometry.y.outputs, cost,
+               [&] { return Forward<T>(context, params, second); });
   });
 }
 
 template <typename T>
 void correlate_backward(const CpuContext& context, const BackwardParams<T>& params) {
-  const Geometry& g = params.geometry;
-  const int64_t channels = params.first.sizes[1];
-  const int64_t pixels = g.y.size * g.x.size;
-  const auto scale = static_cast<Compute<T>>(g.scale);
-  context.parallel_for(params.first.sizes[0] * channels, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t plane = begin; plane < end; ++plane) {
-      const int64_t image = plane / channels;
-      const int64_t c = plane % channels;
-      std::vector<Compute<T>> first(pixels);
-      std::vector<Compute<T>> second(pixels);
-      for (int64_t d = 0; d < g.y.patch * g.x.patch; ++d) {
-        const int64_t u = d / g.x.patch;
-        const int64_t v = d % g.x.patch;
-        for (int64_t n = 0; n < g.y.outputs * g.x.outputs; ++n) {
-          const auto grad =
-              widen(params.grad_output(image, u, v, n / g.x.outputs, n % g.x.outputs));
-          for_each_product(g, u, v, n, [&](int64_t a, int64_t b) {
-            first[a] += grad * widen(params.second(image, c, 0, b));
-            second[b] += grad * widen(params.first(image, c, 0, a));
-          });
-        }
-      }
-      for (int64_t i = 0; i < pixels; ++i) {
-        if (params.grad_first) params.grad_first(image, c, 0, i) = narrow<T>(first[i] * scale);
-        if (params.grad_second) params.grad_second(image, c, 0, i) = narrow<T>(second[i] * scale);
-      }
-    }
-  });
+  const double cost = row_cost(params.geometry, params.first.sizes[1]);
+  PackedImages<T> other(context, params.first.sizes);
+  for (const bool of_second : {false, true}) {
+    if (!(of_second ? params.grad_second : params.grad_first)) continue;
+    other.for_each_round(of_second ? params.first : params.second, [&](Span images) {
+      share_rows(context, images, params.geometry.y.size, cost,
+                 [&] { return Backward<T>(context, params, other, of_second); });
+    });
+  }
 }
 
 #define INSTANTIATE(T)                                                 \

@@ -1,85 +1,150 @@
+// The reads of a run of outputs are found once for all channels. A kernel larger than 1 repeats
+// that for each offset within it.
 #include <vector>
 
+#include "kernels/correlation/cpu/warp.h"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
 
-// Calls visit(y, x, weight, its slope along y, its slope along x) for each read of one output.
-template <typename T, typename Visit>
-void for_each_read(const ResampleInputs<T>& in, int64_t image, int y, int x, const Visit& visit) {
+using namespace cpu;
+
+// One thread's buffers, and its passes over some rows of an image.
+template <typename T>
+class Worker {
   using Real = Compute<T>;
-  const auto height = static_cast<int>(in.input.sizes[2]);
-  const auto width = static_cast<int>(in.input.sizes[3]);
-  const auto rows = Taps<Real>::at(y, in.flow.get(image, 1, y, x), height);
-  const auto columns = Taps<Real>::at(x, in.flow.get(image, 0, y, x), width);
-  if (!in.bilinear) return visit(rows.nearest(), columns.nearest(), 1, 0, 0);
-  for (int tap = 0; tap < 4; ++tap) {
-    const Real down = rows.weight(tap / 2);
-    const Real across = columns.weight(tap % 2);
-    for (int i = 0; i < in.kernel_size; ++i) {
-      for (int j = 0; j < in.kernel_size; ++j) {
-        visit(std::min(rows.index[tap / 2] + i, height - 1),
-              std::min(columns.index[tap % 2] + j, width - 1), down * across,
-              tap / 2 == 0 ? -across : across, tap % 2 == 0 ? -down : down);
+
+ public:
+  Worker(const CpuContext& context, const ResampleInputs<T>& inputs)
+      : context_(context),
+        inputs_(inputs),
+        frame_(inputs.input),
+        longest_(std::min<int64_t>(Reads<Real>::kLongest, frame_.width)),
+        reads_{.frame = frame_, .bilinear = inputs.bilinear},
+        values_(frame_.lanes_are_channels ? Rows<Real>(1, longest_ * frame_.channels)
+                                          : Rows<Real>(frame_.channels, longest_)),
+        slopes_(2, longest_) {}
+
+  void write_output(int64_t image, Span rows, const View<T, 4>& output) {
+    for_each_run(image, rows, frame_.width, longest_, [&](const Run& run) {
+      load_flow(run, {0, 2});
+      values_.clear();
+      for_each_offset(run, [&] { add_samples(context_, reads_, input(image), values()); });
+      copy_matrix(context_, values(), run.part_of(output), frame_.channels, run.size);
+    });
+  }
+
+  void write_flow_gradient(int64_t image, Span rows, const ResampleGradients<T>& gradients) {
+    for_each_run(image, rows, frame_.width, longest_, [&](const Run& run) {
+      slopes_.clear();
+      if (inputs_.bilinear) {
+        load_flow(run, {0, 2});
+        load_incoming(run, gradients);
+        for_each_offset(
+            run, [&] { add_slopes(context_, reads_, input(image), values(), slopes_.all()); });
+      }
+      run.with_part_of(gradients.of_flow, [&](auto of_flow) {
+        copy_matrix(context_, slopes_.all(), of_flow, 2, run.size);
+      });
+    });
+  }
+
+  void write_input_gradient(int64_t image, Span rows, const ResampleGradients<T>& gradients) {
+    const Matrix<T> band = image_row(gradients.of_input, image, rows.begin);
+    const int64_t pixels = rows.size() * frame_.width;
+    const bool planar = band.column_stride == 1;
+    if constexpr (std::is_same_v<T, Real>) {
+      for (int64_t c = 0; c < frame_.channels; ++c) {
+        std::fill_n(planar ? band[c] : band.data + c * pixels, pixels, Real{0});
+      }
+      add_input_gradient(image, rows, gradients, band);
+    } else {
+      std::vector<Real> storage(frame_.channels * pixels);
+      const Matrix<Real> sums{storage.data(), planar ? pixels : 1, band.column_stride};
+      add_input_gradient(image, rows, gradients, sums);
+      copy_matrix(context_, sums, band, frame_.channels, pixels);
+    }
+  }
+
+ private:
+  // Adds what every output brings to these rows. Each sum thus goes in the order of the outputs,
+  // however the rows are shared among threads.
+  void add_input_gradient(int64_t image, Span rows, const ResampleGradients<T>& gradients,
+                          Matrix<Real> sums) {
+    for_each_run(image, {0, frame_.height}, frame_.width, longest_, [&](const Run& run) {
+      load_flow(run, {1, 2});
+      const Span reach = reads_.reach(context_, run);
+      if (reach.begin >= rows.end || reach.end + inputs_.kernel_size - 1 <= rows.begin) return;
+      load_flow(run, {0, 1});
+      load_incoming(run, gradients);
+      for_each_offset(run, [&] { scatter(context_, reads_, values(), sums, rows); });
+    });
+  }
+
+  [[nodiscard]] Matrix<const T> input(int64_t image) const {
+    return image_row(inputs_.input, image, 0);
+  }
+
+  Matrix<Real> values() {
+    return frame_.lanes_are_channels ? Matrix<Real>{values_[0], 1, frame_.channels} : values_.all();
+  }
+
+  void load_flow(const Run& run, Span axes) {
+    const Matrix<Real> to{reads_.flow[axes.begin], Reads<Real>::kLongest};
+    run.with_part_of(inputs_.flow, [&](auto flow) {
+      copy_matrix(context_, flow.from(axes.begin), to, axes.size(), run.size);
+    });
+  }
+
+  void load_incoming(const Run& run, const ResampleGradients<T>& gradients) {
+    copy_matrix(context_, run.part_of(gradients.of_output), values(), frame_.channels, run.size);
+  }
+
+  template <typename Visit>
+  void for_each_offset(const Run& run, const Visit& visit) {
+    for (int down = 0; down < inputs_.kernel_size; ++down) {
+      for (int across = 0; across < inputs_.kernel_size; ++across) {
+        reads_.locate(context_, run, down, across);
+        visit();
       }
     }
   }
+
+  const CpuContext& context_;
+  const ResampleInputs<T>& inputs_;
+  Frame frame_;
+  int64_t longest_;
+  Reads<Real> reads_;
+  Rows<Real> values_;  // of a run: its outputs, or their gradients
+  Rows<Real> slopes_;
+};
+
+// Shares all rows among the threads, for one of Worker's passes.
+template <auto kPass, typename T, typename Results>
+void run_pass(const CpuContext& context, const ResampleInputs<T>& inputs, const Results& results) {
+  const auto& sizes = inputs.input.sizes;
+  const double cost = cost_of(4, sizes[1], sizes[3], inputs.kernel_size, inputs.kernel_size);
+  share_rows(context, {0, sizes[0]}, sizes[2], cost, [&] {
+    return [&, worker = Worker<T>(context, inputs)](int64_t image, Span rows) mutable {
+      (worker.*kPass)(image, rows, results);
+    };
+  });
 }
 
 }  // namespace
 
 template <typename T>
-void resample(const CpuContext& context, const ResampleInputs<T>& in, const View<T, 4>& output) {
-  using Real = Compute<T>;
-  const auto& sizes = in.input.sizes;
-  context.parallel_for(sizes[0] * sizes[1], 1, [&](int64_t begin, int64_t end) {
-    for (int64_t plane = begin; plane < end; ++plane) {
-      const int64_t image = plane / sizes[1];
-      const int64_t c = plane % sizes[1];
-      for (int y = 0; y < sizes[2]; ++y) {
-        for (int x = 0; x < sizes[3]; ++x) {
-          Real sum = 0;
-          for_each_read(in, image, y, x, [&](int row, int column, Real weight, Real, Real) {
-            sum += weight * widen(in.input(image, c, row, column));
-          });
-          output(image, c, y, x) = narrow<T>(sum);
-        }
-      }
-    }
-  });
+void resample(const CpuContext& context, const ResampleInputs<T>& inputs,
+              const View<T, 4>& output) {
+  run_pass<&Worker<T>::write_output>(context, inputs, output);
 }
 
 template <typename T>
-void resample_backward(const CpuContext& context, const ResampleInputs<T>& in,
+void resample_backward(const CpuContext& context, const ResampleInputs<T>& inputs,
                        const ResampleGradients<T>& gradients) {
-  using Real = Compute<T>;
-  const auto& sizes = in.input.sizes;
-  const int64_t pixels = sizes[2] * sizes[3];
-  context.parallel_for(sizes[0], 1, [&](int64_t begin, int64_t end) {
-    for (int64_t image = begin; image < end; ++image) {
-      std::vector<Real> sums(sizes[1] * pixels);
-      for (int y = 0; y < sizes[2]; ++y) {
-        for (int x = 0; x < sizes[3]; ++x) {
-          Real along_x = 0;
-          Real along_y = 0;
-          for_each_read(in, image, y, x, [&](int row, int column, Real weight, Real dy, Real dx) {
-            for (int64_t c = 0; c < sizes[1]; ++c) {
-              const Real grad = widen(gradients.of_output(image, c, y, x));
-              sums[c * pixels + row * sizes[3] + column] += weight * grad;
-              along_x += dx * grad * widen(in.input(image, c, row, column));
-              along_y += dy * grad * widen(in.input(image, c, row, column));
-            }
-          });
-          gradients.of_flow.set(in.bilinear ? along_x : 0, image, 0, y, x);
-          gradients.of_flow.set(in.bilinear ? along_y : 0, image, 1, y, x);
-        }
-      }
-      for (int64_t i = 0; i < sizes[1] * pixels && gradients.of_input; ++i) {
-        gradients.of_input(image, i / pixels, 0, i % pixels) = narrow<T>(sums[i]);
-      }
-    }
-  });
+  if (gradients.of_flow) run_pass<&Worker<T>::write_flow_gradient>(context, inputs, gradients);
+  if (gradients.of_input) run_pass<&Worker<T>::write_input_gradient>(context, inputs, gradients);
 }
 
 #define INSTANTIATE(T)                                                                    \

@@ -1,0 +1,94 @@
+// The shapes of loop that this family's CPU kernels share.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "kernels/core/context.h"
+#include "kernels/core/integer.h"
+
+namespace encoding_ops::kernels::correlation::cpu {
+
+struct Span {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  [[nodiscard]] int64_t size() const { return end - begin; }
+  [[nodiscard]] bool contains(int64_t index) const { return index >= begin && index < end; }
+};
+
+// The i in [0, count) for which start + i * step lies in `bounds`. The step is not 0.
+inline Span steps_within(Span bounds, int64_t start, int64_t step, int64_t count) {
+  if (step < 0) {
+    bounds = {1 - bounds.end, 1 - bounds.begin};
+    start = -start;
+    step = -step;
+  }
+  const auto first_to_reach = [&](int64_t bound) -> int64_t {
+    if (start >= bound) return 0;
+    return start + (count - 1) * step < bound ? count : ceil_div(bound - start, step);
+  };
+  return {first_to_reach(bounds.begin), first_to_reach(bounds.end)};
+}
+
+// Calls body(0) to body(kCount - 1) without a loop, so that arrays of vectors stay in registers.
+template <int kCount, typename Body>
+void unrolled(const Body& body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(kIndex), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+// Splits a span evenly into blocks of at most kMost, and calls body.operator()<size>(begin) on
+// each.
+template <int kMost, typename Body>
+void for_each_block(Span span, const Body& body) {
+  for (int64_t blocks = ceil_div(span.size(), kMost); blocks > 0; --blocks) {
+    const int64_t size = blocks == 1 ? span.size() : ceil_div(span.size(), blocks);
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      ((size == kIndex + 1 ? body.template operator()<kIndex + 1>(span.begin) : void()), ...);
+    }(std::make_integer_sequence<int, kMost>{});
+    span.begin += size;
+  }
+}
+
+// Calls visit(piece) for consecutive pieces of [0, count), all but the last of the given size.
+template <typename Visit>
+void for_each_piece(int64_t count, int64_t size, const Visit& visit) {
+  for (int64_t begin = 0; begin < count; begin += size) {
+    visit(Span{begin, std::min(begin + size, count)});
+  }
+}
+
+// Shares the rows of some planes among the threads. Each thread calls make_worker() once, and then
+// worker(plane, rows) for each plane in which it has rows. A row has `row_cost` multiplications.
+template <typename MakeWorker>
+void share_rows(const CpuContext& context, Span planes, int64_t rows, double row_cost,
+                const MakeWorker& make_worker) {
+  constexpr double kLeastCostPerThread = 1 << 16;
+  const auto grain = static_cast<int64_t>(kLeastCostPerThread / (row_cost + 1)) + 1;
+  context.parallel_for(planes.size() * rows, grain, [&](int64_t begin, int64_t end) {
+    auto worker = make_worker();
+    for (int64_t plane = begin / rows; plane * rows < end; ++plane) {
+      const int64_t first = plane * rows;
+      worker(planes.begin + plane,
+             Span{std::max(begin, first) - first, std::min(end - first, rows)});
+    }
+  });
+}
+
+// A product of sizes, as a double so that it cannot overflow.
+template <typename... Sizes>
+double cost_of(Sizes... sizes) {
+  return (static_cast<double>(sizes) * ...);
+}
+
+// How many images to repack at a time: enough to occupy the threads, few enough to stay in cache.
+inline int64_t images_per_round(int64_t images, int64_t elements_per_image) {
+  constexpr int64_t kElementsPerRound = int64_t{1} << 20;
+  return std::clamp<int64_t>(kElementsPerRound / (elements_per_image + 1), 1, images);
+}
+
+}  // namespace encoding_ops::kernels::correlation::cpu

@@ -1,0 +1,151 @@
+// Working buffers, and the copy that moves data between them and tensors. It is the one place that
+// deals with dtypes and strides, so the hot loops see only padded rows of the compute type.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/core/instruction_set.h"
+#include "kernels/core/view.h"
+#include "kernels/correlation/cpu/loops.h"
+
+namespace encoding_ops::kernels::correlation::cpu {
+
+inline constexpr int64_t kMostLanes = 8;
+
+template <typename T>
+struct Matrix {
+  T* data;
+  int64_t row_stride;
+  int64_t column_stride = 1;
+
+  T* operator[](int64_t row) const { return data + row * row_stride; }
+  T& operator()(int64_t row, int64_t column) const { return (*this)[row][column * column_stride]; }
+  [[nodiscard]] Matrix from(int64_t row, int64_t column = 0) const {
+    return {(*this)[row] + column * column_stride, row_stride, column_stride};
+  }
+  [[nodiscard]] Matrix every(int64_t columns) const {
+    return {data, row_stride, columns * column_stride};
+  }
+  [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// One row of an image, as (channel, x).
+template <typename T>
+Matrix<T> image_row(const View<T, 4>& map, int64_t image, int64_t y) {
+  return {&map(image, 0, y, 0), map.strides[1], map.strides[3]};
+}
+
+// Leaves a vector's worth of gap between rows. An odd number of vectors spreads a column over all
+// cache sets.
+constexpr int64_t padded_pitch(int64_t length) {
+  return (round_up(length, kMostLanes) + kMostLanes) | kMostLanes;
+}
+
+// Aligned rows, zero at first. A vector that overlaps a row stays within it and its two gaps.
+template <typename Real>
+class Rows {
+ public:
+  Rows(int64_t count, int64_t length)
+      : pitch_(padded_pitch(length)), values_(count * pitch_ + 2 * kMostLanes) {}
+
+  Real* operator[](int64_t row) {
+    const int64_t skew = misalignment(values_.data(), kMostLanes * sizeof(Real)) / sizeof(Real);
+    return values_.data() + 2 * kMostLanes - skew + row * pitch_;
+  }
+  Matrix<Real> from(int64_t row, int64_t column = 0) { return {(*this)[row] + column, pitch_}; }
+  Matrix<Real> all() { return from(0); }
+  void clear() { std::ranges::fill(values_, Real{0}); }
+  void clear(int64_t row, int64_t count) { std::fill_n((*this)[row], count * pitch_, Real{0}); }
+
+ private:
+  int64_t pitch_;
+  std::vector<Real> values_;
+};
+
+// Calls body.operator()<Pack>(first index) for the vectors of padded rows of `length`.
+template <typename Real, typename Body>
+void for_each_vector(const CpuContext& context, int64_t length, const Body& body) {
+  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+    const Body local = body;  // stores cannot alias a local, so its captures stay in registers
+    for (int64_t i = 0, end = length; i < end; i += Pack::kLanes) {
+      local.template operator()<Pack>(i);
+    }
+  });
+}
+
+// Calls visit(first index) for vectors that cover at least one vector's worth. The last one moves
+// back to fit.
+template <typename Pack, typename Visit>
+void cover_with_vectors(int64_t count, const Visit& visit) {
+  for (int64_t i = 0; i < count - Pack::kLanes; i += Pack::kLanes) visit(i);
+  visit(count - Pack::kLanes);
+}
+
+template <typename Pack, typename From, typename To>
+void copy_with(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns, Compute<To> scale) {
+  const bool fills_vectors = to.column_stride == 1 && columns >= Pack::kLanes;
+  if (fills_vectors && from.column_stride == 1) {
+    for (int64_t row = 0; row < rows; ++row) {
+      cover_with_vectors<Pack>(columns, [&](int64_t column) {
+        (Pack::load(from[row] + column) * scale).store(to[row] + column);
+      });
+    }
+  } else if (fills_vectors && from.row_stride == 1 && rows >= Pack::kLanes) {
+    cover_with_vectors<Pack>(rows, [&](int64_t row) {
+      cover_with_vectors<Pack>(columns, [&](int64_t column) {
+        Pack block[Pack::kLanes];
+        unrolled<Pack::kLanes>([&](int i) { block[i] = Pack::load(&from(row, column + i)); });
+        Pack::transpose(block);
+        unrolled<Pack::kLanes>([&](int i) { (block[i] * scale).store(to[row + i] + column); });
+      });
+    });
+  } else {
+    if (columns < rows) {  // the longer loop goes inside
+      from = from.transposed();
+      to = to.transposed();
+      std::swap(rows, columns);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns; ++i) to(row, i) = narrow<To>(widen(from(row, i)) * scale);
+    }
+  }
+}
+
+// to = from * scale, rounded once.
+template <typename From, typename To>
+[[gnu::noinline]] void copy_matrix(const CpuContext& context, Matrix<From> from, Matrix<To> to,
+                                   int64_t rows, int64_t columns, Compute<To> scale = 1) {
+  if (to.column_stride != 1) {
+    from = from.transposed();
+    to = to.transposed();
+    std::swap(rows, columns);
+  }
+  for_best_instruction_set<Compute<To>>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+    copy_with<Pack>(from, to, rows, columns, scale);
+  });
+}
+
+template <typename Pack, typename Real>
+void add_with(Matrix<Real> from, Matrix<Real> to, int64_t rows, int64_t columns) {
+  const bool contiguous = from.column_stride == 1 && to.column_stride == 1;
+  for (int64_t row = 0; row < rows; ++row) {
+    int64_t i = 0;
+    for (; contiguous && i + Pack::kLanes <= columns; i += Pack::kLanes) {
+      (Pack::load(to[row] + i) + Pack::load(from[row] + i)).store(to[row] + i);
+    }
+    for (; i < columns; ++i) to(row, i) += from(row, i);
+  }
+}
+
+// to += from
+template <typename Real>
+void add_matrix(const CpuContext& context, Matrix<Real> from, Matrix<Real> to, int64_t rows,
+                int64_t columns) {
+  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+    add_with<Pack>(from, to, rows, columns);
+  });
+}
+
+}  // namespace encoding_ops::kernels::correlation::cpu
