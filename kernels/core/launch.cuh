@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -17,6 +18,14 @@ namespace encoding_ops::kernels {
 
 inline void check_cuda(const CudaContext& context, cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw_cuda_error(status, context.device, action);
+}
+
+// Our copy of the runtime is not torch's, and this thread may be new to it.
+inline void select_device(const CudaContext& context) {
+  int current = 0;
+  check_cuda(context, cudaGetDevice(&current), "find the current GPU");
+  if (current != context.device)
+    check_cuda(context, cudaSetDevice(context.device), "select the GPU");
 }
 
 // A portable context reports the least that a supported GPU has.
@@ -61,12 +70,7 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 template <typename... Params>
 bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchShape& shape,
             std::type_identity_t<Params>... arguments) {
-  // Our copy of the runtime is not torch's, and this thread may be new to it.
-  int current = 0;
-  check_cuda(context, cudaGetDevice(&current), "find the current GPU");
-  if (current != context.device)
-    check_cuda(context, cudaSetDevice(context.device), "select the GPU");
-
+  select_device(context);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.cooperative) {
@@ -77,7 +81,9 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(shape.blocks),
+  // Too many blocks must fail, not wrap around.
+  const int64_t blocks = std::min<int64_t>(shape.blocks, UINT32_MAX);
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(blocks),
                                   .blockDim = static_cast<unsigned>(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = context.stream,
@@ -90,6 +96,13 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   }
   check_cuda(context, status, "launch a kernel");
   return true;
+}
+
+template <typename T>
+T* zeroed(const CudaContext& context, T* data, int64_t count) {
+  select_device(context);
+  check_cuda(context, cudaMemsetAsync(data, 0, count * sizeof(T), context.stream), "clear memory");
+  return data;
 }
 
 struct PreparedKernel {

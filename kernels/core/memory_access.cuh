@@ -63,6 +63,17 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* global)
 #endif
 }
 
+// One float or double.
+template <typename T>
+__device__ __forceinline__ void copy_element_async(SharedAddress to, const T* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(sizeof(T))
+               : "memory");
+#else
+  store_shared(to, *global);
+#endif
+}
+
 // Reads only the first `bytes` of the 16, and fills the rest with zeros. L2 fetches the whole cache
 // line, for a caller that wants the rest of it next. From sm_80 on.
 __device__ __forceinline__ void copy_async_padded(SharedAddress to, const void* global, int bytes) {

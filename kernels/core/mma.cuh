@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "kernels/core/dtypes.h"
 #include "kernels/core/memory_access.cuh"
 #include "kernels/core/warp.cuh"
 
@@ -45,6 +47,19 @@ __device__ __forceinline__ void mma_bfloat16(float* sum, uint4 a, uint2 b) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
+// The same for either 16-bit type.
+template <typename T>
+__device__ __forceinline__ void mma_16_bit(float* sum, uint4 a, uint2 b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    mma_bfloat16(sum, a, b);
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  }
+}
+
 // sum (16x8) += a (16x8) * b (8x8). The low 13 bits of each operand are ignored.
 __device__ __forceinline__ void mma_tf32(float* sum, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
@@ -58,6 +73,17 @@ __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   uint32_t bits;
   asm volatile("add.u32 %0, %1, 0x1000;" : "=r"(bits) : "r"(__float_as_uint(value)));
   return bits & 0xffffe000U;
+}
+
+// What mma_tf32 ignores of a float. Volatile for the same reason.
+__device__ __forceinline__ uint32_t tf32_rest(uint32_t bits) {
+  uint32_t kept;
+  asm volatile("and.b32 %0, %1, 0xffffe000;" : "=r"(kept) : "r"(bits));
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(kept));
+}
+__device__ __forceinline__ uint2 tf32_rest(uint2 b) { return {tf32_rest(b.x), tf32_rest(b.y)}; }
+__device__ __forceinline__ uint4 tf32_rest(uint4 a) {
+  return {tf32_rest(a.x), tf32_rest(a.y), tf32_rest(a.z), tf32_rest(a.w)};
 }
 
 }  // namespace encoding_ops::kernels

@@ -70,7 +70,7 @@ void share_rows(const CpuContext& context, Span planes, int64_t rows, double row
   constexpr double kLeastCostPerThread = 1 << 16;
   const auto grain = static_cast<int64_t>(kLeastCostPerThread / (row_cost + 1)) + 1;
   context.parallel_for(planes.size() * rows, grain, [&](int64_t begin, int64_t end) {
-    auto worker = make_worker();
+    auto worker = make_worker();  // NOLINT(misc-const-correctness): most have buffers
     for (int64_t plane = begin / rows; plane * rows < end; ++plane) {
       const int64_t first = plane * rows;
       worker(planes.begin + plane,

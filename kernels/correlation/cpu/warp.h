@@ -126,9 +126,9 @@ void scatter_with(const Reads<Real>& reads, Matrix<Real> incoming, Matrix<Real> 
   // Outputs could collide, so this is scalar. A few channels share the cost of finding each place.
   for_each_block<4>({0, channels}, [&]<int kChannels>(int64_t first) {
     for (int64_t x = 0; x < reads.size; ++x) {
-      if (x % 8 == 0 && places.contains(reads.ahead[x])) {
-        unrolled<kChannels>(
-            [&](int c) { __builtin_prefetch(sums[first + c] + (reads.ahead[x] - places.begin)); });
+      if (x % kMostLanes == 0 && places.contains(reads.ahead[x])) {
+        const Real* const ahead = sums[first] + (reads.ahead[x] - places.begin);
+        for (int c = 0; c < kChannels; ++c) __builtin_prefetch(ahead + c * sums.row_stride);
       }
       Real grad[kChannels];
       unrolled<kChannels>([&](int c) { grad[c] = incoming[first + c][x]; });

@@ -1,0 +1,183 @@
+// A thread takes one pixel, or 16 bytes of them where the planes allow it. With many channels, a
+// team of adjacent lanes shares the pixels and takes the channels in turn.
+#include <algorithm>
+
+#include "kernels/core/integer.h"
+#include "kernels/core/launch.cuh"
+#include "kernels/correlation/channelnorm.h"
+
+namespace encoding_ops::kernels::correlation {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount) Pixels {
+  T at[kCount];
+
+  __device__ static Pixels load(const T* from) { return *reinterpret_cast<const Pixels*>(from); }
+  __device__ void store(T* to) const { *reinterpret_cast<Pixels*>(to) = *this; }
+};
+
+struct NormGrid {
+  int log2_team;
+  int64_t teams_per_image;
+  int64_t teams;
+  Divisor by_teams_per_image{teams_per_image};
+};
+
+// The norms of a team's pixels. Only single pixels take a degree other than 2.
+template <typename T, int kCount>
+class TeamNorms {
+  using Real = Compute<T>;
+
+ public:
+  int64_t image;
+  int64_t pixel;
+  int rank;
+  bool has_pixels;
+  Real norms[kCount] = {};
+
+  __device__ __forceinline__ TeamNorms(const NormGrid& grid, const View<const T, 3>& input,
+                                       int64_t degree)
+      : input_(input), team_(1 << grid.log2_team), is_euclidean_(kCount > 1 || degree == 2) {
+    const int64_t number = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> grid.log2_team;
+    image = number / grid.by_teams_per_image;
+    pixel = (number - image * grid.teams_per_image) * kCount;
+    rank = threadIdx.x & (team_ - 1);
+    has_pixels = number < grid.teams;
+
+    const Norm<Real> norm{static_cast<Real>(degree)};
+    for_each_channel([&](int64_t /*channel*/, const Pixels<T, kCount>& values) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const Real value = widen(values.at[i]);
+        norms[i] += is_euclidean_ ? value * value : norm.term(value);
+      }
+    });
+#pragma unroll
+    for (Real& sum : norms) {
+      for (int bit = 1; bit < team_; bit *= 2) sum += __shfl_xor_sync(~0U, sum, bit);
+      sum = is_euclidean_ ? sqrt(sum) : norm.of_sum(sum);
+    }
+  }
+
+  [[nodiscard]] __device__ bool is_euclidean() const { return is_euclidean_; }
+
+  // Of this thread. A batch's loads are in flight together.
+  template <typename Use>
+  __device__ __forceinline__ void for_each_channel(const Use& use) const {
+    constexpr int kBatch = 4;
+    const int64_t channels = has_pixels ? input_.sizes[1] : 0;
+    const T* from = &input_(image, rank, pixel);
+#pragma unroll 1
+    for (int64_t first = rank; first < channels; first += kBatch * team_) {
+      Pixels<T, kCount> values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, from += team_ * input_.strides[1]) {
+        if (i * team_ < channels - first) values[i] = Pixels<T, kCount>::load(from);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i * team_ < channels - first) use(first + i * team_, values[i]);
+      }
+    }
+  }
+
+ private:
+  const View<const T, 3>& input_;
+  int team_;
+  bool is_euclidean_;
+};
+
+template <typename T, int kCount>
+__global__ void __launch_bounds__(kThreads) norm_kernel(const NormGrid grid, const NormParams<T> p) {
+  const TeamNorms<T, kCount> team(grid, p.input, p.degree);
+  if (!team.has_pixels || team.rank != 0) return;
+  Pixels<T, kCount> results;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) results.at[i] = narrow<T>(team.norms[i]);
+  results.store(&p.output(team.image, team.pixel));
+}
+
+// The input is read twice, the second time mostly from the cache.
+template <typename T, int kCount>
+__global__ void __launch_bounds__(kThreads)
+    norm_backward_kernel(const NormGrid grid, const NormBackwardParams<T> p) {
+  using Real = Compute<T>;
+  const TeamNorms<T, kCount> team(grid, p.input, p.degree);
+  if (!team.has_pixels) return;
+  const auto grads = Pixels<T, kCount>::load(&p.grad_output(team.image, team.pixel));
+  Real inverses[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) inverses[i] = team.norms[i] == 0 ? 0 : 1 / team.norms[i];
+
+  const Norm<Real> norm{static_cast<Real>(p.degree)};
+  team.for_each_channel([&](int64_t channel, const Pixels<T, kCount>& values) {
+    Pixels<T, kCount> results;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Real value = widen(values.at[i]);
+      const Real slope = team.is_euclidean() ? value * inverses[i] : norm.slope(value, team.norms[i]);
+      results.at[i] = narrow<T>(widen(grads.at[i]) * slope);
+    }
+    results.store(&p.grad_input(team.image, channel, team.pixel));
+  });
+}
+
+template <typename T>
+constexpr int kVector = 16 / sizeof(T);
+
+// The last dimension is that of the pixels.
+template <typename T, int kRank>
+bool has_vectors(const View<T, kRank>& view) {
+  bool holds =
+      view.strides[kRank - 1] == 1 && view.sizes[kRank - 1] % kVector<T> == 0 && is_aligned(view.data);
+  for (int dim = 0; dim < kRank - 1; ++dim) {
+    holds &= view.sizes[dim] == 1 || view.strides[dim] % kVector<T> == 0;
+  }
+  return holds;
+}
+
+template <typename Params>
+void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params), int pixels_per_team,
+                 const Params& params) {
+  constexpr int64_t kThreadsThatFillAGpu = 1 << 17;
+  const auto& input = params.input;
+  const int64_t per_image = input.sizes[2] / pixels_per_team;
+  const int64_t teams = input.sizes[0] * per_image;
+  const int64_t useful = input.strides[1] == 1 ? kWarpSize : kThreadsThatFillAGpu / teams;
+  const auto team = static_cast<uint64_t>(clamp(std::min(useful, input.sizes[1] / 4), 1, kWarpSize));
+  const NormGrid grid{static_cast<int>(std::bit_width(team)) - 1, per_image, teams};
+  launch(context, kernel,
+         LaunchShape{.blocks = ceil_div(teams << grid.log2_team, kThreads), .threads = kThreads},
+         grid, params);
+}
+
+}  // namespace
+
+template <typename T>
+void channel_norm(const CudaContext& context, const NormParams<T>& p) {
+  if (p.degree == 2 && has_vectors(p.input) && has_vectors(p.output)) {
+    launch_norm(context, norm_kernel<T, kVector<T>>, kVector<T>, p);
+  } else {
+    launch_norm(context, norm_kernel<T, 1>, 1, p);
+  }
+}
+
+template <typename T>
+void channel_norm_backward(const CudaContext& context, const NormBackwardParams<T>& p) {
+  if (p.degree == 2 && has_vectors(p.input) && has_vectors(p.grad_output) &&
+      has_vectors(p.grad_input)) {
+    launch_norm(context, norm_backward_kernel<T, kVector<T>>, kVector<T>, p);
+  } else {
+    launch_norm(context, norm_backward_kernel<T, 1>, 1, p);
+  }
+}
+
+#define INSTANTIATE(T)                                                  \
+  template void channel_norm(const CudaContext&, const NormParams<T>&); \
+  template void channel_norm_backward(const CudaContext&, const NormBackwardParams<T>&);
+ENCODING_FOR_EACH_DTYPE(INSTANTIATE)
+
+}  // namespace encoding_ops::kernels::correlation

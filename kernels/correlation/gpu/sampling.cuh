@@ -1,0 +1,145 @@
+// How resample2d's threads divide an image, and what each reads.
+#pragma once
+
+#include "kernels/core/warp.cuh"
+#include "kernels/correlation/gpu/knob.h"
+#include "kernels/correlation/gpu/tiling.h"
+#include "kernels/correlation/resample.h"
+
+namespace encoding_ops::kernels::correlation {
+
+// A block takes a tile of pixels. A pixel of a channels-last image has a team of adjacent lanes,
+// which take its channels in turn.
+struct SamplingGrid {
+  static constexpr int kLog2Threads = 8;
+
+  int log2_team;
+  int log2_width;
+  int log2_warp_width;
+  TileGrid tiles;
+  int64_t blocks;
+
+  template <typename T>
+  static SamplingGrid of(const View<T, 4>& image, int log2_threads, int warp_width) {
+    const auto per_lane = static_cast<uint64_t>(clamp(image.sizes[1] / 2, 1, kWarpSize));
+    const int log2_team = image.strides[1] == 1 ? std::bit_width(per_lane) - 1 : 0;
+    const int log2_width = 5 - log2_team / 2;
+    const TileGrid tiles(ceil_div(image.sizes[2], 1 << (log2_threads - log2_team - log2_width)),
+                         ceil_div(image.sizes[3], 1 << log2_width));
+    return {log2_team, log2_width, std::min(warp_width, 5 - log2_team), tiles, image.sizes[0] * tiles.per_image()};
+  }
+};
+
+struct SamplingThread {
+  int64_t image;
+  Point corner;  // of the tile
+  Point pixel;
+  bool has_pixel;
+  int first_channel;
+  int team;
+
+  __device__ SamplingThread(const SamplingGrid& grid, Point frame) {
+    const auto place = grid.tiles.place_of(blockIdx.x);
+    const int pixels = blockDim.x >> grid.log2_team;
+    const int number = threadIdx.x >> grid.log2_team;
+    const int lw = grid.log2_warp_width;
+    const int in_warp = lane_index() >> grid.log2_team;
+    const int column = warp_index() << lw;
+    (void)number;
+    image = place.image;
+    corner = {place.tile.y * (pixels >> grid.log2_width), place.tile.x << grid.log2_width};
+    pixel = corner + Point{((column >> grid.log2_width) << (5 - grid.log2_team - lw)) + (in_warp >> lw), (column & ((1 << grid.log2_width) - 1)) + (in_warp & ((1 << lw) - 1))};
+    has_pixel = pixel.y < frame.y && pixel.x < frame.x;
+    team = 1 << grid.log2_team;
+    first_channel = threadIdx.x & (team - 1);
+  }
+};
+
+enum class Sampling : uint8_t { kNearest, kBilinear, kSummed };
+
+// Calls run.operator()<kSampling>(), so that the loops in it do not test the options.
+template <typename T, typename Run>
+__device__ __forceinline__ void for_sampling(const ResampleInputs<T>& inputs, const Run& run) {
+  if (!inputs.bilinear) {
+    run(std::integral_constant<Sampling, Sampling::kNearest>{});
+  } else if (inputs.kernel_size == 1) {
+    run(std::integral_constant<Sampling, Sampling::kBilinear>{});
+  } else {
+    run(std::integral_constant<Sampling, Sampling::kSummed>{});
+  }
+}
+
+// One output pixel's taps: four, or one for the nearest pixel. Tap 2 * m + n is in row m.
+template <typename T, Sampling kSampling>
+class Sampler {
+  using Real = Compute<T>;
+
+ public:
+  static constexpr int kTaps = kSampling == Sampling::kNearest ? 1 : 4;
+
+  __device__ Sampler(const ResampleInputs<T>& inputs, int64_t image, Point pixel)
+      : inputs_(inputs),
+        y_(Taps<Real>::at(pixel.y, inputs.flow.get(image, 1, pixel.y, pixel.x), frame().y)),
+        x_(Taps<Real>::at(pixel.x, inputs.flow.get(image, 0, pixel.y, pixel.x), frame().x)) {}
+
+  [[nodiscard]] __device__ Real weight(int tap) const {
+    return kTaps == 1 ? 1 : y_.weight(tap / 2) * x_.weight(tap % 2);
+  }
+
+  // Calls visit(pixel) with each pixel that the tap sums.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_pixel(int tap, const Visit& visit) const {
+    if constexpr (kSampling == Sampling::kNearest) {
+      visit(Point{y_.nearest(), x_.nearest()});
+    } else if constexpr (kSampling == Sampling::kBilinear) {
+      visit(Point{y_.index[tap / 2], x_.index[tap % 2]});
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < inputs_.kernel_size; ++i) {
+#pragma unroll 1
+        for (int j = 0; j < inputs_.kernel_size; ++j) {
+          visit(Point{min(y_.index[tap / 2] + i, frame().y - 1),
+                      min(x_.index[tap % 2] + j, frame().x - 1)});
+        }
+      }
+    }
+  }
+
+  struct Values {
+    Real at[kTaps];
+  };
+
+  [[nodiscard]] __device__ __forceinline__ Values read(const T* plane) const {
+    Values values;
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      values.at[tap] = -Real{0};  // adding it changes nothing, so the compiler drops it
+      for_each_pixel(tap, [&](Point at) {
+        values.at[tap] += widen(plane[(at.y * frame().x + at.x) * inputs_.input.strides[3]]);
+      });
+    }
+    return values;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Real blend(const Values& values) const {
+    Real sum = weight(0) * values.at[0];
+#pragma unroll
+    for (int tap = 1; tap < kTaps; ++tap) sum += weight(tap) * values.at[tap];
+    return sum;
+  }
+  [[nodiscard]] __device__ Real slope_x(const Values& v) const {
+    return y_.weight(0) * (v.at[1] - v.at[0]) + y_.weight(1) * (v.at[3] - v.at[2]);
+  }
+  [[nodiscard]] __device__ Real slope_y(const Values& v) const {
+    return x_.weight(0) * (v.at[2] - v.at[0]) + x_.weight(1) * (v.at[3] - v.at[1]);
+  }
+
+ private:
+  [[nodiscard]] __device__ Point frame() const { return frame_of(inputs_.input); }
+
+  const ResampleInputs<T>& inputs_;
+  Taps<Real> y_;
+  Taps<Real> x_;
+};
+
+}  // namespace encoding_ops::kernels::correlation
