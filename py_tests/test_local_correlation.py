@@ -1,7 +1,7 @@
 """local_correlation.
 
-On the GPU, a tile of pixels shares the part of the second map that its windows cover. Windows that
-lie far apart take several passes.
+On the GPU, a tile of pixels shares a box of the second map that covers its windows. Windows that
+lie far apart take several boxes, and several blocks share a tile of a much coarser second map.
 """
 
 import pytest
@@ -31,6 +31,7 @@ SIZES = {
     "frame_within_a_tile": {"shape": (2, 8, 3, 2), "motion": "jitter"},
     "second_half_the_size": {"shape": (2, 8, 21, 27), "frame2": (10, 13)},
     "second_much_coarser": {"shape": (2, 8, 27, 35), "frame2": (3, 4), "motion": "jitter"},
+    "coarse_with_many_channels": {"shape": (2, 300, 27, 35), "frame2": (5, 9)},
     "second_one_pixel_high": {"shape": (2, 8, 9, 19), "frame2": (1, 2), "motion": "jitter"},
     "second_much_finer": {"shape": (2, 8, 9, 11), "frame2": (110, 170)},
     "second_much_wider": {"shape": (1, 8, 9, 11), "frame2": (5, 3000)},
@@ -43,6 +44,7 @@ WORKLOADS = {
     "things": {"shape": (6, 64, 50, 90)},
     "1080p": {"shape": (1, 32, 135, 240), "motion": "boundaries"},
     "large_random": {"shape": (2, 40, 55, 128), "motion": "random"},
+    "radius_300": {"shape": (1, 3, 2, 3), "frame2": (3, 700), "radius": 300},
     "over_65535_rows": {"shape": (1, 2, 270_001, 2), "radius": 1, "motion": "jitter"},
 }
 SHAPE = (2, 40, 14, 19)

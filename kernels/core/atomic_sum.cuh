@@ -21,18 +21,6 @@ __device__ __forceinline__ void add_atomically(double* sum, double value) {
 #endif
 }
 
-// Four aligned neighbours in global memory.
-__device__ __forceinline__ void add_atomically(float* sums, float4 values) {
-#if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float4*>(sums), values);
-#else
-  atomicAdd(sums, values.x);
-  atomicAdd(sums + 1, values.y);
-  atomicAdd(sums + 2, values.z);
-  atomicAdd(sums + 3, values.w);
-#endif
-}
-
 // The largest finite magnitude among some values. It starts as zero bytes.
 template <typename Real>
 struct Largest {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace encoding_ops::kernels {
 
@@ -47,11 +48,49 @@ __device__ __forceinline__ void store_shared(SharedAddress to, Value value) {
                  "r"(bits.z), "r"(bits.w));
   } else if constexpr (sizeof(Value) == 8) {
     asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(to), "r"(bits.x), "r"(bits.y));
-  } else {
-    static_assert(sizeof(Value) == 4);
+  } else if constexpr (sizeof(Value) == 4) {
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(bits.x));
+  } else {
+    static_assert(sizeof(Value) == 2);
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "r"(bits.x));
   }
 }
+
+// These two move one element. Given a plain condition, the compiler branches around each access
+// and the arithmetic of its address.
+#define ENCODING_IF_OPERAND_2(access) "{.reg .pred p; setp.ne.b32 p, %2, 0; @p " access ";}"
+
+template <typename T>
+__device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
+  std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t> bits = 0;
+  const int test = wanted;
+  if constexpr (sizeof(T) == 8) {
+    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u64 %0, [%1]") : "+l"(bits) : "l"(global), "r"(test));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u32 %0, [%1]") : "+r"(bits) : "l"(global), "r"(test));
+  } else {
+    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u16 %0, [%1]") : "+r"(bits) : "l"(global), "r"(test));
+  }
+  T value;
+  memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
+template <typename T>
+__device__ __forceinline__ void store_if(bool wanted, T* global, T value) {
+  std::conditional_t<sizeof(T) == 8, uint64_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>> bits;
+  memcpy(&bits, &value, sizeof(value));
+  const int test = wanted;
+  if constexpr (sizeof(T) == 8) {
+    asm volatile(ENCODING_IF_OPERAND_2("st.global.u64 [%1], %0")::"l"(bits), "l"(global), "r"(test) : "memory");
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(ENCODING_IF_OPERAND_2("st.global.u32 [%1], %0")::"r"(bits), "l"(global), "r"(test) : "memory");
+  } else {
+    asm volatile(ENCODING_IF_OPERAND_2("st.global.u16 [%1], %0")::"h"(bits), "l"(global), "r"(test) : "memory");
+  }
+}
+
+#undef ENCODING_IF_OPERAND_2
 
 // Copies 16 aligned bytes. It takes no L2 cache hint: with one, ptxas 13.0 can emit an illegal
 // instruction.
@@ -60,17 +99,6 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* global)
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 #else
   store_shared(to, *static_cast<const uint4*>(global));
-#endif
-}
-
-// One float or double.
-template <typename T>
-__device__ __forceinline__ void copy_element_async(SharedAddress to, const T* global) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(sizeof(T))
-               : "memory");
-#else
-  store_shared(to, *global);
 #endif
 }
 

@@ -86,4 +86,50 @@ __device__ __forceinline__ uint4 tf32_rest(uint4 a) {
   return {tf32_rest(a.x), tf32_rest(a.y), tf32_rest(a.z), tf32_rest(a.w)};
 }
 
+// A lane's words of one operand: uint4 on the left of a product, uint2 on the right. Floats are
+// split into two TF32 values.
+template <typename T, typename Words>
+struct Operand {
+  Words leading;
+  Words rest;
+
+  Operand() = default;
+  __device__ __forceinline__ Operand(Words words) : leading(words) {
+    if constexpr (std::is_same_v<T, float>) {
+      uint32_t parts[2][sizeof(Words) / 4];
+      memcpy(parts[0], &words, sizeof(words));
+#pragma unroll
+      for (int i = 0; i < int{sizeof(Words) / 4}; ++i) {
+        const float whole = __uint_as_float(parts[0][i]);
+        parts[0][i] = (parts[0][i] + 0x1000) & 0xffffe000U;
+        parts[1][i] = __float_as_uint(whole - __uint_as_float(parts[0][i]));
+      }
+      memcpy(&leading, parts[0], sizeof(words));
+      memcpy(&rest, parts[1], sizeof(words));
+    }
+  }
+};
+
+// sum (16x8) += a[0] * b[0] + a[1] * b[1] + ..., as exactly as in float. Beside floats, 16-bit
+// values are given widened, and are exact in TF32.
+template <typename A, typename B, int kCount>
+__device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4> (&a)[kCount],
+                                             const Operand<B, uint2> (&b)[kCount]) {
+  if constexpr (sizeof(A) == 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) mma_16_bit<A>(sum, a[i].leading, b[i].leading);
+  } else {
+    float products[4] = {};  // tensor cores truncate, so they are not given the long sum
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      mma_tf32(products, a[i].rest, b[i].leading);
+      if constexpr (sizeof(B) == 4) mma_tf32(products, a[i].leading, b[i].rest);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) mma_tf32(products, a[i].leading, b[i].leading);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum[i] += products[i];
+  }
+}
+
 }  // namespace encoding_ops::kernels

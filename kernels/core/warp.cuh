@@ -24,4 +24,12 @@ __device__ __forceinline__ Value sum_lanes(Value value) {
   return reduce_lanes<kFirstBit, kEndBit>(value, [](Value a, Value b) { return a + b; });
 }
 
+__device__ __forceinline__ int least_in_warp(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(0xffffffffU, value);
+#else
+  return reduce_lanes<1, kWarpSize>(value, [](int a, int b) { return min(a, b); });
+#endif
+}
+
 }  // namespace encoding_ops::kernels

@@ -1,9 +1,8 @@
 // Cuts a correlation into launches. Usually that is one for each direction.
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/box_sum.cuh"
-#include "kernels/correlation/gpu/launch.cuh"
+#include "kernels/correlation/gpu/volume/box_sum.cuh"
 #include "kernels/correlation/gpu/pack.cuh"
-#include "kernels/correlation/gpu/volume.cuh"
+#include "kernels/correlation/gpu/volume/kernels.cuh"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
@@ -47,14 +46,19 @@ class Schedule {
         first_(first),
         second_(second),
         jobs_(std::max(gradients, 1)),
-        sizes_{Lattices(geometry.y), Lattices(geometry.x), 0, first.sizes[1], gradients > 0, false},
+        sizes_{Lattices(geometry.y), Lattices(geometry.x), 0, first.sizes[1], gradients > 0, false,
+ geometry.keeps_volume() ? int{sizeof(T)} : int{sizeof(Real)}},
         plan_(plan()) {}
 
   [[nodiscard]] const FeatureMap<T>& first() const { return first_; }
   [[nodiscard]] const FeatureMap<T>& second() const { return second_; }
   [[nodiscard]] Point spacing() const { return {sizes_.y.spacing, sizes_.x.spacing}; }
-  [[nodiscard]] bool splits_patch() const {
-    return plan_.window.y < patch().y || plan_.window.x < patch().x;
+
+  [[nodiscard]] Totals<T> totals_in(const View<T, 4>& gradient) const {
+    const bool splits_patch = plan_.window.y < patch().y || plan_.window.x < patch().x;
+    const bool needs_halves = sizeof(T) == 2 && splits_patch && gradient;
+    return {gradient.data,
+            needs_halves ? context_.scratch<uint16_t>(images_ * sizes_.channels * pixels_of(first_)) : nullptr};
   }
 
   template <typename Visit>
@@ -86,17 +90,28 @@ class Schedule {
             {plane * window.x * window.y, plane * window.x, plane, first_.sizes[3], 1}};
   }
 
+  // Returns whether this build lets a kernel start before the previous one has ended.
   template <auto kKernel, typename Job>
-  void launch_part(const Part& part, const Job& job) const {
+  bool launch_part(const Part& part, const Job& job) const {
+    const bool can_overlap = prepare_kernel<kKernel>(context_, gpu_).capability >= 90 && knob("PDL", 1);
     const VolumeShape shape{plan_.block,
+                            TableShape(plan_.block.tiling, part.window),
                             plan_.grid,
                             sizes_.y,
                             sizes_.x,
                             part.window,
                             static_cast<int>(sizes_.channels),
-                            sizes_.packed ? 1 : sizeof(T) > 2 ? knob("MODE", 2) : 0};
-    launch_blocks<kKernel>(context_, gpu_, plan_.block,
-                           jobs_ * part.images * plan_.grid.per_image(), shape, job);
+                            plan_.ranges,
+                            plan_.range_channels,
+                            sizes_.packed};
+    const bool follows_box_sum = sizes_.backward && !geometry_.keeps_volume();
+    launch(context_, kKernel,
+           LaunchShape{.blocks = jobs_ * part.images * plan_.grid.per_image() * plan_.ranges,
+                       .threads = kThreads,
+                       .shared_bytes = static_cast<size_t>(plan_.block.shared.bytes),
+                       .starts_early = can_overlap && follows_box_sum},
+           shape, job);
+    return can_overlap;
   }
 
  private:
@@ -115,32 +130,34 @@ class Schedule {
   }
 
   // What the promised bound leaves for a volume: two copies of the inputs beyond the output, of
-  // which the gradients take one.
-  [[nodiscard]] int64_t spare_planes() const {
+  // which the gradients take one. A split patch also needs one image's lower halves.
+  [[nodiscard]] int64_t spare_planes(bool splits_patch) const {
     const int64_t plane = pixels_of(first_);
     const int64_t inputs = 2 * first_.sizes[0] * sizes_.channels * plane;
     const int64_t outputs = first_.sizes[0] * entries() * geometry_.y.outputs * geometry_.x.outputs;
-    const int64_t spare = inputs + (sizes_.backward ? outputs : inputs);
+    const bool needs_halves = sizeof(T) == 2 && sizes_.backward && splits_patch;
+    const int64_t spare = inputs + (sizes_.backward ? outputs : inputs) -
+                          (needs_halves ? inputs / first_.sizes[0] : 0);
     return std::max<int64_t>(spare / plane * sizeof(T) / sizeof(Real), 1);
   }
 
   VolumePlan plan() {
     sizes_.packed = is_packed(first_) && is_packed(second_);
     if (!sizes_.packed && should_pack()) {
-      pack(context_, first_, second_);
+      pack(context_, &first_, &second_);
       sizes_.packed = true;
     }
-    images_ = first_.sizes[0];
-    int64_t most_entries = entries();
-    if (!geometry_.keeps_volume()) {
-      most_entries = std::min(entries(), spare_planes());
-      images_ = ceil_div(images_, ceil_div(images_, spare_planes() / most_entries));
-    }
-    sizes_.images = jobs_ * images_;
-    const VolumePlan plan = plan_volume<T>(sizes_, gpu_, patch(), most_entries);
-    if (!geometry_.keeps_volume()) {
-      volume_ = context_.scratch<Real>(images_ * plan.window.y * plan.window.x * pixels_of(first_));
-    }
+    const auto plan_for = [&](int64_t images, int64_t most_entries) {
+      images_ = ceil_div(first_.sizes[0], ceil_div(first_.sizes[0], images));
+      sizes_.images = jobs_ * images_;
+      return plan_volume<T>(sizes_, gpu_, patch(), most_entries);
+    };
+    if (geometry_.keeps_volume()) return plan_for(first_.sizes[0], entries());
+
+    const auto area = [](Point window) { return int64_t{window.y} * window.x; };
+    VolumePlan plan = plan_for(std::max<int64_t>(spare_planes(false) / entries(), 1), spare_planes(false));
+    if (area(plan.window) < entries()) plan = plan_for(1, spare_planes(true));
+    volume_ = context_.scratch<Real>(images_ * area(plan.window) * pixels_of(first_));
     return plan;
   }
 
@@ -157,9 +174,9 @@ class Schedule {
 };
 
 template <typename T, typename Result>
-void fill_volume(const Schedule<T>& schedule, const Part& part, const View<Result, 5>& volume,
+bool fill_volume(const Schedule<T>& schedule, const Part& part, const View<Result, 5>& volume,
                  Compute<T> scale) {
-  schedule.template launch_part<volume_kernel<T, Result>>(
+  return schedule.template launch_part<volume_kernel<T, Result>>(
       part, VolumeJob<T, Result>{part.of(schedule.first()), part.of(schedule.second()),
                                  part.displacement, volume, scale});
 }
@@ -181,7 +198,7 @@ void gather_gradients(const Schedule<T>& schedule, const Part& part,
                       Compute<T> scale) {
   const int64_t skipped = part.first_image * schedule.first().sizes[1] * pixels_of(schedule.first());
   const auto job = [&](const FeatureMap<T>& other, const Totals<T>& all) {
-    return GradientJob<T, Weight>{part.of(other), part.displacement, weights, 0, all.from(skipped)};
+    return GradientJob<T, Weight>{part.of(other), part.displacement, weights, 0, {all.data + skipped, all.lower_halves}};
   };
   GradientJobs<T, Weight> jobs{{}, 0, scale, part.pass};
   if (totals[0].data != nullptr) jobs.at[jobs.count++] = job(schedule.second(), totals[0]);
@@ -201,11 +218,14 @@ void correlate(const CudaContext& context, const ForwardParams<T>& params) {
   const auto scale = static_cast<Real>(geometry.scale);
   const Schedule<T> schedule(context, geometry, params.first, params.second, 0);
   schedule.for_each_part([&](const Part& part) {
-    if (geometry.keeps_volume()) return fill_volume(schedule, part, part.of(params.output), scale);
-    fill_volume(schedule, part, schedule.template volume_of<Real>(part), 1);
+    if (geometry.keeps_volume()) {
+      fill_volume(schedule, part, part.of(params.output), scale);
+      return;
+    }
+    const bool can_overlap = fill_volume(schedule, part, schedule.template volume_of<Real>(part), 1);
     box_sum<Real, T>(context, {BoxAxis::of(geometry.y), BoxAxis::of(geometry.x),
                                schedule.template volume_of<const Real>(part),
-                               part.of(params.output), scale});
+                               part.of(params.output), scale}, can_overlap);
   });
 }
 
@@ -217,15 +237,14 @@ void correlate_backward(const CudaContext& context, const BackwardParams<T>& par
   const int gradients = (params.grad_first ? 1 : 0) + (params.grad_second ? 1 : 0);
   if (gradients == 0) return;
   const Schedule<T> schedule(context, geometry, params.first, params.second, gradients);
-  const Totals<T> totals[] = {totals_in(context, params.grad_first, schedule.splits_patch()),
-                              totals_in(context, params.grad_second, schedule.splits_patch())};
+  const Totals<T> totals[] = {schedule.totals_in(params.grad_first), schedule.totals_in(params.grad_second)};
   schedule.for_each_part([&](const Part& part) {
     if (geometry.keeps_volume()) {
       return gather_gradients(schedule, part, part.of(params.grad_output), totals, scale);
     }
     box_sum<T, Real>(context,
                      {BoxAxis::transpose_of(geometry.y), BoxAxis::transpose_of(geometry.x),
-                      part.of(params.grad_output), schedule.template volume_of<Real>(part), 1});
+                      part.of(params.grad_output), schedule.template volume_of<Real>(part), 1}, /*starts_early=*/false);
     gather_gradients(schedule, part, schedule.template volume_of<const Real>(part), totals, scale);
   });
 }

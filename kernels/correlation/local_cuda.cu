@@ -1,49 +1,69 @@
-#include "kernels/correlation/gpu/launch.cuh"
-#include "kernels/correlation/gpu/visitors.cuh"
+#include "kernels/correlation/gpu/local/gradients.cuh"
+#include "kernels/correlation/gpu/local/lookup.cuh"
+#include "kernels/correlation/gpu/pack.cuh"
 #include "kernels/correlation/local.h"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
 
-// Planes are read as they are. If a map is something else, both end up packed.
-template <typename T>
-int pack_if_needed(const CudaContext& context, LocalInputs<T>& inputs) {
-  if (is_packed(inputs.first) && is_packed(inputs.second)) return 1;
-  const bool planar = inputs.first.strides[3] == 1 && inputs.second.strides[3] == 1;
-  if ((planar && !knob("PACK", 0)) || inputs.first.sizes[1] < 2 * kStepChannels<T> || pixels_of(inputs.second) == 0) {
-    return sizeof(T) > 2 ? knob("MODE", 2) : 0;
-  }
-  pack(context, inputs.first, inputs.second);
-  return 1;
+template <auto kKernel, typename... Arguments>
+void launch_tiles(const CudaContext& context, const GpuLimits& gpu, int64_t blocks,
+                  size_t shared_bytes, const Arguments&... arguments) {
+  prepare_kernel<kKernel>(context, gpu);
+  launch(context, kKernel,
+         LaunchShape{.blocks = blocks, .threads = kThreads, .shared_bytes = shared_bytes},
+         arguments...);
+}
+
+template <auto kKernel, typename T, typename Results>
+void launch_dots(const CudaContext& context, const GpuLimits& gpu, const LocalInputs<T>& inputs,
+                 const Results& results) {
+  const FeatureMap<T>& first = inputs.first;
+  const auto plan =
+      DotsPlan<T>::of(gpu, first.sizes[0], frame_of(first), first.sizes[1], inputs.window());
+  launch_tiles<kKernel>(context, gpu, first.sizes[0] * plan.tiles.per_image(), plan.shared_bytes(),
+                        DotsJob<T>{plan, inputs, is_packed(first)}, results);
 }
 
 template <typename T>
-LookupSizes sizes_for(const LocalInputs<T>& inputs, const FeatureMap<T>& tiled) {
-  return {tiled.sizes[0], frame_of(tiled), tiled.sizes[1], inputs.window()};
-}
-
-template <auto kKernel, typename T, typename... Arguments>
-void launch_tiles(const CudaContext& context, const GpuLimits& gpu, const LookupPlan& plan,
-                  const LocalInputs<T>& inputs, const Arguments&... arguments) {
-  launch_blocks<kKernel>(context, gpu, plan.block, plan.blocks(inputs.first.sizes[0]), plan, inputs,
-                         arguments...);
+void sum_first_gradient(const CudaContext& context, const GpuLimits& gpu,
+                        const LocalInputs<T>& inputs, const LocalGradients<T>& gradients) {
+  const View<T, 4>& result = gradients.of_first;
+  const auto plan = SumsPlan<T>::of(gpu, result.sizes[0], frame_of(result), result.sizes[1]);
+  launch_tiles<first_gradient_kernel<T>>(context, gpu, plan.blocks(result.sizes[0]),
+                                         plan.shared_bytes(),
+                                         SumsJob<T>{plan, inputs, gradients.of_output}, result);
 }
 
 template <typename T>
-Survey<Compute<T>> take_survey(const CudaContext& context, const LocalInputs<T>& inputs,
-                               const View<const T, 4>& grad_output) {
+void sum_second_gradient(const CudaContext& context, const GpuLimits& gpu,
+                         const LocalInputs<T>& inputs, const LocalGradients<T>& gradients) {
   using Real = Compute<T>;
-  const int64_t images = inputs.first.sizes[0];
-  const int64_t entries = inputs.window() * inputs.window();
-  const int64_t runs = ceil_div(pixels_of(inputs.first), kWarpSize);
-  const Survey<Real> survey{context.scratch<Real>(images * pixels_of(inputs.first) * entries),
-                            context.scratch<int2>(images * runs * kWarpSize),
-                            context.scratch<int4>(images * runs), static_cast<int>(runs)};
-  const TileGrid grid(runs, ceil_div(entries / kPieceChannels<Real>, kPiecesPerBlock));
+  const View<T, 4>& result = gradients.of_second;
+  const auto [images, channels, height, width] = result.sizes;
+  const TileGrid visiting = tiles_of(frame_of(inputs.first));
+  const Survey survey{visiting, context.scratch<Box>(images * visiting.per_image())};
   launch(context, survey_kernel<T>,
-         LaunchShape{.blocks = images * grid.per_image(), .threads = kThreads}, grid, inputs,
-         grad_output, survey);
-  return survey;
+         LaunchShape{.blocks = ceil_div(images * visiting.per_image(), kWarps), .threads = kThreads},
+         inputs, survey);
+
+  // The partial sums take no more memory than the output.
+  const int64_t per_image = channels * height * width;
+  const int64_t output_bytes = gradients.of_output.sizes[1] * pixels_of(inputs.first) * sizeof(T);
+  const auto plan =
+      SumsPlan<T>::of_visited(gpu, images, frame_of(result), channels, visiting.per_image(),
+                              output_bytes / (per_image * sizeof(Real)));
+  const View<Real, 4> partial_sums{
+      plan.shares > 1 ? context.scratch<Real>(plan.shares * images * per_image) : nullptr,
+      {plan.shares * images, channels, height, width},
+      {per_image, height * width, width, 1}};
+  launch_tiles<second_gradient_kernel<T>>(context, gpu, plan.blocks(images), plan.shared_bytes(),
+                                          SumsJob<T>{plan, inputs, gradients.of_output}, survey,
+                                          result, partial_sums);
+  if (!partial_sums) return;
+  launch(context, add_shares_kernel<T>,
+         LaunchShape{.blocks = ceil_div(images * per_image, kThreads), .threads = kThreads},
+         partial_sums.data, plan.shares, images * per_image, result.data);
 }
 
 }  // namespace
@@ -51,38 +71,23 @@ Survey<Compute<T>> take_survey(const CudaContext& context, const LocalInputs<T>&
 template <typename T>
 void look_up(const CudaContext& context, const LocalInputs<T>& given, const View<T, 4>& output) {
   LocalInputs<T> inputs = given;
-  const int mode = pack_if_needed(context, inputs);
-  const GpuLimits gpu = gpu_limits(context);
-  const LookupPlan plan = plan_lookup<T>(sizes_for(inputs, inputs.first), gpu, false);
-  launch_tiles<lookup_kernel<T>>(context, gpu, plan, inputs, mode, output);
+  pack(context, &inputs.second);
+  launch_dots<lookup_kernel<T>>(context, gpu_limits(context), inputs, output);
 }
 
 template <typename T>
 void look_up_backward(const CudaContext& context, const LocalInputs<T>& given,
                       const LocalGradients<T>& gradients) {
   LocalInputs<T> inputs = given;
-  const int mode = pack_if_needed(context, inputs);
-  GpuLimits gpu = gpu_limits(context);
-  if (gradients.of_coords) {
-    const LookupPlan plan = plan_lookup<T>(sizes_for(inputs, inputs.first), gpu, false);
-    launch_tiles<coords_gradient_kernel<T>>(context, gpu, plan, inputs, mode, gradients);
-  }
-
-  const bool wants_second = gradients.of_second && pixels_of(inputs.second) > 0;
-  if (inputs.first.sizes[1] == 0 || (!gradients.of_first && !wants_second)) return;
-  const auto survey = take_survey(context, inputs, gradients.of_output);
-  if (gradients.of_first) {
-    const LookupPlan plan = plan_lookup<T>(sizes_for(inputs, inputs.first), gpu, true);
-    launch_tiles<first_gradient_kernel<T>>(
-        context, gpu, plan, inputs, mode, survey.weights,
-        totals_in(context, gradients.of_first, plan.part < inputs.window()));
-  }
-  if (wants_second) {
-    constexpr auto kKernel = second_gradient_kernel<T>;
-    GpuLimits left = gpu;
-    left.shared_bytes_per_block = prepare_kernel<kKernel>(context, gpu).dynamic_shared_bytes;
-    launch_tiles<kKernel>(context, gpu, plan_visitors<T>(sizes_for(inputs, inputs.second), left),
-                          inputs, mode, survey, totals_in(context, gradients.of_second, true));
+  const GpuLimits gpu = gpu_limits(context);
+  // Each map is packed just before its use, while the cache still holds it.
+  if (gradients.of_coords || gradients.of_first) pack(context, &inputs.second);
+  if (gradients.of_coords) launch_dots<coords_gradient_kernel<T>>(context, gpu, inputs, gradients);
+  if (inputs.first.sizes[1] == 0) return;
+  if (gradients.of_first) sum_first_gradient(context, gpu, inputs, gradients);
+  if (gradients.of_second && pixels_of(inputs.second) > 0) {
+    pack(context, &inputs.first);
+    sum_second_gradient(context, gpu, inputs, gradients);
   }
 }
 

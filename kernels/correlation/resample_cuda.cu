@@ -1,35 +1,32 @@
 #include "kernels/core/launch.cuh"
-#include "kernels/correlation/gpu/scatter.cuh"
+#include "kernels/correlation/gpu/knob.h"
+#include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
 
-// Calls use(channel, place in its batch, what read(channel) gave) for this thread's channels. A
-// batch's reads are in flight together.
-template <typename Read, typename Use, typename FinishBatch>
-__device__ __forceinline__ void for_each_channel(const SamplingThread& thread, int channels,
-                                                 const Read& read, const Use& use,
-                                                 const FinishBatch& finish_batch) {
+// Calls use(first channel, how many, what read(channel) gave for each) for this thread's channels,
+// a batch at a time. A batch's reads are in flight together.
+template <typename Read, typename Use>
+__device__ __forceinline__ void for_each_batch(const SamplingThread& thread, int channels,
+                                               const Read& read, const Use& use) {
 #pragma unroll 1
   for (int first = thread.first_channel; first < channels; first += kBatchChannels * thread.team) {
-    if (thread.has_pixel) {
-      decltype(read(0)) values[kBatchChannels];
+    decltype(read(0)) values[kBatchChannels] = {};
+    int count = 0;
 #pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i) {
-        if (first + i * thread.team < channels) values[i] = read(first + i * thread.team);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i) {
-        if (first + i * thread.team < channels) use(first + i * thread.team, i, values[i]);
-      }
+    for (int i = 0; i < kBatchChannels; ++i) {
+      if (first + i * thread.team >= channels) break;
+      values[i] = read(first + i * thread.team);
+      ++count;
     }
-    finish_batch(first);
+    use(first, count, values);
   }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(kThreads)
     resample_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                     const View<T, 4> output) {
   const SamplingThread thread(grid, frame_of(output));
@@ -38,35 +35,35 @@ __global__ void __launch_bounds__(512)
   T* const results = &output(thread.image, 0, thread.pixel.y, thread.pixel.x);
   for_sampling(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, thread.pixel);
-    for_each_channel(
+    for_each_batch(
         thread, output.sizes[1],
         [&](int channel) { return sampler.read(image + channel * output.strides[1]); },
-        [&](int channel, int, const auto& values) {
-          results[channel * output.strides[1]] = narrow<T>(sampler.blend(values));
-        },
-        [](int) {});
+        [&](int first, int count, const auto& values) {
+#pragma unroll
+          for (int i = 0; i < kBatchChannels; ++i) {
+            const int channel = first + i * thread.team;
+            if (i < count) results[channel * output.strides[1]] = narrow<T>(sampler.blend(values[i]));
+          }
+        });
   });
 }
 
 template <typename T, typename Scatter>
-__global__ void __launch_bounds__(512, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     resample_backward_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                              const ResampleGradients<T> gradients, const Scatter scatter) {
   using Real = Compute<T>;
-  const Point frame = frame_of(inputs.input);
-  const SamplingThread thread(grid, frame);
-  const Point pixel = thread.has_pixel ? thread.pixel : thread.corner;
+  const SamplingThread thread(grid, frame_of(inputs.input));
+  const Point pixel = thread.pixel;
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   const T* const grads = &gradients.of_output(thread.image, 0, pixel.y, pixel.x);
   Real grad_x = 0;
   Real grad_y = 0;
 
-  for_sampling(inputs, [&](auto sampling) {
+  const auto run = [&](auto sampling) {
     using Sample = Sampler<T, decltype(sampling)::value>;
     const Sample sampler(inputs, thread.image, pixel);
-    Point centre{min(thread.corner.y + int(blockDim.x) / 64, frame.y - 1), min(thread.corner.x + 16, frame.x - 1)};
-    Sampler<T, Sampling::kNearest>(inputs, thread.image, centre).for_each_pixel(0, [&](Point at) { centre = at; });
-    const auto sums = scatter.start(thread.image, centre);
+    const auto add_batch = scatter.start(thread, sampler);
     const bool has_slopes = Sample::kTaps > 1 && gradients.of_flow;
 
     struct Channel {
@@ -78,22 +75,25 @@ __global__ void __launch_bounds__(512, sizeof(T) == 8 ? 1 : 2)
       if (has_slopes) result.values = sampler.read(image + channel * inputs.input.strides[1]);
       return result;
     };
-    const auto use = [&](int channel, int in_batch, const Channel& values) {
-      const Real grad = widen(values.grad);
-      if constexpr (Sample::kTaps > 1) {
-        grad_x += grad * sampler.slope_x(values.values);
-        grad_y += grad * sampler.slope_y(values.values);
-      }
-      if (!scatter.sums) return;
+    const auto use = [&](int first, int count, const auto& channels) {
+      Batch<Real> batch;
 #pragma unroll
-      for (int tap = 0; tap < Sample::kTaps; ++tap) {
-        sampler.for_each_pixel(
-            tap, [&](Point at) { sums.add(channel, in_batch, at, grad * sampler.weight(tap)); });
+      for (int i = 0; i < kBatchChannels; ++i) {
+        batch.at[i] = widen(channels[i].grad);
+        if constexpr (Sample::kTaps > 1) {
+          grad_x += batch.at[i] * sampler.slope_x(channels[i].values);
+          grad_y += batch.at[i] * sampler.slope_y(channels[i].values);
+        }
       }
+      if (scatter.sums) add_batch(first, count, batch);
     };
-    for_each_channel(thread, inputs.input.sizes[1], read, use,
-                     [&](int first) { sums.finish_batch(first); });
-  });
+    for_each_batch(thread, inputs.input.sizes[1], read, use);
+  };
+  if constexpr (std::is_same_v<Scatter, WindowedScatter<Real>>) {
+    run(std::integral_constant<Sampling, Sampling::kBilinear>{});
+  } else {
+    for_sampling(inputs, run);
+  }
 
   for (int bit = 1; bit < thread.team; bit *= 2) {
     grad_x += __shfl_xor_sync(~0U, grad_x, bit);
@@ -147,94 +147,98 @@ __global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
   }
 }
 
+LaunchShape shape_of(const SamplingGrid& grid) { return {.blocks = grid.blocks, .threads = kThreads}; }
+
+template <typename T, typename Scatter>
+void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
+                     const ResampleGradients<T>& gradients, const Scatter& scatter) {
+  const auto grid = SamplingGrid::of(inputs.input);
+  launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs, gradients,
+         scatter);
+}
+
+// Zeros with the sizes and the order of `like`, but no gaps.
+template <typename Sum, typename T>
+View<Sum, 4> zero_sums(const CudaContext& context, Sum* memory, const View<T, 4>& like) {
+  const auto [images, channels, height, width] = like.sizes;
+  const int64_t per_pixel = like.strides[1] == 1 ? channels : 1;
+  return {zeroed(context, memory, images * channels * height * width),
+          {images, channels, height, width},
+          {channels * height * width, like.strides[1] == 1 ? 1 : height * width, width * per_pixel,
+           per_pixel}};
+}
+
 template <typename T>
-class Backward {
+void sum_in_floating_point(const CudaContext& context, const ResampleInputs<T>& inputs,
+                           const ResampleGradients<T>& gradients) {
   using Real = Compute<T>;
-
- public:
-  Backward(const CudaContext& context, const ResampleInputs<T>& inputs,
-           const ResampleGradients<T>& gradients)
-      : context_(context), inputs_(inputs), gradients_(gradients) {}
-
-  void run() const {
-    if (!gradients_.of_input) return scatter(GlobalScatter<Real>{});
-    context_.deterministic ? sum_in_fixed_point() : sum_in_floating_point();
+  const View<T, 4>& result = gradients.of_input;
+  const int64_t elements = result.sizes[0] * result.sizes[1] * pixels_of(result);
+  Real* const memory =
+      sizeof(T) == 2 ? context.scratch<Real>(elements) : reinterpret_cast<Real*>(result.data);
+  const auto sums = zero_sums(context, memory, result);
+  if (inputs.bilinear && inputs.kernel_size == 1 && SamplingGrid::of(result).log2_team == 0 && knob("WINDOW", 1)) {
+    launch_backward(context, inputs, gradients, WindowedScatter<Real>{sums});
+  } else {
+    launch_backward(context, inputs, gradients, GlobalScatter<Real>{sums});
   }
-
- private:
-  [[nodiscard]] int64_t planes() const { return inputs_.input.sizes[0] * inputs_.input.sizes[1]; }
-  [[nodiscard]] int64_t elements() const { return planes() * pixels_of(inputs_.input); }
-
-  // Zeros, laid out like the input.
-  template <typename Sum>
-  [[nodiscard]] View<Sum, 4> sums_in(Sum* memory) const {
-    View<Sum, 4> sums{zeroed(context_, memory, elements())};
-    std::ranges::copy(inputs_.input.sizes, sums.sizes);
-    std::ranges::copy(inputs_.input.strides, sums.strides);
-    return sums;
+  if constexpr (sizeof(T) == 2) {
+    launch(context, narrow_kernel<T>,
+           LaunchShape{.blocks = ceil_div(elements, 4 * kThreads), .threads = kThreads}, memory,
+           result.data, elements);
   }
+}
 
-  template <typename Scatter>
-  void scatter(const Scatter& scatter) const {
-    launch(context_, resample_backward_kernel<T, Scatter>, shape_, grid_, inputs_, gradients_,
-           scatter);
+// A sum takes 8 bytes or more, so 16-bit data goes half of the channels at a time.
+template <typename T>
+void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inputs,
+                        const ResampleGradients<T>& gradients) {
+  using Real = Compute<T>;
+  const auto log2 = [](uint64_t count) { return static_cast<int>(std::bit_width(count - 1)); };
+  constexpr int kMostLog2Terms = 56;  // more would take years to add
+  const int log2_terms =
+      std::min(2 + log2(pixels_of(inputs.input)) + 2 * log2(inputs.kernel_size), kMostLog2Terms);
+  const int64_t images = inputs.input.sizes[0];
+  const int64_t channels = inputs.input.sizes[1];
+  const int64_t at_once = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
+  auto* const sums = context.scratch<FixedPointSum<Real>>(images * at_once * pixels_of(inputs.input));
+  auto* const largest = context.scratch<Largest<Real>>(images * at_once);
+
+  for (int64_t first = 0; first < channels; first += at_once) {
+    const auto some_of = [&](auto view) {
+      view.data += first * view.strides[1];
+      view.sizes[1] = std::min(at_once, channels - first);
+      return view;
+    };
+    ResampleInputs<T> some = inputs;
+    some.input = some_of(inputs.input);
+    const ResampleGradients<T> of_some{some_of(gradients.of_output), some_of(gradients.of_input), {}};
+    const FixedPointScatter<Real> scatter{zero_sums(context, sums, some.input),
+                                          zeroed(context, largest, images * at_once), log2_terms};
+    const auto grid = SamplingGrid::of(some.input);
+    launch(context, find_largest_kernel<T>, shape_of(grid), grid, of_some.of_output, largest);
+    launch_backward(context, some, of_some, scatter);
+    launch(context, round_sums_kernel<T>, shape_of(grid), grid, scatter, of_some.of_input);
   }
-
-  void sum_in_floating_point() const {
-    View<Real, 4> sums;
-    if constexpr (sizeof(T) == 2) {
-      sums = sums_in(context_.scratch<Real>(elements()));
-    } else {
-      sums = sums_in(gradients_.of_input.data);
-    }
-    const bool has_aligned_planes = sums.strides[3] == 1 && sums.sizes[3] % 4 == 0;
-    if constexpr (std::is_same_v<Real, float>) {
-      has_aligned_planes && knob("WINDOW", 1) ? scatter(WindowedScatter{sums}) : scatter(GlobalScatter<Real>{sums});
-    } else {
-      scatter(GlobalScatter<Real>{sums});
-    }
-    if constexpr (sizeof(T) == 2) {
-      launch(context_, narrow_kernel<T>,
-             LaunchShape{.blocks = ceil_div(elements(), 4 * kThreads), .threads = kThreads},
-             sums.data, gradients_.of_input.data, elements());
-    }
-  }
-
-  void sum_in_fixed_point() const {
-    const auto log2 = [](uint64_t count) { return static_cast<int>(std::bit_width(count - 1)); };
-    // More terms than this would take years to add.
-    constexpr int kMostLog2Terms = 56;
-    const FixedPointScatter<Real> fixed{
-        sums_in(context_.scratch<FixedPointSum<Real>>(elements())),
-        zeroed(context_, context_.scratch<Largest<Real>>(planes()), planes()),
-        std::min(2 + log2(pixels_of(inputs_.input)) + 2 * log2(inputs_.kernel_size),
-                 kMostLog2Terms)};
-    launch(context_, find_largest_kernel<T>, shape_, grid_, gradients_.of_output, fixed.largest);
-    scatter(fixed);
-    launch(context_, round_sums_kernel<T>, shape_, grid_, fixed, gradients_.of_input);
-  }
-
-  const CudaContext& context_;
-  const ResampleInputs<T>& inputs_;
-  const ResampleGradients<T>& gradients_;
-  SamplingGrid grid_ = SamplingGrid::of(inputs_.input, knob("RT", 9), knob("RW", 5));
-  LaunchShape shape_{.blocks = grid_.blocks, .threads = 1 << knob("RT", 9)};
-};
+}
 
 }  // namespace
 
 template <typename T>
 void resample(const CudaContext& context, const ResampleInputs<T>& inputs,
               const View<T, 4>& output) {
-  const auto grid = SamplingGrid::of(output, knob("RT", 8), knob("RW", 5));
-  launch(context, resample_kernel<T>, LaunchShape{.blocks = grid.blocks, .threads = 1 << knob("RT", 8)}, grid,
-         inputs, output);
+  const auto grid = SamplingGrid::of(output);
+  launch(context, resample_kernel<T>, shape_of(grid), grid, inputs, output);
 }
 
 template <typename T>
 void resample_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
                        const ResampleGradients<T>& gradients) {
-  Backward<T>(context, inputs, gradients).run();
+  if (gradients.of_input && !context.deterministic) {
+    return sum_in_floating_point(context, inputs, gradients);
+  }
+  if (gradients.of_flow) launch_backward(context, inputs, gradients, GlobalScatter<Compute<T>>{});
+  if (gradients.of_input) sum_in_fixed_point(context, inputs, gradients);
 }
 
 #define INSTANTIATE(T)                                                                     \

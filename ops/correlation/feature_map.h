@@ -24,6 +24,8 @@ inline void check_frame(const Checks& check, std::string_view name, c10::SymIntA
 inline void check_feature_map(const Checks& check, std::string_view name, const Tensor& map) {
   check(name, map).floating().rank(4);
   check_frame(check, name, map.sym_sizes());
+  check.require(map.sym_size(1).maybe_as_int().value_or(0) < int64_t{1} << 28, name,
+                "of fewer than 2^28 channels", "shape ", map.sym_sizes());
 }
 
 // Autocast leaves tensors of several precisions about. Two maps meet in the wider of theirs.

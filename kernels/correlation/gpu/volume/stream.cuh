@@ -1,28 +1,11 @@
 // Streams the channels of a block's pixels through their slots, whatever the maps' strides.
 #pragma once
 
-#include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/block.cuh"
+#include "kernels/correlation/gpu/box.cuh"
+#include "kernels/correlation/gpu/image.cuh"
+#include "kernels/correlation/gpu/volume/block.cuh"
 
 namespace encoding_ops::kernels::correlation {
-
-// One image of a feature map.
-template <typename T>
-struct Image {
-  const T* data;
-  int64_t channel_stride;
-  int64_t pixel_stride;
-
-  __device__ static Image of(const FeatureMap<T>& map, int64_t image, int first_channel = 0) {
-    return {&map(image, first_channel, 0, 0), map.strides[1], map.strides[3]};
-  }
-  [[nodiscard]] __device__ const T* address(int pixel, int channel) const {
-    return data + pixel * pixel_stride + channel * channel_stride;
-  }
-  [[nodiscard]] __device__ Compute<T> at(int pixel, int channel) const {
-    return widen(*address(pixel, channel));
-  }
-};
 
 template <typename T>
 struct Operands {
@@ -30,28 +13,12 @@ struct Operands {
   Image<T> listed;
   int own_slots;
   int channels;
-  int mode;  // both pass is_packed()
+  bool packed;
 
   [[nodiscard]] __device__ Image<T> of_slot(int slot) const {
     return slot < own_slots ? own : listed;
   }
 };
-
-// Reads the first `count` channels from `from`, and pads them with zeros.
-template <typename T, int kPieces>
-__device__ __forceinline__ void read_pieces(uint4 (&pieces)[kPieces], const T* from, int64_t stride,
-                                            int count) {
-  constexpr int kCount = kPieces * kPieceChannels<T>;
-  T values[kCount];
-  if (count >= kCount) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i, from += stride) values[i] = *from;
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i, from += stride) values[i] = i < count ? *from : T{};
-  }
-  memcpy(pieces, values, sizeof(values));
-}
 
 // A *round* is as many steps as fit. Where copies are asynchronous, two rounds take turns.
 template <typename T>
@@ -62,7 +29,7 @@ class ChannelStream {
       : block_(block), operands_(operands), slots_(slots) {
     const int steps = (operands.channels + kStepChannels<T> - 1) / kStepChannels<T>;
     const int room = block.plan.shared.bytes - block.plan.shared.slots;
-    const auto wants_two = [&] { return operands.mode != 0 && steps_ < steps; };
+    const auto wants_two = [&] { return operands.packed && steps_ < steps; };
     while (steps_ > 1 &&
            (steps_ >= 2 * steps || buffer_bytes() * (wants_two() ? 2 : 1) > room)) {
       steps_ /= 2;
@@ -96,8 +63,6 @@ class ChannelStream {
   }
 
  private:
-  static constexpr int kStepPieces = kStepBytes / kPieceBytes;
-
   [[nodiscard]] __device__ int buffer_bytes() const { return (slots_ + 1) * pitch(); }
 
   __device__ static void wait_for_block() {
@@ -105,8 +70,8 @@ class ChannelStream {
     __syncthreads();
   }
 
-  [[nodiscard]] __device__ const T* address(int slot, int channel) const {
-    return operands_.of_slot(slot).address(load_shared<int>(block_.source_of(slot)), channel);
+  [[nodiscard]] __device__ int source_of(int slot) const {
+    return load_shared<int>(block_.source_of(slot));
   }
 
   __device__ __forceinline__ void fill(SharedAddress buffer, int first) const {
@@ -115,13 +80,7 @@ class ChannelStream {
     if (threadIdx.x < steps * kStepPieces) {
       store_shared(buffer + slots_ * pitch() + threadIdx.x * kPieceBytes, uint4{});
     }
-    if (operands_.mode == 1) {
-      copy_pieces(buffer, first, steps);
-    } else if (sizeof(T) > 2 && operands_.mode == 2) {
-      copy_elements(buffer, first, steps);
-    } else {
-      transpose(buffer, first, steps);
-    }
+    operands_.packed ? copy_pieces(buffer, first, steps) : transpose(buffer, first, steps);
     commit_copies();
   }
 
@@ -130,49 +89,34 @@ class ChannelStream {
     const int piece = threadIdx.x & (steps_ * kStepPieces - 1);
     if (piece >= steps * kStepPieces) return;
     const int channel = first + piece * kPieceChannels<T>;
-#pragma unroll 2
-    for (int slot = threadIdx.x >> log2_pieces; slot < slots_; slot += kThreads >> log2_pieces) {
-      const SharedAddress to = buffer + slot * pitch() + piece * kPieceBytes;
-      if (channel < operands_.channels) {
-        copy_async(to, address(slot, channel));
-      } else {
-        store_shared(to, uint4{});
-      }
+    const int stride = kThreads >> log2_pieces;
+    int slot = threadIdx.x >> log2_pieces;
+    SharedAddress to = buffer + slot * pitch() + piece * kPieceBytes;
+    if (channel >= operands_.channels) {
+      for (; slot < slots_; slot += stride, to += stride * pitch()) store_shared(to, uint4{});
+      return;
     }
-  }
-
-  // A warp's copy covers one piece of adjacent slots.
-  __device__ __forceinline__ void copy_elements(SharedAddress buffer, int first, int steps) const {
-    if constexpr (sizeof(T) > 2) {
-      constexpr int kLanes = kPieceChannels<T>;
-      const int within = threadIdx.x % kLanes;
-      const int pieces = steps * kStepPieces;
-      const int filled = min(pieces, (operands_.channels - first - within + kLanes - 1) / kLanes);
-      for (int slot = threadIdx.x / kLanes; slot < slots_; slot += kThreads / kLanes) {
-        const int64_t stride = kLanes * operands_.of_slot(slot).channel_stride;
-        const T* from = address(slot, first + within);
-        const SharedAddress to = buffer + slot * pitch() + within * sizeof(T);
-#pragma unroll 4
-        for (int piece = 0; piece < filled; ++piece, from += stride) {
-          copy_element_async(to + piece * kPieceBytes, from);
-        }
+    const auto copy_up_to = [&](int end, const Image<T>& image) {
+      const T* const from = image.data + channel;
+      const auto pixel_stride = static_cast<unsigned>(image.pixel_stride);
 #pragma unroll 1
-        for (int piece = filled; piece < pieces; ++piece) store_shared(to + piece * kPieceBytes, T{});
+      for (; slot < end; slot += stride, to += stride * pitch()) {
+        copy_async(to, from + uint64_t{pixel_stride} * static_cast<unsigned>(source_of(slot)));
       }
-    }
+    };
+    copy_up_to(operands_.own_slots, operands_.own);
+    copy_up_to(slots_, operands_.listed);
   }
 
   // Lanes take adjacent slots, which are mostly adjacent pixels.
   __device__ __forceinline__ void transpose(SharedAddress buffer, int first, int steps) const {
-    const SmallDivisor by_slots(slots_);
+    const RowMajor order(slots_);
 #pragma unroll 1
     for (int item = threadIdx.x; item < slots_ * steps; item += kThreads) {
-      const int step = item / by_slots;
-      const int slot = item - step * slots_;
-      const int channel = first + step * kStepChannels<T>;
+      const auto [step, slot] = order.point(item);
       uint4 pieces[kStepPieces];
-      read_pieces(pieces, address(slot, channel), operands_.of_slot(slot).channel_stride,
-                  operands_.channels - channel);
+      operands_.of_slot(slot).read(pieces, source_of(slot), first + step * kStepChannels<T>,
+                                   operands_.channels);
 #pragma unroll
       for (int i = 0; i < kStepPieces; ++i) {
         store_shared(buffer + slot * pitch() + step * kStepBytes + i * kPieceBytes, pieces[i]);

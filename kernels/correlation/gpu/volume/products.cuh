@@ -6,23 +6,26 @@
 
 #include "kernels/core/lanes.cuh"
 #include "kernels/core/mma.cuh"
-#include "kernels/correlation/gpu/block.cuh"
+#include "kernels/correlation/gpu/image.cuh"
+#include "kernels/correlation/gpu/volume/block.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
-// Where this lane points load_matrices(), for 32 bytes of two strips.
+// Where this lane points load_matrices(), for 32 bytes of two strips. The words come in the pairs
+// that a product takes: of one strip, or if transposed, of one piece.
+template <bool kTransposed>
 class StripRows {
  public:
   __device__ StripRows(const WarpList& list, int pitch) {
     const int lane = lane_index();
+    const int within_pair = lane / 8 % 2;
+    const int pair = lane / 16;
     list.for_each_strip<2>([&](int strip) {
-      offsets_[strip / 2] =
-          list.slot(8 * (strip + lane / 16) + lane % 8) * pitch + lane / 8 % 2 * kPieceBytes;
+      const int slot = list.slot(8 * (strip + (kTransposed ? within_pair : pair)) + lane % 8);
+      offsets_[strip / 2] = slot * pitch + (kTransposed ? pair : within_pair) * kPieceBytes;
     });
   }
 
-  // Words 0 and 1 are of the first strip.
-  template <bool kTransposed>
   __device__ __forceinline__ void load(uint32_t (&words)[4], int strip, SharedAddress step) const {
     load_matrices<kTransposed>(words, step + offsets_[strip / 2]);
   }
@@ -60,7 +63,7 @@ class Dots {
     const uint4 own{words[0], words[1], words[2], words[3]};
     const uint4 own_rest = tf32_rest(own);
     list_.for_each_strip<2>([&](int strip) {
-      rows_.load<false>(words, strip, start);
+      rows_.load(words, strip, start);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint2 listed{words[2 * i], words[2 * i + 1]};
@@ -94,14 +97,14 @@ class Dots {
 
   const Block& block_;
   const WarpList& list_;
-  StripRows rows_;
+  StripRows<false> rows_;
   int pitch_;
 };
 
-template <typename Real>
-struct WeightPair {
-  Real first;
-  Real second;
+// Two neighbours in a row of the table.
+template <typename Element>
+struct Pair {
+  Element at[2];
 };
 
 // For each of the group's pixels, a weighted sum of the listed ones. The weights are exact in
@@ -112,7 +115,7 @@ class WeightedSums {
   static constexpr bool kNarrow = kUsesTensorCores<T> && sizeof(Weight) == 2;
 
  public:
-  // weights(strip, half) gives a WeightPair.
+  // weights(strip, half) gives a Pair<Weight>.
   template <typename Weights>
   __device__ __forceinline__ WeightedSums(const Block& block, const WarpList& list, int pitch,
                                           const Weights& weights)
@@ -126,12 +129,12 @@ class WeightedSums {
     list.for_each_strip([&](int strip) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto [first, second] = weights(strip, half);
+        const Pair<Weight> pair = weights(strip, half);
         if constexpr (kNarrow) {
-          at_[strip][half] = narrow_pair<T>(first, second);
+          memcpy(&at_[strip][half], &pair, sizeof(pair));
         } else {
-          at_[strip][2 * half] = first;
-          at_[strip][2 * half + 1] = second;
+          at_[strip][2 * half] = widen(pair.at[0]);
+          at_[strip][2 * half + 1] = widen(pair.at[1]);
         }
       }
     });
@@ -160,13 +163,13 @@ class WeightedSums {
     float sums[4][4] = {};  // for each eight channels
     list_.for_each_strip<2>([&](int strip) {
       uint32_t words[2][4];
-      rows_.load<true>(words[0], strip, step);
-      rows_.load<true>(words[1], strip, step + 32);
+      rows_.load(words[0], strip, step);
+      rows_.load(words[1], strip, step + 32);
       if constexpr (kNarrow) {
         const uint4 weights{at_[strip][0], at_[strip][1], at_[strip + 1][0], at_[strip + 1][1]};
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          mma_16_bit<T>(sums[j], weights, {words[j / 2][j % 2], words[j / 2][j % 2 + 2]});
+          mma_16_bit<T>(sums[j], weights, {words[j / 2][j % 2 * 2], words[j / 2][j % 2 * 2 + 1]});
         }
       } else {
 #pragma unroll
@@ -175,7 +178,7 @@ class WeightedSums {
           const uint4 rest = tf32_rest(weights);
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
-            const uint32_t pair = words[j / 2][j % 2 + 2 * i];  // exact in TF32
+            const uint32_t pair = words[j / 2][j % 2 * 2 + i];  // exact in TF32
             const uint2 listed{__float_as_uint(widen_from_pair<T>(pair, 0)),
                                __float_as_uint(widen_from_pair<T>(pair, 1))};
             mma_tf32(sums[j], rest, listed);
@@ -242,7 +245,7 @@ class WeightedSums {
   }
 
   const WarpList& list_;
-  StripRows rows_;
+  StripRows<true> rows_;
   int pitch_;
   SharedAddress partials_[2];
   std::conditional_t<kNarrow, uint32_t[2], Real[4]> at_[WarpList::kStrips];

@@ -5,7 +5,7 @@
 
 #include "kernels/core/dtypes.h"
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/tiling.h"
+#include "kernels/correlation/gpu/volume/tiling.h"
 #include "kernels/correlation/gpu/knob.h"
 
 namespace encoding_ops::kernels::correlation {
@@ -46,12 +46,16 @@ struct VolumeSizes {
   int64_t channels;
   bool backward;
   bool packed;
+  int element_bytes;  // in the table
 };
 
 struct VolumePlan {
   BlockPlan block;
   Point window;  // the largest part of the patch that a launch may take
   TileGrid grid;
+  // With few tiles, the gradients' channels are divided among blocks too.
+  int ranges;
+  int range_channels;
 };
 
 namespace detail {
@@ -59,11 +63,10 @@ namespace detail {
 // Rough cycles on one multiprocessor. Only their order matters.
 template <typename T>
 double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window, Point region,
-                    int64_t list) {
+                    int64_t list, int64_t steps) {
   constexpr double kLatency = 1500;
   constexpr double kPerBundleAndStep = sizeof(T) == 2 ? 25 : 60;
   constexpr double kPerBundle = 60;
-  const auto steps = static_cast<double>(ceil_div(sizes.channels, kStepChannels<T>));
   const auto bundles = static_cast<double>(tiling.groups() * ceil_div(list, kBundle));
   // A row of a plane wastes parts of the sectors at its ends.
   const auto moving = [](Point extent, bool planar) {
@@ -72,36 +75,41 @@ double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window
   const double per_step = moving(region, !sizes.packed) + bundles * kPerBundleAndStep +
                           moving(tiling.extent(), sizes.backward || !sizes.packed);
   const double table = moving(tiling.extent(), true) * window.y * window.x / kStepChannels<T>;
-  return kLatency + steps * per_step + bundles * kPerBundle + table;
+  return kLatency + static_cast<double>(steps) * per_step + bundles * kPerBundle + table;
 }
 
 template <typename T>
 std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits& gpu,
                                       Point window) {
-  std::optional<BlockPlan> best;
+  std::optional<VolumePlan> best;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
     if (const int k = knob(sizes.backward ? "TB" : "TF", 0)) {
       if (k != 1000 + tiling.log2_height * 100 + tiling.log2_width * 10 + tiling.log2_group_width) return;
     }
-    const Point reach = window - Point{1, 1};
-    const Point box = tiling.group_extent() + reach;
-    const int64_t list = box.y * round_up(box.x, 2);
-    if (list > tiling.longest_list()) return;
+    const TableShape table(tiling, window);
+    if (table.list_length > tiling.longest_list()) return;
 
-    const Point covered = tiling.extent() + reach;
+    const TileGrid grid(sizes.y.tiles(tiling.extent().y), sizes.x.tiles(tiling.extent().x));
+    const int64_t tiles = sizes.images * grid.per_image();
+    const int64_t all_steps = ceil_div(sizes.channels, kStepChannels<T>);
+    const int64_t steps =
+        sizes.backward ? ceil_div(all_steps, std::max<int64_t>(gpu.multiprocessors / tiles, 1))
+                       : all_steps;
+    const int64_t ranges = ceil_div(all_steps, steps);
+    const int64_t blocks = tiles * ranges;
+
+    const Point covered = tiling.extent() + window - Point{1, 1};
     const Point region{static_cast<int>(std::min<int64_t>(covered.y, sizes.y.points())),
                        static_cast<int>(std::min<int64_t>(covered.x, sizes.x.points()))};
     const int slots = region.y * region.x + (sizes.backward ? 0 : tiling.pixels());
-    const SharedNeeds needs{.slots = slots,
-                            .steps = ceil_div(sizes.channels, kStepChannels<T>),
-                            .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
-                            .table_bytes = int64_t{sizeof(Compute<T>)} * window.y * window.x *
-                                           table_pitch(tiling.pixels())};
-    const int64_t blocks =
-        sizes.images * sizes.y.tiles(tiling.extent().y) * sizes.x.tiles(tiling.extent().x);
+    const SharedNeeds needs{
+        .slots = slots,
+        .steps = steps,
+        .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
+        .table_bytes = round_up(table.elements(tiling.groups()) * sizes.element_bytes, kPieceBytes)};
     double cycles = static_cast<double>(ceil_div(blocks, gpu.multiprocessors)) *
-                    block_cycles<T>(sizes, tiling, window, region, list);
+                    block_cycles<T>(sizes, tiling, window, region, table.list_length, steps);
     auto shared = SharedLayout::of(needs, shared_budget(gpu, blocks));
     if (!shared) {  // a block on its own has nothing to hide its waits behind
       shared = SharedLayout::of(needs, gpu.shared_bytes_per_block);
@@ -109,7 +117,7 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
     }
     if (!shared || cycles >= least) return;
     least = cycles;
-    best = {tiling, *shared, region.y * region.x};
+    best = {{tiling, *shared}, window, grid, static_cast<int>(ranges), static_cast<int>(steps * kStepChannels<T>)};
   };
 
   for (int log2_group_width = 2; log2_group_width <= 4; ++log2_group_width) {
@@ -120,10 +128,8 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
       }
     }
   }
-  if (!best) return {};
-  const Point extent = best->tiling.extent();
-  if (knob("SHOW", 0)) printf("[%d%d%d %dK]", best->tiling.log2_height, best->tiling.log2_width, best->tiling.log2_group_width, best->shared.bytes >> 10);
-  return VolumePlan{*best, window, TileGrid(sizes.y.tiles(extent.y), sizes.x.tiles(extent.x))};
+  if (best && knob("SHOW", 0)) printf("[%d%d%d %dK]", best->block.tiling.log2_height, best->block.tiling.log2_width, best->block.tiling.log2_group_width, best->block.shared.bytes >> 10);
+  return best;
 }
 
 }  // namespace detail

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/core/launch.cuh"
+#include "kernels/core/memory_access.cuh"
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/tiling.h"
+#include "kernels/correlation/gpu/frame.h"
 
 namespace encoding_ops::kernels::correlation {
 
@@ -48,7 +49,8 @@ struct BoxAxis {
 };
 
 // A thread takes the same place in several planes, which share all the indexing.
-inline constexpr int kMostPlanes = 12;
+inline constexpr int kMostPlanes = 9;
+inline constexpr int kTapsInFlight = 3;
 
 template <typename From, typename To>
 struct BoxSumJob {
@@ -69,6 +71,7 @@ struct BoxSumJob {
 template <typename From, typename To>
 __global__ void __launch_bounds__(kThreads) box_sum_kernel(const BoxSumJob<From, To> job) {
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  admit_next_kernel();
   if (thread >= job.threads) return;
   const int64_t row = thread / job.by_area;
   const int64_t y = (thread - row * job.area) / job.by_width;
@@ -80,21 +83,29 @@ __global__ void __launch_bounds__(kThreads) box_sum_kernel(const BoxSumJob<From,
   Compute<To> sums[kMostPlanes] = {};
   const BoxAxis::Taps down = job.y.taps_of(y);
   const BoxAxis::Taps across = job.x.taps_of(x);
+  wait_for_previous_kernel();
+#pragma unroll 1
   for (int64_t i = down.first; i < down.end; i += job.y.dilation) {
     const int64_t source_y = job.y.element_at(i);
     if (source_y < 0) continue;
     const From* const line = &job.source(image, tile.y, first, source_y, 0);
-    for (int64_t j = across.first; j < across.end; j += job.x.dilation) {
-      const int64_t source_x = job.x.element_at(j);
-      if (source_x < 0) continue;
-      const From* from = line + source_x * job.source.strides[4];
-      From values[kMostPlanes];
+#pragma unroll 1
+    for (int64_t j = across.first; j < across.end;) {
+      From values[kTapsInFlight][kMostPlanes];
 #pragma unroll
-      for (int k = 0; k < kMostPlanes; ++k, from += job.source.strides[2]) {
-        values[k] = k < planes ? *from : From{};
+      for (int tap = 0; tap < kTapsInFlight; ++tap, j += job.x.dilation) {
+        const int64_t source_x = job.x.element_at(j);
+        const int count = j < across.end && source_x >= 0 ? planes : 0;
+        const From* from = line + source_x * job.source.strides[4];
+#pragma unroll
+        for (int k = 0; k < kMostPlanes; ++k, from += job.source.strides[2]) {
+          values[tap][k] = load_or_zero(k < count, from);
+        }
       }
 #pragma unroll
-      for (int k = 0; k < kMostPlanes; ++k) sums[k] += widen(values[k]);
+      for (int n = 0; n < kTapsInFlight * kMostPlanes; ++n) {
+        sums[n % kMostPlanes] += widen(values[n / kMostPlanes][n % kMostPlanes]);
+      }
     }
   }
   To* to = &job.result(image, tile.y, first, y, x);
@@ -105,9 +116,9 @@ __global__ void __launch_bounds__(kThreads) box_sum_kernel(const BoxSumJob<From,
 }
 
 template <typename From, typename To>
-void box_sum(const CudaContext& context, const BoxSumJob<From, To>& job) {
+void box_sum(const CudaContext& context, const BoxSumJob<From, To>& job, bool starts_early) {
   launch(context, box_sum_kernel<From, To>,
-         LaunchShape{.blocks = ceil_div(job.threads, kThreads), .threads = kThreads}, job);
+         LaunchShape{.blocks = ceil_div(job.threads, kThreads), .threads = kThreads, .starts_early = starts_early}, job);
 }
 
 }  // namespace encoding_ops::kernels::correlation

@@ -1,9 +1,8 @@
-// The backward half of every correlation: for each pixel and channel, a weighted sum of listed
-// pixels.
+// For each pixel and channel, a weighted sum of listed pixels.
 #pragma once
 
-#include "kernels/correlation/gpu/products.cuh"
-#include "kernels/correlation/gpu/stream.cuh"
+#include "kernels/correlation/gpu/volume/products.cuh"
+#include "kernels/correlation/gpu/volume/stream.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
@@ -20,10 +19,6 @@ struct Totals {
   T* data;
   uint16_t* lower_halves;  // as many, if T has 16 bits and there may be several passes
 
-  [[nodiscard]] Totals from(int64_t index) const {
-    return {data + index, lower_halves == nullptr ? nullptr : lower_halves + index};
-  }
-
   __device__ __forceinline__ void add(int64_t index, Compute<T> value, Pass pass) const {
     if constexpr (sizeof(T) == 2) {
       if (!pass.first) value += __uint_as_float(data[index].bits << 16 | lower_halves[index]);
@@ -39,15 +34,6 @@ struct Totals {
   }
 };
 
-template <typename T>
-Totals<T> totals_in(const CudaContext& context, const View<T, 4>& gradient, bool several_passes) {
-  const bool is_split = sizeof(T) == 2 && several_passes && gradient;
-  return {gradient.data,
-          is_split ? context.scratch<uint16_t>(gradient.sizes[0] * gradient.sizes[1] *
-                                               gradient.sizes[2] * gradient.sizes[3])
-                   : nullptr};
-}
-
 // Where the sums of own_pixel() go.
 template <typename T>
 struct Destination {
@@ -58,19 +44,7 @@ struct Destination {
   Pass pass;
 };
 
-// One term at a time, for the results that the dense product may have got wrong.
-template <typename Real, typename Term>
-__device__ __forceinline__ Real sum_over(const Box& box, const Term& term) {
-  Real sum = 0;
-#pragma unroll 1
-  for (int y = box.top; y < box.bottom; ++y) {
-#pragma unroll 1
-    for (int x = box.left; x < box.right && !isnan(sum); ++x) sum += term(Point{y, x});
-  }
-  return sum;
-}
-
-// weights(strip, half) gives a lane's two weights, and may read the table. exact(channel) gives the
+// weights(strip, half) gives a lane's two weights from the table. exact(channel) gives the
 // sum of own_pixel() without the zeros that make the product dense, which would spread a NaN.
 template <typename T, typename Weight, typename Weights, typename Exact>
 __device__ __forceinline__ void gather(const Block& block, const Operands<T>& operands,

@@ -1,55 +1,53 @@
 // How resample2d's threads divide an image, and what each reads.
 #pragma once
 
+#include <bit>
+#include <type_traits>
+
 #include "kernels/core/warp.cuh"
-#include "kernels/correlation/gpu/knob.h"
-#include "kernels/correlation/gpu/tiling.h"
+#include "kernels/correlation/gpu/frame.h"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation {
 
-// A block takes a tile of pixels. A pixel of a channels-last image has a team of adjacent lanes,
-// which take its channels in turn.
+// A pixel of a channels-last image has a team of adjacent lanes, which take its channels in turn.
+// A warp takes a patch of pixels that is about square, so that its taps stay close together, and a
+// block takes 2 x 4 patches.
 struct SamplingGrid {
-  static constexpr int kLog2Threads = 8;
-
   int log2_team;
-  int log2_width;
-  int log2_warp_width;
+  int log2_patch_height;
+  int log2_patch_width;
   TileGrid tiles;
   int64_t blocks;
 
   template <typename T>
-  static SamplingGrid of(const View<T, 4>& image, int log2_threads, int warp_width) {
+  static SamplingGrid of(const View<T, 4>& image) {
     const auto per_lane = static_cast<uint64_t>(clamp(image.sizes[1] / 2, 1, kWarpSize));
     const int log2_team = image.strides[1] == 1 ? std::bit_width(per_lane) - 1 : 0;
-    const int log2_width = 5 - log2_team / 2;
-    const TileGrid tiles(ceil_div(image.sizes[2], 1 << (log2_threads - log2_team - log2_width)),
-                         ceil_div(image.sizes[3], 1 << log2_width));
-    return {log2_team, log2_width, std::min(warp_width, 5 - log2_team), tiles, image.sizes[0] * tiles.per_image()};
+    const int log2_height = (5 - log2_team) / 2;
+    const int log2_width = 5 - log2_team - log2_height;
+    const TileGrid tiles(ceil_div(image.sizes[2], 2 << log2_height),
+                         ceil_div(image.sizes[3], 4 << log2_width));
+    return {log2_team, log2_height, log2_width, tiles, image.sizes[0] * tiles.per_image()};
   }
 };
 
 struct SamplingThread {
   int64_t image;
-  Point corner;  // of the tile
-  Point pixel;
+  Point pixel;  // the nearest within the frame, if the thread has none
   bool has_pixel;
   int first_channel;
   int team;
 
   __device__ SamplingThread(const SamplingGrid& grid, Point frame) {
     const auto place = grid.tiles.place_of(blockIdx.x);
-    const int pixels = blockDim.x >> grid.log2_team;
-    const int number = threadIdx.x >> grid.log2_team;
-    const int lw = grid.log2_warp_width;
-    const int in_warp = lane_index() >> grid.log2_team;
-    const int column = warp_index() << lw;
-    (void)number;
+    const Point patch{2 * place.tile.y + warp_index() / 4, 4 * place.tile.x + warp_index() % 4};
+    const int within = lane_index() >> grid.log2_team;
+    const Point at{(patch.y << grid.log2_patch_height) + (within >> grid.log2_patch_width),
+                   (patch.x << grid.log2_patch_width) + (within & ((1 << grid.log2_patch_width) - 1))};
     image = place.image;
-    corner = {place.tile.y * (pixels >> grid.log2_width), place.tile.x << grid.log2_width};
-    pixel = corner + Point{((column >> grid.log2_width) << (5 - grid.log2_team - lw)) + (in_warp >> lw), (column & ((1 << grid.log2_width) - 1)) + (in_warp & ((1 << lw) - 1))};
-    has_pixel = pixel.y < frame.y && pixel.x < frame.x;
+    pixel = {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
+    has_pixel = at.y < frame.y && at.x < frame.x;
     team = 1 << grid.log2_team;
     first_channel = threadIdx.x & (team - 1);
   }
@@ -86,13 +84,18 @@ class Sampler {
     return kTaps == 1 ? 1 : y_.weight(tap / 2) * x_.weight(tap % 2);
   }
 
+  // Of bilinear sampling.
+  [[nodiscard]] __device__ Point pixel(int tap) const {
+    return {y_.index[tap / 2], x_.index[tap % 2]};
+  }
+
   // Calls visit(pixel) with each pixel that the tap sums.
   template <typename Visit>
   __device__ __forceinline__ void for_each_pixel(int tap, const Visit& visit) const {
     if constexpr (kSampling == Sampling::kNearest) {
       visit(Point{y_.nearest(), x_.nearest()});
     } else if constexpr (kSampling == Sampling::kBilinear) {
-      visit(Point{y_.index[tap / 2], x_.index[tap % 2]});
+      visit(pixel(tap));
     } else {
 #pragma unroll 1
       for (int i = 0; i < inputs_.kernel_size; ++i) {

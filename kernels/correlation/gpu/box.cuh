@@ -1,0 +1,65 @@
+// Rectangles of pixels.
+#pragma once
+
+#include "kernels/core/warp.cuh"
+#include "kernels/correlation/gpu/frame.h"
+
+namespace encoding_ops::kernels::correlation {
+
+// Bottom and right are exclusive.
+struct alignas(16) Box {
+  int top;
+  int left;
+  int bottom;
+  int right;
+
+  __device__ static Box at(Point corner, Point extent) {
+    return {corner.y, corner.x, corner.y + extent.y, corner.x + extent.x};
+  }
+  __device__ static Box of(Point extent) { return at({0, 0}, extent); }
+  // Merging with it changes nothing.
+  __device__ static Box none() { return {1 << 30, 1 << 30, -(1 << 29), -(1 << 29)}; }
+
+  [[nodiscard]] __device__ Point corner() const { return {top, left}; }
+  [[nodiscard]] __device__ int height() const { return max(bottom - top, 0); }
+  [[nodiscard]] __device__ int width() const { return max(right - left, 0); }
+  // Of a box within a frame.
+  [[nodiscard]] __device__ int area() const { return height() * width(); }
+  [[nodiscard]] __device__ bool is_empty() const { return bottom <= top || right <= left; }
+
+  [[nodiscard]] __device__ bool contains(Point point) const {
+    return point.y >= top && point.y < bottom && point.x >= left && point.x < right;
+  }
+  [[nodiscard]] __device__ bool overlaps(const Box& other) const {
+    return !clipped(other).is_empty();
+  }
+  [[nodiscard]] __device__ Box clipped(const Box& other) const {
+    return {max(top, other.top), max(left, other.left), min(bottom, other.bottom),
+            min(right, other.right)};
+  }
+
+  // Around the boxes of the lanes that take part.
+  [[nodiscard]] __device__ Box merged_over_warp(bool takes_part) const {
+    const Box own = takes_part ? *this : none();
+    return {least_in_warp(own.top), least_in_warp(own.left), -least_in_warp(-own.bottom),
+            -least_in_warp(-own.right)};
+  }
+};
+
+// Numbers the points of a box row by row, up to 2^15 of them.
+class RowMajor {
+ public:
+  __device__ explicit RowMajor(int width)
+      : width_(width), reciprocal_(0x80000000U / max(width, 1) + 1) {}
+
+  [[nodiscard]] __device__ Point point(int number) const {
+    const int row = __umulhi(2 * number, reciprocal_);
+    return {row, number - row * width_};
+  }
+
+ private:
+  int width_;
+  unsigned reciprocal_;
+};
+
+}  // namespace encoding_ops::kernels::correlation

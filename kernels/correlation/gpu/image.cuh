@@ -1,0 +1,90 @@
+// Reads the channels of a feature map's pixels.
+#pragma once
+
+#include "kernels/core/bilinear.h"
+#include "kernels/core/dtypes.h"
+#include "kernels/correlation/correlation.h"
+#include "kernels/correlation/gpu/frame.h"
+
+namespace encoding_ops::kernels::correlation {
+
+#if __CUDA_ARCH__ >= 800
+template <typename T>
+inline constexpr bool kUsesTensorCores = sizeof(T) <= 4;
+#else
+template <typename T>
+inline constexpr bool kUsesTensorCores = false;
+#endif
+
+template <typename T>
+inline constexpr int kBlocksPerMultiprocessor = kUsesTensorCores<T> ? 2 : 1;
+
+// One image, with any strides.
+template <typename T>
+struct Image {
+  const T* data;
+  int64_t channel_stride;
+  int64_t pixel_stride;
+
+  __device__ static Image of(const FeatureMap<T>& map, int64_t image, int first_channel = 0) {
+    return {&map(image, first_channel, 0, 0), map.strides[1], map.strides[3]};
+  }
+  [[nodiscard]] __device__ const T* address(int pixel, int channel) const {
+    return data + pixel * pixel_stride + channel * channel_stride;
+  }
+  [[nodiscard]] __device__ Compute<T> at(int pixel, int channel) const {
+    return widen(*address(pixel, channel));
+  }
+
+  // Reads the channels from `first` on, and zeros for those from `end` on.
+  template <int kPieces>
+  __device__ __forceinline__ void read(uint4 (&pieces)[kPieces], int pixel, int first,
+                                       int end) const {
+    constexpr int kCount = kPieces * kPieceChannels<T>;
+    const T* from = address(pixel, first);
+    T values[kCount];
+    if (end - first >= kCount) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i, from += channel_stride) values[i] = *from;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i, from += channel_stride) {
+        values[i] = i < end - first ? *from : T{};
+      }
+    }
+    memcpy(pieces, values, sizeof(values));
+  }
+};
+
+// A *packed* map loads fastest: each pixel's channels are adjacent, and whole aligned pieces.
+template <typename T>
+bool is_packed(const FeatureMap<T>& map) {
+  const auto is_whole = [](int64_t count) { return count % kPieceChannels<T> == 0; };
+  return map.strides[1] == 1 && is_aligned(map.data) && is_whole(map.sizes[1]) &&
+         is_whole(map.strides[0]) && is_whole(map.strides[3]) && map.strides[3] <= kMaxSide;
+}
+
+// One image of a packed map.
+template <typename T>
+class PackedImage {
+ public:
+  __device__ PackedImage(const FeatureMap<T>& map, int64_t image)
+      : data_(&map(image, 0, 0, 0)), pitch_(static_cast<unsigned>(map.strides[3] * sizeof(T))) {}
+
+  // Bits is a vector type, to whose size the channel is aligned.
+  template <typename Bits = uint4>
+  [[nodiscard]] __device__ __forceinline__ Bits read(unsigned pixel, int channel) const {
+    const Bits* address;
+    // Or a loop over the channels would keep each pixel's offset in two registers.
+    asm("mad.wide.u32 %0, %1, %2, %3;"
+        : "=l"(address)
+        : "r"(pixel), "r"(pitch_), "l"(data_ + channel));
+    return __ldg(address);
+  }
+
+ private:
+  const T* data_;
+  unsigned pitch_;
+};
+
+}  // namespace encoding_ops::kernels::correlation

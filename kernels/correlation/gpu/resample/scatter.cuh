@@ -1,0 +1,147 @@
+// The ways to sum resample2d's input gradient. start() gives a function add(first channel, count,
+// their incoming gradients), which all lanes of a warp call together.
+#pragma once
+
+#include "kernels/core/atomic_sum.cuh"
+#include "kernels/correlation/gpu/resample/sampling.cuh"
+
+namespace encoding_ops::kernels::correlation {
+
+inline constexpr int kBatchChannels = 4;
+
+template <typename Real>
+struct alignas(16) Batch {
+  Real at[kBatchChannels];
+};
+
+template <typename Sum>
+__device__ Sum* sum_at(const View<Sum, 4>& sums, int64_t image, int64_t channel, Point at) {
+  return &sums(image, channel, 0, at.y * frame_of(sums).x + at.x);
+}
+
+// Calls add(channel, pixel, term) with each of a thread's terms.
+template <typename Sample, typename Real, typename Add>
+__device__ __forceinline__ void for_each_term(const SamplingThread& thread, const Sample& sampler,
+                                              int first, int count, const Batch<Real>& grads,
+                                              const Add& add) {
+  if (!thread.has_pixel) return;
+#pragma unroll
+  for (int i = 0; i < kBatchChannels; ++i) {
+    if (i >= count) break;
+#pragma unroll
+    for (int tap = 0; tap < Sample::kTaps; ++tap) {
+      sampler.for_each_pixel(
+          tap, [&](Point at) { add(first + i * thread.team, at, grads.at[i] * sampler.weight(tap)); });
+    }
+  }
+}
+
+template <typename Real>
+struct GlobalScatter {
+  View<Real, 4> sums;
+
+  template <typename Sample>
+  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
+    return [&](int first, int count, const Batch<Real>& grads) {
+      for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
+        add_atomically(sum_at(sums, thread.image, channel, at), term);
+      });
+    };
+  }
+};
+
+// An atomic sum in global memory costs by the 32-byte sector, and a warp's four taps touch the same
+// ones. So the warp first sums them in a window of shared memory. For bilinear sampling, and teams
+// of one.
+template <typename Real>
+struct WindowedScatter {
+  static constexpr int kHeight = 10;
+  static constexpr int kWidth = 16;
+
+  View<Real, 4> sums;
+
+  template <typename Sample>
+  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
+    __shared__ Batch<Real> windows[kWarps][kHeight * kWidth];
+    Batch<Real>* const window = windows[warp_index()];
+    const Point corner{least_in_warp(sampler.pixel(0).y), least_in_warp(sampler.pixel(0).x)};
+    const Point last = sampler.pixel(3) - corner;
+    const bool is_within = thread.has_pixel && last.y < kHeight && last.x < kWidth;
+    const int cells = (1 - least_in_warp(is_within ? -last.y : 1)) * kWidth;
+    for (int cell = lane_index(); cell < cells; cell += kWarpSize) window[cell] = {};
+
+    // Shared memory has no atomic sum of floats. Lanes whose taps may coincide take turns.
+    const int turn = turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1)
+                                                 : -1 - lane_index());
+    const int turns = 1 - least_in_warp(-turn);
+
+    return [=, this, &thread, &sampler](int first, int count, const Batch<Real>& grads) {
+#pragma unroll 1
+      for (int now = 0; now < turns; ++now) {
+#pragma unroll
+        for (int tap = 0; tap < Sample::kTaps; ++tap) {
+          __syncwarp();
+          if (!is_within || now != turn) continue;
+          const Point at = sampler.pixel(tap) - corner;
+          Batch<Real> sum = window[at.y * kWidth + at.x];
+#pragma unroll
+          for (int i = 0; i < kBatchChannels; ++i) sum.at[i] += grads.at[i] * sampler.weight(tap);
+          window[at.y * kWidth + at.x] = sum;
+        }
+      }
+      __syncwarp();
+      Real* to = sum_at(sums, thread.image, first,
+                        corner + Point{lane_index() / kWidth, lane_index() % kWidth});
+#pragma unroll 1
+      for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
+        const Batch<Real> sum = window[cell];
+        window[cell] = {};
+#pragma unroll
+        for (int i = 0; i < kBatchChannels; ++i) {
+          // Nothing was added beyond the frame.
+          if (i < count && sum.at[i] != 0) add_atomically(to + i * sums.strides[1], sum.at[i]);
+        }
+        to += kWarpSize / kWidth * sums.strides[2];
+      }
+      if (!is_within) GlobalScatter<Real>{sums}.start(thread, sampler)(first, count, grads);
+    };
+  }
+
+ private:
+  // How many lanes before this one have the same key.
+  __device__ static int turn_among_equals(int key) {
+#if __CUDA_ARCH__ >= 700
+    return __popc(__match_any_sync(~0U, key) & ((1U << lane_index()) - 1));
+#else
+    int turn = 0;
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      turn += (__shfl_sync(~0U, key, lane) == key) & (lane < lane_index());
+    }
+    return turn;
+#endif
+  }
+};
+
+// Deterministic. Each plane has its own scale, from the largest value of its incoming gradient.
+template <typename Real>
+struct FixedPointScatter {
+  View<FixedPointSum<Real>, 4> sums;
+  Largest<Real>* largest;
+  int log2_terms;
+
+  [[nodiscard]] __device__ FixedPointSum<Real>::Format format(int64_t image,
+                                                              int64_t channel) const {
+    return {largest[image * sums.sizes[1] + channel].exponent(), log2_terms};
+  }
+
+  template <typename Sample>
+  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
+    return [&](int first, int count, const Batch<Real>& grads) {
+      for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
+        sum_at(sums, thread.image, channel, at)->add(term, format(thread.image, channel));
+      });
+    };
+  }
+};
+
+}  // namespace encoding_ops::kernels::correlation
