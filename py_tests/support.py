@@ -1,5 +1,6 @@
 """Helpers for all test files."""
 
+import gc
 import io
 import os
 import subprocess
@@ -54,9 +55,13 @@ def deterministic_algorithms(enabled=True):
 def peak_bytes(work, device):
     """The most memory that `work` holds at once from torch's allocator, its result included."""
     if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        work()
+        gc.disable()  # freeing an earlier test's tensors would hide as much
+        try:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+            work()
+        finally:
+            gc.enable()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     threads = torch.get_num_threads()
     torch.set_num_threads(2)  # each thread has scratch memory of its own

@@ -86,32 +86,38 @@ __device__ __forceinline__ uint4 tf32_rest(uint4 a) {
   return {tf32_rest(a.x), tf32_rest(a.y), tf32_rest(a.z), tf32_rest(a.w)};
 }
 
-// A lane's words of one operand: uint4 on the left of a product, uint2 on the right. Floats are
-// split into two TF32 values.
+// A lane's words of one operand: uint4 on the left of a product, uint2 on the right. A float is
+// split into a leading TF32 value and a rest.
 template <typename T, typename Words>
 struct Operand {
   Words leading;
   Words rest;
+  Words both;  // in bfloat16, and ordered so that a rest meets the other side's leading value
 
   Operand() = default;
   __device__ __forceinline__ Operand(Words words) : leading(words) {
     if constexpr (std::is_same_v<T, float>) {
-      uint32_t parts[2][sizeof(Words) / 4];
-      memcpy(parts[0], &words, sizeof(words));
+      constexpr int kCount = sizeof(Words) / sizeof(float);
+      float large[kCount];
+      float small[kCount];
+      uint32_t pairs[kCount];
+      memcpy(small, &words, sizeof(words));
 #pragma unroll
-      for (int i = 0; i < int{sizeof(Words) / 4}; ++i) {
-        const float whole = __uint_as_float(parts[0][i]);
-        parts[0][i] = (parts[0][i] + 0x1000) & 0xffffe000U;
-        parts[1][i] = __float_as_uint(whole - __uint_as_float(parts[0][i]));
+      for (int i = 0; i < kCount; ++i) {
+        large[i] = __uint_as_float((__float_as_uint(small[i]) + 0x1000) & 0xffffe000U);
+        small[i] -= large[i];
+        pairs[i] = kCount == 4 ? narrow_pair<BFloat16>(small[i], large[i])
+                               : narrow_pair<BFloat16>(large[i], small[i]);
       }
-      memcpy(&leading, parts[0], sizeof(words));
-      memcpy(&rest, parts[1], sizeof(words));
+      memcpy(&leading, large, sizeof(words));
+      memcpy(&rest, small, sizeof(words));
+      memcpy(&both, pairs, sizeof(words));
     }
   }
 };
 
-// sum (16x8) += a[0] * b[0] + a[1] * b[1] + ..., as exactly as in float. Beside floats, 16-bit
-// values are given widened, and are exact in TF32.
+// sum (16x8) += a[0] * b[0] + a[1] * b[1] + ... Beside floats, 16-bit values are given widened. A
+// product of floats is good to 19 bits at worst, and errs to neither side.
 template <typename A, typename B, int kCount>
 __device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4> (&a)[kCount],
                                              const Operand<B, uint2> (&b)[kCount]) {
@@ -122,8 +128,11 @@ __device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4>
     float products[4] = {};  // tensor cores truncate, so they are not given the long sum
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      mma_tf32(products, a[i].rest, b[i].leading);
-      if constexpr (sizeof(B) == 4) mma_tf32(products, a[i].leading, b[i].rest);
+      if constexpr (sizeof(B) == 2) {
+        mma_tf32(products, a[i].rest, b[i].leading);
+      } else {
+        mma_bfloat16(products, a[i].both, b[i].both);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) mma_tf32(products, a[i].leading, b[i].leading);

@@ -174,14 +174,18 @@ class DotsTable {
     }
     // Beyond it the members are zero, so any piece will do.
     const int last_piece = (some.end - 1) / kPieceChannels<T> * kPieceChannels<T>;
+    const auto channel_in = [&](int step) {
+      const int piece = step * kStepPieces + lane_index() % 4;
+      return min(some.first + piece * kPieceChannels<T>, last_piece);
+    };
+    uint4 listed[kMostStrips];
+#pragma unroll
+    for (int strip = 0; strip < kMostStrips; ++strip) {
+      if (strip < strips) listed[strip] = second.read(pixels[strip], channel_in(0));
+    }
 #pragma unroll 1
     for (int step = 0; some.first + step * kStepChannels<T> < some.end; ++step) {
-      const int channel = some.first + (step * kStepPieces + lane_index() % 4) * kPieceChannels<T>;
-      uint4 listed[kMostStrips];
-#pragma unroll
-      for (int strip = 0; strip < kMostStrips; ++strip) {
-        if (strip < strips) listed[strip] = second.read(pixels[strip], min(channel, last_piece));
-      }
+      const int next_channel = channel_in(step + 1);
       Operand<T, uint4> own[kTileHeight / 2][2];
 #pragma unroll
       for (int i = 0; i < kTileHeight; ++i) own[i / 2][i % 2] = operand(step, i, lane_index());
@@ -194,6 +198,7 @@ class DotsTable {
         for (int row = 0; row < kTileHeight; row += 2) {
           add_products(&dots[strip][row][0], own[row / 2], halves);
         }
+        listed[strip] = second.read(pixels[strip], next_channel);
       }
     }
     Real total = 0;

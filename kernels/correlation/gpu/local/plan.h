@@ -53,7 +53,7 @@ template <typename T>
 struct SumsPlan {
   static constexpr int kWarpChannels = 32;
   static constexpr int kRangeChannels = kWarps * kWarpChannels;
-  static constexpr int kBatch = 4 * kStrip;  // a list is padded to a multiple of it
+  static constexpr int kBatch = 2 * kStrip;  // a list is padded to a multiple of it
   static constexpr int kWeightsPitch = kWarpSize + kPieceChannels<Compute<T>>;
   static constexpr int kBytesPerListed = sizeof(int) + kWeightsPitch * sizeof(Compute<T>);
   static constexpr int kMostStaticBytes = 6 << 10;

@@ -50,6 +50,7 @@ struct WeightedList {
 template <typename T>
 class TileSums {
   using Real = Compute<T>;
+  using Quad = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
   static constexpr int kLaneChannels = 8;
 
  public:
@@ -114,56 +115,67 @@ class TileSums {
     }
   }
 
-  // A lane loads four adjacent channels of two pixels of a strip. Product j takes the j-th.
+  // A lane loads four adjacent channels of two pixels of each strip. Product j takes the j-th.
+  struct TwoStrips {
+    Quad quads[4];
+
+    [[nodiscard]] __device__ __forceinline__ uint32_t widened(int pixel, int j) const {
+      uint32_t words[sizeof(T)];
+      memcpy(words, &quads[pixel], sizeof(words));
+      if constexpr (sizeof(T) == 2) {
+        return __float_as_uint(widen_from_pair<T>(words[j / 2], j % 2));
+      } else {
+        return words[j];
+      }
+    }
+  };
+
   __device__ __forceinline__ void add_densely(const WeightedList<T>& list, int length) {
     if constexpr (kUsesTensorCores<T>) {
-      using Quad = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
-      constexpr int kStrips = SumsPlan<T>::kBatch / kStrip;
-      const int column = lane_index() / 4;
-      const int channel = readable(first_channel_ + 4 * column);
-#pragma unroll 1
-      for (int first = 0; first < length; first += SumsPlan<T>::kBatch) {
-        const auto position = [&](int strip) {
-          return first + strip * kStrip + lane_index() % 4 * 2;
+      constexpr int kBatch = SumsPlan<T>::kBatch;
+      static_assert(kBatch == 2 * kStrip);
+      const int channel = readable(first_channel_ + lane_index() / 4 * 4);
+      const int within = lane_index() % 4 * 2;
+      const auto load = [&](int first) {
+        const auto* const pairs = reinterpret_cast<const int2*>(list.pixels + first + within);
+        const int2 pixels[] = {pairs[0], pairs[kStrip / 2]};
+        const auto read = [&](int pixel) {
+          return image_.template read<Quad>(pixel, channel);
         };
-        Quad quads[kStrips][2];
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          const int2 pixels = *reinterpret_cast<const int2*>(list.pixels + position(strip));
-          quads[strip][0] = image_.template read<Quad>(pixels.x, channel);
-          quads[strip][1] = image_.template read<Quad>(pixels.y, channel);
-        }
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          add_strip(list.column(position(strip), column), list.column(position(strip) + 1, column),
-                    quads[strip]);
-        }
+        return TwoStrips{{read(pixels[0].x), read(pixels[0].y), read(pixels[1].x), read(pixels[1].y)}};
+      };
+      // One batch is on its way while the other is used.
+      TwoStrips even = load(0);
+#pragma unroll 1
+      for (int first = 0;; first += 2 * kBatch) {
+        const TwoStrips odd = load(min(first + kBatch, length - kBatch));
+        add_strips(list, first + within, even);
+        if (first + kBatch == length) break;
+        even = load(min(first + 2 * kBatch, length - kBatch));
+        add_strips(list, first + kBatch + within, odd);
+        if (first + 2 * kBatch == length) break;
       }
     }
   }
 
-  template <typename Quad>
-  __device__ __forceinline__ void add_strip(const WeightedList<T>::Column first,
-                                            const WeightedList<T>::Column second,
-                                            const Quad (&quads)[2]) {
-    const auto of_rows = [&](int row) {
-      return Operand<float, uint4>{
-          {__float_as_uint(first.at[row]), __float_as_uint(first.at[row + 1]),
-           __float_as_uint(second.at[row]), __float_as_uint(second.at[row + 1])}};
-    };
-    const Operand<float, uint4> weights[][1] = {{of_rows(0)}, {of_rows(2)}};
-    uint32_t words[2][sizeof(Quad) / 4];
-    memcpy(words, quads, sizeof(words));
-    const auto widened = [&](int pixel, int j) {
-      if constexpr (sizeof(T) == 2) {
-        return __float_as_uint(widen_from_pair<T>(words[pixel][j / 2], j % 2));
-      } else {
-        return words[pixel][j];
+  __device__ __forceinline__ void add_strips(const WeightedList<T>& list, int position,
+                                             const TwoStrips& strips) {
+    Operand<float, uint4> weights[kTileHeight / 2][2];
+#pragma unroll
+    for (int strip = 0; strip < 2; ++strip) {
+      const auto first = list.column(position + strip * kStrip, lane_index() / 4);
+      const auto second = list.column(position + strip * kStrip + 1, lane_index() / 4);
+#pragma unroll
+      for (int row = 0; row < kTileHeight; row += 2) {
+        weights[row / 2][strip] =
+            make_uint4(__float_as_uint(first.at[row]), __float_as_uint(first.at[row + 1]),
+                       __float_as_uint(second.at[row]), __float_as_uint(second.at[row + 1]));
       }
-    };
+    }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const Operand<T, uint2> listed[] = {{{widened(0, j), widened(1, j)}}};
+      const Operand<T, uint2> listed[] = {make_uint2(strips.widened(0, j), strips.widened(1, j)),
+                                          make_uint2(strips.widened(2, j), strips.widened(3, j))};
       add_products(sums_[0][j], weights[0], listed);
       add_products(sums_[1][j], weights[1], listed);
     }

@@ -69,7 +69,7 @@ struct BoxSumJob {
 };
 
 template <typename From, typename To>
-__global__ void __launch_bounds__(kThreads) box_sum_kernel(const BoxSumJob<From, To> job) {
+__global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4) box_sum_kernel(const BoxSumJob<From, To> job) {
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   admit_next_kernel();
   if (thread >= job.threads) return;

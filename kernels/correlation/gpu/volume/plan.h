@@ -64,7 +64,6 @@ namespace detail {
 template <typename T>
 double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window, Point region,
                     int64_t list, int64_t steps) {
-  constexpr double kLatency = 1500;
   constexpr double kPerBundleAndStep = sizeof(T) == 2 ? 25 : 60;
   constexpr double kPerBundle = 60;
   const auto bundles = static_cast<double>(tiling.groups() * ceil_div(list, kBundle));
@@ -75,7 +74,7 @@ double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window
   const double per_step = moving(region, !sizes.packed) + bundles * kPerBundleAndStep +
                           moving(tiling.extent(), sizes.backward || !sizes.packed);
   const double table = moving(tiling.extent(), true) * window.y * window.x / kStepChannels<T>;
-  return kLatency + static_cast<double>(steps) * per_step + bundles * kPerBundle + table;
+  return static_cast<double>(steps) * per_step + bundles * kPerBundle + table;
 }
 
 template <typename T>
@@ -108,7 +107,11 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
         .steps = steps,
         .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
         .table_bytes = round_up(table.elements(tiling.groups()) * sizes.element_bytes, kPieceBytes)};
-    double cycles = static_cast<double>(ceil_div(blocks, gpu.multiprocessors)) *
+    // Two blocks share a multiprocessor's work, and wait at the same time.
+    constexpr int64_t kWaitingCycles = 8000;
+    const int64_t in_turn = ceil_div(blocks, gpu.multiprocessors);
+    double cycles = static_cast<double>(ceil_div(in_turn, 2) * kWaitingCycles) +
+                    static_cast<double>(in_turn) *
                     block_cycles<T>(sizes, tiling, window, region, table.list_length, steps);
     auto shared = SharedLayout::of(needs, shared_budget(gpu, blocks));
     if (!shared) {  // a block on its own has nothing to hide its waits behind
