@@ -106,7 +106,7 @@ TYPED_TEST(CorrelationPlan, DotsFitEveryGpu) {
 TYPED_TEST(CorrelationPlan, SumsFitEveryGpu) {
   using Plan = SumsPlan<TypeParam>;
   for (const GpuLimits& gpu : kGpus) {
-    const Plan plan = Plan::of(gpu, 1, {135, 240}, 600);
+    const Plan plan = Plan::of(gpu, {135, 240}, 600);
     EXPECT_LE(plan.shared_bytes() + Plan::kMostStaticBytes, gpu.shared_bytes_per_block);
     EXPECT_GE(plan.longest_list, Plan::kBatch);
     EXPECT_EQ(plan.longest_list % Plan::kBatch, 0);

@@ -103,7 +103,7 @@ class Schedule {
                             static_cast<int>(sizes_.channels),
                             plan_.ranges,
                             plan_.range_channels,
-                            sizes_.packed};
+                            sizes_.packed, knob("PF", 1) != 0};
     const bool follows_box_sum = sizes_.backward && !geometry_.keeps_volume();
     launch(context_, kKernel,
            LaunchShape{.blocks = jobs_ * part.images * plan_.grid.per_image() * plan_.ranges,

@@ -44,7 +44,7 @@ struct Lookup {
   }
 };
 
-// `first` has images and pixels. It may have no channels, and `second` no pixels.
+// `first` has images and pixels. In look_up() it may have no channels, and `second` no pixels.
 template <typename T>
 struct LocalInputs {
   FeatureMap<T> first;

@@ -26,44 +26,44 @@ void launch_dots(const CudaContext& context, const GpuLimits& gpu, const LocalIn
 }
 
 template <typename T>
-void sum_first_gradient(const CudaContext& context, const GpuLimits& gpu,
-                        const LocalInputs<T>& inputs, const LocalGradients<T>& gradients) {
-  const View<T, 4>& result = gradients.of_first;
-  const auto plan = SumsPlan<T>::of(gpu, result.sizes[0], frame_of(result), result.sizes[1]);
-  launch_tiles<first_gradient_kernel<T>>(context, gpu, plan.blocks(result.sizes[0]),
-                                         plan.shared_bytes(),
-                                         SumsJob<T>{plan, inputs, gradients.of_output}, result);
-}
-
-template <typename T>
-void sum_second_gradient(const CudaContext& context, const GpuLimits& gpu,
-                         const LocalInputs<T>& inputs, const LocalGradients<T>& gradients) {
+void prepare_second_gradient(const CudaContext& context, const GpuLimits& gpu, SumsJob<T>& job) {
   using Real = Compute<T>;
-  const View<T, 4>& result = gradients.of_second;
-  const auto [images, channels, height, width] = result.sizes;
-  const TileGrid visiting = tiles_of(frame_of(inputs.first));
-  const Survey survey{visiting, context.scratch<Box>(images * visiting.per_image())};
+  const auto [images, channels, height, width] = job.inputs.second.sizes;
+  const int64_t visiting = job.survey.tiles.per_image();
+  job.survey.boxes = context.scratch<Box>(images * visiting);
   launch(context, survey_kernel<T>,
-         LaunchShape{.blocks = ceil_div(images * visiting.per_image(), kWarps), .threads = kThreads},
-         inputs, survey);
+         LaunchShape{.blocks = ceil_div(images * visiting, kWarps), .threads = kThreads},
+         job.inputs, job.survey);
 
   // The partial sums take no more memory than the output.
   const int64_t per_image = channels * height * width;
-  const int64_t output_bytes = gradients.of_output.sizes[1] * pixels_of(inputs.first) * sizeof(T);
-  const auto plan =
-      SumsPlan<T>::of_visited(gpu, images, frame_of(result), channels, visiting.per_image(),
+  const int64_t output_bytes = job.gradients.of_output.sizes[1] * pixels_of(job.inputs.first) * sizeof(T);
+  job.second_plan = SumsPlan<T>::of_visited(gpu, images, frame_of(job.inputs.second), channels, visiting,
                               output_bytes / (per_image * sizeof(Real)));
-  const View<Real, 4> partial_sums{
-      plan.shares > 1 ? context.scratch<Real>(plan.shares * images * per_image) : nullptr,
-      {plan.shares * images, channels, height, width},
+  const int shares = job.second_plan.shares;
+  if (shares == 1) return;
+  job.partial_sums = {context.scratch<Real>(shares * images * per_image),
+      {shares * images, channels, height, width},
       {per_image, height * width, width, 1}};
-  launch_tiles<second_gradient_kernel<T>>(context, gpu, plan.blocks(images), plan.shared_bytes(),
-                                          SumsJob<T>{plan, inputs, gradients.of_output}, survey,
-                                          result, partial_sums);
-  if (!partial_sums) return;
+}
+
+template <typename T>
+void sum_map_gradients(const CudaContext& context, const GpuLimits& gpu,
+                       const LocalInputs<T>& inputs, const LocalGradients<T>& gradients) {
+  const int64_t images = inputs.first.sizes[0];
+  const auto plan = SumsPlan<T>::of(gpu, frame_of(inputs.first), inputs.first.sizes[1]);
+  SumsJob<T> job{inputs, gradients, plan, plan, 0, {plan.tiles, nullptr}, {}};
+  if (gradients.of_second) prepare_second_gradient(context, gpu, job);
+  const int64_t second_blocks = gradients.of_second ? job.second_plan.blocks(images) : 0;
+  job.second_blocks = static_cast<unsigned>(second_blocks);
+  launch_tiles<map_gradients_kernel<T>>(context, gpu,
+                                        second_blocks + (gradients.of_first ? plan.blocks(images) : 0),
+                                        plan.shared_bytes(), job);
+  if (!job.partial_sums) return;
+  const int64_t elements = images * job.partial_sums.strides[0];
   launch(context, add_shares_kernel<T>,
-         LaunchShape{.blocks = ceil_div(images * per_image, kThreads), .threads = kThreads},
-         partial_sums.data, plan.shares, images * per_image, result.data);
+         LaunchShape{.blocks = ceil_div(elements, kThreads), .threads = kThreads},
+         job.partial_sums.data, job.second_plan.shares, elements, gradients.of_second.data);
 }
 
 }  // namespace
@@ -80,15 +80,10 @@ void look_up_backward(const CudaContext& context, const LocalInputs<T>& given,
                       const LocalGradients<T>& gradients) {
   LocalInputs<T> inputs = given;
   const GpuLimits gpu = gpu_limits(context);
-  // Each map is packed just before its use, while the cache still holds it.
-  if (gradients.of_coords || gradients.of_first) pack(context, &inputs.second);
+  const bool reads_second = gradients.of_coords || gradients.of_first;
+  pack(context, gradients.of_second ? &inputs.first : nullptr, reads_second ? &inputs.second : nullptr);
   if (gradients.of_coords) launch_dots<coords_gradient_kernel<T>>(context, gpu, inputs, gradients);
-  if (inputs.first.sizes[1] == 0) return;
-  if (gradients.of_first) sum_first_gradient(context, gpu, inputs, gradients);
-  if (gradients.of_second && pixels_of(inputs.second) > 0) {
-    pack(context, &inputs.first);
-    sum_second_gradient(context, gpu, inputs, gradients);
-  }
+  if (gradients.of_first || gradients.of_second) sum_map_gradients(context, gpu, inputs, gradients);
 }
 
 #define INSTANTIATE(T)                                                                 \

@@ -66,13 +66,16 @@ class TileGrid {
   Divisor by_across_;
 };
 
-// What a block may take so that two fit on a multiprocessor, if there are that many.
-inline int shared_budget(const GpuLimits& gpu, int64_t blocks) {
+// What a block may take so that two fit on a multiprocessor.
+inline int half_shared_budget(const GpuLimits& gpu) {
   constexpr int kLeastWorthHalving = 96 << 10;
   constexpr int kReservedPerBlock = 1 << 10;
   const int all = gpu.shared_bytes_per_block;
-  if (blocks <= gpu.multiprocessors || all < kLeastWorthHalving) return all;
-  return all / 2 - kReservedPerBlock;
+  return all < kLeastWorthHalving ? all : all / 2 - kReservedPerBlock;
+}
+
+inline int shared_budget(const GpuLimits& gpu, int64_t blocks) {
+  return blocks <= gpu.multiprocessors ? gpu.shared_bytes_per_block : half_shared_budget(gpu);
 }
 
 }  // namespace encoding_ops::kernels::correlation

@@ -18,6 +18,8 @@ struct DotsJob {
 template <typename T>
 class DotsTable {
   using Real = Compute<T>;
+  static constexpr int kStepWords = DotsPlan<T>::kBytesPerStep / sizeof(uint4);
+  static constexpr bool kSplits = kUsesTensorCores<T> && sizeof(T) == 4;
   static constexpr int kPitch = DotsPlan<T>::kTablePitch;
   static constexpr int kMostStrips = sizeof(T) == 2 ? 6 : 5;  // they fill a warp's registers
 
@@ -26,7 +28,7 @@ class DotsTable {
       : job_(job),
         tile_(tile),
         members_(shared),
-        table_(reinterpret_cast<Real*>(shared + job.plan.steps * kWarpSize * kStepPieces)) {}
+        table_(reinterpret_cast<Real*>(shared + job.plan.steps * kStepWords)) {}
 
   // Of this lane's member.
   [[nodiscard]] __device__ Real at(int row, int column) const {
@@ -67,7 +69,18 @@ class DotsTable {
   // The pieces of two rows are interleaved word by word, which makes two left operands. A product
   // may take the channels in any order, if both its operands share it.
   [[nodiscard]] __device__ uint4& operand(int step, int number, int lane) const {
-    return members_[(step * kTileHeight + number) * kWarpSize + lane];
+    return members_[step * kStepWords + number * kWarpSize + lane];
+  }
+  __device__ void set_operand(int step, int number, uint4 words) const {
+    operand(step, number, lane_index()) = words;
+    if constexpr (kSplits) {
+      operand(step, kTileHeight + number, lane_index()) = Operand<T, uint4>(words).both;
+    }
+  }
+  [[nodiscard]] __device__ Operand<T, uint4> split_operand(int step, int number) const {
+    Operand<T, uint4> split = operand(step, number, lane_index());
+    if constexpr (kSplits) split.both = operand(step, kTileHeight + number, lane_index());
+    return split;
   }
 
   // A lane has one piece of each step, for its column of the tile.
@@ -89,8 +102,8 @@ class DotsTable {
         for (int row = 0; row < kTileHeight; row += 2) {
           const uint4 upper = pieces[row][0];
           const uint4 lower = pieces[row + 1][0];
-          operand(step, row, lane_index()) = make_uint4(upper.x, lower.x, upper.y, lower.y);
-          operand(step, row + 1, lane_index()) = make_uint4(upper.z, lower.z, upper.w, lower.w);
+          set_operand(step, row, make_uint4(upper.x, lower.x, upper.y, lower.y));
+          set_operand(step, row + 1, make_uint4(upper.z, lower.z, upper.w, lower.w));
         }
       };
       if (job_.first_is_packed) {
@@ -188,7 +201,7 @@ class DotsTable {
       const int next_channel = channel_in(step + 1);
       Operand<T, uint4> own[kTileHeight / 2][2];
 #pragma unroll
-      for (int i = 0; i < kTileHeight; ++i) own[i / 2][i % 2] = operand(step, i, lane_index());
+      for (int i = 0; i < kTileHeight; ++i) own[i / 2][i % 2] = split_operand(step, i);
 #pragma unroll
       for (int strip = 0; strip < kMostStrips; ++strip) {
         if (strip >= strips) break;

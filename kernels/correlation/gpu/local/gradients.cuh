@@ -8,9 +8,14 @@ namespace encoding_ops::kernels::correlation {
 
 template <typename T>
 struct SumsJob {
-  SumsPlan<T> plan;
-  LocalInputs<T> inputs;  // the map that is summed is packed
-  View<const T, 4> grad_output;
+  LocalInputs<T> inputs;  // a map that is summed is packed
+  LocalGradients<T> gradients;
+  SumsPlan<T> first_plan;
+  SumsPlan<T> second_plan;
+  unsigned second_blocks;
+  Survey survey;
+  // With several shares it takes the place of the second gradient, with an image for each.
+  View<Compute<T>, 4> partial_sums;
 };
 
 // The gradients of a looker's dot products, for a tile's worth of its window from entry `first`
@@ -26,8 +31,8 @@ class WindowWeights {
     const int diameter = job.inputs.diameter();
     const auto is_output = [&](int offset) { return unsigned(offset) < unsigned(diameter); };
     const Point start = first - Point{1, 1};
-    const int64_t stride = job.grad_output.strides[1];
-    const T* column = &job.grad_output(image, int64_t{start.x} * diameter + start.y, looker.pixel.y,
+    const int64_t stride = job.gradients.of_output.strides[1];
+    const T* column = &job.gradients.of_output(image, int64_t{start.x} * diameter + start.y, looker.pixel.y,
                                        looker.pixel.x);
 #pragma unroll
     for (int i = 0; i <= kTileWidth; ++i, column += diameter * stride) {
@@ -80,16 +85,16 @@ __device__ __forceinline__ void weigh_box(const SumsJob<T>& job, const WeightedL
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
-    first_gradient_kernel(const SumsJob<T> job, const View<T, 4> gradient) {
+__device__ __forceinline__ void sum_first_gradient(const SumsJob<T>& job, unsigned block) {
   const LocalInputs<T>& inputs = job.inputs;
-  const Tile tile = Tile::at(job.plan.tiles, blockIdx.x / job.plan.ranges);
+  const SumsPlan<T>& plan = job.first_plan;
+  const Tile tile = Tile::at(plan.tiles, block / plan.ranges);
   const Looker<T> looker(inputs, tile.image, tile.member(lane_index()));
-  const auto list = WeightedList<T>::of(job.plan);
-  TileSums<T> sums(inputs.second, tile.image, blockIdx.x % job.plan.ranges);
+  const auto list = WeightedList<T>::of(plan);
+  TileSums<T> sums(inputs.second, tile.image, block % plan.ranges);
   sums.compute(list, [&](const auto& add) {
     const Box window = looker.sees(inputs);
-    cover(window, inputs.window(), job.plan.longest_list, [&](const Box& box, bool serves) {
+    cover(window, inputs.window(), plan.longest_list, [&](const Box& box, bool serves) {
       const int length = list.padded(box.area());
       const RowMajor order(box.width());
       for (int position = threadIdx.x; position < length; position += kThreads) {
@@ -102,19 +107,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
       add(length);
     });
   });
-  sums.write(gradient, tile.image, tile);
+  sums.write(job.gradients.of_first, tile.image, tile);
 }
 
-// With several shares, `partial_sums` takes the place of `gradient`, with an image for each.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
-    second_gradient_kernel(const SumsJob<T> job, const Survey survey, const View<T, 4> gradient,
-                           const View<Compute<T>, 4> partial_sums) {
+__device__ __forceinline__ void sum_second_gradient(const SumsJob<T>& job, unsigned block) {
   __shared__ typename VisitorSearch<T>::Storage found;
   const LocalInputs<T>& inputs = job.inputs;
-  const SumsPlan<T>& plan = job.plan;
-  const int share = blockIdx.x / plan.ranges % plan.shares;
-  const Tile tile = Tile::at(plan.tiles, blockIdx.x / plan.ranges / plan.shares);
+  const SumsPlan<T>& plan = job.second_plan;
+  const int share = block / plan.ranges % plan.shares;
+  const Tile tile = Tile::at(plan.tiles, block / plan.ranges / plan.shares);
   const auto list = WeightedList<T>::of(plan);
 
   const auto list_visitor = [&](int position, int pixel, bool is_padding) {
@@ -131,9 +133,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     }
   };
 
-  TileSums<T> sums(inputs.first, tile.image, blockIdx.x % plan.ranges);
+  TileSums<T> sums(inputs.first, tile.image, block % plan.ranges);
   sums.compute(list, [&](const auto& add) {
-    VisitorSearch<T> search(inputs, survey, tile, share, plan.shares, found);
+    VisitorSearch<T> search(inputs, job.survey, tile, share, plan.shares, found);
     while (const int visitors = search.next()) {
       for (int first = 0; first < visitors; first += plan.longest_list) {
         const int count = min(visitors - first, plan.longest_list);
@@ -146,8 +148,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
       }
     }
   });
-  if (plan.shares == 1) return sums.write(gradient, tile.image, tile);
-  sums.write(partial_sums, share * gradient.sizes[0] + tile.image, tile);
+  if (plan.shares == 1) return sums.write(job.gradients.of_second, tile.image, tile);
+  sums.write(job.partial_sums, share * inputs.first.sizes[0] + tile.image, tile);
+}
+
+// The blocks differ in their work, so in one launch they leave fewer multiprocessors idle.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
+    map_gradients_kernel(const SumsJob<T> job) {
+  if (blockIdx.x < job.second_blocks) return sum_second_gradient(job, blockIdx.x);
+  sum_first_gradient(job, blockIdx.x - job.second_blocks);
 }
 
 template <typename T>

@@ -25,7 +25,9 @@ inline TileGrid tiles_of(Point frame) {
 // member's products for a square part of its window.
 template <typename T>
 struct DotsPlan {
-  static constexpr int kBytesPerStep = kWarpSize * kStepBytes;
+  static constexpr int kMemberBytes = kWarpSize * kStepBytes;
+  // A float also keeps its split form.
+  static constexpr int kBytesPerStep = (sizeof(T) == 4 ? 2 : 1) * kMemberBytes;
   static constexpr int kTablePitch = kWarpSize + 1;
 
   TileGrid tiles;
@@ -40,9 +42,12 @@ struct DotsPlan {
                      int window) {
     constexpr int kMostSteps = 16;
     constexpr int kLargestPart = 24;
-    const int64_t steps = clamp(ceil_div(channels, kStepChannels<T>), 1, kMostSteps);
-    DotsPlan plan{tiles_of(frame), static_cast<int>(steps), std::min(window, kLargestPart)};
-    while (plan.shared_bytes() > shared_budget(gpu, images * plan.tiles.per_image())) --plan.part;
+    const TileGrid tiles = tiles_of(frame);
+    const int budget = shared_budget(gpu, images * tiles.per_image());
+    const int most_steps = std::min(kMostSteps, budget / 3 * 2 / kBytesPerStep);
+    const int64_t steps = clamp(ceil_div(channels, kStepChannels<T>), 1, most_steps);
+    DotsPlan plan{tiles, static_cast<int>(steps), std::min(window, kLargestPart)};
+    while (plan.shared_bytes() > budget) --plan.part;
     return plan;
   }
 };
@@ -68,24 +73,21 @@ struct SumsPlan {
     return images * tiles.per_image() * ranges * shares;
   }
 
-  static SumsPlan of(const GpuLimits& gpu, int64_t images, Point frame, int64_t channels) {
+  static SumsPlan of(const GpuLimits& gpu, Point frame, int64_t channels) {
     constexpr int kLongestList = 512;
-    SumsPlan plan{tiles_of(frame), static_cast<int>(ceil_div(channels, kRangeChannels)), 0};
-    const int room = (shared_budget(gpu, plan.blocks(images)) - kMostStaticBytes) / kBytesPerListed;
-    plan.longest_list = std::min(room / kBatch * kBatch, kLongestList);
-    return plan;
+    const int room = (half_shared_budget(gpu) - kMostStaticBytes) / kBytesPerListed;
+    return {tiles_of(frame), static_cast<int>(ceil_div(channels, kRangeChannels)),
+            std::min(room / kBatch * kBatch, kLongestList)};
   }
 
   // A coarse level of a pyramid has few tiles, each with many visitors. Every share of them needs
   // a gradient's worth of memory, of which `most_shares` may be had.
   static SumsPlan of_visited(const GpuLimits& gpu, int64_t images, Point frame, int64_t channels,
                              int64_t visiting_tiles, int64_t most_shares) {
-    const SumsPlan whole = of(gpu, images, frame, channels);
-    const int64_t filling = ceil_div(int64_t{4} * gpu.multiprocessors, whole.blocks(images));
-    const int64_t crowding = visiting_tiles / whole.tiles.per_image();
-    const int64_t shares = std::max<int64_t>(std::min({filling, crowding, most_shares}), 1);
-    SumsPlan plan = of(gpu, images * shares, frame, channels);
-    plan.shares = static_cast<int>(shares);
+    SumsPlan plan = of(gpu, frame, channels);
+    const int64_t filling = ceil_div(int64_t{4} * gpu.multiprocessors, plan.blocks(images));
+    const int64_t crowding = visiting_tiles / plan.tiles.per_image();
+    plan.shares = static_cast<int>(std::max<int64_t>(std::min({filling, crowding, most_shares}), 1));
     return plan;
   }
 };

@@ -34,23 +34,44 @@ struct BoxAxis {
             (axis.outputs - 1) * axis.stride + 1};
   }
 
+  [[nodiscard]] bool is_plain() const { return dilation == 1 && spacing == 1; }
+
   // They are `dilation` apart.
+  template <bool kPlain>
   [[nodiscard]] __device__ Taps taps_of(int64_t result) const {
     const int64_t start = result * stride - padding;
-    const int64_t skipped = start < 0 ? (dilation - 1 - start) / by_dilation : 0;
-    return {start + skipped * dilation, start + reach < length ? start + reach + 1 : length};
+    const int64_t end = start + reach < length ? start + reach + 1 : length;
+    if (start >= 0) return {start, end};
+    return {kPlain ? 0 : start + (dilation - 1 - start) / by_dilation * dilation, end};
   }
   // Negative between elements.
   [[nodiscard]] __device__ int64_t element_at(int64_t tap) const {
-    if (spacing == 1) return tap;
     const int64_t element = tap / by_spacing;
     return element * spacing == tap ? element : -1;
   }
 };
 
-// A thread takes the same place in several planes, which share all the indexing.
+// A thread takes the same place in several planes, which share all the indexing. So that it needs no
+// tests, it repeats its last plane if it has fewer, and a row's last thread may repeat another's.
 inline constexpr int kMostPlanes = 9;
 inline constexpr int kTapsInFlight = 3;
+
+struct PlaneOffsets {
+  int64_t bytes[kMostPlanes];
+
+  template <typename T>
+  PlaneOffsets(const View<T, 5>& volume, int planes) {
+    for (int k = 0; k < kMostPlanes; ++k) {
+      bytes[k] = std::min(k, planes - 1) * volume.strides[2] * int{sizeof(T)};
+    }
+  }
+
+  template <typename T>
+  [[nodiscard]] __device__ __forceinline__ T& at(T* first, int plane) const {
+    using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+    return *reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + bytes[plane]);
+  }
+};
 
 template <typename From, typename To>
 struct BoxSumJob {
@@ -61,6 +82,8 @@ struct BoxSumJob {
   Compute<To> scale;
   int planes = static_cast<int>(ceil_div(result.sizes[2], ceil_div(result.sizes[2], kMostPlanes)));
   TileGrid rows{result.sizes[1], ceil_div(result.sizes[2], planes)};
+  PlaneOffsets source_planes{source, planes};
+  PlaneOffsets result_planes{result, planes};
   int64_t width = result.sizes[4];
   int64_t area = result.sizes[3] * width;
   int64_t threads = result.sizes[0] * rows.per_image() * area;
@@ -68,7 +91,8 @@ struct BoxSumJob {
   Divisor by_area{area};
 };
 
-template <typename From, typename To>
+// kPlain: both axes are, and the source's rows have no gaps.
+template <typename From, typename To, bool kPlain>
 __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4) box_sum_kernel(const BoxSumJob<From, To> job) {
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   admit_next_kernel();
@@ -77,47 +101,59 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4) box_sum_k
   const int64_t y = (thread - row * job.area) / job.by_width;
   const int64_t x = thread - row * job.area - y * job.width;
   const auto [image, tile] = job.rows.place_of(row);
-  const int first = tile.x * job.planes;
-  const int planes = min(job.planes, static_cast<int>(job.result.sizes[2]) - first);
+  const int first = min(tile.x * job.planes, static_cast<int>(job.result.sizes[2]) - job.planes);
 
   Compute<To> sums[kMostPlanes] = {};
-  const BoxAxis::Taps down = job.y.taps_of(y);
-  const BoxAxis::Taps across = job.x.taps_of(x);
+  const auto down = job.y.template taps_of<kPlain>(y);
+  const auto across = job.x.template taps_of<kPlain>(x);
+  const From* const planes = &job.source(image, tile.y, first, 0, 0);
   wait_for_previous_kernel();
+  if constexpr (kPlain) {
+    const int rows = static_cast<int>(max(down.end - down.first, int64_t{0}));
+    const int columns = static_cast<int>(max(across.end - across.first, int64_t{0}));
+    const From* line = planes + down.first * job.source.strides[3] + across.first;
 #pragma unroll 1
-  for (int64_t i = down.first; i < down.end; i += job.y.dilation) {
-    const int64_t source_y = job.y.element_at(i);
-    if (source_y < 0) continue;
-    const From* const line = &job.source(image, tile.y, first, source_y, 0);
+    for (int i = 0; i < rows; ++i, line += job.source.strides[3]) {
 #pragma unroll 1
-    for (int64_t j = across.first; j < across.end;) {
-      From values[kTapsInFlight][kMostPlanes];
+      for (int j = 0; j < columns; j += kTapsInFlight) {
+        From values[kMostPlanes][kTapsInFlight];
 #pragma unroll
-      for (int tap = 0; tap < kTapsInFlight; ++tap, j += job.x.dilation) {
-        const int64_t source_x = job.x.element_at(j);
-        const int count = j < across.end && source_x >= 0 ? planes : 0;
-        const From* from = line + source_x * job.source.strides[4];
+        for (int k = 0; k < kMostPlanes; ++k) {
+          const From* const from = &job.source_planes.at(line + j, k);
 #pragma unroll
-        for (int k = 0; k < kMostPlanes; ++k, from += job.source.strides[2]) {
-          values[tap][k] = load_or_zero(k < count, from);
+          for (int tap = 0; tap < kTapsInFlight; ++tap) {
+            values[k][tap] = tap == 0 ? *from : load_or_zero(j + tap < columns, from + tap);
+          }
+        }
+#pragma unroll
+        for (int n = 0; n < kMostPlanes * kTapsInFlight; ++n) {
+          sums[n / kTapsInFlight] += widen(values[n / kTapsInFlight][n % kTapsInFlight]);
         }
       }
+    }
+  } else {
+#pragma unroll 1
+    for (int64_t i = down.first; i < down.end; i += job.y.dilation) {
+      const int64_t source_y = job.y.element_at(i);
+#pragma unroll 1
+      for (int64_t j = across.first; j < across.end && source_y >= 0; j += job.x.dilation) {
+        const int64_t source_x = job.x.element_at(j);
+        if (source_x < 0) continue;
+        const From* const from = planes + offset_of(job.source.strides, 0, 0, 0, source_y, source_x);
 #pragma unroll
-      for (int n = 0; n < kTapsInFlight * kMostPlanes; ++n) {
-        sums[n % kMostPlanes] += widen(values[n / kMostPlanes][n % kMostPlanes]);
+        for (int k = 0; k < kMostPlanes; ++k) sums[k] += widen(job.source_planes.at(from, k));
       }
     }
   }
-  To* to = &job.result(image, tile.y, first, y, x);
+  To* const to = &job.result(image, tile.y, first, y, x);
 #pragma unroll
-  for (int k = 0; k < kMostPlanes; ++k, to += job.result.strides[2]) {
-    if (k < planes) *to = narrow<To>(sums[k] * job.scale);
-  }
+  for (int k = 0; k < kMostPlanes; ++k) job.result_planes.at(to, k) = narrow<To>(sums[k] * job.scale);
 }
 
 template <typename From, typename To>
 void box_sum(const CudaContext& context, const BoxSumJob<From, To>& job, bool starts_early) {
-  launch(context, box_sum_kernel<From, To>,
+  const bool is_plain = job.y.is_plain() && job.x.is_plain() && job.source.strides[4] == 1;
+  launch(context, is_plain ? box_sum_kernel<From, To, true> : box_sum_kernel<From, To, false>,
          LaunchShape{.blocks = ceil_div(job.threads, kThreads), .threads = kThreads, .starts_early = starts_early}, job);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/correlation/gpu/box.cuh"
+#include "kernels/correlation/gpu/knob.h"
 #include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/volume/block.cuh"
 
@@ -14,14 +15,37 @@ struct Operands {
   int own_slots;
   int channels;
   bool packed;
+  bool prefetches;
 
   [[nodiscard]] __device__ Image<T> of_slot(int slot) const {
     return slot < own_slots ? own : listed;
   }
 };
 
-// A *round* is as many steps as fit. Where copies are asynchronous, two rounds take turns.
+// Transposing takes several trips to memory, one after the other. This lets them end in the L2
+// cache. The slots' sources must be ready.
 template <typename T>
+__device__ __forceinline__ void prefetch_planes(const Block& block, const Operands<T>& operands,
+                                                int slots) {
+  constexpr int kSectorPixels = 32 / sizeof(T);
+  constexpr int kMostChannels = 64;
+  if (operands.packed || !operands.prefetches) return;
+  const int channels = min(operands.channels, kMostChannels);
+#pragma unroll 1
+  for (int slot = lane_index() * kSectorPixels; slot < slots; slot += kWarpSize * kSectorPixels) {
+    const Image<T> image = operands.of_slot(slot);
+    const T* from = image.address(load_shared<int>(block.source_of(slot)), warp_index());
+#pragma unroll 1
+    for (int channel = warp_index(); channel < channels; channel += kWarps) {
+      prefetch_to_l2(from);
+      from += kWarps * image.channel_stride;
+    }
+  }
+}
+
+// A *round* is as many steps as fit. Where copies are asynchronous, two rounds take turns. A thread
+// transposes kPiecesAtOnce at a time, with a register for each of their channels.
+template <typename T, int kPiecesAtOnce>
 class ChannelStream {
  public:
   // Slot number `slots` holds zeros.
@@ -112,14 +136,15 @@ class ChannelStream {
   __device__ __forceinline__ void transpose(SharedAddress buffer, int first, int steps) const {
     const RowMajor order(slots_);
 #pragma unroll 1
-    for (int item = threadIdx.x; item < slots_ * steps; item += kThreads) {
-      const auto [step, slot] = order.point(item);
-      uint4 pieces[kStepPieces];
-      operands_.of_slot(slot).read(pieces, source_of(slot), first + step * kStepChannels<T>,
+    for (int item = threadIdx.x; item < slots_ * steps * (kStepPieces / kPiecesAtOnce); item += kThreads) {
+      const auto [part, slot] = order.point(item);
+      const int piece = part * kPiecesAtOnce;
+      uint4 pieces[kPiecesAtOnce];
+      operands_.of_slot(slot).read(pieces, source_of(slot), first + piece * kPieceChannels<T>,
                                    operands_.channels);
 #pragma unroll
-      for (int i = 0; i < kStepPieces; ++i) {
-        store_shared(buffer + slot * pitch() + step * kStepBytes + i * kPieceBytes, pieces[i]);
+      for (int i = 0; i < kPiecesAtOnce; ++i) {
+        store_shared(buffer + slot * pitch() + (piece + i) * kPieceBytes, pieces[i]);
       }
     }
   }

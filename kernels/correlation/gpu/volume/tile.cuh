@@ -19,6 +19,7 @@ struct VolumeShape {
   int ranges;
   int range_channels;
   bool packed;
+  bool prefetches;
 };
 
 // Points count along the lattice: the window of the pixel at point p starts at p. The *region* is
