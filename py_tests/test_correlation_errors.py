@@ -97,6 +97,12 @@ def test_bad_tensor(device, name):
             assert_refused(name, {key: None}, device, key, "None")
 
 
+@pytest.mark.parametrize("shape", [(1, 2**28, 1, 1), (1, 1, 2**29, 1), (1, 1, 2**16, 2**15)])
+def test_too_large_to_index(shape):
+    huge = ones(()).expand(shape)
+    assert_refused("correlation", {"input1": huge, "input2": huge}, "cpu", "input1", as_shown(huge))
+
+
 @pytest.mark.parametrize(("name", "changes"), NOTHING_TO_COMPUTE)
 def test_nothing_to_compute(device, name, changes):
     assert_refused(name, changes, device, "input1")

@@ -22,9 +22,16 @@ TYPED_TEST_SUITE(CorrelationPlan, Dtypes);
 template <typename T>
 VolumeSizes sizes_of(Point frame, Point patch, int spacing, int64_t channels, bool backward) {
   const auto lattices = [&](int size, int entries) {
-    return Lattices(Axis{.size = size, .outputs = size, .patch = entries, .patch_dilation = spacing});
+    return Lattices(
+        Axis{.size = size, .outputs = size, .patch = entries, .patch_dilation = spacing});
   };
-  return {lattices(frame.y, patch.y), lattices(frame.x, patch.x), 4, channels, backward, false, sizeof(T)};
+  return {lattices(frame.y, patch.y),
+          lattices(frame.x, patch.x),
+          4,
+          channels,
+          backward,
+          false,
+          sizeof(T)};
 }
 
 TEST(Tiling, GivesEachPixelToOneMemberOfOneGroup) {
@@ -70,7 +77,8 @@ TYPED_TEST(CorrelationPlan, VolumeFitsEveryGpu) {
     for (const Point patch : {Point{1, 1}, {9, 9}, {21, 21}, {1, 81}, {81, 1}, {1000, 3000}}) {
       for (const auto& [frame, channels] : {std::pair{Point{6, 8}, 196}, {{272, 480}, 3}}) {
         for (const bool backward : {false, true}) {
-          expect_volume_fits<TypeParam>(sizes_of<TypeParam>(frame, patch, 2, channels, backward), gpu, patch);
+          expect_volume_fits<TypeParam>(sizes_of<TypeParam>(frame, patch, 2, channels, backward),
+                                        gpu, patch);
         }
       }
     }

@@ -76,7 +76,8 @@ class FixedPointSum {
     Real sum = 0;
 #pragma unroll
     for (int i = kWords - 1; i >= 0; --i) {
-      sum = scalbn(sum, -format.bits()) + static_cast<Real>(static_cast<int64_t>(words_[i]) / kUnit);
+      sum =
+          scalbn(sum, -format.bits()) + static_cast<Real>(static_cast<int64_t>(words_[i]) / kUnit);
     }
     return scalbn(sum, format.exponent - format.bits());
   }

@@ -65,11 +65,17 @@ __device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
   std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t> bits = 0;
   const int test = wanted;
   if constexpr (sizeof(T) == 8) {
-    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u64 %0, [%1]") : "+l"(bits) : "l"(global), "r"(test));
+    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u64 %0, [%1]")
+                 : "+l"(bits)
+                 : "l"(global), "r"(test));
   } else if constexpr (sizeof(T) == 4) {
-    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u32 %0, [%1]") : "+r"(bits) : "l"(global), "r"(test));
+    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u32 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(global), "r"(test));
   } else {
-    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u16 %0, [%1]") : "+r"(bits) : "l"(global), "r"(test));
+    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u16 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(global), "r"(test));
   }
   T value;
   memcpy(&value, &bits, sizeof(value));
@@ -78,15 +84,20 @@ __device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
 
 template <typename T>
 __device__ __forceinline__ void store_if(bool wanted, T* global, T value) {
-  std::conditional_t<sizeof(T) == 8, uint64_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>> bits;
+  std::conditional_t<sizeof(T) == 8, uint64_t,
+                     std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>>
+      bits;
   memcpy(&bits, &value, sizeof(value));
   const int test = wanted;
   if constexpr (sizeof(T) == 8) {
-    asm volatile(ENCODING_IF_OPERAND_2("st.global.u64 [%1], %0")::"l"(bits), "l"(global), "r"(test) : "memory");
+    asm volatile(ENCODING_IF_OPERAND_2("st.global.u64 [%1], %0")::"l"(bits), "l"(global), "r"(test)
+                 : "memory");
   } else if constexpr (sizeof(T) == 4) {
-    asm volatile(ENCODING_IF_OPERAND_2("st.global.u32 [%1], %0")::"r"(bits), "l"(global), "r"(test) : "memory");
+    asm volatile(ENCODING_IF_OPERAND_2("st.global.u32 [%1], %0")::"r"(bits), "l"(global), "r"(test)
+                 : "memory");
   } else {
-    asm volatile(ENCODING_IF_OPERAND_2("st.global.u16 [%1], %0")::"h"(bits), "l"(global), "r"(test) : "memory");
+    asm volatile(ENCODING_IF_OPERAND_2("st.global.u16 [%1], %0")::"h"(bits), "l"(global), "r"(test)
+                 : "memory");
   }
 }
 

@@ -117,7 +117,7 @@ struct Operand {
 };
 
 // sum (16x8) += a[0] * b[0] + a[1] * b[1] + ... Beside floats, 16-bit values are given widened. A
-// product of floats is good to 19 bits at worst, and errs to neither side.
+// product of floats is good to 17 bits at worst, and errs to neither side.
 template <typename A, typename B, int kCount>
 __device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4> (&a)[kCount],
                                              const Operand<B, uint2> (&b)[kCount]) {

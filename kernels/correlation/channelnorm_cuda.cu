@@ -91,7 +91,8 @@ class TeamNorms {
 };
 
 template <typename T, int kCount>
-__global__ void __launch_bounds__(kThreads) norm_kernel(const NormGrid grid, const NormParams<T> p) {
+__global__ void __launch_bounds__(kThreads)
+    norm_kernel(const NormGrid grid, const NormParams<T> p) {
   const TeamNorms<T, kCount> team(grid, p.input, p.degree);
   if (!team.has_pixels || team.rank != 0) return;
   Pixels<T, kCount> results;
@@ -118,7 +119,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Real value = widen(values.at[i]);
-      const Real slope = team.is_euclidean() ? value * inverses[i] : norm.slope(value, team.norms[i]);
+      const Real slope =
+          team.is_euclidean() ? value * inverses[i] : norm.slope(value, team.norms[i]);
       results.at[i] = narrow<T>(widen(grads.at[i]) * slope);
     }
     results.store(&p.grad_input(team.image, channel, team.pixel));
@@ -131,8 +133,8 @@ constexpr int kVector = 16 / sizeof(T);
 // The last dimension is that of the pixels.
 template <typename T, int kRank>
 bool has_vectors(const View<T, kRank>& view) {
-  bool holds =
-      view.strides[kRank - 1] == 1 && view.sizes[kRank - 1] % kVector<T> == 0 && is_aligned(view.data);
+  bool holds = view.strides[kRank - 1] == 1 && view.sizes[kRank - 1] % kVector<T> == 0 &&
+               is_aligned(view.data);
   for (int dim = 0; dim < kRank - 1; ++dim) {
     holds &= view.sizes[dim] == 1 || view.strides[dim] % kVector<T> == 0;
   }
@@ -147,7 +149,8 @@ void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params), i
   const int64_t per_image = input.sizes[2] / pixels_per_team;
   const int64_t teams = input.sizes[0] * per_image;
   const int64_t useful = input.strides[1] == 1 ? kWarpSize : kThreadsThatFillAGpu / teams;
-  const auto team = static_cast<uint64_t>(clamp(std::min(useful, input.sizes[1] / 4), 1, kWarpSize));
+  const auto team =
+      static_cast<uint64_t>(clamp(std::min(useful, input.sizes[1] / 4), 1, kWarpSize));
   const NormGrid grid{static_cast<int>(std::bit_width(team)) - 1, per_image, teams};
   launch(context, kernel,
          LaunchShape{.blocks = ceil_div(teams << grid.log2_team, kThreads), .threads = kThreads},

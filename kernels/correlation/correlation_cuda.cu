@@ -1,7 +1,7 @@
 // Cuts a correlation into launches. Usually that is one for each direction.
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/volume/box_sum.cuh"
 #include "kernels/correlation/gpu/pack.cuh"
+#include "kernels/correlation/gpu/volume/box_sum.cuh"
 #include "kernels/correlation/gpu/volume/kernels.cuh"
 
 namespace encoding_ops::kernels::correlation {
@@ -46,8 +46,13 @@ class Schedule {
         first_(first),
         second_(second),
         jobs_(std::max(gradients, 1)),
-        sizes_{Lattices(geometry.y), Lattices(geometry.x), 0, first.sizes[1], gradients > 0, false,
- geometry.keeps_volume() ? int{sizeof(T)} : int{sizeof(Real)}},
+        sizes_{Lattices(geometry.y),
+               Lattices(geometry.x),
+               0,
+               first.sizes[1],
+               gradients > 0,
+               false,
+               geometry.keeps_volume() ? int{sizeof(T)} : int{sizeof(Real)}},
         plan_(plan()) {}
 
   [[nodiscard]] const FeatureMap<T>& first() const { return first_; }
@@ -58,7 +63,8 @@ class Schedule {
     const bool splits_patch = plan_.window.y < patch().y || plan_.window.x < patch().x;
     const bool needs_halves = sizeof(T) == 2 && splits_patch && gradient;
     return {gradient.data,
-            needs_halves ? context_.scratch<uint16_t>(images_ * sizes_.channels * pixels_of(first_)) : nullptr};
+            needs_halves ? context_.scratch<uint16_t>(images_ * sizes_.channels * pixels_of(first_))
+                         : nullptr};
   }
 
   template <typename Visit>
@@ -93,7 +99,7 @@ class Schedule {
   // Returns whether this build lets a kernel start before the previous one has ended.
   template <auto kKernel, typename Job>
   bool launch_part(const Part& part, const Job& job) const {
-    const bool can_overlap = prepare_kernel<kKernel>(context_, gpu_).capability >= 90 && knob("PDL", 1);
+    const bool can_overlap = prepare_kernel<kKernel>(context_, gpu_).capability >= 90;
     const VolumeShape shape{plan_.block,
                             TableShape(plan_.block.tiling, part.window),
                             plan_.grid,
@@ -103,7 +109,7 @@ class Schedule {
                             static_cast<int>(sizes_.channels),
                             plan_.ranges,
                             plan_.range_channels,
-                            sizes_.packed, knob("PF", 1) != 0};
+                            sizes_.packed};
     const bool follows_box_sum = sizes_.backward && !geometry_.keeps_volume();
     launch(context_, kKernel,
            LaunchShape{.blocks = jobs_ * part.images * plan_.grid.per_image() * plan_.ranges,
@@ -124,7 +130,6 @@ class Schedule {
   // only a part of each sector.
   [[nodiscard]] bool should_pack() const {
     if (sizes_.channels < 2 * kStepChannels<T> || !geometry_.keeps_volume()) return false;
-    if (knob("PACK", -1) >= 0) return knob("PACK", 0);
     return sizes_.x.spacing > 1 || entries() > 256 || first_.strides[3] != 1 ||
            second_.strides[3] != 1;
   }
@@ -155,7 +160,8 @@ class Schedule {
     if (geometry_.keeps_volume()) return plan_for(first_.sizes[0], entries());
 
     const auto area = [](Point window) { return int64_t{window.y} * window.x; };
-    VolumePlan plan = plan_for(std::max<int64_t>(spare_planes(false) / entries(), 1), spare_planes(false));
+    VolumePlan plan =
+        plan_for(std::max<int64_t>(spare_planes(false) / entries(), 1), spare_planes(false));
     if (area(plan.window) < entries()) plan = plan_for(1, spare_planes(true));
     volume_ = context_.scratch<Real>(images_ * area(plan.window) * pixels_of(first_));
     return plan;
@@ -196,9 +202,11 @@ template <typename T, typename Weight>
 void gather_gradients(const Schedule<T>& schedule, const Part& part,
                       const View<const Weight, 5>& weights, const Totals<T> (&totals)[2],
                       Compute<T> scale) {
-  const int64_t skipped = part.first_image * schedule.first().sizes[1] * pixels_of(schedule.first());
+  const int64_t skipped =
+      part.first_image * schedule.first().sizes[1] * pixels_of(schedule.first());
   const auto job = [&](const FeatureMap<T>& other, const Totals<T>& all) {
-    return GradientJob<T, Weight>{part.of(other), part.displacement, weights, 0, {all.data + skipped, all.lower_halves}};
+    return GradientJob<T, Weight>{
+        part.of(other), part.displacement, weights, 0, {all.data + skipped, all.lower_halves}};
   };
   GradientJobs<T, Weight> jobs{{}, 0, scale, part.pass};
   if (totals[0].data != nullptr) jobs.at[jobs.count++] = job(schedule.second(), totals[0]);
@@ -222,10 +230,12 @@ void correlate(const CudaContext& context, const ForwardParams<T>& params) {
       fill_volume(schedule, part, part.of(params.output), scale);
       return;
     }
-    const bool can_overlap = fill_volume(schedule, part, schedule.template volume_of<Real>(part), 1);
-    box_sum<Real, T>(context, {BoxAxis::of(geometry.y), BoxAxis::of(geometry.x),
-                               schedule.template volume_of<const Real>(part),
-                               part.of(params.output), scale}, can_overlap);
+    const bool can_overlap =
+        fill_volume(schedule, part, schedule.template volume_of<Real>(part), 1);
+    box_sum<Real, T>(context,
+                     {BoxAxis::of(geometry.y), BoxAxis::of(geometry.x),
+                      schedule.template volume_of<const Real>(part), part.of(params.output), scale},
+                     can_overlap);
   });
 }
 
@@ -237,14 +247,16 @@ void correlate_backward(const CudaContext& context, const BackwardParams<T>& par
   const int gradients = (params.grad_first ? 1 : 0) + (params.grad_second ? 1 : 0);
   if (gradients == 0) return;
   const Schedule<T> schedule(context, geometry, params.first, params.second, gradients);
-  const Totals<T> totals[] = {schedule.totals_in(params.grad_first), schedule.totals_in(params.grad_second)};
+  const Totals<T> totals[] = {schedule.totals_in(params.grad_first),
+                              schedule.totals_in(params.grad_second)};
   schedule.for_each_part([&](const Part& part) {
     if (geometry.keeps_volume()) {
       return gather_gradients(schedule, part, part.of(params.grad_output), totals, scale);
     }
     box_sum<T, Real>(context,
                      {BoxAxis::transpose_of(geometry.y), BoxAxis::transpose_of(geometry.x),
-                      part.of(params.grad_output), schedule.template volume_of<Real>(part), 1}, /*starts_early=*/false);
+                      part.of(params.grad_output), schedule.template volume_of<Real>(part), 1},
+                     /*starts_early=*/false);
     gather_gradients(schedule, part, schedule.template volume_of<const Real>(part), totals, scale);
   });
 }

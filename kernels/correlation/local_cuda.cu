@@ -37,14 +37,15 @@ void prepare_second_gradient(const CudaContext& context, const GpuLimits& gpu, S
 
   // The partial sums take no more memory than the output.
   const int64_t per_image = channels * height * width;
-  const int64_t output_bytes = job.gradients.of_output.sizes[1] * pixels_of(job.inputs.first) * sizeof(T);
-  job.second_plan = SumsPlan<T>::of_visited(gpu, images, frame_of(job.inputs.second), channels, visiting,
-                              output_bytes / (per_image * sizeof(Real)));
+  const int64_t output_bytes =
+      job.gradients.of_output.sizes[1] * pixels_of(job.inputs.first) * sizeof(T);
+  job.second_plan = SumsPlan<T>::of_visited(gpu, images, frame_of(job.inputs.second), channels,
+                                            visiting, output_bytes / (per_image * sizeof(Real)));
   const int shares = job.second_plan.shares;
   if (shares == 1) return;
   job.partial_sums = {context.scratch<Real>(shares * images * per_image),
-      {shares * images, channels, height, width},
-      {per_image, height * width, width, 1}};
+                      {shares * images, channels, height, width},
+                      {per_image, height * width, width, 1}};
 }
 
 template <typename T>
@@ -56,9 +57,9 @@ void sum_map_gradients(const CudaContext& context, const GpuLimits& gpu,
   if (gradients.of_second) prepare_second_gradient(context, gpu, job);
   const int64_t second_blocks = gradients.of_second ? job.second_plan.blocks(images) : 0;
   job.second_blocks = static_cast<unsigned>(second_blocks);
-  launch_tiles<map_gradients_kernel<T>>(context, gpu,
-                                        second_blocks + (gradients.of_first ? plan.blocks(images) : 0),
-                                        plan.shared_bytes(), job);
+  launch_tiles<map_gradients_kernel<T>>(
+      context, gpu, second_blocks + (gradients.of_first ? plan.blocks(images) : 0),
+      plan.shared_bytes(), job);
   if (!job.partial_sums) return;
   const int64_t elements = images * job.partial_sums.strides[0];
   launch(context, add_shares_kernel<T>,
@@ -81,7 +82,8 @@ void look_up_backward(const CudaContext& context, const LocalInputs<T>& given,
   LocalInputs<T> inputs = given;
   const GpuLimits gpu = gpu_limits(context);
   const bool reads_second = gradients.of_coords || gradients.of_first;
-  pack(context, gradients.of_second ? &inputs.first : nullptr, reads_second ? &inputs.second : nullptr);
+  pack(context, gradients.of_second ? &inputs.first : nullptr,
+       reads_second ? &inputs.second : nullptr);
   if (gradients.of_coords) launch_dots<coords_gradient_kernel<T>>(context, gpu, inputs, gradients);
   if (gradients.of_first || gradients.of_second) sum_map_gradients(context, gpu, inputs, gradients);
 }

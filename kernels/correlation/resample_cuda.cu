@@ -1,5 +1,4 @@
 #include "kernels/core/launch.cuh"
-#include "kernels/correlation/gpu/knob.h"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
 
@@ -42,7 +41,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
           for (int i = 0; i < kBatchChannels; ++i) {
             const int channel = first + i * thread.team;
-            if (i < count) results[channel * output.strides[1]] = narrow<T>(sampler.blend(values[i]));
+            if (i < count)
+              results[channel * output.strides[1]] = narrow<T>(sampler.blend(values[i]));
           }
         });
   });
@@ -147,7 +147,9 @@ __global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
   }
 }
 
-LaunchShape shape_of(const SamplingGrid& grid) { return {.blocks = grid.blocks, .threads = kThreads}; }
+LaunchShape shape_of(const SamplingGrid& grid) {
+  return {.blocks = grid.blocks, .threads = kThreads};
+}
 
 template <typename T, typename Scatter>
 void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
@@ -177,7 +179,7 @@ void sum_in_floating_point(const CudaContext& context, const ResampleInputs<T>& 
   Real* const memory =
       sizeof(T) == 2 ? context.scratch<Real>(elements) : reinterpret_cast<Real*>(result.data);
   const auto sums = zero_sums(context, memory, result);
-  if (inputs.bilinear && inputs.kernel_size == 1 && SamplingGrid::of(result).log2_team == 0 && knob("WINDOW", 1)) {
+  if (inputs.bilinear && inputs.kernel_size == 1 && SamplingGrid::of(result).log2_team == 0) {
     launch_backward(context, inputs, gradients, WindowedScatter<Real>{sums});
   } else {
     launch_backward(context, inputs, gradients, GlobalScatter<Real>{sums});
@@ -201,7 +203,8 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
   const int64_t images = inputs.input.sizes[0];
   const int64_t channels = inputs.input.sizes[1];
   const int64_t at_once = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
-  auto* const sums = context.scratch<FixedPointSum<Real>>(images * at_once * pixels_of(inputs.input));
+  auto* const sums =
+      context.scratch<FixedPointSum<Real>>(images * at_once * pixels_of(inputs.input));
   auto* const largest = context.scratch<Largest<Real>>(images * at_once);
 
   for (int64_t first = 0; first < channels; first += at_once) {
@@ -212,7 +215,8 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
     };
     ResampleInputs<T> some = inputs;
     some.input = some_of(inputs.input);
-    const ResampleGradients<T> of_some{some_of(gradients.of_output), some_of(gradients.of_input), {}};
+    const ResampleGradients<T> of_some{
+        some_of(gradients.of_output), some_of(gradients.of_input), {}};
     const FixedPointScatter<Real> scatter{zero_sums(context, sums, some.input),
                                           zeroed(context, largest, images * at_once), log2_terms};
     const auto grid = SamplingGrid::of(some.input);

@@ -32,14 +32,14 @@ class WindowWeights {
     const auto is_output = [&](int offset) { return unsigned(offset) < unsigned(diameter); };
     const Point start = first - Point{1, 1};
     const int64_t stride = job.gradients.of_output.strides[1];
-    const T* column = &job.gradients.of_output(image, int64_t{start.x} * diameter + start.y, looker.pixel.y,
-                                       looker.pixel.x);
+    const T* column = &job.gradients.of_output(image, int64_t{start.x} * diameter + start.y,
+                                               looker.pixel.y, looker.pixel.x);
 #pragma unroll
     for (int i = 0; i <= kTileWidth; ++i, column += diameter * stride) {
 #pragma unroll
       for (int j = 0; j <= kTileHeight; ++j) {
-        grads_[i][j] =
-            widen(load_or_zero(is_output(start.x + i) && is_output(start.y + j), column + j * stride));
+        grads_[i][j] = widen(
+            load_or_zero(is_output(start.x + i) && is_output(start.y + j), column + j * stride));
       }
     }
   }
@@ -128,8 +128,8 @@ __device__ __forceinline__ void sum_second_gradient(const SumsJob<T>& job, unsig
     list.pixels[position] = pixel;
 #pragma unroll
     for (int x = 0; x < kTileWidth; ++x) {
-      list.column(position, x) = {
-          {weights.at(0, x), weights.at(1, x), weights.at(2, x), weights.at(3, x)}};
+      list.column(position,
+                  x) = {{weights.at(0, x), weights.at(1, x), weights.at(2, x), weights.at(3, x)}};
     }
   };
 

@@ -19,7 +19,8 @@ __device__ __forceinline__ void for_each_output(const DotsJob<T>& job, const Til
     table.fill(looker, Box::at(start, outputs + Point{1, 1}));
     const RowMajor order(outputs.x);
 #pragma unroll 4
-    for (int index = warp_index(); index < outputs.y * outputs.x && looker.exists; index += kWarps) {
+    for (int index = warp_index(); index < outputs.y * outputs.x && looker.exists;
+         index += kWarps) {
       const Point at = order.point(index);
       use((start.x + at.x) * diameter + start.y + at.y, at.x, at.y, dot);
     }

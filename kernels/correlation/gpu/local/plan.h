@@ -87,7 +87,8 @@ struct SumsPlan {
     SumsPlan plan = of(gpu, frame, channels);
     const int64_t filling = ceil_div(int64_t{4} * gpu.multiprocessors, plan.blocks(images));
     const int64_t crowding = visiting_tiles / plan.tiles.per_image();
-    plan.shares = static_cast<int>(std::max<int64_t>(std::min({filling, crowding, most_shares}), 1));
+    plan.shares =
+        static_cast<int>(std::max<int64_t>(std::min({filling, crowding, most_shares}), 1));
     return plan;
   }
 };

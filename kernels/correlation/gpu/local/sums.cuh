@@ -139,10 +139,9 @@ class TileSums {
       const auto load = [&](int first) {
         const auto* const pairs = reinterpret_cast<const int2*>(list.pixels + first + within);
         const int2 pixels[] = {pairs[0], pairs[kStrip / 2]};
-        const auto read = [&](int pixel) {
-          return image_.template read<Quad>(pixel, channel);
-        };
-        return TwoStrips{{read(pixels[0].x), read(pixels[0].y), read(pixels[1].x), read(pixels[1].y)}};
+        const auto read = [&](int pixel) { return image_.template read<Quad>(pixel, channel); };
+        return TwoStrips{
+            {read(pixels[0].x), read(pixels[0].y), read(pixels[1].x), read(pixels[1].y)}};
       };
       // One batch is on its way while the other is used.
       TwoStrips even = load(0);

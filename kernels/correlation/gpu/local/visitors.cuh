@@ -98,7 +98,8 @@ class VisitorSearch {
     int pixel = 0;
     int visits = 0;
     if (index < near_count_) {
-      const Tile near = Tile::at(survey_.tiles, tile_number(surveyed_ + storage_.near_tiles[index]));
+      const Tile near =
+          Tile::at(survey_.tiles, tile_number(surveyed_ + storage_.near_tiles[index]));
       const Looker<T> looker(inputs_, tile_.image, near.member(lane_index()));
       visits = looker.sees(inputs_).overlaps(tile_.box());
       if (visits) pixel = looker.pixel.y * frame_of(inputs_.first).x + looker.pixel.x;

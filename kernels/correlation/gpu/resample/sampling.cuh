@@ -43,8 +43,9 @@ struct SamplingThread {
     const auto place = grid.tiles.place_of(blockIdx.x);
     const Point patch{2 * place.tile.y + warp_index() / 4, 4 * place.tile.x + warp_index() % 4};
     const int within = lane_index() >> grid.log2_team;
-    const Point at{(patch.y << grid.log2_patch_height) + (within >> grid.log2_patch_width),
-                   (patch.x << grid.log2_patch_width) + (within & ((1 << grid.log2_patch_width) - 1))};
+    const Point at{
+        (patch.y << grid.log2_patch_height) + (within >> grid.log2_patch_width),
+        (patch.x << grid.log2_patch_width) + (within & ((1 << grid.log2_patch_width) - 1))};
     image = place.image;
     pixel = {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
     has_pixel = at.y < frame.y && at.x < frame.x;
@@ -108,33 +109,40 @@ class Sampler {
     }
   }
 
+  // Widening a value would wait for its load, and hold up the next.
   struct Values {
-    Real at[kTaps];
+    std::conditional_t<kSampling == Sampling::kSummed, Real, T> stored[kTaps];
+
+    [[nodiscard]] __device__ Real operator[](int tap) const { return widen(stored[tap]); }
   };
 
   [[nodiscard]] __device__ __forceinline__ Values read(const T* plane) const {
-    Values values;
+    Values values{};
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      values.at[tap] = -Real{0};  // adding it changes nothing, so the compiler drops it
       for_each_pixel(tap, [&](Point at) {
-        values.at[tap] += widen(plane[(at.y * frame().x + at.x) * inputs_.input.strides[3]]);
+        const T value = plane[(at.y * frame().x + at.x) * inputs_.input.strides[3]];
+        if constexpr (kSampling == Sampling::kSummed) {
+          values.stored[tap] += widen(value);
+        } else {
+          values.stored[tap] = value;
+        }
       });
     }
     return values;
   }
 
   [[nodiscard]] __device__ __forceinline__ Real blend(const Values& values) const {
-    Real sum = weight(0) * values.at[0];
+    Real sum = weight(0) * values[0];
 #pragma unroll
-    for (int tap = 1; tap < kTaps; ++tap) sum += weight(tap) * values.at[tap];
+    for (int tap = 1; tap < kTaps; ++tap) sum += weight(tap) * values[tap];
     return sum;
   }
   [[nodiscard]] __device__ Real slope_x(const Values& v) const {
-    return y_.weight(0) * (v.at[1] - v.at[0]) + y_.weight(1) * (v.at[3] - v.at[2]);
+    return y_.weight(0) * (v[1] - v[0]) + y_.weight(1) * (v[3] - v[2]);
   }
   [[nodiscard]] __device__ Real slope_y(const Values& v) const {
-    return x_.weight(0) * (v.at[2] - v.at[0]) + x_.weight(1) * (v.at[3] - v.at[1]);
+    return x_.weight(0) * (v[2] - v[0]) + x_.weight(1) * (v[3] - v[1]);
   }
 
  private:

@@ -30,8 +30,9 @@ __device__ __forceinline__ void for_each_term(const SamplingThread& thread, cons
     if (i >= count) break;
 #pragma unroll
     for (int tap = 0; tap < Sample::kTaps; ++tap) {
-      sampler.for_each_pixel(
-          tap, [&](Point at) { add(first + i * thread.team, at, grads.at[i] * sampler.weight(tap)); });
+      sampler.for_each_pixel(tap, [&](Point at) {
+        add(first + i * thread.team, at, grads.at[i] * sampler.weight(tap));
+      });
     }
   }
 }
@@ -71,8 +72,8 @@ struct WindowedScatter {
     for (int cell = lane_index(); cell < cells; cell += kWarpSize) window[cell] = {};
 
     // Shared memory has no atomic sum of floats. Lanes whose taps may coincide take turns.
-    const int turn = turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1)
-                                                 : -1 - lane_index());
+    const int turn =
+        turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
     const int turns = 1 - least_in_warp(-turn);
 
     return [=, this, &thread, &sampler](int first, int count, const Batch<Real>& grads) {

@@ -25,13 +25,13 @@ struct BoxAxis {
   Divisor by_spacing{spacing};
 
   static BoxAxis of(const Axis& axis) {
-    return {axis.stride, axis.padding, axis.dilation, (axis.kernel - 1) * axis.dilation, 1,
-            axis.size};
+    return {axis.stride, axis.padding, axis.dilation, (axis.kernel - 1) * axis.dilation,
+            1,           axis.size};
   }
   static BoxAxis transpose_of(const Axis& axis) {
     const int64_t reach = (axis.kernel - 1) * axis.dilation;
-    return {1, reach - axis.padding, axis.dilation, reach, axis.stride,
-            (axis.outputs - 1) * axis.stride + 1};
+    return {1,     reach - axis.padding, axis.dilation,
+            reach, axis.stride,          (axis.outputs - 1) * axis.stride + 1};
   }
 
   [[nodiscard]] bool is_plain() const { return dilation == 1 && spacing == 1; }
@@ -51,8 +51,9 @@ struct BoxAxis {
   }
 };
 
-// A thread takes the same place in several planes, which share all the indexing. So that it needs no
-// tests, it repeats its last plane if it has fewer, and a row's last thread may repeat another's.
+// A thread takes the same place in several planes, which share all the indexing. So that it needs
+// no tests, it repeats its last plane if it has fewer, and a row's last thread may repeat
+// another's.
 inline constexpr int kMostPlanes = 9;
 inline constexpr int kTapsInFlight = 3;
 
@@ -93,7 +94,8 @@ struct BoxSumJob {
 
 // kPlain: both axes are, and the source's rows have no gaps.
 template <typename From, typename To, bool kPlain>
-__global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4) box_sum_kernel(const BoxSumJob<From, To> job) {
+__global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
+    box_sum_kernel(const BoxSumJob<From, To> job) {
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   admit_next_kernel();
   if (thread >= job.threads) return;
@@ -139,7 +141,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4) box_sum_k
       for (int64_t j = across.first; j < across.end && source_y >= 0; j += job.x.dilation) {
         const int64_t source_x = job.x.element_at(j);
         if (source_x < 0) continue;
-        const From* const from = planes + offset_of(job.source.strides, 0, 0, 0, source_y, source_x);
+        const From* const from =
+            planes + offset_of(job.source.strides, 0, 0, 0, source_y, source_x);
 #pragma unroll
         for (int k = 0; k < kMostPlanes; ++k) sums[k] += widen(job.source_planes.at(from, k));
       }
@@ -147,14 +150,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4) box_sum_k
   }
   To* const to = &job.result(image, tile.y, first, y, x);
 #pragma unroll
-  for (int k = 0; k < kMostPlanes; ++k) job.result_planes.at(to, k) = narrow<To>(sums[k] * job.scale);
+  for (int k = 0; k < kMostPlanes; ++k)
+    job.result_planes.at(to, k) = narrow<To>(sums[k] * job.scale);
 }
 
 template <typename From, typename To>
 void box_sum(const CudaContext& context, const BoxSumJob<From, To>& job, bool starts_early) {
   const bool is_plain = job.y.is_plain() && job.x.is_plain() && job.source.strides[4] == 1;
   launch(context, is_plain ? box_sum_kernel<From, To, true> : box_sum_kernel<From, To, false>,
-         LaunchShape{.blocks = ceil_div(job.threads, kThreads), .threads = kThreads, .starts_early = starts_early}, job);
+         LaunchShape{.blocks = ceil_div(job.threads, kThreads),
+                     .threads = kThreads,
+                     .starts_early = starts_early},
+         job);
 }
 
 }  // namespace encoding_ops::kernels::correlation

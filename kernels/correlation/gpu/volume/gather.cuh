@@ -52,7 +52,7 @@ __device__ __forceinline__ void gather(const Block& block, const Operands<T>& op
                                        const Exact& exact, const Destination<T>& to) {
   using Real = Compute<T>;
   using Sums = Lanes<Real>;
-  const ChannelStream<T, sizeof(T) < sizeof(Weight) ? HALVES : 4> stream(block, operands, slots);
+  const ChannelStream<T, sizeof(T) < sizeof(Weight) ? 2 : 4> stream(block, operands, slots);
   const WeightedSums<T, Weight> sums(block, list, stream.pitch(), weights);
 
   const auto write = [&](int channel, Real sum) {

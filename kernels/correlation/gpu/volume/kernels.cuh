@@ -26,13 +26,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
   const VolumeTile tile(block, shape, place.tile, job.displacement);
   const Operands<T> operands{Image<T>::of(job.first, place.image),
                              Image<T>::of(job.second, place.image), block.tiling().pixels(),
-                             shape.channels, shape.packed, shape.prefetches};
+                             shape.channels, shape.packed};
   if (block.team_rank() == 0) store_shared(block.source_of(block.own_pixel()), tile.source());
   const WarpList list = tile.list(operands.own_slots);
-  const int slots = operands.own_slots + tile.region_slots();
-  __syncthreads();
-  prefetch_planes(block, operands, slots);
-  const ChannelStream<T, sizeof(T) == 2 ? HALVES : 4> stream(block, operands, slots);
+  const ChannelStream<T, sizeof(T) == 2 ? 2 : 4> stream(block, operands,
+                                                        operands.own_slots + tile.region_slots());
   Dots<T> dots(block, list, stream.pitch());
   stream.run([&](SharedAddress step, int /*channel*/) { dots.add_step(step); });
   admit_next_kernel();
@@ -117,10 +115,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
   table.clear();
   const WarpList list = tile.list(0);
   __syncthreads();
-  const auto other = Image<T>::of(job.other, place.image, first_channel);
-  const int channels = min(shape.range_channels, shape.channels - first_channel);
-  const Operands<T> operands{other, other, 0, channels, shape.packed, shape.prefetches};
-  prefetch_planes(block, operands, tile.region_slots());
   wait_for_previous_kernel();
   table.read(own_weights(), strides[1], strides[2]);
   __syncthreads();
@@ -128,6 +122,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
   const auto weights = [&](int strip, int half) {
     return load_shared<Pair<Weight>>(table.pair(list, strip, half));
   };
+  const auto other = Image<T>::of(job.other, place.image, first_channel);
   const auto exact = [&](int channel) {
     const Box entries = tile.entries_in_frame();
     Real sum = 0;
@@ -141,9 +136,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     }
     return sum;
   };
+  const int channels = min(shape.range_channels, shape.channels - first_channel);
   const int64_t plane = int64_t{shape.y.size} * shape.x.size;
   const int64_t index = (place.image * shape.channels + first_channel) * plane + tile.source();
-  gather<T, Weight>(block, operands, list, tile.region_slots(),
+  gather<T, Weight>(block, {other, other, 0, channels, shape.packed}, list, tile.region_slots(),
                     weights, exact,
                     {job.totals, tile.has_pixel() ? index : -1, plane, jobs.scale, jobs.pass});
 }

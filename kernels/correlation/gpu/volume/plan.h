@@ -6,7 +6,6 @@
 #include "kernels/core/dtypes.h"
 #include "kernels/correlation/correlation.h"
 #include "kernels/correlation/gpu/volume/tiling.h"
-#include "kernels/correlation/gpu/knob.h"
 
 namespace encoding_ops::kernels::correlation {
 
@@ -83,9 +82,6 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
   std::optional<VolumePlan> best;
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
-    if (const int k = knob(sizes.backward ? "TB" : "TF", 0)) {
-      if (k != 1000 + tiling.log2_height * 100 + tiling.log2_width * 10 + tiling.log2_group_width) return;
-    }
     const TableShape table(tiling, window);
     if (table.list_length > tiling.longest_list()) return;
 
@@ -106,13 +102,14 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
         .slots = slots,
         .steps = steps,
         .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
-        .table_bytes = round_up(table.elements(tiling.groups()) * sizes.element_bytes, kPieceBytes)};
-    // Two blocks share a multiprocessor's work, and wait at the same time.
+        .table_bytes =
+            round_up(table.elements(tiling.groups()) * sizes.element_bytes, kPieceBytes)};
+    // Two blocks share a multiprocessor's work, and wait at the same time. One cannot keep it busy.
     constexpr int64_t kWaitingCycles = 8000;
     const int64_t in_turn = ceil_div(blocks, gpu.multiprocessors);
     double cycles = static_cast<double>(ceil_div(in_turn, 2) * kWaitingCycles) +
-                    static_cast<double>(in_turn) *
-                    block_cycles<T>(sizes, tiling, window, region, table.list_length, steps);
+                    std::max(static_cast<double>(in_turn), 1.5) *
+                        block_cycles<T>(sizes, tiling, window, region, table.list_length, steps);
     auto shared = SharedLayout::of(needs, shared_budget(gpu, blocks));
     if (!shared) {  // a block on its own has nothing to hide its waits behind
       shared = SharedLayout::of(needs, gpu.shared_bytes_per_block);
@@ -120,18 +117,21 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
     }
     if (!shared || cycles >= least) return;
     least = cycles;
-    best = {{tiling, *shared}, window, grid, static_cast<int>(ranges), static_cast<int>(steps * kStepChannels<T>)};
+    best = {{tiling, *shared},
+            window,
+            grid,
+            static_cast<int>(ranges),
+            static_cast<int>(steps * kStepChannels<T>)};
   };
 
   for (int log2_group_width = 2; log2_group_width <= 4; ++log2_group_width) {
     for (int log2_down = 0; log2_down <= 3; ++log2_down) {
       for (int log2_across = 0; log2_down + log2_across <= 3; ++log2_across) {
-        consider({4 - log2_group_width + log2_down, log2_group_width + log2_across,
-                  log2_group_width});
+        consider(
+            {4 - log2_group_width + log2_down, log2_group_width + log2_across, log2_group_width});
       }
     }
   }
-  if (best && knob("SHOW", 0)) printf("[%d%d%d %dK]", best->block.tiling.log2_height, best->block.tiling.log2_width, best->block.tiling.log2_group_width, best->block.shared.bytes >> 10);
   return best;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/correlation/gpu/box.cuh"
-#include "kernels/correlation/gpu/knob.h"
 #include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/volume/block.cuh"
 
@@ -15,33 +14,11 @@ struct Operands {
   int own_slots;
   int channels;
   bool packed;
-  bool prefetches;
 
   [[nodiscard]] __device__ Image<T> of_slot(int slot) const {
     return slot < own_slots ? own : listed;
   }
 };
-
-// Transposing takes several trips to memory, one after the other. This lets them end in the L2
-// cache. The slots' sources must be ready.
-template <typename T>
-__device__ __forceinline__ void prefetch_planes(const Block& block, const Operands<T>& operands,
-                                                int slots) {
-  constexpr int kSectorPixels = 32 / sizeof(T);
-  constexpr int kMostChannels = 64;
-  if (operands.packed || !operands.prefetches) return;
-  const int channels = min(operands.channels, kMostChannels);
-#pragma unroll 1
-  for (int slot = lane_index() * kSectorPixels; slot < slots; slot += kWarpSize * kSectorPixels) {
-    const Image<T> image = operands.of_slot(slot);
-    const T* from = image.address(load_shared<int>(block.source_of(slot)), warp_index());
-#pragma unroll 1
-    for (int channel = warp_index(); channel < channels; channel += kWarps) {
-      prefetch_to_l2(from);
-      from += kWarps * image.channel_stride;
-    }
-  }
-}
 
 // A *round* is as many steps as fit. Where copies are asynchronous, two rounds take turns. A thread
 // transposes kPiecesAtOnce at a time, with a register for each of their channels.
@@ -54,8 +31,7 @@ class ChannelStream {
     const int steps = (operands.channels + kStepChannels<T> - 1) / kStepChannels<T>;
     const int room = block.plan.shared.bytes - block.plan.shared.slots;
     const auto wants_two = [&] { return operands.packed && steps_ < steps; };
-    while (steps_ > 1 &&
-           (steps_ >= 2 * steps || buffer_bytes() * (wants_two() ? 2 : 1) > room)) {
+    while (steps_ > 1 && (steps_ >= 2 * steps || buffer_bytes() * (wants_two() ? 2 : 1) > room)) {
       steps_ /= 2;
     }
     overlaps_ = wants_two() && 2 * buffer_bytes() <= room;
@@ -136,7 +112,8 @@ class ChannelStream {
   __device__ __forceinline__ void transpose(SharedAddress buffer, int first, int steps) const {
     const RowMajor order(slots_);
 #pragma unroll 1
-    for (int item = threadIdx.x; item < slots_ * steps * (kStepPieces / kPiecesAtOnce); item += kThreads) {
+    for (int item = threadIdx.x; item < slots_ * steps * (kStepPieces / kPiecesAtOnce);
+         item += kThreads) {
       const auto [part, slot] = order.point(item);
       const int piece = part * kPiecesAtOnce;
       uint4 pieces[kPiecesAtOnce];

@@ -19,7 +19,6 @@ struct VolumeShape {
   int ranges;
   int range_channels;
   bool packed;
-  bool prefetches;
 };
 
 // Points count along the lattice: the window of the pixel at point p starts at p. The *region* is
@@ -82,8 +81,8 @@ class VolumeTile {
       const int index = first + lane_index();
       if (index >= list.length()) break;
       const Point at = corner + of_list.point(list.position_of(index));
-      const bool has_slot = unsigned(at.y) < unsigned(region_.height()) &&
-                            unsigned(at.x) < unsigned(region_.width());
+      const bool has_slot =
+          unsigned(at.y) < unsigned(region_.height()) && unsigned(at.x) < unsigned(region_.width());
       list.set(index, first_slot + (has_slot ? at.y * region_.width() + at.x : region_slots()));
     }
     __syncwarp();

@@ -91,8 +91,8 @@ template <typename T>
 inline constexpr int kPartialBytes = kWarps * kGroupPixels * kPartialPitch<T>;
 
 struct SharedNeeds {
-  int64_t slots;          // besides the one that holds zeros
-  int64_t steps;          // of all channels
+  int64_t slots;  // besides the one that holds zeros
+  int64_t steps;  // of all channels
   int64_t partial_bytes = 0;
   int64_t table_bytes = 0;
 };
@@ -114,12 +114,12 @@ struct SharedLayout {
       return std::max(slots + (needs.slots + 1) * pitch, partials + needs.table_bytes);
     };
     if (bytes_with(slot_pitch(1)) > budget) return {};
-    const int64_t wanted = needs.steps > kMostStepsPerRound
-                               ? budget
-                               : bytes_with(slot_pitch(static_cast<int>(
-                                     std::bit_ceil(static_cast<uint64_t>(needs.steps)))));
-    return SharedLayout{static_cast<int>(partials),
-                        static_cast<int>(slots),
+    const int64_t wanted =
+        needs.steps > kMostStepsPerRound
+            ? budget
+            : bytes_with(
+                  slot_pitch(static_cast<int>(std::bit_ceil(static_cast<uint64_t>(needs.steps)))));
+    return SharedLayout{static_cast<int>(partials), static_cast<int>(slots),
                         static_cast<int>(std::min<int64_t>(wanted, budget))};
   }
 };
