@@ -92,7 +92,6 @@ template <typename T, typename Words>
 struct Operand {
   Words leading;
   Words rest;
-  Words both;  // in bfloat16, and ordered so that a rest meets the other side's leading value
 
   Operand() = default;
   __device__ __forceinline__ Operand(Words words) : leading(words) {
@@ -100,24 +99,20 @@ struct Operand {
       constexpr int kCount = sizeof(Words) / sizeof(float);
       float large[kCount];
       float small[kCount];
-      uint32_t pairs[kCount];
       memcpy(small, &words, sizeof(words));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         large[i] = __uint_as_float((__float_as_uint(small[i]) + 0x1000) & 0xffffe000U);
         small[i] -= large[i];
-        pairs[i] = kCount == 4 ? narrow_pair<BFloat16>(small[i], large[i])
-                               : narrow_pair<BFloat16>(large[i], small[i]);
       }
       memcpy(&leading, large, sizeof(words));
       memcpy(&rest, small, sizeof(words));
-      memcpy(&both, pairs, sizeof(words));
     }
   }
 };
 
-// sum (16x8) += a[0] * b[0] + a[1] * b[1] + ... Beside floats, 16-bit values are given widened. A
-// product of floats is good to 17 bits at worst, and errs to neither side.
+// sum (16x8) += a[0] * b[0] + a[1] * b[1] + ... Beside floats, 16-bit values are given widened, and
+// are exact in TF32.
 template <typename A, typename B, int kCount>
 __device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4> (&a)[kCount],
                                              const Operand<B, uint2> (&b)[kCount]) {
@@ -128,11 +123,8 @@ __device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4>
     float products[4] = {};  // tensor cores truncate, so they are not given the long sum
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if constexpr (sizeof(B) == 2) {
-        mma_tf32(products, a[i].rest, b[i].leading);
-      } else {
-        mma_bfloat16(products, a[i].both, b[i].both);
-      }
+      mma_tf32(products, a[i].rest, b[i].leading);
+      if constexpr (sizeof(B) == 4) mma_tf32(products, a[i].leading, b[i].rest);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) mma_tf32(products, a[i].leading, b[i].leading);

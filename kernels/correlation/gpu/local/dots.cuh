@@ -74,12 +74,12 @@ class DotsTable {
   __device__ void set_operand(int step, int number, uint4 words) const {
     operand(step, number, lane_index()) = words;
     if constexpr (kSplits) {
-      operand(step, kTileHeight + number, lane_index()) = Operand<T, uint4>(words).both;
+      operand(step, kTileHeight + number, lane_index()) = Operand<T, uint4>(words).rest;
     }
   }
   [[nodiscard]] __device__ Operand<T, uint4> split_operand(int step, int number) const {
     Operand<T, uint4> split = operand(step, number, lane_index());
-    if constexpr (kSplits) split.both = operand(step, kTileHeight + number, lane_index());
+    if constexpr (kSplits) split.rest = operand(step, kTileHeight + number, lane_index());
     return split;
   }
 

@@ -26,7 +26,7 @@ inline TileGrid tiles_of(Point frame) {
 template <typename T>
 struct DotsPlan {
   static constexpr int kMemberBytes = kWarpSize * kStepBytes;
-  // A float also keeps its split form.
+  // A float also keeps the rest of its split.
   static constexpr int kBytesPerStep = (sizeof(T) == 4 ? 2 : 1) * kMemberBytes;
   static constexpr int kTablePitch = kWarpSize + 1;
 
