@@ -1,4 +1,4 @@
-// A thread takes one pixel, or 16 bytes of them where the planes allow it. With many channels, a
+// A thread takes one pixel, or 16 bytes of them where the results allow it. With many channels, a
 // team of adjacent lanes shares the pixels and takes the channels in turn.
 #include <algorithm>
 
@@ -16,6 +16,12 @@ struct alignas(sizeof(T) * kCount) Pixels {
   T at[kCount];
 
   __device__ static Pixels load(const T* from) { return *reinterpret_cast<const Pixels*>(from); }
+  __device__ static Pixels gather(const T* from, int64_t stride) {
+    Pixels pixels;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) pixels.at[i] = from[i * stride];
+    return pixels;
+  }
   __device__ void store(T* to) const { *reinterpret_cast<Pixels*>(to) = *this; }
 };
 
@@ -27,7 +33,7 @@ struct NormGrid {
 };
 
 // The norms of a team's pixels. Only single pixels take a degree other than 2.
-template <typename T, int kCount>
+template <typename T, int kCount, bool kGathers>
 class TeamNorms {
   using Real = Compute<T>;
 
@@ -75,7 +81,9 @@ class TeamNorms {
       Pixels<T, kCount> values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, from += team_ * input_.strides[1]) {
-        if (i * team_ < channels - first) values[i] = Pixels<T, kCount>::load(from);
+        if (i * team_ >= channels - first) continue;
+        values[i] = kGathers ? Pixels<T, kCount>::gather(from, input_.strides[2])
+                             : Pixels<T, kCount>::load(from);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -90,10 +98,10 @@ class TeamNorms {
   bool is_euclidean_;
 };
 
-template <typename T, int kCount>
+template <typename T, int kCount, bool kGathers>
 __global__ void __launch_bounds__(kThreads)
     norm_kernel(const NormGrid grid, const NormParams<T> p) {
-  const TeamNorms<T, kCount> team(grid, p.input, p.degree);
+  const TeamNorms<T, kCount, kGathers> team(grid, p.input, p.degree);
   if (!team.has_pixels || team.rank != 0) return;
   Pixels<T, kCount> results;
 #pragma unroll
@@ -102,11 +110,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // The input is read twice, the second time mostly from the cache.
-template <typename T, int kCount>
+template <typename T, int kCount, bool kGathers>
 __global__ void __launch_bounds__(kThreads)
     norm_backward_kernel(const NormGrid grid, const NormBackwardParams<T> p) {
   using Real = Compute<T>;
-  const TeamNorms<T, kCount> team(grid, p.input, p.degree);
+  const TeamNorms<T, kCount, kGathers> team(grid, p.input, p.degree);
   if (!team.has_pixels) return;
   const auto grads = Pixels<T, kCount>::load(&p.grad_output(team.image, team.pixel));
   Real inverses[kCount];
@@ -141,6 +149,12 @@ bool has_vectors(const View<T, kRank>& view) {
   return holds;
 }
 
+// A channels-last image or flow has too little in a pixel for a thread.
+template <typename T>
+bool is_worth_gathering(const View<T, 3>& input) {
+  return input.strides[2] <= 4;
+}
+
 template <typename Params>
 void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params), int pixels_per_team,
                  const Params& params) {
@@ -161,20 +175,26 @@ void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params), i
 
 template <typename T>
 void channel_norm(const CudaContext& context, const NormParams<T>& p) {
-  if (p.degree == 2 && has_vectors(p.input) && has_vectors(p.output)) {
-    launch_norm(context, norm_kernel<T, kVector<T>>, kVector<T>, p);
+  const bool takes_vectors = p.degree == 2 && has_vectors(p.output);
+  if (takes_vectors && has_vectors(p.input)) {
+    launch_norm(context, norm_kernel<T, kVector<T>, false>, kVector<T>, p);
+  } else if (takes_vectors && is_worth_gathering(p.input)) {
+    launch_norm(context, norm_kernel<T, kVector<T>, true>, kVector<T>, p);
   } else {
-    launch_norm(context, norm_kernel<T, 1>, 1, p);
+    launch_norm(context, norm_kernel<T, 1, false>, 1, p);
   }
 }
 
 template <typename T>
 void channel_norm_backward(const CudaContext& context, const NormBackwardParams<T>& p) {
-  if (p.degree == 2 && has_vectors(p.input) && has_vectors(p.grad_output) &&
-      has_vectors(p.grad_input)) {
-    launch_norm(context, norm_backward_kernel<T, kVector<T>>, kVector<T>, p);
+  const bool takes_vectors =
+      p.degree == 2 && has_vectors(p.grad_output) && has_vectors(p.grad_input);
+  if (takes_vectors && has_vectors(p.input)) {
+    launch_norm(context, norm_backward_kernel<T, kVector<T>, false>, kVector<T>, p);
+  } else if (takes_vectors && is_worth_gathering(p.input)) {
+    launch_norm(context, norm_backward_kernel<T, kVector<T>, true>, kVector<T>, p);
   } else {
-    launch_norm(context, norm_backward_kernel<T, 1>, 1, p);
+    launch_norm(context, norm_backward_kernel<T, 1, false>, 1, p);
   }
 }
 
