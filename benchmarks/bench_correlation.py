@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from timeit import timeit
 
 import torch
 from torch import Tensor
@@ -155,8 +156,9 @@ def on_cpu() -> Table:
         expected = timing.check_results({OURS: workload.ours}, workload.eager, sample)
         peers = {EAGER: Peer(workload.eager), SAMPLER: Peer(workload.sampler)}
         peers = notes.working(peers, workload.name, sample, expected)
-        functions = {OURS: workload.ours} | {name: peer.function for name, peer in peers.items()}
-        row = cpu_row(workload.name, functions, sample, rounds=3)  # the peers take seconds
+        row = cpu_row(workload.name, {OURS: workload.ours}, sample)
+        for name, peer in peers.items():  # a step takes up to minutes, and the check was a warm-up
+            row.measured[name] = 1000 * timeit(partial(sample.step, peer.function), number=1)
         row.context["target"] = min(
             row.measured[name] / CPU_TARGET_SPEEDUPS[name] for name in peers
         )

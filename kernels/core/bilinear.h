@@ -26,7 +26,8 @@ template <typename Real>
 ENCODING_HOST_DEVICE Between<Real> locate(Real position, int low, int high) {
   constexpr Real kFar = 0x1p30;
   const Real whole = std::floor(position);
-  const Real near = whole > -kFar ? (whole < kFar ? whole : kFar) : -kFar;
+  const Real not_far_below = whole > -kFar ? whole : -kFar;
+  const Real near = not_far_below < kFar ? not_far_below : kFar;
   return {clamp(static_cast<int>(near), low, high), position - whole};
 }
 

@@ -103,7 +103,7 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
         .steps = steps,
         .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
         .table_bytes =
-            round_up(table.elements(tiling.groups()) * sizes.element_bytes, kPieceBytes)};
+            round_up(int64_t{table.elements(tiling.groups())} * sizes.element_bytes, kPieceBytes)};
     // Two blocks share a multiprocessor's work, and wait at the same time. One cannot keep it busy.
     constexpr int64_t kWaitingCycles = 8000;
     const int64_t in_turn = ceil_div(blocks, gpu.multiprocessors);
@@ -141,7 +141,7 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
 template <typename T>
 VolumePlan plan_volume(const VolumeSizes& sizes, const GpuLimits& gpu, Point patch,
                        int64_t most_entries) {
-  most_entries = std::min<int64_t>(most_entries, kWarps * kListPerWarp);
+  most_entries = std::min<int64_t>(most_entries, int64_t{kWarps} * kListPerWarp);
   for (Point window = patch;;) {
     if (int64_t{window.y} * window.x <= most_entries) {
       if (const auto plan = detail::best_tiling<T>(sizes, gpu, window)) return *plan;

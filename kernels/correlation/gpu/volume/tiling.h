@@ -100,7 +100,7 @@ struct SharedNeeds {
 // Offsets into shared memory. The warps' lists come first. The table is never in use together with
 // the partial sums or the slots, and overlays them.
 struct SharedLayout {
-  static constexpr int kSources = kWarps * kListPerWarp * sizeof(int);  // each slot's pixel
+  static constexpr int kSources = sizeof(int) * kWarps * kListPerWarp;  // each slot's pixel
 
   int partials;
   int slots;
