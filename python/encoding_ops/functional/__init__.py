@@ -1,21 +1,38 @@
 """The operators as typed, scriptable functions."""
 
+from encoding_ops.functional.boxes import batched_nms, match_anchors, nms, nms_mask
 from encoding_ops.functional.cost_volumes import correlation, flownet_correlation, local_correlation
 from encoding_ops.functional.encoding import aggregate, encode, scaled_l2
+from encoding_ops.functional.pooling import (
+    multiscale_roi_align,
+    roi_align,
+    roi_crop,
+    roi_pool,
+    roi_sample,
+)
 from encoding_ops.functional.rectification import rectify
 from encoding_ops.functional.syncbn import moments, syncbn_forward, syncbn_forward_
 from encoding_ops.functional.warping import channelnorm, resample2d
 
 __all__ = [
     "aggregate",
+    "batched_nms",
     "channelnorm",
     "correlation",
     "encode",
     "flownet_correlation",
     "local_correlation",
+    "match_anchors",
     "moments",
+    "multiscale_roi_align",
+    "nms",
+    "nms_mask",
     "rectify",
     "resample2d",
+    "roi_align",
+    "roi_crop",
+    "roi_pool",
+    "roi_sample",
     "scaled_l2",
     "syncbn_forward",
     "syncbn_forward_",

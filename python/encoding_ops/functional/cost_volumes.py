@@ -7,15 +7,7 @@ frames. Results are contiguous.
 import torch
 from torch import Tensor
 
-Pair = int | tuple[int, int] | list[int]
-
-
-def _as_list(pair: Pair) -> list[int]:
-    if isinstance(pair, int):
-        return [pair, pair]
-    if isinstance(pair, list):
-        return pair
-    return list(pair)
+from encoding_ops.functional._pairs import Pair, as_list
 
 
 def correlation(
@@ -44,12 +36,12 @@ def correlation(
     volume: Tensor = torch.ops.encoding.correlation(
         input1,
         input2,
-        _as_list(kernel_size),
-        _as_list(patch_size),
-        _as_list(stride),
-        _as_list(padding),
-        _as_list(dilation),
-        _as_list(dilation_patch),
+        as_list(kernel_size),
+        as_list(patch_size),
+        as_list(stride),
+        as_list(padding),
+        as_list(dilation),
+        as_list(dilation_patch),
     )
     return volume
 

@@ -3,6 +3,7 @@
 from encoding_ops.nn.context import ContextEncoding
 from encoding_ops.nn.cost_volumes import FlowNetCorrelation, SpatialCorrelationSampler
 from encoding_ops.nn.encoding import Encoding, EncodingCosine, EncodingDrop
+from encoding_ops.nn.pooling import MultiScaleRoIAlign, RoIAlign, RoICrop, RoIPool
 from encoding_ops.nn.pyramid import CorrelationPyramid
 from encoding_ops.nn.rectification import RFConv2d
 from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm
@@ -16,9 +17,13 @@ __all__ = [
     "EncodingCosine",
     "EncodingDrop",
     "FlowNetCorrelation",
+    "MultiScaleRoIAlign",
     "PlainBatchNorm",
     "RFConv2d",
     "Resample2d",
+    "RoIAlign",
+    "RoICrop",
+    "RoIPool",
     "SpatialCorrelationSampler",
     "SyncBatchNorm",
 ]

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from encoding_ops.functional.cost_volumes import Pair, correlation, flownet_correlation
+from encoding_ops.functional._pairs import Pair
+from encoding_ops.functional.cost_volumes import correlation, flownet_correlation
 
 
 class SpatialCorrelationSampler(nn.Module):

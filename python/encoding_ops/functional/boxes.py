@@ -1,0 +1,89 @@
+"""Choosing among boxes by their overlap. docs/detection.md defines the arithmetic.
+
+Boxes are corners (x1, y1, x2, y2). The CPU and CUDA decide alike. Nothing here is differentiable.
+"""
+
+import torch
+from torch import Tensor
+
+
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    offset: float = 0.0,
+) -> Tensor:
+    """Non-maximum suppression, as in ``torchvision.ops.nms``.
+
+    On CUDA it waits for the GPU, to learn the size of its result. :func:`nms_mask` does not.
+
+    Args:
+        boxes: (N, 4).
+        scores: (N). NaN ranks first, and equal scores rank by index.
+        iou_threshold: A box is dropped if its IoU with a kept box of a higher rank is above this.
+        labels: (N), int32 or int64. Boxes of different labels do not suppress each other.
+        offset: Added to each width and height. 1 is the convention of inclusive pixels.
+
+    Returns:
+        The indices of the kept boxes, int64, by descending score.
+    """
+    kept: Tensor = torch.ops.encoding.nms(boxes, scores, iou_threshold, labels, offset)
+    return kept
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """:func:`nms` with the labels ``idxs``, as in ``torchvision.ops.batched_nms``."""
+    return nms(boxes, scores, iou_threshold, idxs)
+
+
+def nms_mask(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    offset: float = 0.0,
+    xywh: bool = False,
+    score_threshold: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """:func:`nms` of each image of a batch, with results of a fixed shape.
+
+    Args:
+        boxes: (B, N, 4).
+        scores, labels: (B, N).
+        xywh: The rows of ``boxes`` are (left, top, width, height).
+        score_threshold: A box whose score is not above it is not kept, and suppresses nothing.
+            This pads images that have fewer boxes.
+
+    Returns:
+        ``mask``, bool, and ``order``, int64, both (B, N) and indexed by rank: image b keeps the
+        boxes ``order[b][mask[b]]``.
+    """
+    mask, order = torch.ops.encoding.nms_mask(
+        boxes, scores, iou_threshold, labels, offset, xywh, score_threshold
+    )
+    return mask, order
+
+
+def match_anchors(
+    boxes: Tensor, labels: Tensor, offsets: Tensor, anchors: Tensor, iou_threshold: float = 0.5
+) -> tuple[Tensor, Tensor]:
+    """SSD's training targets for each anchor of each image.
+
+    An anchor takes the box that it overlaps most, if their IoU is above ``iou_threshold``. Each box
+    then claims the anchor that it overlaps most, however little.
+
+    Args:
+        boxes: (G, 4), the ground truth of all images, concatenated.
+        labels: (G), int32 or int64.
+        offsets: (B + 1), int32 or int64. Image b owns the rows ``offsets[b]:offsets[b + 1]``.
+        anchors: (M, 4).
+
+    Returns:
+        The matched boxes (B, M, 4) as (centre x, centre y, width, height), and their labels (B, M),
+        int64. An anchor without a match gets its own box, and label 0.
+    """
+    target_boxes, target_labels = torch.ops.encoding.match_anchors(
+        boxes, labels, offsets, anchors, iou_threshold
+    )
+    return target_boxes, target_labels

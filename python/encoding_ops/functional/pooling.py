@@ -1,0 +1,156 @@
+"""Features of regions of interest. docs/detection.md defines the arithmetic.
+
+``input`` is (B, C, H, W) and may have any strides. A result is (R, C, height, width), in its dtype
+and memory format. ``output_size`` is one integer, or (height, width).
+
+``boxes`` is in image pixels, of any floating dtype, and gets no gradient. It is either a tensor
+(R, 5) of rows (image, x1, y1, x2, y2), or a list with a tensor (n, 4) for each image. A row whose
+image does not exist, or whose corner is not finite, gives zeros: image -1 is the way to pad.
+"""
+
+import torch
+from torch import Tensor
+
+from encoding_ops.functional._pairs import Pair, as_list
+
+Boxes = Tensor | list[Tensor]
+
+
+def _height_and_width(caller: str, output_size: Pair) -> tuple[int, int]:
+    size = as_list(output_size)
+    if len(size) != 2:
+        raise ValueError(f"{caller}: expected output_size to be one integer or two, got {size}")
+    return size[0], size[1]
+
+
+def _check_boxes_of_images(caller: str, boxes: list[Tensor], input: Tensor) -> None:
+    if len(boxes) > input.size(0):
+        raise ValueError(
+            f"{caller}: expected boxes to be a list of at most {input.size(0)} tensors, one for "
+            f"each image, got {len(boxes)}"
+        )
+    for image, corners in enumerate(boxes):
+        if corners.dim() != 2 or corners.size(1) != 4:
+            raise ValueError(
+                f"{caller}: expected boxes[{image}] to be of shape [n, 4], got "
+                f"{list(corners.shape)}"
+            )
+        if not corners.is_floating_point():
+            raise ValueError(
+                f"{caller}: expected boxes[{image}] to be floating-point, got {corners.dtype}"
+            )
+        if corners.device != input.device:
+            raise ValueError(
+                f"{caller}: expected boxes[{image}] to be on device {input.device}, got "
+                f"{corners.device}"
+            )
+
+
+def _as_rois(caller: str, boxes: Boxes, input: Tensor) -> Tensor:
+    if isinstance(boxes, Tensor):
+        return boxes
+    _check_boxes_of_images(caller, boxes, input)
+    if len(boxes) == 0:
+        return input.new_empty([0, 5], dtype=torch.float32)
+    # At least float32, because bfloat16 cannot count beyond 256 images.
+    wide = torch.float32
+    for corners in boxes:
+        if corners.dtype == torch.float64:
+            wide = torch.float64
+    images = torch.arange(len(boxes), dtype=wide, device=input.device)
+    column = torch.cat([images[i].expand(corners.size(0), 1) for i, corners in enumerate(boxes)])
+    return torch.cat([column, torch.cat([corners.to(wide) for corners in boxes])], 1)
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Pair,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """The mean of bilinear samples in each bin of each box, as in ``torchvision.ops.roi_align``.
+
+    Args:
+        spatial_scale: Pixels of ``input`` per pixel of the image.
+        sampling_ratio: Samples per bin along each axis. Unless positive, the bin's size rounded up.
+        aligned: Shift the boxes by half a pixel, and let them be smaller than one.
+    """
+    height, width = _height_and_width("roi_align", output_size)
+    rois = _as_rois("roi_align", boxes, input)
+    pooled: Tensor = torch.ops.encoding.roi_align(
+        input, rois, spatial_scale, height, width, sampling_ratio, aligned
+    )
+    return pooled
+
+
+def multiscale_roi_align(
+    features: list[Tensor],
+    boxes: Boxes,
+    output_size: Pair,
+    spatial_scales: list[float],
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    canonical_scale: float = 224.0,
+    canonical_level: int = 4,
+) -> Tensor:
+    """:func:`roi_align` of each box on the level of a feature pyramid that suits its area.
+
+    Args:
+        features: 1 to 8 maps (B, C, H_l, W_l), finest first. The first sets the memory format.
+        spatial_scales: One for each map. Several must be powers of two, each half the one before.
+        canonical_scale, canonical_level: A square box with a side of ``canonical_scale`` reads the
+            map whose scale is ``2 ** -canonical_level``. Twice that side reads the next one.
+    """
+    if len(features) == 0:
+        raise ValueError("multiscale_roi_align: expected features to be 1 to 8 maps, got 0")
+    height, width = _height_and_width("multiscale_roi_align", output_size)
+    pooled: Tensor = torch.ops.encoding.multiscale_roi_align(
+        features,
+        _as_rois("multiscale_roi_align", boxes, features[0]),
+        spatial_scales,
+        height,
+        width,
+        sampling_ratio,
+        aligned,
+        canonical_scale,
+        canonical_level,
+    )
+    return pooled
+
+
+def roi_sample(
+    input: Tensor, boxes: Boxes, output_size: Pair, spatial_scale: float = 1.0
+) -> Tensor:
+    """One bilinear sample per output, on a lattice that includes the corners of each box.
+
+    This is ``model.roi_align`` of Detectron.pytorch. It extrapolates past the last pixel. Both the
+    map and the output need at least 2 pixels a side.
+    """
+    height, width = _height_and_width("roi_sample", output_size)
+    rois = _as_rois("roi_sample", boxes, input)
+    sampled: Tensor = torch.ops.encoding.roi_sample(input, rois, spatial_scale, height, width)
+    return sampled
+
+
+def roi_pool(input: Tensor, boxes: Boxes, output_size: Pair, spatial_scale: float = 1.0) -> Tensor:
+    """The maximum in each bin of each box, as in ``torchvision.ops.roi_pool``.
+
+    An empty bin gives 0. ``torch.ops.encoding.roi_pool`` also returns where each maximum lies.
+    """
+    height, width = _height_and_width("roi_pool", output_size)
+    rois = _as_rois("roi_pool", boxes, input)
+    maxima: Tensor = torch.ops.encoding.roi_pool(input, rois, spatial_scale, height, width)[0]
+    return maxima
+
+
+def roi_crop(input: Tensor, grid: Tensor) -> Tensor:
+    """Bilinear samples of ``input`` at the points of several grids per image. Outside, it is zero.
+
+    Args:
+        grid: (R, height, width, 2) of any floating dtype: **y first, then x**, from -1 at the first
+            pixel to 1 at the last. Each image in turn takes R / B consecutive grids.
+    """
+    crops: Tensor = torch.ops.encoding.roi_crop(input, grid)
+    return crops
