@@ -21,9 +21,13 @@ class Row:
     measured: dict[str, float]  # OURS and the peers
     context: dict[str, float] = field(default_factory=dict)  # floor, target and the like
 
-    def advantage(self) -> float:
-        peers = (value for name, value in self.measured.items() if name != OURS)
-        return min(peers) / self.measured[OURS]
+    def best_peer(self) -> float | None:
+        return min((value for name, value in self.measured.items() if name != OURS), default=None)
+
+    def advantage(self) -> float | None:
+        """None if no peer can run the workload."""
+        best = self.best_peer()
+        return None if best is None else best / self.measured[OURS]
 
 
 @dataclass
@@ -39,11 +43,13 @@ class Table:
         lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
         for row in self.rows:
             measured, context = map(row.measured.get, contenders), map(row.context.get, notes)
-            advantage = f"**{row.advantage():.2f}×**"
+            advantage = f"**{ratio:.2f}×**" if (ratio := row.advantage()) else ""
             lines.append([row.label, *map(_figure, measured), advantage, *map(_figure, context)])
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        mean = statistics.geometric_mean(row.advantage() for row in self.rows)
-        summary = f"\nGeometric mean: {mean:.2f}×.\n" if len(self.rows) > 3 else ""
+        ratios = [ratio for row in self.rows if (ratio := row.advantage())]
+        summary = ""
+        if len(ratios) > 3:
+            summary = f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}×.\n"
         remarks = "".join(f"\n{note}\n" for note in self.notes)
         return f"### {self.title}\n\n{table}\n{summary}{remarks}"
 
