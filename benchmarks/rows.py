@@ -35,7 +35,14 @@ def cpu_row(name: str, functions: dict[str, Function], sample: Sample, rounds: i
 
 def steps_row(name: str, steps: dict[str, Callable[[], object]], rounds: int = 15) -> Row:
     """On the CPU, in milliseconds."""
-    times = timing.wall_times(steps, "cpu", calls=1, rounds=rounds)
+    return synchronised_row(name, steps, "cpu", rounds)
+
+
+def synchronised_row(
+    name: str, steps: dict[str, Callable[[], object]], device: str, rounds: int
+) -> Row:
+    """Wall times in milliseconds, waiting for the device after every call."""
+    times = timing.wall_times(steps, device, calls=1, rounds=rounds)
     return Row(name, {name: time / 1000 for name, time in times.items()})
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import bench_correlation
+import bench_detection
 import bench_encoding
 import bench_syncbn
 import encoding_ops
@@ -17,6 +18,7 @@ FAMILIES = {
     "syncbn": bench_syncbn.tables,
     "encoding": bench_encoding.tables,
     "correlation": bench_correlation.tables,
+    "detection": bench_detection.tables,
 }
 CPU_THREADS = 2
 

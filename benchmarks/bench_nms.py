@@ -1,0 +1,174 @@
+"""nms and nms_mask."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torchvision.ops
+from torch import Tensor
+
+import timing
+from boxes import detections, distinct_scores, random_boxes
+from encoding_ops.functional import nms, nms_mask
+from poolers import DETECTRON, ENCODING
+from report import OURS, Row, Table
+from rows import synchronised_row
+
+TORCHVISION, SORT = "torchvision", "torch.sort alone"
+THRESHOLD, PROPOSAL_THRESHOLD = 0.5, 0.7
+TARGET_SPEEDUPS = {"cuda": {1_000: 1.5, 10_000: 3, 100_000: 10}, "cpu": {10_000: 3}}
+TARGET_MEGABYTES = 64
+# The original kernels on an H100, without labels, in ms. Not run here.
+RECORDED = {
+    1_000: {DETECTRON: 0.314, ENCODING: 0.194},
+    10_000: {DETECTRON: 3.91, ENCODING: 4.79},
+    100_000: {DETECTRON: 794, ENCODING: 464},
+}
+LARGEST = max(RECORDED)  # torchvision's mask takes 1.25 GB here, and grows with the square
+SCATTERED_COUNTS = (10_000, 100_000, 1_000_000)
+SCATTERED_SIDES, SCATTERED_SPACING = (8, 32), 16
+
+
+@dataclass(frozen=True)
+class Proposals:
+    name: str
+    images: int
+    count: int
+    # On an H100, in ms.
+    target: float
+    recorded: dict[str, float]
+
+
+PROPOSALS = [
+    Proposals("FPN", 16, 2_000, 0.3, {DETECTRON: 7.97, ENCODING: 0.963}),
+    Proposals("C4", 2, 12_000, 1.2, {DETECTRON: 11.5, ENCODING: 30.1}),
+]
+
+
+def check_kept(kept: Tensor, expected: Tensor) -> None:
+    """torchvision rounds otherwise, so a rare overlap at the threshold may go the other way."""
+    _, votes = torch.cat([kept, expected]).unique(return_counts=True)
+    disputed = int((votes != 2).sum())
+    if disputed > len(expected) // 500:
+        raise AssertionError(f"{OURS} is wrong: {disputed} boxes differ, of {len(expected)} kept")
+
+
+def check_descending(scores: Tensor) -> None:
+    if not (scores.diff() < 0).all():
+        raise AssertionError(f"{OURS} is wrong: the scores do not descend")
+
+
+def class_by_class(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    """batched_nms is no reference: it shifts the coordinates, and so rounds them."""
+    classes = [(labels == label).nonzero().squeeze(1) for label in labels.unique().tolist()]
+    return torch.cat(
+        [rows[torchvision.ops.nms(boxes[rows], scores[rows], THRESHOLD)] for rows in classes]
+    )
+
+
+def checked_calls(count: int, with_labels: bool, device: str) -> dict[str, Callable[[], Tensor]]:
+    boxes, scores, labels = detections(count, device)
+    ours = partial(nms, boxes, scores, THRESHOLD, labels if with_labels else None)
+    if with_labels:
+        peer = partial(torchvision.ops.batched_nms, boxes, scores, labels, THRESHOLD)
+    else:
+        peer = partial(torchvision.ops.nms, boxes, scores, THRESHOLD)
+    kept = ours()
+    check_kept(kept, class_by_class(boxes, scores, labels) if with_labels else peer())
+    check_descending(scores[kept])
+    return {OURS: ours, TORCHVISION: peer, SORT: partial(scores.sort, descending=True)}
+
+
+def nms_label(count: int, with_labels: bool) -> str:
+    return f"{count:,} boxes{', with labels' if with_labels else ''}"
+
+
+def nms_row(count: int, with_labels: bool, device: str) -> Row:
+    calls = checked_calls(count, with_labels, device)
+    rounds = 51 if count < LARGEST else 7 if device == "cuda" else 3
+    row = synchronised_row(nms_label(count, with_labels), calls, device, rounds)
+    row.context = {"kept": len(calls[OURS]()), SORT: row.measured.pop(SORT)}
+    if speedup := TARGET_SPEEDUPS[device].get(count):
+        row.context["target"] = row.measured[TORCHVISION] / speedup
+    if device == "cuda" and not with_labels:
+        row.context |= RECORDED[count]
+    return row
+
+
+def nms_table(device: str = "cuda") -> Table:
+    rows = [nms_row(count, labels, device) for labels in (False, True) for count in RECORDED]
+    return Table("nms: wall time (ms)", rows)
+
+
+def nms_memory_table() -> Table:
+    rows = []
+    for with_labels in (False, True):
+        calls = checked_calls(LARGEST, with_labels, "cuda")
+        peaks = {name: timing.peak_extra_bytes(calls[name]) / 1e6 for name in (OURS, TORCHVISION)}
+        rows.append(Row(nms_label(LARGEST, with_labels), peaks, {"target": TARGET_MEGABYTES}))
+    return Table("nms: peak extra memory (MB)", rows)
+
+
+def check_a_corner(kept: Tensor, boxes: Tensor, scores: Tensor) -> None:
+    """For more boxes than torchvision can take. No chain of suppressions crosses the margin."""
+    side, margin = 100 * SCATTERED_SPACING, 8 * SCATTERED_SIDES[1]
+    reach = boxes.amax(1)
+    corner = (reach < side + margin).nonzero().squeeze(1)
+    expected = corner[torchvision.ops.nms(boxes[corner], scores[corner], THRESHOLD)]
+    check_kept(kept[reach[kept] < side], expected[reach[expected] < side])
+
+
+def scattered_row(count: int, device: str) -> Row:
+    side = SCATTERED_SPACING * math.sqrt(count)
+    boxes = random_boxes(count, SCATTERED_SIDES, device, frame=(side, side))
+    scores = distinct_scores(count, device)
+    calls = {OURS: partial(nms, boxes, scores, THRESHOLD)}
+    kept = calls[OURS]()
+    check_descending(scores[kept])
+    if count <= LARGEST:
+        calls[TORCHVISION] = partial(torchvision.ops.nms, boxes, scores, THRESHOLD)
+        check_kept(kept, calls[TORCHVISION]())
+    else:
+        check_a_corner(kept, boxes, scores)
+    row = synchronised_row(f"{count:,} boxes", calls, device, rounds=3)
+    row.context = {"kept": len(kept), "ours per box (ns)": 1e6 * row.measured[OURS] / count}
+    return row
+
+
+def scattered_nms_table() -> Table:
+    rows = [scattered_row(count, "cuda") for count in SCATTERED_COUNTS]
+    return Table("nms of small scattered boxes: wall time (ms)", rows)
+
+
+def image_by_image(boxes: Tensor, scores: Tensor) -> list[Tensor]:
+    images = zip(boxes, scores, strict=True)
+    return [torchvision.ops.nms(*image, PROPOSAL_THRESHOLD) for image in images]
+
+
+def nms_mask_row(workload: Proposals, device: str) -> Row:
+    images = [detections(workload.count, device) for _ in range(workload.images)]
+    boxes, scores, _ = map(torch.stack, zip(*images, strict=True))
+    calls = {
+        OURS: partial(nms_mask, boxes, scores, PROPOSAL_THRESHOLD),
+        TORCHVISION: partial(image_by_image, boxes, scores),
+    }
+    mask, order = calls[OURS]()
+    starts = workload.count * torch.arange(workload.images, device=device).unsqueeze(1)
+    expected = [start + kept for start, kept in zip(starts, calls[TORCHVISION](), strict=True)]
+    check_kept((starts + order)[mask], torch.cat(expected))
+    check_descending(scores.gather(1, order))
+
+    label = f"{workload.name} proposals, {workload.images}×{workload.count:,}"
+    row = synchronised_row(label, calls, device, rounds=31 if device == "cuda" else 5)
+    row.context["kept per image"] = int(mask.sum()) / workload.images
+    if device == "cuda":
+        row.context |= {"target": workload.target, **workload.recorded}
+    return row
+
+
+def nms_mask_table(device: str = "cuda") -> Table:
+    workloads = PROPOSALS if device == "cuda" else PROPOSALS[:1]
+    rows = [nms_mask_row(workload, device) for workload in workloads]
+    return Table("nms_mask: wall time (ms)", rows)

@@ -1,0 +1,154 @@
+"""A kind of workload for each RoI pooler: its data, our call, its peer's call and its target."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+import torchvision.ops
+from torch import Tensor, nn
+
+import stock_detection
+from boxes import HEIGHT, WIDTH, Sides, clipped, jittered, random_boxes
+from encoding_ops import functional
+from formats import Format
+from timing import Function, Sample
+
+IMAGES = 2
+DETECTRON, ENCODING = "Detectron.pytorch (recorded)", "PyTorch-Encoding (recorded)"
+
+
+@dataclass(frozen=True)
+class Pooling(ABC):
+    """The arguments of a sample are the feature maps, then the coordinates."""
+
+    peer_name: ClassVar[str] = "torchvision"
+    floor_share_in_16_bits: ClassVar[float] = 1 / 2
+
+    name: str
+    channels: int
+    strides: tuple[int, ...]
+    count: int
+    sides: Sides
+    size: int
+    # Of both passes in float32, in µs: the pixels touched, the results and the incoming gradient
+    # at 3.0 TB/s. A workload without a floor has no target either.
+    floor: int | None = None
+    # The original float32 kernels on an H100, in µs. Not run here.
+    recorded: dict[str, int] = field(default_factory=dict)
+    sampling_ratio: int = -1
+    objects: int | None = None  # if set, the rois crowd on so many
+
+    @abstractmethod
+    def ours(self, *inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def peer(self, *inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def gpu_target(self, best_peer: float, form: Format) -> float: ...
+
+    @property
+    def scale(self) -> float:
+        return 1 / self.strides[0]
+
+    def coordinates(self, device: str) -> Tensor:
+        """Rois, an equal block for each image."""
+        boxes = random_boxes(self.objects or self.count, self.sides, device)
+        if self.objects:
+            by_image = boxes.view(IMAGES, -1, 4).repeat(1, self.count // self.objects, 1)
+            boxes = jittered(by_image.flatten(0, 1))
+        images = torch.arange(self.count, device=device) // (self.count // IMAGES)
+        return torch.cat([images.float().unsqueeze(1), clipped(boxes)], 1)
+
+    def sample(self, form: Format, coordinates: Tensor) -> Sample:
+        device = coordinates.device.type
+        shapes = [(IMAGES, self.channels, HEIGHT // step, WIDTH // step) for step in self.strides]
+        maps = [form.random(shape, device).requires_grad_() for shape in shapes]
+        grad_output = form.random((self.count, self.channels, self.size, self.size), device)
+        return Sample([*maps, coordinates], grad_output)
+
+
+class Align(Pooling):
+    def ours(self, input: Tensor, rois: Tensor) -> Tensor:
+        return functional.roi_align(input, rois, self.size, self.scale, self.sampling_ratio)
+
+    def peer(self, input: Tensor, rois: Tensor) -> Tensor:
+        return torchvision.ops.roi_align(input, rois, self.size, self.scale, self.sampling_ratio)
+
+    def gpu_target(self, best_peer: float, form: Format) -> float:
+        return best_peer / (3 if form.dtype == torch.float32 else 5)
+
+
+class MultiScaleAlign(Pooling):
+    def ours(self, *inputs: Tensor) -> Tensor:
+        *maps, rois = inputs
+        scales = [1 / stride for stride in self.strides]
+        return functional.multiscale_roi_align(maps, rois, self.size, scales, self.sampling_ratio)
+
+    def through(self, layer_type: type[nn.Module]) -> Function:
+        names = [str(stride) for stride in self.strides]
+        layer = layer_type(names, self.size, self.sampling_ratio)
+
+        def call(*inputs: Tensor) -> Tensor:
+            *maps, rois = inputs
+            boxes = list(rois[:, 1:].chunk(IMAGES))
+            return layer(dict(zip(names, maps, strict=True)), boxes, [(HEIGHT, WIDTH)] * IMAGES)
+
+        return call
+
+    @cached_property
+    def peer(self) -> Function:
+        """One layer for all calls, since it works out its scales in the first."""
+        return self.through(torchvision.ops.MultiScaleRoIAlign)
+
+    def gpu_target(self, best_peer: float, form: Format) -> float:
+        return best_peer / 5
+
+
+class MaxPool(Pooling):
+    floor_share_in_16_bits = 3 / 4  # argmax does not shrink
+
+    def ours(self, input: Tensor, rois: Tensor) -> Tensor:
+        return functional.roi_pool(input, rois, self.size, self.scale)
+
+    def peer(self, input: Tensor, rois: Tensor) -> Tensor:
+        return torchvision.ops.roi_pool(input, rois, self.size, self.scale)
+
+    def gpu_target(self, best_peer: float, form: Format) -> float:
+        return best_peer / 1.5
+
+
+class CornerSample(Pooling):
+    peer_name = "grid_sample"
+
+    def ours(self, input: Tensor, rois: Tensor) -> Tensor:
+        return functional.roi_sample(input, rois, self.size, self.scale)
+
+    def peer(self, input: Tensor, rois: Tensor) -> Tensor:
+        return stock_detection.sample_corner_to_corner(input, rois, self.scale, self.size)
+
+    def gpu_target(self, best_peer: float, form: Format) -> float:
+        return self.recorded[DETECTRON] / 2
+
+
+class Crop(Pooling):
+    peer_name = "grid_sample"
+
+    def coordinates(self, device: str) -> Tensor:
+        """Regular grids that span the rois."""
+        x1, y1, x2, y2 = (self.scale * super().coordinates(device)[:, 1:, None]).unbind(1)
+        steps = torch.linspace(0, 1, self.size, device=device)
+        ys = (y1 + steps * (y2 - y1)) * (2 / (self.scale * HEIGHT - 1)) - 1
+        xs = (x1 + steps * (x2 - x1)) * (2 / (self.scale * WIDTH - 1)) - 1
+        return stock_detection.lattice(ys, xs)
+
+    def ours(self, input: Tensor, grid: Tensor) -> Tensor:
+        return functional.roi_crop(input, grid)
+
+    def peer(self, input: Tensor, grid: Tensor) -> Tensor:
+        return stock_detection.crop(input, grid)
+
+    def gpu_target(self, best_peer: float, form: Format) -> float:
+        return self.recorded[DETECTRON] / 2
