@@ -4,14 +4,13 @@ from functools import cached_property, partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
 import correlation_references
 from flows import pixel_grid, smooth_flow
 from support import (
     LAYOUTS,
-    assert_rounded_from,
+    assert_matches,
     compute_dtype,
     deterministic_algorithms,
     evaluate,
@@ -20,41 +19,7 @@ from support import (
 
 POSITION_ARGUMENTS = ("coords", "flow")
 
-each_non_finite = pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf], ids=str)
 each_channel_count = pytest.mark.parametrize("channels", [1, 3, 20, 32, 196, 256, 600])
-each_16_bit_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-
-
-def each_case(cases, gpu_cases):
-    """Parametrizes `device` and `case`. The `gpu_cases` would be slow on a CPU."""
-    on_cpu = [pytest.param("cpu", case, id=f"cpu-{label}") for label, case in cases.items()]
-    on_gpu = [
-        pytest.param("cuda", case, id=f"cuda-{label}", marks=pytest.mark.cuda)
-        for label, case in (cases | gpu_cases).items()
-    ]
-    return pytest.mark.parametrize(("device", "case"), on_cpu + on_gpu)
-
-
-def _padded_rows(tensor):
-    return F.pad(tensor, (1, 2), value=torch.nan)[..., 1:-2]
-
-
-def _channel_slice(tensor, layout, margin):
-    batch, channels, *frame = tensor.shape
-    whole = in_layout(tensor.new_full((batch, channels + 2 * margin, *frame), torch.nan), layout)
-    return whole[:, margin:-margin].copy_(tensor)
-
-
-# The same values at other strides. The slices lie between NaNs, which show a read beyond them.
-STRIDINGS = {
-    "channels_last": partial(in_layout, layout="channels_last"),
-    "channel_slice": partial(_channel_slice, layout="contiguous", margin=1),
-    "channels_last_slice": partial(_channel_slice, layout="channels_last", margin=8),
-    "channels_last_unaligned": partial(_channel_slice, layout="channels_last", margin=1),
-    "padded_rows": _padded_rows,
-    "transposed": lambda tensor: tensor.mT.contiguous().mT,
-}
-each_striding = pytest.mark.parametrize("striding", STRIDINGS.values(), ids=STRIDINGS)
 
 
 def _motion_boundaries(grid, size):
@@ -84,23 +49,6 @@ def positions(motion, shape, sampled_frame, device, dtype):
     scale = size / torch.tensor([width, height], device=device)[:, None, None]
     moved = MOTIONS[motion](pixel_grid(batch, height, width, device) * scale, size)
     return ((moved * 1024).round() / 1024).to(compute_dtype(dtype))
-
-
-def positive(shape, **options):
-    """Sums of these do not cancel, so a bias shows in them, and an Inf stays one."""
-    return torch.rand(shape, **options) + 0.5
-
-
-def whole(shape, **options):
-    """Sums of these are exact in any order, however many of them meet in one pixel."""
-    return torch.randint(-3, 4, shape, **options)
-
-
-def assert_matches(got, exact):
-    """As assert_rounded_from, but with every NaN and Inf in its place."""
-    finite = exact.isfinite()
-    assert_close(got.double().where(~finite, 0), exact.where(~finite, 0), equal_nan=True)
-    assert_rounded_from(got.where(finite, 0), exact.where(finite, 0))
 
 
 class Problem:

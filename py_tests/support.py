@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -18,6 +20,8 @@ LAYOUTS = ["contiguous", "channels_last"]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+each_non_finite = pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf], ids=str)
+each_16_bit_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no jit.script")
@@ -31,6 +35,48 @@ def in_layout(tensor, layout):
     if layout == "contiguous":
         return tensor.contiguous()
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def each_case(cases, gpu_cases):
+    """Parametrizes `device` and `case`. The `gpu_cases` would be slow on a CPU."""
+    on_cpu = [pytest.param("cpu", case, id=f"cpu-{label}") for label, case in cases.items()]
+    on_gpu = [
+        pytest.param("cuda", case, id=f"cuda-{label}", marks=pytest.mark.cuda)
+        for label, case in (cases | gpu_cases).items()
+    ]
+    return pytest.mark.parametrize(("device", "case"), on_cpu + on_gpu)
+
+
+def _padded_rows(tensor):
+    return F.pad(tensor, (1, 2), value=torch.nan)[..., 1:-2]
+
+
+def _channel_slice(tensor, layout, margin):
+    batch, channels, *frame = tensor.shape
+    whole = in_layout(tensor.new_full((batch, channels + 2 * margin, *frame), torch.nan), layout)
+    return whole[:, margin:-margin].copy_(tensor)
+
+
+# The same values at other strides. The slices lie between NaNs, which show a read beyond them.
+STRIDINGS = {
+    "channels_last": partial(in_layout, layout="channels_last"),
+    "channel_slice": partial(_channel_slice, layout="contiguous", margin=1),
+    "channels_last_slice": partial(_channel_slice, layout="channels_last", margin=8),
+    "channels_last_unaligned": partial(_channel_slice, layout="channels_last", margin=1),
+    "padded_rows": _padded_rows,
+    "transposed": lambda tensor: tensor.mT.contiguous().mT,
+}
+each_striding = pytest.mark.parametrize("striding", STRIDINGS.values(), ids=STRIDINGS)
+
+
+def positive(shape, **options):
+    """Sums of these do not cancel, so a bias shows in them, and an Inf stays one."""
+    return torch.rand(shape, **options) + 0.5
+
+
+def whole(shape, **options):
+    """Sums of these are exact in any order, however many of them meet in one pixel."""
+    return torch.randint(-3, 4, shape, **options)
 
 
 def evaluate(function, arguments, grad_output, wanted=None, dtype=None):
@@ -86,6 +132,15 @@ def assert_rounded_from(got, exact, magnitude=None, allowance=0.0):
     torch.testing.assert_close(
         got.double(), exact, rtol=info.eps / 2, atol=computing + subnormal_spacing
     )
+
+
+def assert_matches(got, exact, magnitude=None, allowance=0.0):
+    """As assert_rounded_from, but with every NaN and Inf in its place."""
+    finite = exact.isfinite()
+    torch.testing.assert_close(
+        got.double().where(~finite, 0), exact.where(~finite, 0), equal_nan=True
+    )
+    assert_rounded_from(got.where(finite, 0), exact.where(finite, 0), magnitude, allowance)
 
 
 def assert_values(tensor, expected, atol=1e-3):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from correlation_cases import each_case, each_non_finite, each_striding, norm_problem
-from support import assert_values, each_dtype
+from correlation_cases import norm_problem
+from support import assert_values, each_case, each_dtype, each_non_finite, each_striding
 
 channelnorm = torch.ops.encoding.channelnorm
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from correlation_cases import (
-    correlation_problem,
+from correlation_cases import correlation_problem, each_channel_count
+from support import (
+    assert_values,
     each_16_bit_dtype,
     each_case,
-    each_channel_count,
+    each_dtype,
     each_non_finite,
     each_striding,
     positive,
 )
-from support import assert_values, each_dtype
 
 correlation = torch.ops.encoding.correlation
 

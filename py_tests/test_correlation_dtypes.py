@@ -9,14 +9,20 @@ from torch.testing import assert_close
 
 from correlation_cases import (
     correlation_problem,
-    each_16_bit_dtype,
     flownet_options,
     flownet_problem,
     local_problem,
     resample_problem,
 )
 from flows import pixel_grid
-from support import DTYPES, assert_rounded_from, assert_values, compute_dtype, each_dtype
+from support import (
+    DTYPES,
+    assert_rounded_from,
+    assert_values,
+    compute_dtype,
+    each_16_bit_dtype,
+    each_dtype,
+)
 
 SHAPE = (2, 8, 9, 11)
 WITH_TWO_MAPS = {

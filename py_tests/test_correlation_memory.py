@@ -6,14 +6,8 @@ import pytest
 import torch
 
 import timing
-from correlation_cases import (
-    correlation_problem,
-    each_case,
-    local_problem,
-    norm_problem,
-    resample_problem,
-)
-from support import LAYOUTS, deterministic_algorithms, peak_bytes
+from correlation_cases import correlation_problem, local_problem, norm_problem, resample_problem
+from support import LAYOUTS, deterministic_algorithms, each_case, peak_bytes
 
 PROBLEMS = {
     "correlation": partial(correlation_problem, (2, 64, 48, 64), patch_size=9),

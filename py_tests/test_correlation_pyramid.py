@@ -8,9 +8,16 @@ import torch
 from torch.testing import assert_close
 from torchvision.models.optical_flow import raft
 
-from correlation_cases import each_16_bit_dtype, local_problem
+from correlation_cases import local_problem
 from encoding_ops.nn import CorrelationPyramid
-from support import assert_values, each_layout, evaluate, needs_torchscript, peak_bytes
+from support import (
+    assert_values,
+    each_16_bit_dtype,
+    each_layout,
+    evaluate,
+    needs_torchscript,
+    peak_bytes,
+)
 
 SHAPE = (2, 24, 17, 19)
 

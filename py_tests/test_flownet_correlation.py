@@ -6,15 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from correlation_cases import (
-    each_case,
-    each_non_finite,
-    each_striding,
-    flownet_options,
-    flownet_problem,
-    positive,
-)
-from support import assert_values, each_dtype
+from correlation_cases import flownet_options, flownet_problem
+from support import assert_values, each_case, each_dtype, each_non_finite, each_striding, positive
 
 flownet_correlation = torch.ops.encoding.flownet_correlation
 

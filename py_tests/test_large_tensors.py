@@ -11,14 +11,13 @@ import references
 from correlation_cases import (
     POSITION_ARGUMENTS,
     correlation_problem,
-    each_case,
     local_problem,
     norm_problem,
     resample_problem,
 )
 from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
 from flows import pixel_grid
-from support import assert_rounded_from, assert_values, each_layout
+from support import assert_rounded_from, assert_values, each_case, each_layout
 
 NEEDED_BYTES = 15e9
 

@@ -8,18 +8,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from correlation_cases import (
-    MOTIONS,
+from correlation_cases import MOTIONS, each_channel_count, local_problem
+from flows import pixel_grid
+from support import (
+    assert_rounded_from,
+    assert_values,
     each_16_bit_dtype,
     each_case,
-    each_channel_count,
+    each_dtype,
     each_non_finite,
     each_striding,
-    local_problem,
     positive,
 )
-from flows import pixel_grid
-from support import assert_rounded_from, assert_values, each_dtype
 
 local_correlation = torch.ops.encoding.local_correlation
 

@@ -5,24 +5,21 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from correlation_cases import (
-    MOTIONS,
-    each_16_bit_dtype,
-    each_case,
-    each_non_finite,
-    each_striding,
-    positive,
-    resample_problem,
-    whole,
-)
+from correlation_cases import MOTIONS, resample_problem
 from flows import pixel_grid
 from support import (
     assert_rounded_from,
     assert_values,
     deterministic_algorithms,
+    each_16_bit_dtype,
+    each_case,
     each_dtype,
     each_layout,
+    each_non_finite,
+    each_striding,
     in_layout,
+    positive,
+    whole,
 )
 
 resample2d = torch.ops.encoding.resample2d
