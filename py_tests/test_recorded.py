@@ -7,28 +7,54 @@ import numpy as np
 import pytest
 import torch
 
+import detection_references
+
 CASES = sorted(Path(__file__).with_name("recorded").glob("*/*.npz"))
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_recorded_case(path, device):
+def each_of(paths):
+    return pytest.mark.parametrize(
+        "path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}"
+    )
+
+
+def tensor_or_list(tensors, name):
+    if name in tensors:
+        return tensors[name]
+    return [tensors[key] for key in sorted(tensors) if key.startswith(f"{name}_")]
+
+
+def assert_gives_the_recorded_results(functions, path, device):
     with np.load(path) as archive:
         meta = json.loads(str(archive["meta"]))
         case = {key: torch.tensor(archive[key], device=device) for key in archive if key != "meta"}
-    leaves = {
-        name: case[f"in_{name}"].requires_grad_(f"grad_{name}" in case) for name in meta["tensors"]
-    }
-    arguments = {name: leaf.clone() for name, leaf in leaves.items()}
+    names = [key.removeprefix("in_") for key in case if key.startswith("in_")]
+    leaves = {name: case[f"in_{name}"].requires_grad_(f"grad_{name}" in case) for name in names}
+    tensors = {name: leaf.clone() for name, leaf in leaves.items()}
+    arguments = {name: tensor_or_list(tensors, name) for name in meta["tensors"]}
 
-    outputs = getattr(torch.ops.encoding, meta["op"])(**arguments, **meta["kwargs"])
+    outputs = getattr(functions, meta["op"])(**arguments, **meta["kwargs"])
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     if "gout_0" in case:  # absent where the original's gradients are wrong
-        torch.autograd.backward(outputs, [case[f"gout_{i}"] for i in range(len(outputs))])
+        floating = [i for i, output in enumerate(outputs) if output.is_floating_point()]
+        torch.autograd.backward(
+            [outputs[i] for i in floating], [case[f"gout_{i}"] for i in floating]
+        )
 
     got = {f"out_{i}": output for i, output in enumerate(outputs)}
     got |= {f"grad_{name}": leaf.grad for name, leaf in leaves.items()}
-    got |= {f"after_{name}": argument for name, argument in arguments.items()}
+    got |= {f"after_{name}": tensor for name, tensor in tensors.items()}
     expected = {key: value for key, value in case.items() if not key.startswith(("in_", "gout_"))}
     torch.testing.assert_close(
         {key: got[key] for key in expected}, expected, rtol=meta["rtol"], atol=meta["atol"]
     )
+
+
+@each_of(CASES)
+def test_recorded_case(path, device):
+    assert_gives_the_recorded_results(torch.ops.encoding, path, device)
+
+
+@each_of([path for path in CASES if hasattr(detection_references, path.parent.name)])
+def test_detection_references(path):
+    assert_gives_the_recorded_results(detection_references, path, "cpu")
