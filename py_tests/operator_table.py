@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 import torch
 
 import correlation_references
+import detection_references
 import references
+from box_cases import whole_boxes
 from correlation_cases import flownet_options
 from encoding_cases import ARGUMENTS
+from roi_cases import aligned_sides, as_rois, lattice_sides, off_the_pixels, random_extents
 from support import compute_dtype
 
 IMAGE = (0, 2, 3)
@@ -21,7 +24,7 @@ class Sample:
     label: str
     # (batch, side, dtype) -> the tensor arguments by name, in schema order
     tensors: Callable
-    differentiable: tuple[str, ...]
+    differentiable: tuple[str, ...]  # empty if the operator has no derivative
     reference: Callable
     options: dict = field(default_factory=dict)
     # tensors -> the further options that follow from their sizes
@@ -36,6 +39,16 @@ class Sample:
     needs_pixels: bool = False
     # A gradient is summed with atomics, so it repeats only under deterministic algorithms.
     scatters: bool = False
+    # A tensor that backward needs, if the first differentiable one is not kept.
+    saves: str | None = None
+    # The arguments that are lists, each with the names that `tensors` gives its members.
+    lists: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # The size of the result depends on values, so the host may wait for it.
+    data_dependent: bool = False
+    # Where encoding_ops.functional differs: the operator's arguments -> the function's, and how
+    # many of the outputs it returns.
+    function_arguments: Callable = dict
+    function_outputs: int | None = None
 
     @property
     def op(self):
@@ -54,7 +67,10 @@ class Sample:
 
     def arguments(self, tensors):
         by_size = self.size_options(**tensors) if self.size_options else {}
-        return {**tensors, **self.options, **by_size}  # torch 2.6 cannot compile |
+        arguments = {**tensors, **self.options, **by_size}  # torch 2.6 cannot compile |
+        for name, members in self.lists.items():
+            arguments[name] = [arguments.pop(member) for member in members]
+        return arguments
 
     def bind(self, function):
         """`function` as one from tensors to a tuple, with an overwritten argument copied first."""
@@ -152,6 +168,76 @@ def _cost_volume(name, label, **options):
     return _correlation_family(name, label, ("input1", "input2"), options, needs_pixels=True)
 
 
+BINS = (2, 3)
+LEVELS = ("features[0]", "features[1]")
+
+
+def _pooled_map(batch, side, dtype, level=0):
+    """Its side is not 5, or the compiler would tie it to the length of a roi."""
+    return _image(batch, side + 4 - 2 * level, dtype)
+
+
+def _in_torchvisions_form(rois, pooled_height, pooled_width, **others):
+    return {"boxes": rois, "output_size": (pooled_height, pooled_width), **others}
+
+
+def _pooler(name, label, options, maps=("input",), **traits):
+    """Every position is exact in float32, also at half the scale."""
+
+    def tensors(batch, side, dtype):
+        starts, sides = random_extents(batch * side, (side + 4, side + 4))
+        sides = sides + 1  # at least a pixel of the second level
+        sides = (
+            lattice_sides(sides, BINS) if name == "roi_sample" else aligned_sides(sides, BINS, 2)
+        )
+        levels = {key: _pooled_map(batch, side, dtype, level) for level, key in enumerate(maps)}
+        return levels | {"rois": as_rois(batch, starts, sides, 0.5).to(compute_dtype(dtype))}
+
+    return Sample(
+        name,
+        label,
+        tensors,
+        maps,
+        getattr(detection_references, name),
+        {"pooled_height": BINS[0], "pooled_width": BINS[1]} | options,
+        varying=dict.fromkeys(maps, IMAGE) | {"rois": (0,)},
+        needs_pixels=True,
+        saves="rois",
+        function_arguments=_in_torchvisions_form,
+        **traits,
+    )
+
+
+def _crops(batch, side, dtype):
+    grid = off_the_pixels(2.4 * torch.rand(batch * side, 3, 4, 2) - 1.2)
+    return {"input": _pooled_map(batch, side, dtype), "grid": grid.to(compute_dtype(dtype))}
+
+
+def _suppression(name, label, shape, options, **traits):
+    """`shape` maps batch and side to that of the scores."""
+
+    def tensors(batch, side, dtype):
+        sizes = shape(batch, side)
+        return {
+            "boxes": whole_boxes(*sizes, span=side + 1).to(dtype),
+            "scores": torch.rand(sizes).to(dtype),
+            "labels": torch.randint(2, sizes),
+        }
+
+    varying = dict.fromkeys(["boxes", "scores", "labels"], tuple(range(len(shape(1, 1)))))
+    reference = getattr(detection_references, name)
+    return Sample(name, label, tensors, (), reference, options, varying=varying, **traits)
+
+
+def _ground_truth(batch, side, dtype):
+    return {
+        "boxes": whole_boxes(3 * batch, span=side + 1).to(dtype),
+        "labels": torch.randint(1, 9, (3 * batch,)),
+        "offsets": 3 * torch.arange(batch + 1),
+        "anchors": whole_boxes(side * side, span=side + 1).to(dtype),
+    }
+
+
 SAMPLES = [
     _syncbn("train", activation="leaky_relu", slope=0.2),
     _syncbn("train-residual", residual=True, activation="relu"),
@@ -171,4 +257,44 @@ SAMPLES = [
     _correlation_family("local_correlation", "random", ("fmap1", "fmap2", "coords"), {"radius": 1}),
     _correlation_family("resample2d", "bilinear", ("input", "flow"), {}, scatters=True),
     _correlation_family("channelnorm", "euclidean", ("input",), {}),
+    _pooler("roi_align", "aligned", {"spatial_scale": 0.5, "sampling_ratio": 2, "aligned": True}),
+    _pooler(
+        "multiscale_roi_align",
+        "two_levels",
+        {"spatial_scales": [0.5, 0.25], "sampling_ratio": 2, "canonical_scale": 36.0},
+        LEVELS,
+        lists={"features": LEVELS},
+    ),
+    _pooler("roi_sample", "lattice", {"spatial_scale": 0.5}),
+    _pooler("roi_pool", "bins", {"spatial_scale": 0.5}, function_outputs=1),
+    Sample(
+        "roi_crop",
+        "irregular",
+        _crops,
+        ("input", "grid"),
+        detection_references.roi_crop,
+        varying={"input": IMAGE, "grid": (0,)},
+        needs_pixels=True,
+    ),
+    _suppression(
+        "nms",
+        "labels",
+        lambda batch, side: (2 * batch * side,),
+        {"iou_threshold": 0.25},
+        data_dependent=True,
+    ),
+    _suppression(
+        "nms_mask",
+        "padded",
+        lambda batch, side: (batch, 4 * side),
+        {"iou_threshold": 0.25, "offset": 1.0, "score_threshold": 0.125},
+    ),
+    Sample(
+        "match_anchors",
+        "whole_boxes",
+        _ground_truth,
+        (),
+        detection_references.match_anchors,
+        varying=dict.fromkeys(["anchors", "boxes", "labels", "offsets"], (0,)),
+    ),
 ]

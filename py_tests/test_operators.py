@@ -1,5 +1,6 @@
 """What every operator must do, checked on each row of operator_table.py."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,8 +32,28 @@ def repeatable(sample):
         yield
 
 
+@pytest.fixture
+def compilable(sample):
+    """Older compilers accept a size that depends on values only on request."""
+    settings = {"capture_dynamic_output_shape_ops": True} if sample.data_dependent else {}
+    with torch._dynamo.config.patch(settings):
+        yield
+
+
 def only(condition):
     return pytest.mark.parametrize("sample", list(filter(condition, SAMPLES)), ids=str)
+
+
+each_differentiable = only(lambda sample: sample.differentiable)
+each_of_fixed_size = only(lambda sample: not sample.data_dependent)
+
+
+def floating(tensors):
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def widened(tensor):
+    return tensor.double().clone() if tensor.is_floating_point() else tensor.clone()
 
 
 def copies(tensors, change=torch.clone):
@@ -48,7 +69,8 @@ def step(function, tensors):
     """The outputs, the gradients, and the arguments as the call left them."""
     outputs = function(**tensors)
     leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    gradients = torch.autograd.grad(outputs, leaves, [incoming_gradient(y) for y in outputs])
+    incoming = [incoming_gradient(output) for output in floating(outputs)]
+    gradients = torch.autograd.grad(floating(outputs), leaves, incoming) if leaves else ()
     return [tensor.detach() for tensor in (*outputs, *gradients, *tensors.values())]
 
 
@@ -72,12 +94,16 @@ def by_position(model):
 @each_dtype
 def test_output_matches_reference(sample, device, dtype):
     tensors = sample.make(device, dtype)
-    expected = sample.bind(sample.reference)(**copies(tensors, lambda t: t.double().clone()))
+    expected = sample.bind(sample.reference)(**copies(tensors, widened))
     for got, exact in zip(sample.bind(sample.op)(**tensors), expected, strict=True):
+        if not exact.is_floating_point():
+            assert_close(got, exact)
+            continue
         split = sample.has_products and dtype.itemsize == 2
         assert_rounded_from(got, exact, allowance=2**-16 * exact.abs().max().item() if split else 0)
 
 
+@each_differentiable
 def test_gradcheck(sample, device, repeatable):
     tensors = sample.make(device, torch.float64, side=3)
     assert torch.autograd.gradcheck(Model(sample, tensors), tuple(tensors.values()))
@@ -110,24 +136,34 @@ def test_strides_do_not_matter(sample, device, striding):
     assert_close(step(call, copies(tensors, STRIDINGS[striding])), step(call, tensors))
 
 
+@each_differentiable
 def test_incoming_gradient_may_be_expanded_and_is_not_written(sample, device):
     tensors = sample.make(device)
     leaves = [tensors[name] for name in sample.differentiable]
-    outputs = sample.bind(sample.op)(**tensors)
+    outputs = floating(sample.bind(sample.op)(**tensors))
     dense = [torch.ones_like(output) for output in outputs]
     expected = torch.autograd.grad(outputs, leaves, dense, retain_graph=True)
     assert all((gradient == 1).all() for gradient in dense)
     assert_close(torch.autograd.grad(sum(y.sum() for y in outputs), leaves), expected)
 
 
+@each_differentiable
 def test_each_gradient_alone(sample, device):
     tensors = sample.make(device)
-    outputs = sample.bind(sample.op)(**tensors)
+    outputs = floating(sample.bind(sample.op)(**tensors))
     incoming = [incoming_gradient(output) for output in outputs]
     leaves = [tensors[name] for name in sample.differentiable]
     together = torch.autograd.grad(outputs, leaves, incoming, retain_graph=True)
     for leaf, expected in zip(leaves, together, strict=True):
         assert_close(torch.autograd.grad(outputs, leaf, incoming, retain_graph=True)[0], expected)
+
+
+@only(lambda sample: not sample.differentiable)
+def test_results_without_a_derivative_never_require_grad(sample, device):
+    tensors = sample.make(device)
+    for tensor in floating(tensors.values()):
+        tensor.requires_grad_()
+    assert not any(output.requires_grad for output in sample.bind(sample.op)(**tensors))
 
 
 def assert_gives_zeros_and_changes_nothing(sample, tensors):
@@ -152,7 +188,7 @@ def test_second_derivative(sample, device):
     assert torch.autograd.gradgradcheck(Model(sample, tensors), tuple(tensors.values()))
 
 
-@only(lambda sample: not sample.linear)
+@only(lambda sample: sample.differentiable and not sample.linear)
 def test_second_derivative_raises(sample, device):
     tensors = sample.make(device)
     loss = sum(output.square().sum() for output in sample.bind(sample.op)(**tensors))
@@ -161,6 +197,7 @@ def test_second_derivative_raises(sample, device):
         gradient.sum().backward()
 
 
+@each_differentiable
 def test_forward_mode_raises(sample):
     tensors = sample.make("cpu")
     name = sample.differentiable[0]
@@ -170,23 +207,24 @@ def test_forward_mode_raises(sample):
             sample.bind(sample.op)(**tensors)
 
 
-@only(lambda sample: not sample.linear)
+@only(lambda sample: sample.differentiable and not sample.linear)
 def test_overwriting_a_saved_tensor_raises(sample, device):
     tensors = sample.make(device)
     outputs = sample.bind(sample.op)(**tensors)
+    saved = outputs[0] if sample.overwrites else tensors[sample.saves or sample.differentiable[0]]
     with torch.no_grad():
-        (outputs[0] if sample.overwrites else tensors[sample.differentiable[0]]).add_(1)
+        saved.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         outputs[0].sum().backward()
 
 
-def test_integer_tensors_are_refused_by_name(sample, device):
+def test_integers_for_floats_and_floats_for_integers_are_refused_by_name(sample, device):
     for name in sample.make(device):
         tensors = sample.make(device)
-        tensors[name] = tensors[name].detach().int()
-        with pytest.raises(
-            RuntimeError, match=f"{sample.public_name}: expected {name} to be .*int32"
-        ):
+        wrong = "int32" if tensors[name].is_floating_point() else "float32"
+        tensors[name] = tensors[name].detach().to(getattr(torch, wrong))
+        message = f"{sample.public_name}: expected {re.escape(name)} to be .*{wrong}"
+        with pytest.raises(RuntimeError, match=message):
             sample.bind(sample.op)(**tensors)
 
 
@@ -196,12 +234,12 @@ def test_mixed_devices_are_refused(sample):
     for name in sample.make("cpu").keys() - {next(iter(sample.varying))}:
         tensors = sample.make("cuda")
         tensors[name] = tensors[name].cpu()
-        with pytest.raises(
-            RuntimeError, match=f"{sample.public_name}: expected {name} to be on device"
-        ):
+        message = f"{sample.public_name}: expected {re.escape(name)} to be on device"
+        with pytest.raises(RuntimeError, match=message):
             sample.bind(sample.op)(**tensors)
 
 
+@each_of_fixed_size
 def test_meta_tensors(sample):
     real, meta = (step(sample.bind(sample.op), sample.make(device)) for device in ("cpu", "meta"))
     assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
@@ -232,8 +270,14 @@ def test_results_repeat_bit_for_bit(sample, device, unwritten_memory_is_nan):
 @needs_torchscript
 def test_scripted_function(sample, device):
     scripted = torch.jit.script(getattr(encoding_ops.functional, sample.name))
+    function = sample.bind(lambda **arguments: scripted(**sample.function_arguments(**arguments)))
+
+    def eager(**tensors):
+        return sample.bind(sample.op)(**tensors)[: sample.function_outputs]
+
     for _ in range(3):  # the executor optimises after profiling
-        assert_like_eager(sample, sample.bind(scripted), sample.make(device))
+        tensors = sample.make(device)
+        assert_close(step(function, copies(tensors)), step(eager, copies(tensors)))
 
 
 @only(lambda sample: not sample.size_options)  # a trace records those as constants
@@ -260,7 +304,7 @@ def test_export_does_not_freeze_sizes(sample, device):
         assert_close((got, ours), (sample.bind(sample.op)(**eager), eager))
 
 
-def test_compiles_once_for_all_sizes(sample, device):
+def test_compiles_once_for_all_sizes(sample, device, compilable):
     compiled = torch.compile(sample.bind(sample.op), fullgraph=True, dynamic=True)
     # The compiler ties equal sizes together, and a flow always has 2 channels.
     assert_like_eager(sample, compiled, sample.make(device, batch=6))
@@ -268,7 +312,7 @@ def test_compiles_once_for_all_sizes(sample, device):
         assert_like_eager(sample, compiled, sample.make(device, batch=3, side=7))
 
 
-def test_compiles_in_inference_mode(sample, device):
+def test_compiles_in_inference_mode(sample, device, compilable):
     call = sample.bind(sample.op)
     with torch.inference_mode():
         eager = sample.make(device)
@@ -300,7 +344,7 @@ def test_uses_the_current_stream_and_never_waits(sample, repeatable):
     expected = step(call, copies(tensors))
     late = copies(tensors, torch.zeros_like)
     torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
+    torch.cuda.set_sync_debug_mode("default" if sample.data_dependent else "error")
     try:
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(50_000_000)
@@ -314,6 +358,7 @@ def test_uses_the_current_stream_and_never_waits(sample, repeatable):
 
 
 @pytest.mark.cuda
+@each_of_fixed_size
 @pytest.mark.parametrize("side", [5, 150])
 def test_cuda_graph(sample, side, repeatable):
     call = sample.bind(sample.op)
