@@ -17,19 +17,24 @@ from correlation_cases import (
 )
 from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
 from flows import pixel_grid
+from roi_cases import POOLERS
 from support import assert_rounded_from, assert_values, each_case, each_layout
 
 NEEDED_BYTES = 15e9
 
 
-@pytest.fixture(autouse=True)
-def _enough_memory(device):
+def skip_without_memory(device, needed):
     if device == "cuda":
         available = torch.cuda.mem_get_info()[0]
     else:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - 4e9
-    if available < NEEDED_BYTES:
-        pytest.skip(f"needs {NEEDED_BYTES / 1e9:.0f} GB of memory")
+    if available < needed:
+        pytest.skip(f"needs {needed / 1e9:.0f} GB of memory")
+
+
+@pytest.fixture(autouse=True)
+def _enough_memory(device):
+    skip_without_memory(device, NEEDED_BYTES)
 
 
 def extremes(tensor):
@@ -191,3 +196,57 @@ def test_correlation_family(device, case):
         (gradient,) = torch.autograd.grad(output, leaf, output.detach(), retain_graph=True)
         assert_zero_but_for_last_corner(gradient, small.exact[key])
         del gradient
+
+
+def in_last_row(tensor, rows, layout):
+    memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
+    options = {"dtype": tensor.dtype, "device": tensor.device, "memory_format": memory_format}
+    large = torch.empty(rows, *tensor.shape[1:], **options).zero_()
+    large[-1:] = tensor
+    return large
+
+
+def assert_last_row_is(got, exact):
+    (assert_rounded_from if got.is_floating_point() else assert_close)(got[-1:].cpu(), exact)
+
+
+@each_case(
+    {"roi_align": ("roi_align", "contiguous")},
+    {
+        "roi_align_channels_last": ("roi_align", "channels_last"),
+        "roi_pool": ("roi_pool", "contiguous"),
+        "roi_crop": ("roi_crop", "channels_last"),
+    },
+)
+def test_pooling_172_000_regions(device, case):
+    """Copies of one region. Only the last has an incoming gradient."""
+    name, layout = case
+    if name == "roi_pool":
+        skip_without_memory(device, NEEDED_BYTES + 9e9)  # for its argmax
+    problem = POOLERS[name](device, torch.bfloat16, (1, 256, 8, 8), 1, (7, 7), "one_spot")
+    changes = problem.in_layout(layout) | {
+        problem.regions_key: lambda regions: regions.expand(172_000, *regions.shape[1:]),
+        "grad_output": partial(in_last_row, rows=172_000, layout=layout),
+    }
+    for key, got in problem.run(changes).items():
+        assert_last_row_is(got, problem.exact[key])
+
+
+@each_case(
+    {"roi_align": ("roi_align", "channels_last")},
+    {
+        "roi_sample": ("roi_sample", "contiguous"),
+        "roi_pool": ("roi_pool", "channels_last"),
+        "roi_crop": ("roi_crop", "contiguous"),
+    },
+)
+def test_pooling_from_the_last_of_many_images(device, case):
+    (name, layout), (batch, *image) = case, MANY_IMAGES
+    problem = POOLERS[name](device, torch.bfloat16, (1, *image), 1, (3, 4), "interior")
+    enlarged = ["input", "grid", "grad_output"] if name == "roi_crop" else ["input"]
+    changes = dict.fromkeys(enlarged, partial(in_last_row, rows=batch, layout=layout))
+    if name != "roi_crop":
+        changes["rois"] = lambda rois: rois + rois.new_tensor([batch - 1, 0, 0, 0, 0])
+    for key, got in problem.run(changes).items():
+        assert_last_row_is(got, problem.exact[key])
+        assert len(got) == 1 or extremes(got[:-1]) == [0, 0]

@@ -20,15 +20,25 @@ KERNEL_TESTS = {
     "correlation": ["test_correlation.py"],
     "local_correlation": ["test_local_correlation.py"],
     "resample2d": ["test_resample2d.py", "test_channelnorm.py"],
+    "detection": [
+        "test_roi_poolers.py::test_channels",
+        "test_roi_poolers.py::test_bins",
+        "test_nms_sizes.py::test_counts",
+        "test_nms.py::test_overlaps_within_rounding_of_the_threshold",
+        "test_match_anchors.py::test_sizes",
+    ],
 }
+# A size that depends on values has no Meta kernel. Under fake tensors these operators decompose.
+DATA_DEPENDENT = {f"encoding::{sample.name}" for sample in SAMPLES if sample.data_dependent}
 
 
 @pytest.mark.parametrize("key", ["CPU", "CUDA", "Meta", "Autograd", "AutocastCPU", "AutocastCUDA"])
 def test_every_operator_has_the_key(key):
     assert OPERATORS
-    assert [
+    lacking = {
         op for op in OPERATORS if not torch._C._dispatch_has_kernel_for_dispatch_key(op, key)
-    ] == []
+    }
+    assert lacking == (DATA_DEPENDENT if key == "Meta" else set())
 
 
 def test_every_public_operator_is_tested_wrapped_declared_and_documented():
