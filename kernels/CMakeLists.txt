@@ -6,5 +6,11 @@ if(ENCODING_OPS_WITH_CUDA)
     COMPILE_DEFINITIONS ENCODING_OPS_ARCHITECTURES="${ENCODING_OPS_ARCHITECTURES}")
 endif()
 
+# Fused multiply-adds would make the CPU and the GPU disagree on overlaps near a threshold.
+set_source_files_properties(detection/nms_cpu.cpp detection/matching_cpu.cpp PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(detection/nms_cuda.cu detection/matching_cuda.cu PROPERTIES
+  COMPILE_OPTIONS --fmad=false)
+
 add_library(encoding_kernels STATIC ${sources} ${cuda_sources})
 target_include_directories(encoding_kernels PUBLIC "${PROJECT_SOURCE_DIR}")

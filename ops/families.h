@@ -12,5 +12,7 @@ void define_rectify(torch::Library& library);
 void define_correlation(torch::Library& library);
 void define_sampling(torch::Library& library);
 void define_channelnorm(torch::Library& library);
+void define_pooling(torch::Library& library);
+void define_boxes(torch::Library& library);
 
 }  // namespace encoding_ops::ops

@@ -23,4 +23,6 @@ TORCH_LIBRARY_FRAGMENT(encoding, library) {
   encoding_ops::ops::define_correlation(library);
   encoding_ops::ops::define_sampling(library);
   encoding_ops::ops::define_channelnorm(library);
+  encoding_ops::ops::define_pooling(library);
+  encoding_ops::ops::define_boxes(library);
 }

@@ -209,6 +209,24 @@ class Simd {
     return of(test.lanes_ <= Real{0} ? then.lanes_ : otherwise.lanes_);
   }
 
+  // NaN selects `otherwise`. Value may be this type or its indices.
+  template <typename Value>
+  friend Simd<Value, kWidth> if_greater(const Simd& a, const Simd& b,
+                                        const Simd<Value, kWidth>& then,
+                                        const Simd<Value, kWidth>& otherwise) {
+    return select(a.lanes_ > b.lanes_, then, otherwise);
+  }
+
+  friend bool any_greater(const Simd& a, const Simd& b) {
+    uint64_t words[sizeof(Vector) / sizeof(uint64_t)];
+    const auto greater = a.lanes_ > b.lanes_;
+    std::memcpy(words, &greater, sizeof(words));
+    uint64_t any = 0;
+#pragma GCC unroll 4
+    for (const uint64_t word : words) any |= word;
+    return any != 0;
+  }
+
   // In both, NaN selects `b`.
   friend Simd min(const Simd& a, const Simd& b) {
     return of(a.lanes_ < b.lanes_ ? a.lanes_ : b.lanes_);
@@ -261,6 +279,12 @@ class Simd {
     Simd result;
     result.lanes_ = lanes;
     return result;
+  }
+
+  template <typename Mask, typename Other>
+  static Other select(const Mask& mask, const Other& then, const Other& otherwise) {
+    using OtherMask = decltype(then.lanes_ < otherwise.lanes_);
+    return Other::of(__builtin_convertvector(mask, OtherMask) ? then.lanes_ : otherwise.lanes_);
   }
 
   template <typename Function>

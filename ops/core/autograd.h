@@ -7,11 +7,14 @@
 // to its definition (operator.h). The compiler checks what is saved against what backward takes.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <bitset>
 #include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "ops/core/backend.h"
 
@@ -32,6 +35,9 @@ class Tape {
     (save_one(values, tensors, key), ...);
     context_->save_for_backward(std::move(tensors));
   }
+
+  // An output that got no gradient then brings an undefined one, instead of a tensor of zeros.
+  void skip_zero_gradients() const { context_->set_materialize_grads(false); }
 
   void mark_dirty(const Tensor& tensor) const { context_->mark_dirty({tensor}); }
 
@@ -59,6 +65,8 @@ class Tape {
     if constexpr (TensorLike<Value>) {
       const Tensor& tensor = *next++;
       return tensor.defined() ? Value(tensor) : Value();
+    } else if constexpr (std::is_same_v<Value, std::vector<c10::SymInt>>) {
+      return context_->saved_data.at(std::string(1, key++)).toSymIntVector();
     } else {
       return context_->saved_data.at(std::string(1, key++)).template to<Value>();
     }
@@ -67,7 +75,8 @@ class Tape {
   torch::autograd::AutogradContext* context_;
 };
 
-// The gradients of one backward call. Arguments are numbered as in the schema.
+// The gradients of one backward call. Arguments are numbered as in the schema, except that each
+// tensor of a list takes a number.
 class Gradients {
  public:
   using ArgumentSet = std::bitset<63>;
@@ -133,17 +142,19 @@ struct Differentiable<Op, Result(Args...)> {
   }
 
   static Outputs forward(torch::autograd::AutogradContext* context, Args... args, bool grad_mode) {
-    // torch numbers only the tensors that are present, so remember which those are.
-    Gradients::ArgumentSet tensors;
-    size_t argument = 0;
-    (tensors.set(argument++, is_tensor(args)), ...);
-    context->saved_data[kTensorsKey] = static_cast<int64_t>(tensors.to_ullong());
-
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     // apply() turned gradients off. torch.compile would take an in-place operator for one called
     // under no_grad, and silently leave it out of the backward graph.
     const c10::AutoGradMode as_the_caller_had_it(grad_mode);
     Result result = Op::forward(typename Op::Saved(context), args...);
+
+    // torch numbers only the tensors that are present, so remember which those are. The operator
+    // has refused any list that is too long for this.
+    Gradients::ArgumentSet tensors;
+    size_t count = 0;
+    (note(args, tensors, count), ...);
+    context->saved_data[kTensorsKey] = static_cast<int64_t>(tensors.set(count).to_ullong());
+
     if constexpr (kOneOutput) {
       return result;
     } else {
@@ -153,30 +164,40 @@ struct Differentiable<Op, Result(Args...)> {
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& incoming) {
-    Gradients::ArgumentSet wanted(context->saved_data.at(kTensorsKey).toInt());
-    for (size_t argument = 0, edge = 0; argument < sizeof...(Args); ++argument) {
+    const auto tensors = static_cast<uint64_t>(context->saved_data.at(kTensorsKey).toInt());
+    const size_t count = std::bit_width(tensors) - 1;
+    Gradients::ArgumentSet wanted(tensors - std::bit_floor(tensors));
+    for (size_t argument = 0, edge = 0; argument < count; ++argument) {
       if (wanted[argument]) wanted[argument] = context->needs_input_grad(edge++);
     }
-    Gradients gradients(incoming, sizeof...(Args) + 1, wanted);  // one more for grad_mode
+    Gradients gradients(incoming, count + 1, wanted);  // one more for grad_mode
     std::apply([&](const auto&... saved) { Op::backward(gradients, saved...); },
                typename Op::Saved(context).load());
     return std::move(gradients).release();
   }
 
  private:
+  // A bit for each argument, and one more to mark their end.
   static constexpr const char* kTensorsKey = "tensors";
 
   template <typename Value>
   static bool is_missing(const Value& value) {
     if constexpr (std::is_same_v<Value, Tensor>) return !value.defined();
+    if constexpr (std::is_same_v<Value, at::TensorList>) {
+      return std::ranges::any_of(value, is_missing<Tensor>);
+    }
     return false;
   }
 
   template <typename Value>
-  static bool is_tensor(const Value& value) {
-    static_assert(!std::is_same_v<Value, at::TensorList>, "a list takes one edge per element");
-    if constexpr (std::is_same_v<Value, OptionalTensor>) return present(value);
-    return std::is_same_v<Value, Tensor>;
+  static void note(const Value& value, Gradients::ArgumentSet& tensors, size_t& count) {
+    if constexpr (std::is_same_v<Value, at::TensorList>) {
+      for (const Tensor& tensor : value) note(tensor, tensors, count);
+    } else if constexpr (std::is_same_v<Value, OptionalTensor>) {
+      tensors.set(count++, present(value));
+    } else {
+      tensors.set(count++, std::is_same_v<Value, Tensor>);
+    }
   }
 };
 

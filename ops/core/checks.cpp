@@ -31,6 +31,15 @@ TensorCheck& TensorCheck::floating() {
   return *this;
 }
 
+TensorCheck& TensorCheck::indices() {
+  if (tensor_ == nullptr) return *this;
+  const at::ScalarType type = tensor_->scalar_type();
+  if (type != at::kInt && type != at::kLong) {
+    Checks(op_).fail(name_, "int32 or int64", dtype_name(type));
+  }
+  return *this;
+}
+
 TensorCheck& TensorCheck::rank(int64_t expected) {
   if (tensor_ != nullptr && tensor_->dim() != expected) {
     Checks(op_).fail(name_, c10::str("of ", expected, " dimensions"), "shape ",

@@ -15,6 +15,8 @@ class TensorCheck {
       : op_(op), name_(name), tensor_(tensor) {}
 
   TensorCheck& floating();
+  // int32 or int64.
+  TensorCheck& indices();
   TensorCheck& rank(int64_t expected);
   TensorCheck& min_rank(int64_t rank);
   TensorCheck& shape(c10::SymIntArrayRef sizes);

@@ -6,10 +6,14 @@
 //     ...forward() and backward(), see autograd.h                           else backward raises
 //     static Tensor autocast(const Tensor& input);                          else nothing is cast
 //     static constexpr bool kDecomposes = true;                             see define()
+//     static constexpr bool kDetaches = true;                               see define()
+//     static Tensor with_fixed_shapes(const Tensor& input);                 see define()
 //   };
 //
 // define<Example>(library) registers every key, and call<Example>(input) goes through them.
 #pragma once
+
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include <string>
 #include <string_view>
@@ -53,6 +57,27 @@ struct Autocasting<Op, Result(Args...)> {
   }
 };
 
+template <typename Op, typename Signature = SignatureOf<Op>>
+struct Detaching;
+
+template <typename Op, typename Result, typename... Args>
+struct Detaching<Op, Result(Args...)> {
+  static Result kernel(Args... args) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    if constexpr (requires { &Op::with_fixed_shapes; }) {
+      if ((is_traced(args) || ...)) return Op::with_fixed_shapes(args...);
+    }
+    return call<Op>(args...);
+  }
+
+  template <typename Value>
+  static bool is_traced(const Value& value) {
+    if constexpr (std::is_same_v<Value, Tensor>)
+      return value.defined() && at::isTensorSubclassLike(value);
+    return false;
+  }
+};
+
 template <typename Op>
 void define_one(torch::Library& library) {
   using c10::DispatchKey;
@@ -62,7 +87,11 @@ void define_one(torch::Library& library) {
   };
 
   library.def(std::string(Op::kSchema).c_str(), {at::Tag::pt2_compliant_tag});
-  impl(DispatchKey::Meta, &Op::template run<Meta>);
+  if constexpr (requires { &Op::with_fixed_shapes; }) {
+    impl(DispatchKey::CompositeImplicitAutograd, &Op::with_fixed_shapes);
+  } else {
+    impl(DispatchKey::Meta, &Op::template run<Meta>);
+  }
   impl(DispatchKey::CPU, &Op::template run<Cpu>);
 #ifdef ENCODING_OPS_WITH_CUDA
   impl(DispatchKey::CUDA, &Op::template run<Cuda>);
@@ -75,6 +104,8 @@ void define_one(torch::Library& library) {
     impl(DispatchKey::Autograd, kernel);
     if constexpr (requires { Op::kDecomposes; })
       impl(DispatchKey::CompositeImplicitAutograd, kernel);
+  } else if constexpr (requires { Op::kDetaches; }) {
+    impl(DispatchKey::Autograd, &Detaching<Op>::kernel);
   } else {
     impl(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
   }
@@ -92,6 +123,10 @@ void define_one(torch::Library& library) {
 
 // kDecomposes is for an operator whose forward() only calls inner operators. Compilers then see
 // those in every mode, also in inference mode, where the Autograd key is skipped.
+//
+// kDetaches is for one whose results have no gradient by nature. If their size depends on the data,
+// no Meta kernel in C++ can give it, so compilers get with_fixed_shapes() instead: the same result
+// from an operator of fixed shape and one of torch's own.
 template <typename... Ops>
 void define(torch::Library& library) {
   (detail::define_one<Ops>(library), ...);

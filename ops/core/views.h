@@ -36,6 +36,13 @@ void dispatch_floating(const Tensor& tensor, const Body& body) {
   }
 }
 
+// The same for a tensor that has its compute dtype.
+template <typename Body>
+void dispatch_real(const Tensor& tensor, const Body& body) {
+  if (tensor.scalar_type() == at::kDouble) return body.template operator()<double>();
+  body.template operator()<float>();
+}
+
 // With a const T this does not unshare a copy-on-write tensor.
 template <typename T>
 T* data(const Tensor& tensor) {

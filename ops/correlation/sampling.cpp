@@ -5,9 +5,9 @@
 #include "encoding_ops/correlation.h"
 #include "kernels/correlation/local.h"
 #include "kernels/correlation/resample.h"
+#include "ops/core/gradients.h"
 #include "ops/core/operator.h"
 #include "ops/correlation/feature_map.h"
-#include "ops/correlation/gradients.h"
 #include "ops/families.h"
 
 namespace encoding_ops::ops {

@@ -1,4 +1,4 @@
-// The results of this family's backward operators. A gradient that is not wanted is undefined.
+// The results of backward operators. A gradient that is not wanted is undefined.
 #pragma once
 
 #include "ops/core/allocation.h"

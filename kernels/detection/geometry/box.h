@@ -1,0 +1,42 @@
+// The overlap of two boxes. Files that use it are compiled without fused multiply-adds.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/core/portability.h"
+
+namespace encoding_ops::kernels::detection {
+
+// Value is a real number or a Simd. `offset` is added to every side. A NaN coordinate makes the
+// area NaN, and through it the IoU.
+template <typename Value>
+struct alignas(std::max<size_t>(16, alignof(Value))) Box {
+  Value x1, y1, x2, y2;
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Value width(const Value& offset) const {
+    return (x2 - x1) + offset;
+  }
+  [[nodiscard]] ENCODING_HOST_DEVICE Value height(const Value& offset) const {
+    return (y2 - y1) + offset;
+  }
+  [[nodiscard]] ENCODING_HOST_DEVICE Value area(const Value& offset) const {
+    return width(offset) * height(offset);
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Value intersection(const Box& other,
+                                                        const Value& offset) const {
+#ifndef __CUDA_ARCH__
+    using std::max, std::min;
+#endif
+    const Box both{max(x1, other.x1), max(y1, other.y1), min(x2, other.x2), min(y2, other.y2)};
+    return max(both.width(offset), Value(0)) * max(both.height(offset), Value(0));
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Value iou(const Box& other, const Value& offset) const {
+    const Value shared = intersection(other, offset);
+    return shared / ((area(offset) + other.area(offset)) - shared);
+  }
+};
+
+}  // namespace encoding_ops::kernels::detection

@@ -1,0 +1,86 @@
+// Where the points of roi_crop's grids fall.
+#pragma once
+
+#include "kernels/core/view.h"
+#include "kernels/detection/geometry/footprint.h"
+
+namespace encoding_ops::kernels::detection {
+
+// A tap that is off the map repeats the other one, with no weight.
+template <typename Real>
+struct CropAxis {
+  bool on_map = false;
+  Taps<Real> taps{};
+  Real slope[2] = {};  // of each weight, with respect to the grid's value
+
+  ENCODING_HOST_DEVICE static CropAxis at(Real value, int size) {
+    const Real half = static_cast<Real>(size - 1) / 2;
+    const Real position = (value + 1) * half;
+    const auto [cell, fraction] = locate(position, -2, size);
+    const bool has_first = cell >= 0;
+    const bool has_second = cell + 1 < size;
+    return {cell >= -1 && cell < size && position <= kFarthest,
+            {{has_first ? cell : 0, has_second ? cell + 1 : cell},
+             {has_first ? 1 - fraction : 0, has_second ? fraction : 0}},
+            {has_first ? -half : 0, has_second ? half : 0}};
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Span pixels() const {
+    return {taps.pixel[0], taps.pixel[1] + 1};
+  }
+};
+
+template <typename Real>
+struct CropPoint {
+  CropAxis<Real> y;
+  CropAxis<Real> x;
+
+  [[nodiscard]] ENCODING_HOST_DEVICE bool on_map() const { return y.on_map && x.on_map; }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int image) const {
+    return on_map() ? Footprint::of(image, y.pixels(), x.pixels()) : Footprint{};
+  }
+
+  // The gradient of the grid's y (0) or x (1). `dots` holds each tap's product with the incoming
+  // gradient, summed over channels, in row-major order.
+  [[nodiscard]] ENCODING_HOST_DEVICE Real gradient(int axis, const Real (&dots)[4]) const {
+    Real sum = 0;
+    ENCODING_UNROLL
+    for (int tap = 0; tap < 4; ++tap) {
+      sum += dots[tap] * (axis == 0 ? y.slope[tap / 2] * x.taps.weight[tap % 2]
+                                    : y.taps.weight[tap / 2] * x.slope[tap % 2]);
+    }
+    return sum;
+  }
+};
+
+template <typename Real>
+struct RoiCrop {
+  static constexpr int level_count = 1;  // NOLINT(readability-identifier-naming): as in RoiAlign
+
+  View<const Real, 4> grid;
+  int grids_per_image = 0;
+  int rows = 0;  // of points
+  int columns = 0;
+  int height = 0;
+  int width = 0;
+
+  [[nodiscard]] ENCODING_HOST_DEVICE int image_of(int roi) const { return roi / grids_per_image; }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE CropPoint<Real> point(int roi, int row, int column) const {
+    return {CropAxis<Real>::at(grid(roi, row, column, 0), height),
+            CropAxis<Real>::at(grid(roi, row, column, 1), width)};
+  }
+
+  [[nodiscard]] Footprint footprint(int roi, Span some_rows) const {
+    Footprint all;
+    for (int row = some_rows.begin; row < some_rows.end; ++row) {
+      for (int column = 0; column < columns; ++column) {
+        all = all.hull(point(roi, row, column).footprint(image_of(roi)));
+      }
+    }
+    return all;
+  }
+};
+
+}  // namespace encoding_ops::kernels::detection

@@ -1,0 +1,138 @@
+// The forward kernel of all poolers. A block takes a run of one roi's bins, for a few pieces.
+//
+// A Reader has `pooler`, kHasArgmax, and for_roi(roi, piece), which returns a function
+// (row, column, PieceOfIndices& argmax) -> Lanes.
+#pragma once
+
+#include <bit>
+
+#include "kernels/detection/gpu/pieces.cuh"
+
+namespace encoding_ops::kernels::detection {
+
+inline constexpr int kForwardThreads = 256;
+
+template <typename T>
+struct ForwardJob {
+  T* output;
+  int32_t* argmax;
+  int channels;
+  int pieces;
+  int bins;
+  int64_t channel_stride;
+  int64_t bin_stride;
+  bool staged;  // results are turned in shared memory, since a piece is not one access
+
+  int log2_span;  // of the pieces of a block
+  int run;        // bins of a block
+  unsigned spans;
+  unsigned runs;
+
+  // Odd, so that a warp's eight pieces by four bins meet all banks.
+  [[nodiscard]] ENCODING_HOST_DEVICE int pitch() const { return run | 1; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int staged_values() const {
+    return pitch() * (kPieceChannels<T> << log2_span);
+  }
+};
+
+// Copies `channels` staged rows of `bins` values, with consecutive threads on consecutive bins.
+template <typename T, typename Value>
+__device__ __forceinline__ void write_staged(const ForwardJob<T>& job, const Value* staged,
+                                             int channels, int bins, Value* to) {
+  const int channel_step = blockDim.x / bins;
+  const int bin_step = blockDim.x % bins;
+  int channel = threadIdx.x / bins;
+  int bin = threadIdx.x % bins;
+  while (channel < channels) {
+    to[channel * job.channel_stride + bin * job.bin_stride] = staged[channel * job.pitch() + bin];
+    bin += bin_step;
+    channel += channel_step + (bin >= bins);
+    if (bin >= bins) bin -= bins;
+  }
+}
+
+template <typename T, typename Reader>
+__global__ void __launch_bounds__(kForwardThreads, sizeof(T) == 4 ? 4 : 3)
+    forward_kernel(const Reader reader, const ForwardJob<T> job) {
+  constexpr int kChannels = kPieceChannels<T>;
+  extern __shared__ uint4 staging[];
+  T* const staged_output = reinterpret_cast<T*>(staging);
+  auto* const staged_argmax = reinterpret_cast<int32_t*>(staged_output + job.staged_values());
+
+  const int first_piece = blockIdx.x % job.spans << job.log2_span;
+  const int first_bin = blockIdx.x / job.spans % job.runs * job.run;
+  const int roi = blockIdx.x / job.spans / job.runs;
+  const int bins = min(job.run, job.bins - first_bin);
+  const int64_t origin = int64_t{roi} * job.channels * job.bins + first_bin * job.bin_stride +
+                         first_piece * kChannels * job.channel_stride;
+
+  const int piece = threadIdx.x & ((1 << job.log2_span) - 1);
+  if (first_piece + piece < job.pieces) {
+    const auto pool_bin = reader.for_roi(roi, first_piece + piece);
+    const unsigned columns = reader.pooler.columns;
+    for (int bin = threadIdx.x >> job.log2_span; bin < bins; bin += blockDim.x >> job.log2_span) {
+      PieceOfIndices<T> argmax;
+      const Lanes<T> values =
+          pool_bin((first_bin + bin) / columns, (first_bin + bin) % columns, argmax);
+      if (job.staged) {
+#pragma unroll
+        for (int i = 0; i < kChannels; ++i) {
+          const int place = (piece * kChannels + i) * job.pitch() + bin;
+          staged_output[place] = narrow<T>(values.get(i));
+          if constexpr (Reader::kHasArgmax) staged_argmax[place] = argmax.at[i];
+        }
+      } else {
+        const int64_t place = origin + bin * job.bin_stride + piece * kChannels;
+        store_vector(job.output + place, values.pack(), /*evict_first=*/false);
+        if constexpr (Reader::kHasArgmax) {
+          *reinterpret_cast<PieceOfIndices<T>*>(job.argmax + place) = argmax;
+        }
+      }
+    }
+  }
+  if (!job.staged) return;
+
+  __syncthreads();
+  const int channels = min(kChannels << job.log2_span, job.channels - first_piece * kChannels);
+  write_staged(job, staged_output, channels, bins, job.output + origin);
+  if constexpr (Reader::kHasArgmax) {
+    write_staged(job, staged_argmax, channels, bins, job.argmax + origin);
+  }
+}
+
+template <typename T, typename Reader>
+void launch_forward(const CudaContext& context, const Reader& reader, const View<T, 4>& output,
+                    int32_t* argmax = nullptr) {
+  constexpr int kMostPieces = 8;  // a cache line
+  constexpr int kMostBins = 256;
+  constexpr int kMostStagedBytes = 32 << 10;  // more would crowd the map out of the L1 cache
+  constexpr int kValueBytes = sizeof(T) + (Reader::kHasArgmax ? sizeof(int32_t) : 0);
+
+  ForwardJob<T> job{};
+  job.output = output.data;
+  job.argmax = argmax;
+  job.channels = static_cast<int>(output.sizes[1]);
+  job.pieces = piece_count(output);
+  job.bins = static_cast<int>(output.sizes[2] * output.sizes[3]);
+  const bool channels_last = output.strides[1] == 1;
+  job.channel_stride = channels_last ? 1 : job.bins;
+  job.bin_stride = channels_last ? job.channels : 1;
+  job.staged = !is_packed(output);
+
+  const int span = std::min<int>(std::bit_ceil(static_cast<unsigned>(job.pieces)), kMostPieces);
+  const int bin_bytes = job.staged ? span * kPieceChannels<T> * kValueBytes : 1;
+  job.log2_span = std::countr_zero(static_cast<unsigned>(span));
+  job.spans = ceil_div(job.pieces, span);
+  job.run =
+      ceil_div(job.bins, ceil_div(job.bins, std::min(kMostBins, kMostStagedBytes / bin_bytes)));
+  job.runs = ceil_div(job.bins, job.run);
+
+  const int threads = job.run * span > 2 * kForwardThreads ? kForwardThreads : kForwardThreads / 2;
+  const size_t shared_bytes = job.staged ? job.staged_values() * kValueBytes : 0;
+  const LaunchShape shape{.blocks = output.sizes[0] * job.runs * job.spans,
+                          .threads = threads,
+                          .shared_bytes = shared_bytes};
+  launch(context, forward_kernel<T, Reader>, shape, reader, job);
+}
+
+}  // namespace encoding_ops::kernels::detection

@@ -1,0 +1,165 @@
+// The backward kernel of all poolers. A warp owns a tile of the map and visits the bins that touch
+// it, in their order. So nothing is atomic, nothing is zeroed first, and each pixel is written
+// once.
+#pragma once
+
+#include "kernels/detection/gpu/pack.cuh"
+#include "kernels/detection/gpu/search.cuh"
+#include "kernels/detection/gpu/tile.cuh"
+
+namespace encoding_ops::kernels::detection {
+
+template <typename T>
+struct GatherJob {
+  struct Level {
+    View<T, 4> map;
+    bool packed;
+    unsigned first_block;  // coarse levels come first, since their tiles have the most work
+    unsigned blocks_down;
+    unsigned blocks_across;
+  };
+
+  Incoming<T> incoming;
+  FootprintIndex index;
+  unsigned piece_groups;
+  int level_count;
+  Level levels[kMaxLevels];
+};
+
+__device__ __forceinline__ int running_total_in_warp(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// The first lane whose running total exceeds `item`, or else the last.
+__device__ __forceinline__ int lane_that_owns(int item, int running_total) {
+  int lane = 0;
+#pragma unroll
+  for (int step = kWarpSize / 2; step > 0; step /= 2) {
+    if (__shfl_sync(kAllLanes, running_total, lane + step - 1) <= item) lane += step;
+  }
+  return lane;
+}
+
+// Calls use(visits in shared memory, count) until all bins that touch the tile have had their turn.
+// A lane weighs one bin at a time, whichever region that is from, and calls announce(bin) early.
+template <typename Visit, typename Regions, typename Announce, typename Use>
+__device__ __forceinline__ void for_each_visit(const Regions& regions, const FootprintIndex& index,
+                                               const Footprint& tile, const Announce& announce,
+                                               const Use& use) {
+  struct Workspace {
+    Visit visits[kWarpSize];
+    NearBins near[kWarpSize];
+    int regions[kWarpSize];
+  };
+  __shared__ uint4 memory[kTilesPerBlock][sizeof(Workspace) / sizeof(uint4)];
+  auto& shared = *reinterpret_cast<Workspace*>(memory[warp_index()]);
+
+  const int lane = lane_index();
+  RegionSearch search;
+  while (const int found = search.next(index, tile, shared.regions)) {
+    const NearBins near = lane < found ? regions.bins_near(shared.regions[lane], tile) : NearBins{};
+    shared.near[lane] = near;
+    const int running_total = running_total_in_warp(near.count);
+    const int total = __shfl_sync(kAllLanes, running_total, kWarpSize - 1);
+    __syncwarp();
+
+    for (int item = lane; item - lane < total; item += kWarpSize) {
+      const int owner = lane_that_owns(item, running_total);
+      const int owner_end = __shfl_sync(kAllLanes, running_total, owner);
+      Visit visit{};
+      if (item < total) {
+        const NearBins bins = shared.near[owner];
+        const unsigned place = item - (owner_end - bins.count);
+        regions.weigh(shared.regions[owner], bins.top + place / bins.width,
+                      bins.left + place % bins.width, tile, visit);
+      }
+      const unsigned visitors = lanes_where(visit.has_weight());
+      if (visit.has_weight()) {
+        announce(visit.bin);
+        shared.visits[count_before_lane(visitors)] = visit;
+      }
+      __syncwarp();
+      use(shared.visits, __popc(visitors));
+      __syncwarp();
+    }
+    __syncwarp();
+  }
+}
+
+template <typename T, bool kHasArgmax, typename Regions>
+__global__ void __launch_bounds__(kTilesPerBlock* kWarpSize, sizeof(T) == 8 || kHasArgmax ? 3 : 4)
+    gather_kernel(const Regions regions, const GatherJob<T> job) {
+  using Sums = Tile<T, kHasArgmax>;
+  int level_index = 0;
+  while (blockIdx.x < job.levels[level_index].first_block) ++level_index;
+  const auto& level = job.levels[level_index];
+
+  unsigned rest = blockIdx.x - level.first_block;
+  const auto take = [&](unsigned count) {
+    const unsigned digit = rest % count;
+    rest /= count;
+    return static_cast<int>(digit);
+  };
+  const int first_piece = take(job.piece_groups) * kWarpSize;
+  const int left = (take(level.blocks_across) * kTilesPerBlock + warp_index()) * Sums::kColumns;
+  const int top = take(level.blocks_down) * Sums::kRows;
+  const int image = rest;
+  const int plane = image * job.level_count + level_index;
+  const Footprint tile{{plane, plane + 1}, {top, top + Sums::kRows}, {left, left + Sums::kColumns}};
+
+  const Incoming<T>& incoming = job.incoming;
+  const int piece = min(first_piece + lane_index(), incoming.pieces - 1);
+  const auto prefetch = [&](int bin) {
+    constexpr int kPiecesPerLine = 8;
+#pragma unroll
+    for (int i = 0; i < kWarpSize; i += kPiecesPerLine) {
+      if (first_piece + i >= incoming.pieces) break;
+      prefetch_to_l2(incoming.gradient_at(bin, first_piece + i));
+      if constexpr (kHasArgmax) prefetch_to_l2(incoming.argmax_at(bin, first_piece + i));
+    }
+  };
+
+  Sums sums(top, left, static_cast<int>(level.map.sizes[3]));
+  for_each_visit<typename Sums::Visit>(
+      regions, job.index, tile, prefetch,
+      [&](const auto* visits, int count) { sums.add(visits, count, incoming, piece); });
+
+  if (!level.packed) {
+    sums.store_strided(level.map, image, first_piece);
+  } else if (piece == first_piece + lane_index()) {
+    sums.store_packed(level.map, image, piece);
+  }
+}
+
+// `grad_output` is densely packed. So is `argmax`, which only roi_pool has.
+template <bool kHasArgmax, typename T, typename Regions>
+void gather(const CudaContext& context, const Regions& regions, const View<const T, 4>& grad_output,
+            const Pyramid<T>& grad_maps, const View<const int32_t, 4>& argmax = {}) {
+  using Sums = Tile<T, kHasArgmax>;
+  GatherJob<T> job{};
+  job.incoming = {reinterpret_cast<const uint4*>(grad_output.data), argmax.data, argmax.strides[3],
+                  piece_count(grad_output)};
+  job.index = index_footprints(context, regions);
+  job.piece_groups = ceil_div(job.incoming.pieces, kWarpSize);
+  job.level_count = grad_maps.count;
+
+  int64_t blocks = 0;
+  for (int i = grad_maps.count - 1; i >= 0; --i) {
+    auto& level = job.levels[i];
+    level.map = grad_maps.levels[i];
+    level.packed = is_packed(level.map);
+    level.first_block = static_cast<unsigned>(blocks);
+    level.blocks_down = ceil_div(level.map.sizes[2], Sums::kRows);
+    level.blocks_across = ceil_div(level.map.sizes[3], kTilesPerBlock * Sums::kColumns);
+    blocks += level.map.sizes[0] * level.blocks_down * level.blocks_across * job.piece_groups;
+  }
+  const LaunchShape shape{.blocks = blocks, .threads = kTilesPerBlock * kWarpSize};
+  launch(context, gather_kernel<T, kHasArgmax, Regions>, shape, regions, job);
+}
+
+}  // namespace encoding_ops::kernels::detection

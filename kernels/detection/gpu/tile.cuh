@@ -1,0 +1,140 @@
+// The gradient of a few pixels, which a warp sums in registers. Each lane has one piece of them.
+#pragma once
+
+#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/detection/gpu/regions.cuh"
+
+namespace encoding_ops::kernels::detection {
+
+inline constexpr int kTilesPerBlock = 4;  // side by side, so that their rows are whole sectors
+
+// The gradient that comes in, densely packed.
+template <typename T>
+struct Incoming {
+  const uint4* gradient;
+  const int32_t* argmax;  // if each value belongs to one pixel of its bin
+  int64_t argmax_pitch;
+  int pieces;
+
+  [[nodiscard]] __device__ const uint4* gradient_at(int bin, int piece) const {
+    return gradient + int64_t{bin} * pieces + piece;
+  }
+  [[nodiscard]] __device__ const PieceOfIndices<T>* argmax_at(int bin, int piece) const {
+    return reinterpret_cast<const PieceOfIndices<T>*>(argmax + bin * argmax_pitch) + piece;
+  }
+};
+
+template <typename T, bool kHasArgmax>
+class Tile {
+  using Real = Compute<T>;
+  static constexpr int kChannels = kPieceChannels<T>;
+
+ public:
+  static constexpr int kRows = sizeof(T) == 2 ? 2 : 4;  // 64 registers either way
+  static constexpr int kColumns = 4;
+  using Visit = detection::Visit<Real, kRows, kColumns>;
+
+  __device__ Tile(int top, int left, int map_width)
+      : top_(top), left_(left), map_width_(map_width) {
+    for_each_pixel([&](int y, int x) { sums_[y][x] = Real{0}; });
+  }
+
+  // `visits` is in shared memory.
+  __device__ __forceinline__ void add(const Visit* visits, int count, const Incoming<T>& incoming,
+                                      int piece) {
+    constexpr int kInFlight = 4;
+    for (int first = 0; first < count; first += kInFlight) {
+      uint4 gradients[kInFlight];
+      PieceOfIndices<T> argmax[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int bin = visits[min(first + i, count - 1)].bin;
+        gradients[i] = __ldg(incoming.gradient_at(bin, piece));
+        if constexpr (kHasArgmax) argmax[i] = *incoming.argmax_at(bin, piece);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < count) add(visits[first + i], Lanes<T>::unpack(gradients[i]), argmax[i]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_packed(const View<T, 4>& map, int image, int piece) const {
+    for_each_pixel([&](int y, int x) {
+      if (top_ + y < map.sizes[2] && left_ + x < map.sizes[3]) {
+        store_vector(&map(image, piece * kChannels, top_ + y, left_ + x), sums_[y][x].pack(),
+                     /*evict_first=*/false);
+      }
+    });
+  }
+
+  // The whole block calls this. It turns its tiles, so that neighbouring lanes write neighbouring
+  // pixels.
+  __device__ __forceinline__ void store_strided(const View<T, 4>& map, int image,
+                                                int first_piece) const {
+    constexpr int kWidth = kTilesPerBlock * kColumns;
+    constexpr int kPixels = kRows * kWidth;
+    constexpr int kPitch = kPixels + (sizeof(T) == 2 ? 2 : 1);  // odd in words
+    __shared__ T turned[kChannels][kWarpSize][kPitch];
+
+    const int indent = warp_index() * kColumns;
+    for_each_pixel([&](int y, int x) {
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) {
+        turned[i][lane_index()][y * kWidth + indent + x] = narrow<T>(sums_[y][x].get(i));
+      }
+    });
+    __syncthreads();
+
+    const int pixel = threadIdx.x % kPixels;
+    const int y = top_ + pixel / kWidth;
+    const int x = left_ - indent + pixel % kWidth;
+    if (y >= map.sizes[2] || x >= map.sizes[3]) return;
+    const unsigned channels =
+        min(kWarpSize * kChannels, static_cast<int>(map.sizes[1]) - first_piece * kChannels);
+    T* const to = &map(image, first_piece * kChannels, y, x);
+    const int64_t stride = map.strides[1];
+#pragma unroll 8
+    for (unsigned channel = threadIdx.x / kPixels; channel < channels;
+         channel += kTilesPerBlock * kWarpSize / kPixels) {
+      to[channel * stride] = turned[channel % kChannels][channel / kChannels][pixel];
+    }
+  }
+
+ private:
+  template <typename Use>
+  __device__ __forceinline__ static void for_each_pixel(const Use& use) {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns; ++i) use(i / kColumns, i % kColumns);
+  }
+
+  // The whole warp skips a pixel without weight. That also keeps a NaN from reaching it.
+  __device__ __forceinline__ void add(const Visit visit, const Lanes<T>& gradient,
+                                      const PieceOfIndices<T>& argmax) {
+#pragma unroll
+    for (int y = 0; y < kRows; ++y) {
+      if (visit.row_weights[y] == 0) continue;
+#pragma unroll
+      for (int x = 0; x < kColumns; ++x) {
+        if (visit.column_weights[x] == 0) continue;
+        Lanes<T>& sum = sums_[y][x];
+        if constexpr (kHasArgmax) {
+          const int pixel = (top_ + y) * map_width_ + left_ + x;
+#pragma unroll
+          for (int i = 0; i < kChannels; ++i) {
+            if (argmax.at[i] == pixel) sum.set(i, sum.get(i) + gradient.get(i));
+          }
+        } else {
+          sum = multiply_add(gradient, visit.row_weights[y] * visit.column_weights[x], sum);
+        }
+      }
+    }
+  }
+
+  int top_;
+  int left_;
+  int map_width_;
+  Lanes<T> sums_[kRows][kColumns];
+};
+
+}  // namespace encoding_ops::kernels::detection

@@ -1,0 +1,86 @@
+#include "kernels/detection/gpu/forward.cuh"
+#include "kernels/detection/gpu/gather.cuh"
+#include "kernels/detection/gpu/grid_gradient.cuh"
+#include "kernels/detection/gpu/readers.cuh"
+
+namespace encoding_ops::kernels::detection {
+namespace {
+
+// The rois are on the GPU, so how much they read is a guess wherever it depends on their size.
+constexpr int kTapsPerSample = 4;
+constexpr int kTypicalSamplingRatio = 2;
+constexpr int kTypicalPixelsPerBin = 8;
+
+template <typename T>
+double pixels_of(const View<T, 4>& tensor) {
+  return static_cast<double>(tensor.sizes[0] * tensor.sizes[2] * tensor.sizes[3]);
+}
+
+}  // namespace
+
+template <typename T>
+void roi_align(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
+               const Pyramid<const T>& maps, const View<T, 4>& output) {
+  const int ratio = pooler.sampling_ratio > 0 ? pooler.sampling_ratio : kTypicalSamplingRatio;
+  const double reads_per_level = pixels_of(output) * ratio * ratio * kTapsPerSample / maps.count;
+  AlignReader<T> reader{pooler, {}};
+  for (int level = 0; level < maps.count; ++level) {
+    const View<const T, 4>& map = maps.levels[level];
+    reader.maps[level] = source_map(context, map, reads_per_level / pixels_of(map));
+  }
+  launch_forward(context, reader, output);
+}
+
+template <typename T>
+void roi_align_backward(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
+                        const View<const T, 4>& grad_output, const Pyramid<T>& grad_maps) {
+  gather<false>(context, RoiRegions<RoiAlign<Compute<T>>>{pooler},
+                densely_packed(context, grad_output), grad_maps);
+}
+
+template <typename T>
+void roi_pool(const CudaContext& context, const RoiPool& pooler, const View<const T, 4>& map,
+              const View<T, 4>& output, const View<int32_t, 4>& argmax) {
+  const double reads = pixels_of(output) * kTypicalPixelsPerBin;
+  const MaxReader<T> reader{pooler, source_map(context, map, reads / pixels_of(map))};
+  launch_forward(context, reader, output, argmax.data);
+}
+
+template <typename T>
+void roi_pool_backward(const CudaContext& context, const RoiPool& pooler,
+                       const View<const T, 4>& grad_output, const View<const int32_t, 4>& argmax,
+                       const View<T, 4>& grad_map) {
+  const int64_t argmax_pitch =
+      round_up(argmax.sizes[1], std::max(kPieceChannels<T>, kPieceChannels<int32_t>));
+  gather<true>(context, RoiRegions<RoiPool>{pooler}, densely_packed(context, grad_output),
+               Pyramid<T>{{grad_map}}, densely_packed(context, argmax, argmax_pitch));
+}
+
+template <typename T>
+void roi_crop(const CudaContext& context, const RoiCrop<Compute<T>>& pooler,
+              const View<const T, 4>& map, const View<T, 4>& output) {
+  const double reads = pixels_of(output) * kTapsPerSample;
+  const CropReader<T> reader{pooler, source_map(context, map, reads / pixels_of(map))};
+  launch_forward(context, reader, output);
+}
+
+template <typename T>
+void roi_crop_backward(const CudaContext& context, const RoiCrop<Compute<T>>& pooler,
+                       const View<const T, 4>& map, const CropGradients<T>& gradients) {
+  const View<const T, 4> grad_output = densely_packed(context, gradients.of_output);
+  if (gradients.of_map) {
+    gather<false>(context, GridRegions<Compute<T>>{pooler}, grad_output,
+                  Pyramid<T>{{gradients.of_map}});
+  }
+  if (gradients.of_grid) {
+    const double reads = pixels_of(grad_output) * kTapsPerSample;
+    grid_gradient(context, pooler, source_map(context, map, reads / pixels_of(map)), grad_output,
+                  gradients.of_grid);
+  }
+}
+
+#define INSTANTIATE(T) ENCODING_INSTANTIATE_POOLING(CudaContext, T)
+ENCODING_FOR_EACH_DTYPE(INSTANTIATE)
+#undef INSTANTIATE
+
+}  // namespace encoding_ops::kernels::detection
