@@ -40,7 +40,9 @@ __device__ __forceinline__ uint4 read_strided_piece(const T* first, int64_t stri
   T values[kPieceChannels<T>];
 #pragma unroll
   for (int i = 0; i < kPieceChannels<T>; ++i) {
-    values[i] = load_or_zero(i < channels, first + i * stride);
+    values[i] = load_or_zero(i < channels, first);
+    first += stride;
+    asm("" : "+l"(first));  // or each multiple of the stride gets registers of its own
   }
   uint4 bits;
   memcpy(&bits, values, sizeof(bits));
