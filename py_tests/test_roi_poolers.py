@@ -244,7 +244,7 @@ def assert_reaches_only_the_weighted(got, clean, weights, value):
 @each_width
 @each_non_finite
 def test_non_finite_pixel_reaches_only_the_outputs_that_weight_it(device, make, dtype, value):
-    problem = make(device, dtype, (1, 20, 13, 19), count=60)
+    problem = make(device, dtype, (1, 20, 13, 19), count=200)
     key, marker = next(iter(problem.maps)), one_in_the_middle(problem.features)
     zeros = {name: torch.zeros_like(tensor) for name, tensor in problem.maps.items()}
     weights = problem.reference(zeros | {key: marker}, problem.grad_output)["output"]

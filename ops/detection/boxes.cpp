@@ -169,7 +169,7 @@ struct MatchAnchors {
     kCheck("offsets", offsets).indices().device_of(boxes).rank(1);
     kCheck("anchors", anchors).device_of(boxes);
     kCheck.require(offsets.sym_size(0).sym_gt(0).expect_true(__FILE__, __LINE__), "offsets",
-                   "of at least 1 element", "none");
+                   "of at least 1 element", "shape ", offsets.sym_sizes());
     kCheck.require(iou_threshold >= 0 && iou_threshold <= 1, "iou_threshold", "from 0 to 1",
                    iou_threshold);
 

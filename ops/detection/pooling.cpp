@@ -95,7 +95,8 @@ Sizes check_crop(const Tensor& input, const Tensor& grid) {
   const auto grids = grid.sym_size(0).maybe_as_int();
   const auto images = input.sym_size(0).maybe_as_int();
   if (grids && images && (*images == 0 ? *grids : *grids % *images) != 0) {
-    kCheckCrop.fail("grid", c10::str("a multiple of ", *images, " grids, the batch size"), *grids);
+    kCheckCrop.fail("grid", c10::str("a multiple of ", *images, " grids, the batch size"), "shape ",
+                    grid.sym_sizes());
   }
   Sizes sizes{grid.sym_size(0), input.sym_size(1), grid.sym_size(1), grid.sym_size(2)};
   check_bin_count(kCheckCrop, "grid", sizes);
