@@ -266,7 +266,7 @@ SAMPLES = [
         lists={"features": LEVELS},
     ),
     _pooler("roi_sample", "lattice", {"spatial_scale": 0.5}),
-    _pooler("roi_pool", "bins", {"spatial_scale": 0.5}, function_outputs=1),
+    _pooler("roi_pool", "bins", {"spatial_scale": 0.5}, function_outputs=1, scatters=True),
     Sample(
         "roi_crop",
         "irregular",

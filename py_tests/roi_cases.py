@@ -80,6 +80,8 @@ class Problem:
         shape = (len(regions), self.features.shape[1], *bins)
         self.grad_output = draw(shape, dtype=self.features.dtype)
         self.differentiable = [*maps, "grid"] if name == "roi_crop" else list(maps)
+        # Unless it must repeat, its backward adds atomically, in a kernel of its own.
+        self.may_scatter = name == "roi_pool" and device == "cuda"
 
     @property
     def tensors(self):
@@ -133,6 +135,9 @@ class Problem:
     def check_both_layouts(self, wanted=None, allowance=0.0):
         for layout in LAYOUTS:
             self.check(self.in_layout(layout), wanted, allowance)
+        if self.may_scatter:
+            with deterministic_algorithms(not torch.are_deterministic_algorithms_enabled()):
+                self.check(None, wanted, allowance)
 
 
 def _sizes(bins, **options):

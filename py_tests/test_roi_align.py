@@ -37,6 +37,11 @@ def test_sampling_ratios(device, aligned, sampling_ratio, dtype):
     align_problem(device, dtype, (2, 8, 29, 43), 30, **options).check_both_layouts()
 
 
+@pytest.mark.parametrize("bins", [(32, 32), (32, 33), (1, 63), (64, 1)], ids=str)
+def test_most_samples_that_the_gpu_keeps_in_a_table(device, bins):
+    align_problem(device, count=3, bins=bins, sampling_ratio=4).check_both_layouts()
+
+
 def test_largest_sampling_ratio(device):
     rois = [[0, 1, 2, 9, 6], [1, -4.5, 3, 27.5, 11]]
     problem = align_problem(device, rois=rois, spatial_scale=1.0, bins=(2, 2), sampling_ratio=1024)

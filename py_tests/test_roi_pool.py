@@ -152,6 +152,22 @@ def test_any_scale(device, spatial_scale):
     pool_problem(device, count=60, spatial_scale=spatial_scale).check_both_layouts()
 
 
+@pytest.mark.parametrize("width", [128, 129])
+def test_largest_map_that_the_gpu_sums_in_shared_memory(device, width):
+    pool_problem(device, shape=(2, 3, 88, width), count=300, bins=(7, 7)).check_both_layouts()
+
+
+@each_layout
+def test_backward_survives_any_argmax(device, layout):
+    rois = torch.tensor([[0.0, 0, 0, 3, 3]], device=device)
+    argmax = torch.tensor([-2, 16, 2**31 - 1, -(2**31)], dtype=torch.int32, device=device)
+    argmax = in_layout(argmax.view(2, 2).repeat(1, 8, 1, 1), layout)
+    gradient = torch.ops.encoding._roi_pool_backward(
+        torch.ones_like(argmax, dtype=torch.float32), rois, argmax, [1, 4, 4], False, 1.0
+    )
+    assert not gradient.any()
+
+
 def test_argmax_beyond_16_bits(device):
     rois = [[0, 250, 280, 299, 299], [0, 0, 215, 20, 225]]
     problem = pool_problem(device, torch.float16, (1, 8, 300, 300), rois=rois, spatial_scale=1.0)

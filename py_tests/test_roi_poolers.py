@@ -158,8 +158,9 @@ def test_coordinates_may_have_another_dtype(device, make, dtype, other):
 def test_16_bit_coordinates_are_widened(device, make, dtype):
     problem = make(device)
     problem.regions = problem.regions.to(dtype)
-    widened = problem.run({problem.regions_key: torch.Tensor.float}, list(problem.maps))
-    assert_close(problem.run(wanted=list(problem.maps)), widened, rtol=0, atol=0)
+    with deterministic_algorithms(problem.may_scatter):
+        widened = problem.run({problem.regions_key: torch.Tensor.float}, list(problem.maps))
+        assert_close(problem.run(wanted=list(problem.maps)), widened, rtol=0, atol=0)
 
 
 @each_pooler()
@@ -285,11 +286,10 @@ def test_empty(device, make, batch, channels, count, unwritten_memory_is_nan):
 
 
 @each_pooler()
-@pytest.mark.parametrize("deterministic", [False, True], ids=["unasked", "asked"])
-def test_equal_rois_repeat_bit_for_bit(device, make, deterministic):
+def test_equal_rois_repeat_bit_for_bit(device, make):
     problem = make(device, count=1000, placement="one_spot")
     problem.regions[1:] = problem.regions[0]
-    with deterministic_algorithms(deterministic):
+    with deterministic_algorithms(problem.may_scatter):
         first, *others = (problem.run() for _ in range(20))
     assert_close(others, [first] * len(others), rtol=0, atol=0)
 

@@ -53,6 +53,18 @@ struct LaunchShape {
   bool starts_early = false;
 };
 
+// For __launch_bounds__, which refuses more blocks than a multiprocessor of its target can hold.
+constexpr int resident_blocks(int threads, int wanted) {
+#if __CUDA_ARCH__ == 750
+  constexpr int kMostThreads = 1024;
+#elif __CUDA_ARCH__ <= 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  constexpr int kMostThreads = 2048;
+#else
+  constexpr int kMostThreads = 1536;
+#endif
+  return std::min(wanted, kMostThreads / threads);
+}
+
 __device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

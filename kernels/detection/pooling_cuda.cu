@@ -2,6 +2,7 @@
 #include "kernels/detection/gpu/gather.cuh"
 #include "kernels/detection/gpu/grid_gradient.cuh"
 #include "kernels/detection/gpu/readers.cuh"
+#include "kernels/detection/gpu/scatter.cuh"
 
 namespace encoding_ops::kernels::detection {
 namespace {
@@ -34,8 +35,8 @@ void roi_align(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
 template <typename T>
 void roi_align_backward(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
                         const View<const T, 4>& grad_output, const Pyramid<T>& grad_maps) {
-  gather<false>(context, RoiRegions<RoiAlign<Compute<T>>>{pooler},
-                densely_packed(context, grad_output), grad_maps);
+  gather<false>(context, RoiRegions(context, pooler), densely_packed(context, grad_output),
+                grad_maps);
 }
 
 template <typename T>
@@ -50,9 +51,13 @@ template <typename T>
 void roi_pool_backward(const CudaContext& context, const RoiPool& pooler,
                        const View<const T, 4>& grad_output, const View<const int32_t, 4>& argmax,
                        const View<T, 4>& grad_map) {
+  if constexpr (std::is_same_v<Compute<T>, float>) {
+    const ScatterJob<T> job{pooler.rois, grad_output, argmax, grad_map};
+    if (!context.deterministic && job.is_possible()) return scatter(context, job);
+  }
   const int64_t argmax_pitch =
       round_up(argmax.sizes[1], std::max(kPieceChannels<T>, kPieceChannels<int32_t>));
-  gather<true>(context, RoiRegions<RoiPool>{pooler}, densely_packed(context, grad_output),
+  gather<true>(context, RoiRegions(context, pooler), densely_packed(context, grad_output),
                Pyramid<T>{{grad_map}}, densely_packed(context, argmax, argmax_pitch));
 }
 

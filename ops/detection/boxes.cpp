@@ -165,9 +165,9 @@ struct MatchAnchors {
     constexpr Checks kCheck("match_anchors");
     const c10::SymIntArrayRef box_count = check_boxes(kCheck, "boxes", boxes, 2);
     check_boxes(kCheck, "anchors", anchors, 2);
-    kCheck("labels", labels).indices().device_of(boxes).shape(box_count);
-    kCheck("offsets", offsets).indices().device_of(boxes).rank(1);
-    kCheck("anchors", anchors).device_of(boxes);
+    kCheck("boxes", boxes).device_of(anchors);
+    kCheck("labels", labels).indices().device_of(anchors).shape(box_count);
+    kCheck("offsets", offsets).indices().device_of(anchors).rank(1);
     kCheck.require(offsets.sym_size(0).sym_gt(0).expect_true(__FILE__, __LINE__), "offsets",
                    "of at least 1 element", "shape ", offsets.sym_sizes());
     kCheck.require(iou_threshold >= 0 && iou_threshold <= 1, "iou_threshold", "from 0 to 1",

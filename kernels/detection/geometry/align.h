@@ -38,19 +38,25 @@ class SampledAxis {
     slack_ = Real{0x1p-6} + (std::fabs(from) + std::fabs(to)) * Real{0x1p-20};
   }
 
+  [[nodiscard]] ENCODING_HOST_DEVICE int samples_per_bin() const {
+    return samples_ > 0 ? samples_ : 0;
+  }
+
+  // Calls use(Taps), unless the sample is off the map.
+  template <typename Use>
+  ENCODING_HOST_DEVICE void if_on_map(int bin, int sample, const Use& use) const {
+    const Real position = std::fma(static_cast<Real>(sample) + Real{0.5}, step_, start_of(bin));
+    if (is_on_map(position)) use(taps_at(position));
+  }
+
   // Calls use(Taps) for the samples of a bin that lie on the map and may touch `pixels`.
   template <typename Use>
   ENCODING_HOST_DEVICE void for_each_sample(int bin, Span pixels, const Use& use) const {
-    // Fused by hand, so that every kernel agrees on the samples at the very edge.
-    const Real start = std::fma(static_cast<Real>(bin), bin_, origin_);
     // An adaptive bin may hold a million samples, nearly all off the map.
-    const Span samples = samples_ > 4 ? cells_near(pixels, start, step_, samples_)  //
-                                      : Span{0, samples_};
+    const Span samples =
+        samples_ > 4 ? cells_near(pixels, start_of(bin), step_, samples_) : Span{0, samples_};
     ENCODING_UNROLL_BY(1)
-    for (int k = samples.begin; k < samples.end; ++k) {
-      const Real position = std::fma(static_cast<Real>(k) + Real{0.5}, step_, start);
-      if (is_on_map(position)) use(taps_at(position));
-    }
+    for (int sample = samples.begin; sample < samples.end; ++sample) if_on_map(bin, sample, use);
   }
 
   template <typename Use>
@@ -79,6 +85,11 @@ class SampledAxis {
   }
 
  private:
+  // Positions are fused by hand, so that every kernel agrees on the samples at the very edge.
+  [[nodiscard]] ENCODING_HOST_DEVICE Real start_of(int bin) const {
+    return std::fma(static_cast<Real>(bin), bin_, origin_);
+  }
+
   [[nodiscard]] ENCODING_HOST_DEVICE int last_cell() const {
     return size_ - (extrapolates_ ? 2 : 1);
   }

@@ -1,7 +1,8 @@
 // The forward kernel of all poolers. A block takes a run of one roi's bins, for a few pieces.
 //
-// A Reader has `pooler`, kHasArgmax, and for_roi(roi, piece), which returns a function
-// (row, column, PieceOfIndices& argmax) -> Lanes.
+// A Reader has `pooler`, kHasArgmax, reads_strided(), and for_roi(roi, use), which the whole block
+// calls. That calls `use` with the image's first PiecePlane, and a function
+// (plane, row, column, argmax) -> Lanes.
 #pragma once
 
 #include <bit>
@@ -11,6 +12,10 @@
 namespace encoding_ops::kernels::detection {
 
 inline constexpr int kForwardThreads = 256;
+
+// The kernel mostly waits for its reads, so more blocks are worth a few spilled registers.
+template <typename T>
+inline constexpr int kForwardBlocks = resident_blocks(kForwardThreads, sizeof(T) == 8 ? 3 : sizeof(T) == 4 ? 5 : 4);
 
 template <typename T>
 struct ForwardJob {
@@ -39,20 +44,22 @@ struct ForwardJob {
 template <typename T, typename Value>
 __device__ __forceinline__ void write_staged(const ForwardJob<T>& job, const Value* staged,
                                              int channels, int bins, Value* to) {
-  const int channel_step = blockDim.x / bins;
-  const int bin_step = blockDim.x % bins;
-  int channel = threadIdx.x / bins;
-  int bin = threadIdx.x % bins;
-  while (channel < channels) {
-    to[channel * job.channel_stride + bin * job.bin_stride] = staged[channel * job.pitch() + bin];
-    bin += bin_step;
-    channel += channel_step + (bin >= bins);
-    if (bin >= bins) bin -= bins;
+  const unsigned across = min(bins, blockDim.x);
+  const int down = blockDim.x / across;
+  const int first_channel = threadIdx.x / across;
+  if (first_channel >= down) return;
+  for (int bin = threadIdx.x % across; bin < bins; bin += across) {
+    Value* place = to + first_channel * job.channel_stride + bin * job.bin_stride;
+#pragma unroll 4
+    for (int channel = first_channel; channel < channels; channel += down) {
+      *place = staged[channel * job.pitch() + bin];
+      place += down * job.channel_stride;
+    }
   }
 }
 
 template <typename T, typename Reader>
-__global__ void __launch_bounds__(kForwardThreads, sizeof(T) == 4 ? 4 : 3)
+__global__ void __launch_bounds__(kForwardThreads, kForwardBlocks<T>)
     forward_kernel(const Reader reader, const ForwardJob<T> job) {
   constexpr int kChannels = kPieceChannels<T>;
   extern __shared__ uint4 staging[];
@@ -66,14 +73,19 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(T) == 4 ? 4 : 3)
   const int64_t origin = int64_t{roi} * job.channels * job.bins + first_bin * job.bin_stride +
                          first_piece * kChannels * job.channel_stride;
 
-  const int piece = threadIdx.x & ((1 << job.log2_span) - 1);
-  if (first_piece + piece < job.pieces) {
-    const auto pool_bin = reader.for_roi(roi, first_piece + piece);
+  reader.for_roi(roi, [&]<typename Plane>(const Plane& first, const auto& pool_bin) {
+    // Neighbouring lanes should read neighbouring memory.
+    const unsigned step = blockDim.x >> job.log2_span;
+    const int piece =
+        Plane::kIsPacked ? threadIdx.x & ((1 << job.log2_span) - 1) : threadIdx.x / step;
+    const int my_first_bin = Plane::kIsPacked ? threadIdx.x >> job.log2_span : threadIdx.x % step;
+    if (first_piece + piece >= job.pieces) return;
+    const Plane plane = first.after(first_piece + piece);
     const unsigned columns = reader.pooler.columns;
-    for (int bin = threadIdx.x >> job.log2_span; bin < bins; bin += blockDim.x >> job.log2_span) {
+    for (int bin = my_first_bin; bin < bins; bin += step) {
       PieceOfIndices<T> argmax;
       const Lanes<T> values =
-          pool_bin((first_bin + bin) / columns, (first_bin + bin) % columns, argmax);
+          pool_bin(plane, (first_bin + bin) / columns, (first_bin + bin) % columns, argmax);
       if (job.staged) {
 #pragma unroll
         for (int i = 0; i < kChannels; ++i) {
@@ -89,7 +101,7 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(T) == 4 ? 4 : 3)
         }
       }
     }
-  }
+  });
   if (!job.staged) return;
 
   __syncthreads();
@@ -127,7 +139,9 @@ void launch_forward(const CudaContext& context, const Reader& reader, const View
       ceil_div(job.bins, ceil_div(job.bins, std::min(kMostBins, kMostStagedBytes / bin_bytes)));
   job.runs = ceil_div(job.bins, job.run);
 
-  const int threads = job.run * span > 2 * kForwardThreads ? kForwardThreads : kForwardThreads / 2;
+  // On a strided map, a warp reads the fewest cache lines if all its lanes have the same piece.
+  const int most_for_half = (reader.reads_strided() ? 1 : 2) * kForwardThreads;
+  const int threads = job.run * span > most_for_half ? kForwardThreads : kForwardThreads / 2;
   const size_t shared_bytes = job.staged ? job.staged_values() * kValueBytes : 0;
   const LaunchShape shape{.blocks = output.sizes[0] * job.runs * job.spans,
                           .threads = threads,

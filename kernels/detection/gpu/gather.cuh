@@ -6,6 +6,7 @@
 #include "kernels/detection/gpu/pack.cuh"
 #include "kernels/detection/gpu/search.cuh"
 #include "kernels/detection/gpu/tile.cuh"
+#include "kernels/detection/gpu/visit_queue.cuh"
 
 namespace encoding_ops::kernels::detection {
 
@@ -19,8 +20,9 @@ struct GatherJob {
     unsigned blocks_across;
   };
 
-  Incoming<T> incoming;
+  Incoming incoming;
   FootprintIndex index;
+  int pieces;
   unsigned piece_groups;
   int level_count;
   Level levels[kMaxLevels];
@@ -45,20 +47,17 @@ __device__ __forceinline__ int lane_that_owns(int item, int running_total) {
   return lane;
 }
 
-// Calls use(visits in shared memory, count) until all bins that touch the tile have had their turn.
-// A lane weighs one bin at a time, whichever region that is from, and calls announce(bin) early.
-template <typename Visit, typename Regions, typename Announce, typename Use>
-__device__ __forceinline__ void for_each_visit(const Regions& regions, const FootprintIndex& index,
-                                               const Footprint& tile, const Announce& announce,
-                                               const Use& use) {
-  struct Workspace {
-    Visit visits[kWarpSize];
-    NearBins near[kWarpSize];
-    int regions[kWarpSize];
-  };
-  __shared__ uint4 memory[kTilesPerBlock][sizeof(Workspace) / sizeof(uint4)];
-  auto& shared = *reinterpret_cast<Workspace*>(memory[warp_index()]);
+struct FoundRegions {
+  NearBins near[kWarpSize];
+  int regions[kWarpSize];
+};
 
+// Calls use(Visit) in all lanes, until all bins that touch the tile have had their turn. A lane
+// weighs one bin at a time, whichever region that is from. Some visits have no weight.
+template <typename Visit, typename Regions, typename Use>
+__device__ __forceinline__ void for_each_visit(const Regions& regions, const FootprintIndex& index,
+                                               const Footprint& tile, FoundRegions& shared,
+                                               const Use& use) {
   const int lane = lane_index();
   RegionSearch search;
   while (const int found = search.next(index, tile, shared.regions)) {
@@ -78,14 +77,7 @@ __device__ __forceinline__ void for_each_visit(const Regions& regions, const Foo
         regions.weigh(shared.regions[owner], bins.top + place / bins.width,
                       bins.left + place % bins.width, tile, visit);
       }
-      const unsigned visitors = lanes_where(visit.has_weight());
-      if (visit.has_weight()) {
-        announce(visit.bin);
-        shared.visits[count_before_lane(visitors)] = visit;
-      }
-      __syncwarp();
-      use(shared.visits, __popc(visitors));
-      __syncwarp();
+      use(visit);
     }
     __syncwarp();
   }
@@ -95,6 +87,19 @@ template <typename T, bool kHasArgmax, typename Regions>
 __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize, sizeof(T) == 8 || kHasArgmax ? 3 : 4)
     gather_kernel(const Regions regions, const GatherJob<T> job) {
   using Sums = Tile<T, kHasArgmax>;
+  using Visit = typename Sums::Visit;
+  using Queue = VisitQueue<T, kHasArgmax, Visit>;
+  struct OfWarp {
+    typename Queue::Memory queue;
+    FoundRegions found;
+  };
+  union Memory {
+    OfWarp of_warps[kTilesPerBlock];
+    typename Sums::Turned turned;
+  };
+  __shared__ uint4 memory[sizeof(Memory) / sizeof(uint4)];
+  auto& shared = *reinterpret_cast<Memory*>(memory);
+
   int level_index = 0;
   while (blockIdx.x < job.levels[level_index].first_block) ++level_index;
   const auto& level = job.levels[level_index];
@@ -112,25 +117,17 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize, sizeof(T) == 8 || k
   const int plane = image * job.level_count + level_index;
   const Footprint tile{{plane, plane + 1}, {top, top + Sums::kRows}, {left, left + Sums::kColumns}};
 
-  const Incoming<T>& incoming = job.incoming;
-  const int piece = min(first_piece + lane_index(), incoming.pieces - 1);
-  const auto prefetch = [&](int bin) {
-    constexpr int kPiecesPerLine = 8;
-#pragma unroll
-    for (int i = 0; i < kWarpSize; i += kPiecesPerLine) {
-      if (first_piece + i >= incoming.pieces) break;
-      prefetch_to_l2(incoming.gradient_at(bin, first_piece + i));
-      if constexpr (kHasArgmax) prefetch_to_l2(incoming.argmax_at(bin, first_piece + i));
-    }
-  };
-
+  const int piece = min(first_piece + lane_index(), job.pieces - 1);
   Sums sums(top, left, static_cast<int>(level.map.sizes[3]));
-  for_each_visit<typename Sums::Visit>(
-      regions, job.index, tile, prefetch,
-      [&](const auto* visits, int count) { sums.add(visits, count, incoming, piece); });
+  const auto add = [&](const auto&... visit) { sums.add(visit...); };
+  OfWarp& mine = shared.of_warps[warp_index()];
+  Queue queue(mine.queue, job.incoming, piece);
+  for_each_visit<Visit>(regions, job.index, tile, mine.found,
+                        [&](const Visit& visit) { queue.push(visit, add); });
+  queue.finish(add);
 
   if (!level.packed) {
-    sums.store_strided(level.map, image, first_piece);
+    sums.store_strided(level.map, image, first_piece, shared.turned);
   } else if (piece == first_piece + lane_index()) {
     sums.store_packed(level.map, image, piece);
   }
@@ -142,10 +139,10 @@ void gather(const CudaContext& context, const Regions& regions, const View<const
             const Pyramid<T>& grad_maps, const View<const int32_t, 4>& argmax = {}) {
   using Sums = Tile<T, kHasArgmax>;
   GatherJob<T> job{};
-  job.incoming = {reinterpret_cast<const uint4*>(grad_output.data), argmax.data, argmax.strides[3],
-                  piece_count(grad_output)};
+  job.incoming = {BinRows::of(grad_output), BinRows::of(argmax)};
+  job.pieces = piece_count(grad_output);
   job.index = index_footprints(context, regions);
-  job.piece_groups = ceil_div(job.incoming.pieces, kWarpSize);
+  job.piece_groups = ceil_div(job.pieces, kWarpSize);
   job.level_count = grad_maps.count;
 
   int64_t blocks = 0;

@@ -1,7 +1,7 @@
 // The gradient of roi_crop's grid. Eight lanes share the channels of a point.
 #pragma once
 
-#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/detection/gpu/source_map.cuh"
 
 namespace encoding_ops::kernels::detection {
 
@@ -28,7 +28,9 @@ __global__ void __launch_bounds__(kGridGradientThreads)
   for (int piece = part; point.on_map() && piece < pieces; piece += kLanesPerPoint) {
     const auto gradient = Lanes<T>::unpack(__ldg(grad_output + int64_t{index} * pieces + piece));
     uint4 taps[4];
-    PiecePlane<T>(map, pooler.image_of(roi), piece).read(point.y.taps, point.x.taps, taps);
+    with_plane(map, pooler.image_of(roi), [&](const auto& first) {
+      first.after(piece).read(point.y.taps, point.x.taps, taps);
+    });
 #pragma unroll
     for (int tap = 0; tap < 4; ++tap) dots[tap] += (Lanes<T>::unpack(taps[tap]) * gradient).sum();
   }

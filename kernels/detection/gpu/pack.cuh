@@ -81,14 +81,4 @@ View<const T, 4> densely_packed(const CudaContext& context, const View<const T, 
   return densely_packed(context, tensor, round_up(tensor.sizes[1], kPieceChannels<T>));
 }
 
-// A strided read costs about a third of what it costs to copy a pixel, so a map is packed only if
-// it is read often enough. With few channels, strides cost little.
-template <typename T>
-SourceMap<T> source_map(const CudaContext& context, const View<const T, 4>& map,
-                        double reads_per_pixel) {
-  if (is_packed(map)) return {map, true};
-  if (reads_per_pixel < 3 || map.sizes[1] < 16) return {map, false};
-  return {densely_packed(context, map), true};
-}
-
 }  // namespace encoding_ops::kernels::detection

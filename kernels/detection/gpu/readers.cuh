@@ -1,7 +1,8 @@
 // What each pooler makes of one bin. forward.cuh defines a Reader.
 #pragma once
 
-#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/detection/gpu/sample_table.cuh"
+#include "kernels/detection/gpu/source_map.cuh"
 
 namespace encoding_ops::kernels::detection {
 
@@ -13,16 +14,33 @@ struct AlignReader {
   RoiAlign<Real> pooler;
   SourceMap<T> maps[kMaxLevels];
 
-  __device__ __forceinline__ auto for_roi(int roi, int piece) const {
-    const auto region = pooler.region(roi);
-    const PiecePlane<T> plane(maps[region.level], region.image, piece);
-    return [region, plane](int row, int column, PieceOfIndices<T>& /*argmax*/) {
-      Lanes<T> sum = Real{0};
-      region.y.for_each_sample(row, [&](const Taps<Real>& y) {
-        region.x.for_each_sample(column, [&](const Taps<Real>& x) { plane.add_blend(sum, y, x); });
+  [[nodiscard]] bool reads_strided() const { return !maps[0].packed; }
+
+  template <typename Use>
+  __device__ __forceinline__ void for_roi(int roi, const Use& use) const {
+    const auto& table = SampleTable<Real>::of(pooler, roi);
+    with_plane(maps[table.region().level], table.region().image, [&](const auto& first) {
+      table.with_axes([&](const auto& rows, const auto& columns) {
+        use(first, [&](const auto& plane, int row, int column, PieceOfIndices<T>& /*argmax*/) {
+          Lanes<T> sum = Real{0};
+          rows.for_each_sample(row, [&](const Taps<Real>& y) {
+            const auto add_line_to = [&](Lanes<T>& total) {
+              columns.for_each_sample(column,
+                                      [&](const Taps<Real>& x) { plane.add_blend(total, y, x); });
+            };
+            if constexpr (std::is_same_v<decltype(rows), const SampledAxis<Real>&>) {
+              // One running sum of a million samples would lose their low bits.
+              Lanes<T> line = Real{0};
+              add_line_to(line);
+              sum = sum + line;
+            } else {
+              add_line_to(sum);
+            }
+          });
+          return sum;
+        });
       });
-      return sum;
-    };
+    });
   }
 };
 
@@ -34,14 +52,18 @@ struct CropReader {
   RoiCrop<Real> pooler;
   SourceMap<T> map;
 
-  __device__ __forceinline__ auto for_roi(int roi, int piece) const {
-    const PiecePlane<T> plane(map, pooler.image_of(roi), piece);
-    return [this, roi, plane](int row, int column, PieceOfIndices<T>& /*argmax*/) {
-      Lanes<T> sum = Real{0};
-      const CropPoint<Real> point = pooler.point(roi, row, column);
-      if (point.on_map()) plane.add_blend(sum, point.y.taps, point.x.taps);
-      return sum;
-    };
+  [[nodiscard]] bool reads_strided() const { return !map.packed; }
+
+  template <typename Use>
+  __device__ __forceinline__ void for_roi(int roi, const Use& use) const {
+    with_plane(map, pooler.image_of(roi), [&](const auto& first) {
+      use(first, [&](const auto& plane, int row, int column, PieceOfIndices<T>& /*argmax*/) {
+        Lanes<T> sum = Real{0};
+        const CropPoint<Real> point = pooler.point(roi, row, column);
+        if (point.on_map()) plane.add_blend(sum, point.y.taps, point.x.taps);
+        return sum;
+      });
+    });
   }
 };
 
@@ -53,17 +75,22 @@ struct MaxReader {
   RoiPool pooler;
   SourceMap<T> map;
 
-  __device__ __forceinline__ auto for_roi(int roi, int piece) const {
+  [[nodiscard]] bool reads_strided() const { return !map.packed; }
+
+  template <typename Use>
+  __device__ __forceinline__ void for_roi(int roi, const Use& use) const {
     const auto region = pooler.region(roi);
-    const PiecePlane<T> plane(map, region.image, piece);
-    return [region, plane, width = pooler.width](int row, int column, PieceOfIndices<T>& argmax) {
-      return maximum(plane, region.y.pixels_of(row), region.x.pixels_of(column), width, argmax);
-    };
+    with_plane(map, region.image, [&](const auto& first) {
+      use(first, [&](const auto& plane, int row, int column, PieceOfIndices<T>& argmax) {
+        return maximum(plane, region.y.pixels_of(row), region.x.pixels_of(column), pooler.width,
+                       argmax);
+      });
+    });
   }
 
-  __device__ __forceinline__ static Lanes<T> maximum(const PiecePlane<T>& plane, Span rows,
-                                                     Span columns, int width,
-                                                     PieceOfIndices<T>& argmax) {
+  template <typename Plane>
+  __device__ __forceinline__ static Lanes<T> maximum(const Plane& plane, Span rows, Span columns,
+                                                     int width, PieceOfIndices<T>& argmax) {
     const int pixels = rows.size() * columns.size();
     Lanes<T> best = pixels > 0 ? Real{kLowestFinite<T>} : Real{0};
 #pragma unroll
@@ -72,11 +99,11 @@ struct MaxReader {
     int y = rows.begin;
     int x = columns.begin;
     for (int left = pixels; left > 0; left -= 4) {
-      int64_t offsets[4];
+      uint4 pieces[4];
       int indices[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        offsets[i] = plane.offset(y, x);
+        pieces[i] = plane.read(plane.offset(y, x));
         indices[i] = y * width + x;
         // The last pixel repeats, which changes no maximum.
         if (i + 1 < left && ++x == columns.end) {
@@ -84,8 +111,6 @@ struct MaxReader {
           ++y;
         }
       }
-      uint4 pieces[4];
-      plane.read(offsets, pieces);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto values = Lanes<T>::unpack(pieces[i]);

@@ -32,19 +32,28 @@ struct alignas(16) Visit {
   }
 };
 
-// A region is a roi.
+// A region is a roi. footprint() is called first, and keeps its geometry for all the tiles.
 template <typename Pooler>
 struct RoiRegions {
+  struct alignas(16) Geometry : decltype(Pooler().region(0)){};
+
+  RoiRegions(const CudaContext& context, const Pooler& pooler)
+      : pooler(pooler),
+        count(static_cast<int>(pooler.rois.sizes[0])),
+        geometry(context.scratch<Geometry>(count)) {}
+
   Pooler pooler;
-  int count = static_cast<int>(pooler.rois.sizes[0]);
+  int count;
+  Geometry* geometry;
 
   [[nodiscard]] __device__ Footprint footprint(int roi) const {
+    geometry[roi] = {pooler.region(roi)};
     return pooler.footprint(roi, {0, pooler.rows});
   }
 
   [[nodiscard]] __device__ __forceinline__ NearBins bins_near(int roi,
                                                               const Footprint& tile) const {
-    const auto region = pooler.region(roi);
+    const Geometry region = geometry[roi];
     const Span rows = region.y.bins_near(tile.rows, pooler.rows);
     const Span columns = region.x.bins_near(tile.columns, pooler.columns);
     return {rows.begin, columns.begin, columns.size(), rows.size() * columns.size()};
@@ -53,7 +62,7 @@ struct RoiRegions {
   template <typename Visit>
   __device__ __forceinline__ void weigh(int roi, int row, int column, const Footprint& tile,
                                         Visit& visit) const {
-    const auto region = pooler.region(roi);
+    const Geometry region = geometry[roi];
     region.y.add_weights(row, tile.rows.begin, visit.row_weights);
     region.x.add_weights(column, tile.columns.begin, visit.column_weights);
     visit.bin = (roi * pooler.rows + row) * pooler.columns + column;

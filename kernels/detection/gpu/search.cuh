@@ -49,7 +49,10 @@ class RegionSearch {
                                       int* found) {
     const int lane = lane_index();
     int count = 0;
-    while (count < kWarpSize && (regions_ != 0 || enter_next_group(index, tile))) {
+    while (count < kWarpSize) {
+      while (regions_ == 0 && enter_next_group(index, tile)) {
+      }
+      if (regions_ == 0) break;
       const bool touches = (regions_ >> lane & 1) != 0;
       const int slot = count + count_before_lane(regions_);
       if (touches && slot < kWarpSize) found[slot] = group_ * kWarpSize + lane;

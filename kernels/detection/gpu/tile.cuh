@@ -8,22 +8,6 @@ namespace encoding_ops::kernels::detection {
 
 inline constexpr int kTilesPerBlock = 4;  // side by side, so that their rows are whole sectors
 
-// The gradient that comes in, densely packed.
-template <typename T>
-struct Incoming {
-  const uint4* gradient;
-  const int32_t* argmax;  // if each value belongs to one pixel of its bin
-  int64_t argmax_pitch;
-  int pieces;
-
-  [[nodiscard]] __device__ const uint4* gradient_at(int bin, int piece) const {
-    return gradient + int64_t{bin} * pieces + piece;
-  }
-  [[nodiscard]] __device__ const PieceOfIndices<T>* argmax_at(int bin, int piece) const {
-    return reinterpret_cast<const PieceOfIndices<T>*>(argmax + bin * argmax_pitch) + piece;
-  }
-};
-
 template <typename T, bool kHasArgmax>
 class Tile {
   using Real = Compute<T>;
@@ -34,27 +18,35 @@ class Tile {
   static constexpr int kColumns = 4;
   using Visit = detection::Visit<Real, kRows, kColumns>;
 
+  // The tiles of a block, in shared memory. The pitch is odd in words.
+  static constexpr int kWidth = kTilesPerBlock * kColumns;
+  static constexpr int kPixels = kRows * kWidth;
+  using Turned = T[kChannels][kWarpSize][kPixels + (sizeof(T) == 2 ? 2 : 1)];
+
   __device__ Tile(int top, int left, int map_width)
       : top_(top), left_(left), map_width_(map_width) {
     for_each_pixel([&](int y, int x) { sums_[y][x] = Real{0}; });
   }
 
-  // `visits` is in shared memory.
-  __device__ __forceinline__ void add(const Visit* visits, int count, const Incoming<T>& incoming,
-                                      int piece) {
-    constexpr int kInFlight = 4;
-    for (int first = 0; first < count; first += kInFlight) {
-      uint4 gradients[kInFlight];
-      PieceOfIndices<T> argmax[kInFlight];
+  // The whole warp skips a pixel without weight. That also keeps a NaN from reaching it.
+  __device__ __forceinline__ void add(const Visit& visit, const Lanes<T>& gradient,
+                                      const PieceOfIndices<T>& argmax) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int bin = visits[min(first + i, count - 1)].bin;
-        gradients[i] = __ldg(incoming.gradient_at(bin, piece));
-        if constexpr (kHasArgmax) argmax[i] = *incoming.argmax_at(bin, piece);
-      }
+    for (int y = 0; y < kRows; ++y) {
+      if (visit.row_weights[y] == 0) continue;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < count) add(visits[first + i], Lanes<T>::unpack(gradients[i]), argmax[i]);
+      for (int x = 0; x < kColumns; ++x) {
+        if (visit.column_weights[x] == 0) continue;
+        Lanes<T>& sum = sums_[y][x];
+        if constexpr (kHasArgmax) {
+          const int pixel = (top_ + y) * map_width_ + left_ + x;
+#pragma unroll
+          for (int i = 0; i < kChannels; ++i) {
+            if (argmax.at[i] == pixel) sum.set(i, sum.get(i) + gradient.get(i));
+          }
+        } else {
+          sum = multiply_add(gradient, visit.row_weights[y] * visit.column_weights[x], sum);
+        }
       }
     }
   }
@@ -70,13 +62,9 @@ class Tile {
 
   // The whole block calls this. It turns its tiles, so that neighbouring lanes write neighbouring
   // pixels.
-  __device__ __forceinline__ void store_strided(const View<T, 4>& map, int image,
-                                                int first_piece) const {
-    constexpr int kWidth = kTilesPerBlock * kColumns;
-    constexpr int kPixels = kRows * kWidth;
-    constexpr int kPitch = kPixels + (sizeof(T) == 2 ? 2 : 1);  // odd in words
-    __shared__ T turned[kChannels][kWarpSize][kPitch];
-
+  __device__ __forceinline__ void store_strided(const View<T, 4>& map, int image, int first_piece,
+                                                Turned& turned) const {
+    __syncthreads();  // `turned` had another use
     const int indent = warp_index() * kColumns;
     for_each_pixel([&](int y, int x) {
 #pragma unroll
@@ -106,29 +94,6 @@ class Tile {
   __device__ __forceinline__ static void for_each_pixel(const Use& use) {
 #pragma unroll
     for (int i = 0; i < kRows * kColumns; ++i) use(i / kColumns, i % kColumns);
-  }
-
-  // The whole warp skips a pixel without weight. That also keeps a NaN from reaching it.
-  __device__ __forceinline__ void add(const Visit visit, const Lanes<T>& gradient,
-                                      const PieceOfIndices<T>& argmax) {
-#pragma unroll
-    for (int y = 0; y < kRows; ++y) {
-      if (visit.row_weights[y] == 0) continue;
-#pragma unroll
-      for (int x = 0; x < kColumns; ++x) {
-        if (visit.column_weights[x] == 0) continue;
-        Lanes<T>& sum = sums_[y][x];
-        if constexpr (kHasArgmax) {
-          const int pixel = (top_ + y) * map_width_ + left_ + x;
-#pragma unroll
-          for (int i = 0; i < kChannels; ++i) {
-            if (argmax.at[i] == pixel) sum.set(i, sum.get(i) + gradient.get(i));
-          }
-        } else {
-          sum = multiply_add(gradient, visit.row_weights[y] * visit.column_weights[x], sum);
-        }
-      }
-    }
   }
 
   int top_;
