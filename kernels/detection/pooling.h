@@ -78,6 +78,7 @@ void roi_crop_backward(const CudaContext& context, const RoiCrop<Compute<T>>& po
 }  // namespace encoding_ops::kernels::detection
 
 // For the file that defines the launchers of one device.
+// NOLINTBEGIN(bugprone-macro-parentheses): its arguments are types
 #define ENCODING_INSTANTIATE_POOLING(Context, T)                                                   \
   template void roi_align<T>(const Context&, const RoiAlign<Compute<T>>&, const Pyramid<const T>&, \
                              const View<T, 4>&);                                                   \
@@ -91,3 +92,4 @@ void roi_crop_backward(const CudaContext& context, const RoiCrop<Compute<T>>& po
                             const View<T, 4>&);                                                    \
   template void roi_crop_backward<T>(const Context&, const RoiCrop<Compute<T>>&,                   \
                                      const View<const T, 4>&, const CropGradients<T>&);
+// NOLINTEND(bugprone-macro-parentheses)

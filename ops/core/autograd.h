@@ -125,6 +125,7 @@ struct Differentiable<Op, Result(Args...)> {
   using Outputs = std::conditional_t<kOneOutput, Tensor, torch::autograd::variable_list>;
 
   // The kernel for the Autograd key.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher passes SymInt by value
   static Result kernel(Args... args) {
     // Python turns None into an undefined tensor, which apply() trips over. run() names it.
     if ((is_missing(args) || ...)) Op::template run<Meta>(args...);
@@ -141,7 +142,8 @@ struct Differentiable<Op, Result(Args...)> {
     }
   }
 
-  static Outputs forward(torch::autograd::AutogradContext* context, Args... args, bool grad_mode) {
+  static Outputs forward(torch::autograd::AutogradContext* context, const Args&... args,
+                         bool grad_mode) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     // apply() turned gradients off. torch.compile would take an in-place operator for one called
     // under no_grad, and silently leave it out of the backward graph.

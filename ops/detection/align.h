@@ -7,7 +7,7 @@
 namespace encoding_ops::ops {
 
 template <typename Backend>
-Tensor sample_bins(at::TensorList maps, Bins bins, const Sampling& sampling) {
+Tensor sample_bins(at::TensorList maps, const Bins& bins, const Sampling& sampling) {
   const Tensor& first = maps.front();
   Tensor output = bins.empty_output_for(first, first.scalar_type());
   if constexpr (kComputes<Backend>) {
@@ -24,7 +24,7 @@ Tensor sample_bins(at::TensorList maps, Bins bins, const Sampling& sampling) {
 
 // `gradients` are new, and of one batch size.
 template <typename Backend>
-void fill_sampled_gradients(const Tensor& grad_output, Bins bins, const Sampling& sampling,
+void fill_sampled_gradients(const Tensor& grad_output, const Bins& bins, const Sampling& sampling,
                             at::TensorList gradients) {
   if constexpr (kComputes<Backend>) {
     const auto is_empty = [](const Tensor& tensor) { return tensor.numel() == 0; };

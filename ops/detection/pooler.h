@@ -109,7 +109,7 @@ class Bins {
 
   // Fills in what RoiAlign and RoiPool share. The result lives no longer than this object.
   template <typename Real, typename Pooler>
-  void describe(Pooler& pooler, int64_t images) {
+  void describe(Pooler& pooler, int64_t images) const {
     rois_ = rois_.to(kDtype<Real>);
     pooler.rois = view<const Real, 2>(rois_);
     pooler.images = static_cast<int>(images);
@@ -125,7 +125,7 @@ class Bins {
     }
   }
 
-  Tensor rois_;
+  mutable Tensor rois_;  // converted only when a kernel is about to run
   Sizes sizes_;
 };
 
@@ -156,7 +156,8 @@ struct Sampling {
   }
 
   template <typename T>
-  [[nodiscard]] auto pooler(Bins& bins, const detection::Pyramid<T>& maps, int64_t images) const {
+  [[nodiscard]] auto pooler(const Bins& bins, const detection::Pyramid<T>& maps,
+                            int64_t images) const {
     using Real = kernels::Compute<T>;
     detection::RoiAlign<Real> result;
     bins.describe<Real>(result, images);
@@ -188,7 +189,7 @@ detection::Pyramid<T> pyramid(at::TensorList maps) {
   return result;
 }
 
-inline detection::RoiPool max_pooler(Bins& bins, const Tensor& map, double spatial_scale) {
+inline detection::RoiPool max_pooler(const Bins& bins, const Tensor& map, double spatial_scale) {
   detection::RoiPool result;
   bins.describe<float>(result, map.size(0));
   result.height = static_cast<int>(map.size(2));

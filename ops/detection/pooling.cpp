@@ -18,7 +18,7 @@ struct RoiPoolBackward {
   template <typename Backend>
   static Tensor run(const Tensor& grad_output, const Tensor& rois, const Tensor& argmax,
                     c10::SymIntArrayRef input_size, bool channels_last, double spatial_scale) {
-    Bins bins = Bins::of_gradient(kCheckPool, rois, grad_output);
+    const Bins bins = Bins::of_gradient(kCheckPool, rois, grad_output);
     kCheckPool("argmax", argmax).dtype(at::kInt).device_of(rois).shape(grad_output.sym_sizes());
     check_positive(kCheckPool, "spatial_scale", spatial_scale);
     Tensor gradient = empty_map_gradient(kCheckPool, grad_output, input_size, channels_last, 1);
@@ -47,7 +47,7 @@ struct RoiPool {
                                         SymInt pooled_width) {
     check_map(kCheckPool, "input", input);
     check_positive(kCheckPool, "spatial_scale", spatial_scale);
-    Bins bins(kCheckPool, rois, input, std::move(pooled_height), std::move(pooled_width));
+    const Bins bins(kCheckPool, rois, input, std::move(pooled_height), std::move(pooled_width));
     const Tensor output = bins.empty_output_for(input, input.scalar_type());
     const Tensor argmax = bins.empty_output_for(input, at::kInt);
     if constexpr (kComputes<Backend>) {

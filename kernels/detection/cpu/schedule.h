@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "kernels/detection/cpu/window.h"
@@ -32,7 +33,9 @@ std::vector<Band> bands_of(const Pooler& pooler, int64_t rois) {
       bands.push_back({roi, rows, pooler.columns, pooler.footprint(roi, rows)});
     }
   }
-  std::ranges::stable_sort(bands, {}, [](const Band& band) { return band.footprint.planes.begin; });
+  std::ranges::sort(bands, {}, [](const Band& band) {
+    return std::tuple(band.footprint.planes.begin, band.roi, band.rows.begin);
+  });
   return bands;
 }
 

@@ -31,6 +31,17 @@ struct Matrix {
   [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// `from` has dense rows, and `to` dense columns.
+template <typename Vec, typename From, typename To>
+void turn_square(Matrix<From> from, Matrix<To> to, int64_t row, int64_t column) {
+  Vec square[Vec::kLanes];
+#pragma GCC unroll 8
+  for (int i = 0; i < Vec::kLanes; ++i) square[i] = Vec::load(from.at(row + i, column));
+  Vec::transpose(square);
+#pragma GCC unroll 8
+  for (int i = 0; i < Vec::kLanes; ++i) square[i].store(to.at(row, column + i));
+}
+
 // With vectors if `from` has dense rows, and `to` dense rows or columns.
 template <typename Vec, typename From, typename To>
 void copy_by_rows(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns) {
@@ -46,12 +57,7 @@ void copy_by_rows(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t column
   } else if (from.column_stride == 1 && to.row_stride == 1) {
     for (; whole_rows + kLanes <= rows; whole_rows += kLanes) {
       for (int64_t column = 0; column < whole_columns; column += kLanes) {
-        Vec square[kLanes];
-#pragma GCC unroll 8
-        for (int i = 0; i < kLanes; ++i) square[i] = Vec::load(from.at(whole_rows + i, column));
-        Vec::transpose(square);
-#pragma GCC unroll 8
-        for (int i = 0; i < kLanes; ++i) square[i].store(to.at(whole_rows, column + i));
+        turn_square<Vec>(from, to, whole_rows, column);
       }
     }
   }
@@ -110,7 +116,8 @@ class Window {
     extent_ = extent;
     row_pitch_ = int64_t{extent.columns.size()} * block_;
     memory_.resize(std::max(memory_.size(), size() + kLine / sizeof(Value)));
-    data_ = memory_.data() + (kLine - misalignment(memory_.data(), kLine)) / sizeof(Value);
+    const size_t skipped = (kLine - misalignment(memory_.data(), kLine)) / sizeof(Value);
+    data_ = memory_.data() + skipped;
   }
 
   void clear() { std::fill_n(data_, size(), Value{0}); }

@@ -15,7 +15,9 @@ inline constexpr int kForwardThreads = 256;
 
 // The kernel mostly waits for its reads, so more blocks are worth a few spilled registers.
 template <typename T>
-inline constexpr int kForwardBlocks = resident_blocks(kForwardThreads, sizeof(T) == 8 ? 3 : sizeof(T) == 4 ? 5 : 4);
+inline constexpr int kForwardBlocks = resident_blocks(kForwardThreads, sizeof(T) == 8   ? 3
+                                                                       : sizeof(T) == 4 ? 5
+                                                                                        : 4);
 
 template <typename T>
 struct ForwardJob {

@@ -44,7 +44,8 @@ __device__ __forceinline__ void add_runs(float* sums, unsigned pixels, unsigned 
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThreads, 8)) scatter_kernel(const ScatterJob<T> job) {
+__global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThreads, 8))
+    scatter_kernel(const ScatterJob<T> job) {
   constexpr int kInFlight = 4;
   extern __shared__ float sums[];
   __shared__ int found[kScatterThreads];
