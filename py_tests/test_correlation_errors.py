@@ -99,7 +99,7 @@ def test_bad_tensor(device, name):
 
 @pytest.mark.parametrize("shape", [(1, 2**28, 1, 1), (1, 1, 2**29, 1), (1, 1, 2**16, 2**15)])
 def test_too_large_to_index(shape):
-    huge = ones(()).expand(shape)
+    huge = ones().expand(shape)
     assert_refused("correlation", {"input1": huge, "input2": huge}, "cpu", "input1", as_shown(huge))
 
 
