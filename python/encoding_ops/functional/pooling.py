@@ -11,16 +11,9 @@ image does not exist, or whose corner is not finite, gives zeros: image -1 is th
 import torch
 from torch import Tensor
 
-from encoding_ops.functional._pairs import Pair, as_list
+from encoding_ops.functional._pairs import Pair, height_and_width
 
 Boxes = Tensor | list[Tensor]
-
-
-def _height_and_width(caller: str, output_size: Pair) -> tuple[int, int]:
-    size = as_list(output_size)
-    if len(size) != 2:
-        raise ValueError(f"{caller}: expected output_size to be one integer or two, got {size}")
-    return size[0], size[1]
 
 
 def _check_boxes_of_images(caller: str, boxes: list[Tensor], input: Tensor) -> None:
@@ -77,7 +70,7 @@ def roi_align(
         sampling_ratio: Samples per bin along each axis. Unless positive, the bin's size rounded up.
         aligned: Shift the boxes by half a pixel, and let them be smaller than one.
     """
-    height, width = _height_and_width("roi_align", output_size)
+    height, width = height_and_width("roi_align", output_size)
     rois = _as_rois("roi_align", boxes, input)
     pooled: Tensor = torch.ops.encoding.roi_align(
         input, rois, spatial_scale, height, width, sampling_ratio, aligned
@@ -105,7 +98,7 @@ def multiscale_roi_align(
     """
     if len(features) == 0:
         raise ValueError("multiscale_roi_align: expected features to be 1 to 8 maps, got 0")
-    height, width = _height_and_width("multiscale_roi_align", output_size)
+    height, width = height_and_width("multiscale_roi_align", output_size)
     pooled: Tensor = torch.ops.encoding.multiscale_roi_align(
         features,
         _as_rois("multiscale_roi_align", boxes, features[0]),
@@ -128,7 +121,7 @@ def roi_sample(
     This is ``model.roi_align`` of Detectron.pytorch. It extrapolates past the last pixel. Both the
     map and the output need at least 2 pixels a side.
     """
-    height, width = _height_and_width("roi_sample", output_size)
+    height, width = height_and_width("roi_sample", output_size)
     rois = _as_rois("roi_sample", boxes, input)
     sampled: Tensor = torch.ops.encoding.roi_sample(input, rois, spatial_scale, height, width)
     return sampled
@@ -139,7 +132,7 @@ def roi_pool(input: Tensor, boxes: Boxes, output_size: Pair, spatial_scale: floa
 
     An empty bin gives 0. ``torch.ops.encoding.roi_pool`` also returns where each maximum lies.
     """
-    height, width = _height_and_width("roi_pool", output_size)
+    height, width = height_and_width("roi_pool", output_size)
     rois = _as_rois("roi_pool", boxes, input)
     maxima: Tensor = torch.ops.encoding.roi_pool(input, rois, spatial_scale, height, width)[0]
     return maxima

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from encoding_ops.functional._pairs import Pair, as_list
+from encoding_ops.functional._pairs import Pair, height_and_width
 from encoding_ops.functional.pooling import (
     Boxes,
     multiscale_roi_align,
@@ -102,13 +102,8 @@ class MultiScaleRoIAlign(nn.Module):
         aligned: bool = False,
     ) -> None:
         super().__init__()
-        size = as_list(output_size)
-        if len(size) != 2:
-            raise ValueError(
-                f"MultiScaleRoIAlign: expected output_size to be one integer or two, got {size}"
-            )
         self.featmap_names = list(featmap_names)
-        self.output_size = (size[0], size[1])
+        self.output_size = height_and_width("MultiScaleRoIAlign", output_size)
         self.sampling_ratio = sampling_ratio
         self.canonical_scale = float(canonical_scale)
         self.canonical_level = canonical_level
