@@ -1,11 +1,9 @@
 // Lanes are adjacent pixels. A tile of a few channels is copied into rows, whatever its layout.
+#include "kernels/core/cpu/rows.h"
 #include "kernels/correlation/channelnorm.h"
-#include "kernels/correlation/cpu/rows.h"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
-
-using namespace cpu;
 
 constexpr int64_t kTilePixels = 256;
 constexpr int64_t kTileChannels = 16;
@@ -69,7 +67,7 @@ struct Euclidean {
 
  private:
   void for_each_vector(int64_t count, const auto& body) const {
-    cpu::for_each_vector<Real>(context, count, body);
+    kernels::for_each_vector<Real>(context, count, body);
   }
 };
 

@@ -1,7 +1,7 @@
 // For a run of pixels, a *table* holds a value for each place in their windows. Pixels are its
 // lanes, so that blending and its gradients are vector arithmetic too.
+#include "kernels/core/cpu/run.h"
 #include "kernels/correlation/cpu/blender.h"
-#include "kernels/correlation/cpu/run.h"
 #include "kernels/correlation/cpu/window.h"
 #include "kernels/correlation/local.h"
 

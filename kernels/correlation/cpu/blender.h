@@ -2,7 +2,7 @@
 // outputs. Every Matrix here has a column for each pixel of the run.
 #pragma once
 
-#include "kernels/correlation/cpu/rows.h"
+#include "kernels/core/cpu/rows.h"
 #include "kernels/correlation/local.h"
 
 namespace encoding_ops::kernels::correlation::cpu {

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "kernels/correlation/cpu/run.h"
+#include "kernels/core/cpu/run.h"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation::cpu {

@@ -4,7 +4,7 @@
 // take a whole vector out of the frame are skipped, and the others find zeros in the rows' gaps.
 #pragma once
 
-#include "kernels/correlation/cpu/rows.h"
+#include "kernels/core/cpu/rows.h"
 
 namespace encoding_ops::kernels::correlation::cpu {
 

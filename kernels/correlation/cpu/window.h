@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "kernels/correlation/cpu/rows.h"
+#include "kernels/core/cpu/rows.h"
 
 namespace encoding_ops::kernels::correlation::cpu {
 

@@ -6,11 +6,11 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/core/cpu/loops.h"
 #include "kernels/core/instruction_set.h"
 #include "kernels/core/view.h"
-#include "kernels/correlation/cpu/loops.h"
 
-namespace encoding_ops::kernels::correlation::cpu {
+namespace encoding_ops::kernels {
 
 inline constexpr int64_t kMostLanes = 8;
 
@@ -148,4 +148,4 @@ void add_matrix(const CpuContext& context, Matrix<Real> from, Matrix<Real> to, i
   });
 }
 
-}  // namespace encoding_ops::kernels::correlation::cpu
+}  // namespace encoding_ops::kernels

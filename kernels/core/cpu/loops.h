@@ -1,4 +1,4 @@
-// The shapes of loop that this family's CPU kernels share.
+// The shapes of loop that the CPU kernels on feature maps share.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "kernels/core/context.h"
 #include "kernels/core/integer.h"
 
-namespace encoding_ops::kernels::correlation::cpu {
+namespace encoding_ops::kernels {
 
 struct Span {
   int64_t begin = 0;
@@ -91,4 +91,4 @@ inline int64_t images_per_round(int64_t images, int64_t elements_per_image) {
   return std::clamp<int64_t>(kElementsPerRound / (elements_per_image + 1), 1, images);
 }
 
-}  // namespace encoding_ops::kernels::correlation::cpu
+}  // namespace encoding_ops::kernels

@@ -1,9 +1,9 @@
 // The unit of work of the kernels that sample at real positions: adjacent pixels of one row.
 #pragma once
 
-#include "kernels/correlation/cpu/rows.h"
+#include "kernels/core/cpu/rows.h"
 
-namespace encoding_ops::kernels::correlation::cpu {
+namespace encoding_ops::kernels {
 
 struct Run {
   int64_t image;
@@ -37,4 +37,4 @@ void for_each_run(int64_t image, Span rows, int64_t width, int64_t longest, cons
   }
 }
 
-}  // namespace encoding_ops::kernels::correlation::cpu
+}  // namespace encoding_ops::kernels
