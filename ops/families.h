@@ -14,5 +14,8 @@ void define_sampling(torch::Library& library);
 void define_channelnorm(torch::Library& library);
 void define_pooling(torch::Library& library);
 void define_boxes(torch::Library& library);
+void define_projections(torch::Library& library);
+void define_warping(torch::Library& library);
+void define_separable(torch::Library& library);
 
 }  // namespace encoding_ops::ops

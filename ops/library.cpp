@@ -25,4 +25,7 @@ TORCH_LIBRARY_FRAGMENT(encoding, library) {
   encoding_ops::ops::define_channelnorm(library);
   encoding_ops::ops::define_pooling(library);
   encoding_ops::ops::define_boxes(library);
+  encoding_ops::ops::define_projections(library);
+  encoding_ops::ops::define_warping(library);
+  encoding_ops::ops::define_separable(library);
 }

@@ -183,6 +183,21 @@ class Simd {
     }
   }
 
+  // Lane i of the result is the sum of rows[i]. The rows are overwritten.
+  template <int kBlock = kWidth / 2>
+  static Simd sum_each(Simd (&rows)[kWidth]) {
+    if constexpr (kBlock == 0) {
+      return rows[0];
+    } else {
+#pragma GCC unroll 4
+      for (int i = 0; i < kBlock; ++i) {
+        exchange<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kWidth>{});
+        rows[i] = rows[i] + rows[i + kBlock];
+      }
+      return sum_each<kBlock / 2>(rows);
+    }
+  }
+
   [[nodiscard]] Real sum() const {
     if constexpr (kWidth == 1) {
       return lanes_[0];

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "ops/core/allocation.h"
 #include "ops/core/torch_compat.h"
 
 namespace encoding_ops::ops {
@@ -23,7 +24,7 @@ bool portable_paths_requested() {
 void DeviceScope::fill(kernels::Context& context) {
   context.allocate = [this](size_t bytes) {
     const auto options = at::TensorOptions(guard_.current_device()).dtype(at::kByte);
-    return scratch_.emplace_back(at::empty({static_cast<int64_t>(bytes)}, options)).data_ptr();
+    return scratch_.emplace_back(empty_output({static_cast<int64_t>(bytes)}, options)).data_ptr();
   };
   context.deterministic = at::globalContext().deterministicAlgorithms();
   context.portable = portable_paths_requested();

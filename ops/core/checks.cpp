@@ -96,6 +96,15 @@ TensorCheck& TensorCheck::parameter_for(const Tensor& data) {
   return dtype(wide).device_of(data);
 }
 
+TensorCheck& TensorCheck::mixes_with(const Tensor& other) {
+  floating().device_of(other);
+  if (other.scalar_type() == at::kDouble) return dtype(at::kDouble);
+  if (tensor_ != nullptr && tensor_->scalar_type() == at::kDouble) {
+    Checks(op_).fail(name_, "float16, bfloat16 or float32", "float64");
+  }
+  return *this;
+}
+
 TensorCheck& TensorCheck::autograd_may_overwrite(bool recording) {
   if (tensor_ == nullptr) return *this;
   try {

@@ -26,6 +26,8 @@ class TensorCheck {
   TensorCheck& like(const Tensor& other);
   // On the device of `data`, with its dtype or its compute dtype.
   TensorCheck& parameter_for(const Tensor& data);
+  // On the device of `other`, with any dtype that has the same compute dtype.
+  TensorCheck& mixes_with(const Tensor& other);
   // Autograd allows an in-place change. It would only say so after the kernel had run.
   TensorCheck& autograd_may_overwrite(bool recording);
   // These two need real memory, so they are not for Meta kernels.

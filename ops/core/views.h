@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/core/view.h"
+#include "kernels/core/any_view.h"
 #include "ops/core/torch_headers.h"
 
 namespace encoding_ops::ops {
@@ -36,7 +36,7 @@ void dispatch_floating(const Tensor& tensor, const Body& body) {
   }
 }
 
-// The same for a tensor that has its compute dtype.
+// The same with the tensor's compute type.
 template <typename Body>
 void dispatch_real(const Tensor& tensor, const Body& body) {
   if (tensor.scalar_type() == at::kDouble) return body.template operator()<double>();
@@ -76,6 +76,21 @@ kernels::MixedView<T, kRank> mixed_view(const OptionalTensor& tensor) {
     return kernels::MixedView<T, kRank>(view<Wide, kRank>(*tensor));
   }
   return kernels::MixedView<T, kRank>(view<T, kRank>(*tensor));
+}
+
+// For a tensor that is absent, or whose compute type is Real.
+template <typename Real>
+kernels::AnyMap<Real> any_map(const OptionalTensor& tensor) {
+  kernels::AnyMap<Real> result;
+  if (!present(tensor)) return result;
+  dispatch_floating(*tensor, [&]<typename T>() {
+    if constexpr (std::is_same_v<kernels::Compute<T>, std::remove_const_t<Real>>) {
+      result = view<std::conditional_t<std::is_const_v<Real>, const T, T>, 4>(*tensor);
+    } else {
+      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", tensor->scalar_type());
+    }
+  });
+  return result;
 }
 
 }  // namespace encoding_ops::ops

@@ -17,6 +17,7 @@ struct Span {
 
   [[nodiscard]] int64_t size() const { return end - begin; }
   [[nodiscard]] bool contains(int64_t index) const { return index >= begin && index < end; }
+  [[nodiscard]] bool overlaps(Span other) const { return begin < other.end && other.begin < end; }
 };
 
 // The i in [0, count) for which start + i * step lies in `bounds`. The step is not 0.

@@ -1,6 +1,7 @@
-// The unit of work of the kernels that sample at real positions: adjacent pixels of one row.
+// The unit of work of the kernels that go pixel by pixel: a *run* of adjacent pixels in one row.
 #pragma once
 
+#include "kernels/core/any_view.h"
 #include "kernels/core/cpu/rows.h"
 
 namespace encoding_ops::kernels {
@@ -17,13 +18,77 @@ struct Run {
     return image_row(map, image, y).from(0, x);
   }
 
-  // Calls use(the same), with the type that the map is stored in.
-  template <typename T, typename Use>
-  void with_part_of(const MixedView<T, 4>& map, const Use& use) const {
+  // Calls use(the same), with the type that a MixedView or an AnyView is stored in.
+  template <typename Map, typename Use>
+  void with_part_of(const Map& map, const Use& use) const {
     const auto as_matrix = [&]<typename Stored>(Stored* data) {
       use(Matrix<Stored>{data, map.stride(1), map.stride(3)});
     };
     map.with_pointer(as_matrix, image, 0, y, x);
+  }
+
+  template <typename T, typename Use>
+  void with_part_of(const View<T, 4>& map, const Use& use) const {
+    use(part_of(map));
+  }
+
+  // These two copy between some channels of any view and the first rows of a buffer.
+  template <typename Map, typename Real>
+  void load(const CpuContext& context, const Map& map, Span channels, Matrix<Real> to) const {
+    with_part_of(map, [&](auto part) {
+      copy_matrix(context, part.from(channels.begin), to, channels.size(), size);
+    });
+  }
+
+  template <typename Map, typename Real>
+  void store(const CpuContext& context, Matrix<Real> from, const Map& map, Span channels) const {
+    with_part_of(map, [&](auto part) {
+      copy_matrix(context, from, part.from(channels.begin), channels.size(), size);
+    });
+  }
+};
+
+inline constexpr int64_t kLongestRun = 256;
+
+// Room on the stack for a few channels of a run. They are zero at first.
+template <typename Real, int kChannels>
+struct RunValues {
+  alignas(64) Real values[kChannels][kLongestRun] = {};
+
+  Real* operator[](int channel) { return values[channel]; }
+  const Real* operator[](int channel) const { return values[channel]; }
+  Matrix<Real> all() { return {values[0], kLongestRun}; }
+
+  template <typename Map>
+  void load(const CpuContext& context, const Run& run, const Map& map) {
+    run.load(context, map, {0, kChannels}, all());
+  }
+
+  template <typename Map>
+  void store(const CpuContext& context, const Run& run, const Map& map) {
+    run.store(context, all(), map, {0, kChannels});
+  }
+};
+
+// The sizes of a batch of images, without the channels.
+struct Frames {
+  int64_t count;
+  int height;
+  int width;
+
+  template <typename Real>
+  static Frames of(const AnyMap<Real>& map) {
+    return {map.size(0), static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
+  }
+
+  [[nodiscard]] int64_t pixels() const { return int64_t{height} * width; }
+
+  // A contiguous map of these frames, in uninitialised scratch memory.
+  template <typename T>
+  [[nodiscard]] View<T, 4> scratch(const Context& context, int64_t channels) const {
+    return {context.scratch<T>(count * channels * pixels()),
+            {count, channels, height, width},
+            {channels * pixels(), pixels(), width, 1}};
   }
 };
 
@@ -35,6 +100,16 @@ void for_each_run(int64_t image, Span rows, int64_t width, int64_t longest, cons
       visit(Run{image, static_cast<int>(y), static_cast<int>(pixels.begin), pixels.size()});
     });
   }
+}
+
+// Calls visit(run) all over some frames, on all threads. A pixel has `cost` multiplications.
+template <typename Visit>
+void share_runs(const CpuContext& context, const Frames& frames, double cost, const Visit& visit) {
+  share_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
+    return [&](int64_t image, Span rows) {
+      for_each_run(image, rows, frames.width, kLongestRun, visit);
+    };
+  });
 }
 
 }  // namespace encoding_ops::kernels

@@ -5,6 +5,7 @@
 #include "encoding_ops/detection.h"
 #include "encoding_ops/encoding.h"
 #include "encoding_ops/export.h"
+#include "encoding_ops/interpolation.h"
 #include "encoding_ops/syncbn.h"
 
 namespace encoding_ops {

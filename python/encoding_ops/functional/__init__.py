@@ -3,6 +3,16 @@
 from encoding_ops.functional.boxes import batched_nms, match_anchors, nms, nms_mask
 from encoding_ops.functional.cost_volumes import correlation, flownet_correlation, local_correlation
 from encoding_ops.functional.encoding import aggregate, encode, scaled_l2
+from encoding_ops.functional.interpolation import (
+    depth_flow_projection,
+    filter_interpolation,
+    flow_projection,
+    flow_warp,
+    min_depth_flow_projection,
+    separable_conv,
+    separable_conv_flow,
+    softsplat,
+)
 from encoding_ops.functional.pooling import (
     multiscale_roi_align,
     roi_align,
@@ -19,10 +29,15 @@ __all__ = [
     "batched_nms",
     "channelnorm",
     "correlation",
+    "depth_flow_projection",
     "encode",
+    "filter_interpolation",
+    "flow_projection",
+    "flow_warp",
     "flownet_correlation",
     "local_correlation",
     "match_anchors",
+    "min_depth_flow_projection",
     "moments",
     "multiscale_roi_align",
     "nms",
@@ -34,6 +49,9 @@ __all__ = [
     "roi_pool",
     "roi_sample",
     "scaled_l2",
+    "separable_conv",
+    "separable_conv_flow",
+    "softsplat",
     "syncbn_forward",
     "syncbn_forward_",
 ]

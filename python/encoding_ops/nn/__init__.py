@@ -3,6 +3,16 @@
 from encoding_ops.nn.context import ContextEncoding
 from encoding_ops.nn.cost_volumes import FlowNetCorrelation, SpatialCorrelationSampler
 from encoding_ops.nn.encoding import Encoding, EncodingCosine, EncodingDrop
+from encoding_ops.nn.interpolation import (
+    DepthFlowProjection,
+    FilterInterpolation,
+    FlowProjection,
+    FlowWarp,
+    MinDepthFlowProjection,
+    SeparableConv,
+    SeparableConvFlow,
+    SoftSplat,
+)
 from encoding_ops.nn.pooling import MultiScaleRoIAlign, RoIAlign, RoICrop, RoIPool
 from encoding_ops.nn.pyramid import CorrelationPyramid
 from encoding_ops.nn.rectification import RFConv2d
@@ -13,10 +23,15 @@ __all__ = [
     "ChannelNorm",
     "ContextEncoding",
     "CorrelationPyramid",
+    "DepthFlowProjection",
     "Encoding",
     "EncodingCosine",
     "EncodingDrop",
+    "FilterInterpolation",
     "FlowNetCorrelation",
+    "FlowProjection",
+    "FlowWarp",
+    "MinDepthFlowProjection",
     "MultiScaleRoIAlign",
     "PlainBatchNorm",
     "RFConv2d",
@@ -24,6 +39,9 @@ __all__ = [
     "RoIAlign",
     "RoICrop",
     "RoIPool",
+    "SeparableConv",
+    "SeparableConvFlow",
+    "SoftSplat",
     "SpatialCorrelationSampler",
     "SyncBatchNorm",
 ]

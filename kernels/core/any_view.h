@@ -1,0 +1,57 @@
+// For operators whose tensors each have a dtype of their own.
+#pragma once
+
+#include "kernels/core/view.h"
+
+namespace encoding_ops::kernels {
+
+// A tensor that is computed in Real. It is stored in Real too, or for float in either 16-bit type.
+// A default-constructed view stands for an absent tensor.
+template <typename Real, int kRank>
+class AnyView {
+  template <typename T>
+  using Element = std::conditional_t<std::is_const_v<Real>, const T, T>;
+  enum class Storage : uint8_t { kReal, kHalf, kBFloat16 };
+
+ public:
+  AnyView() = default;
+  template <typename T>
+    requires(std::is_same_v<Element<Compute<T>>, Real>)
+  // NOLINTNEXTLINE(misc-explicit-constructor): it only forgets the type
+  AnyView(const View<T, kRank>& view) : data_(view.data) {
+    std::ranges::copy(view.sizes, sizes_);
+    std::ranges::copy(view.strides, strides_);
+    if (std::is_same_v<const T, const Half>) storage_ = Storage::kHalf;
+    if (std::is_same_v<const T, const BFloat16>) storage_ = Storage::kBFloat16;
+  }
+
+  ENCODING_HOST_DEVICE explicit operator bool() const { return data_ != nullptr; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t size(int dim) const { return sizes_[dim]; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t stride(int dim) const { return strides_[dim]; }
+
+  // Calls use(pointer to the element) with its stored type, unless the tensor is absent.
+  template <typename Use, std::integral... Index>
+  ENCODING_HOST_DEVICE void with_pointer(const Use& use, Index... index) const {
+    if (data_ == nullptr) return;
+    const int64_t offset = offset_of(strides_, index...);
+    if constexpr (std::is_same_v<const Real, const float>) {
+      if (storage_ == Storage::kHalf) return use(static_cast<Element<Half>*>(data_) + offset);
+      if (storage_ == Storage::kBFloat16) {
+        return use(static_cast<Element<BFloat16>*>(data_) + offset);
+      }
+    }
+    use(static_cast<Real*>(data_) + offset);
+  }
+
+ private:
+  Element<void>* data_ = nullptr;
+  Storage storage_ = Storage::kReal;
+  int64_t sizes_[kRank] = {};
+  int64_t strides_[kRank] = {};
+};
+
+// (B, C, H, W)
+template <typename Real>
+using AnyMap = AnyView<Real, 4>;
+
+}  // namespace encoding_ops::kernels

@@ -1,0 +1,29 @@
+// `separable_conv_flow`: the centroid of each pixel's two filters.
+#pragma once
+
+#include "kernels/core/any_view.h"
+#include "kernels/core/context.h"
+
+namespace encoding_ops::kernels::interpolation {
+
+// The result for a filter whose sum is zero or NaN.
+inline constexpr float kNoCentroid = -2000;
+
+// The horizontal one and then the vertical one, like the result's channels. Neither is empty.
+template <typename Real>
+struct FilterPair {
+  AnyMap<Real> along[2];
+};
+
+// `moments` may be absent. It is (B, 4, H, W): the mean tap and then the sum, of each filter in
+// turn. With those, backward need not read the filters.
+template <typename Real>
+void find_centroids(const CpuContext& context, const FilterPair<const Real>& filters,
+                    const AnyMap<Real>& output, const AnyMap<Real>& moments);
+
+// Either gradient may be absent.
+template <typename Real>
+void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>& of_output,
+                             const AnyMap<const Real>& moments, const FilterPair<Real>& gradients);
+
+}  // namespace encoding_ops::kernels::interpolation

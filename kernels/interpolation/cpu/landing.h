@@ -1,0 +1,67 @@
+// Where a vector of pixels lands, and which of them take part.
+#pragma once
+
+#include "kernels/core/cpu/positions.h"
+#include "kernels/interpolation/domain.h"
+
+namespace encoding_ops::kernels::interpolation::cpu {
+
+// Pixels that do not take part get the corners of some position in the domain.
+template <typename Pack>
+class Landing : public Corners<Pack> {
+  using Real = Pack::Scalar;
+  using Ints = IntsOf<Pack>;
+
+ public:
+  Landing(const Motion<Pack>& motion, const Domain<Real>& domain)
+      : Corners<Pack>{VectorBetween(nearest(motion.x, domain.x)),
+                      VectorBetween(nearest(motion.y, domain.y))} {
+    require(motion.x, domain.x);
+    require(motion.y, domain.y);
+  }
+
+  // Leaves out the pixels whose value is not in the interval.
+  void require(const Pack& value, const Interval<Real>& interval) {
+    const Pack excess = value - nearest(value, interval);
+    takes_part_ = if_nonpositive(max(excess, -excess), takes_part_, 0);
+  }
+
+  // These two give `value` for the pixels that take part.
+  [[nodiscard]] Pack select(const Pack& value, const Pack& otherwise = 0) const {
+    return if_greater(takes_part_, 0, value, otherwise);
+  }
+  [[nodiscard]] Ints select(const Ints& value, const Ints& otherwise) const {
+    return if_greater(takes_part_, 0, value, otherwise);
+  }
+
+  // The place of the pixel at some offset from the first corner, clamped to the frame.
+  [[nodiscard]] Ints clamped_place(int down, int across, const Frames& frames) const {
+    const Ints row = min(max(this->y.cell + down, 0), frames.height - 1);
+    return row * frames.width + min(max(this->x.cell + across, 0), frames.width - 1);
+  }
+
+ private:
+  static Pack nearest(const Pack& value, const Interval<Real>& interval) {
+    return min(max(value, interval.low), interval.high);
+  }
+
+  Pack takes_part_ = 1;
+};
+
+// Calls visit(landing, index in the run) for whole vectors.
+template <typename Real, typename Visit>
+void for_each_landing(const CpuContext& context, const Run& run, const AnyMap<const Real>& flow,
+                      const Domain<Real>& domain, const Visit& visit) {
+  for_each_motion<Real>(context, run, flow, [domain, visit](const auto& motion, int64_t i) {
+    visit(Landing(motion, domain), i);
+  });
+}
+
+// Bounds on the rows of a run's four corners.
+template <typename Real>
+Span corner_rows(const CpuContext& context, const Run& run, const AnyMap<const Real>& flow) {
+  const Span upper = rows_reached<Real>(context, run, flow, static_cast<int>(flow.size(2)));
+  return {upper.begin, upper.end + 1};
+}
+
+}  // namespace encoding_ops::kernels::interpolation::cpu

@@ -1,0 +1,43 @@
+// Which pixels take part in an operator: those whose flow takes them into its domain.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+namespace encoding_ops::kernels::interpolation {
+
+// Both ends belong to it, and NaN does not.
+template <typename Real>
+struct Interval {
+  Real low;
+  Real high;
+
+  // A side above 2^24 is not a float, and rounding it up would let a position leave the frame.
+  static Interval up_to(Real low, double high) {
+    const auto rounded = static_cast<Real>(high);
+    constexpr Real kDown = -std::numeric_limits<Real>::infinity();
+    return {low, rounded > high ? std::nextafter(rounded, kDown) : rounded};
+  }
+  static Interval below(Real low, double bound) { return up_to(low, std::nextafter(bound, low)); }
+  static Interval magnitude_below(double bound) {
+    const Real high = below(0, bound).high;
+    return {-high, high};
+  }
+};
+
+template <typename Real>
+struct Domain {
+  Interval<Real> x;
+  Interval<Real> y;
+
+  // From the first pixel's centre to the last one's.
+  static Domain inside(int height, int width) {
+    return {Interval<Real>::up_to(0, width - 1), Interval<Real>::up_to(0, height - 1)};
+  }
+  // From `first` to just short of a pixel past the last one.
+  static Domain from(Real first, int height, int width) {
+    return {Interval<Real>::below(first, width), Interval<Real>::below(first, height)};
+  }
+};
+
+}  // namespace encoding_ops::kernels::interpolation

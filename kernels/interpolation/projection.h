@@ -1,0 +1,45 @@
+// The three projections, which turn a flow into the flow back from where it leads.
+#pragma once
+
+#include "kernels/core/any_view.h"
+#include "kernels/core/context.h"
+
+namespace encoding_ops::kernels::interpolation {
+
+// No tensor is empty. An image has fewer than 2^31 pixels, and no side above kMaxSide.
+template <typename Real>
+struct ProjectionInputs {
+  AnyMap<const Real> flow;
+  AnyMap<const Real> inv_depth;  // may be absent for a mean, whose weights are then 1
+  bool fill_holes = false;
+};
+
+// A pixel's *support* is the total weight of its votes, or else the place of its winner.
+inline constexpr int32_t kNoWinner = -1;
+
+template <std::floating_point Real>
+ENCODING_HOST_DEVICE bool is_hole(Real total) {
+  return total <= 0;
+}
+ENCODING_HOST_DEVICE bool is_hole(int32_t winner) { return winner < 0; }
+
+// Either result may be absent, and neither is zeroed beforehand.
+template <typename Real>
+struct ProjectionGradients {
+  AnyMap<const Real> of_output;
+  AnyMap<Real> of_flow;
+  AnyMap<Real> of_inv_depth;  // for a mean only
+};
+
+// The support is contiguous, (B, 1, H, W). Its type decides between the mean and the nearest.
+template <typename Real, typename Support>
+void project(const CpuContext& context, const ProjectionInputs<Real>& inputs,
+             const View<Real, 4>& output, const View<Support, 4>& support);
+
+// `output` is read only for the gradient of inv_depth. The support may hold any values.
+template <typename Real, typename Support>
+void project_backward(const CpuContext& context, const ProjectionInputs<Real>& inputs,
+                      const View<const Real, 4>& output, const View<const Support, 4>& support,
+                      const ProjectionGradients<Real>& gradients);
+
+}  // namespace encoding_ops::kernels::interpolation

@@ -1,0 +1,269 @@
+// Lanes are adjacent outputs. The result and all three gradients are made of one step: apply one
+// filter to each line of a pixel's window.
+#include "kernels/core/cpu/run.h"
+#include "kernels/interpolation/separable.h"
+
+namespace encoding_ops::kernels::interpolation {
+namespace {
+
+// For each of `lines`, calls use(line, the sum of filter[tap] * window(line, tap)). Every element
+// is the start of a vector. A few lines share each load of the filter.
+template <typename Pack, typename Real, typename Use>
+void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span lines,
+                  const Use& use) {
+  for_each_block<8>(lines, [&]<int kLines>(int64_t first) {
+    Pack sums[kLines];
+    unrolled<kLines>([&](int line) { sums[line] = 0; });
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const Pack weight = Pack::load(filter[tap]);
+      const Matrix<Real> values = window.from(first, tap);
+      unrolled<kLines>([&](int line) {
+        sums[line] = multiply_add(weight, Pack::load(values[line]), sums[line]);
+      });
+    }
+    unrolled<kLines>([&](int line) { use(first + line, sums[line]); });
+  });
+}
+
+// Some images of the input or of its gradient, in the compute type. Each row is followed by room
+// for a vector.
+template <typename Real>
+class Planes {
+ public:
+  Planes(const CpuContext& context, const AnyMap<const Real>& input)
+      : frames_(Frames::of(input)),
+        channels_(input.size(1)),
+        pitch_(padded_pitch(frames_.width)),
+        images_per_round_(images_per_round(frames_.count, channels_ * frames_.pixels())),
+        data_(context.scratch<Real>(images_per_round_ * channels_ * frames_.height * pitch_)) {}
+
+  // Calls visit(images) for as many at a time as there is room for.
+  template <typename Visit>
+  void for_each_round(const Visit& visit) const {
+    for_each_piece(frames_.count, images_per_round_, visit);
+  }
+
+  // As (y, x).
+  [[nodiscard]] Matrix<Real> plane(int64_t image, int64_t channel) const {
+    const int64_t index = image % images_per_round_ * channels_ + channel;
+    return {data_ + index * frames_.height * pitch_, pitch_};
+  }
+
+  void clear(int64_t image, Span rows) const {
+    for (int64_t c = 0; c < channels_; ++c) {
+      std::fill_n(plane(image, c)[rows.begin], rows.size() * pitch_, Real{0});
+    }
+  }
+
+  void load(const CpuContext& context, Span images, const AnyMap<const Real>& from) const {
+    share_rows(context, images, frames_.height, cost_of(channels_, frames_.width), [&] {
+      return [&](int64_t image, Span rows) {
+        clear(image, rows);  // or the spare lanes might be subnormal, which is slow
+        for_each_run(image, rows, frames_.width, frames_.width,
+                     [&](const Run& run) { run.load(context, from, {0, channels_}, part(run)); });
+      };
+    });
+  }
+
+  void store(const CpuContext& context, int64_t image, Span rows, const AnyMap<Real>& to) const {
+    for_each_run(image, rows, frames_.width, frames_.width,
+                 [&](const Run& run) { run.store(context, part(run), to, {0, channels_}); });
+  }
+
+ private:
+  // As (channel, pixel of the run).
+  [[nodiscard]] Matrix<Real> part(const Run& run) const {
+    return {&plane(run.image, 0)(run.y, run.x), frames_.height * pitch_};
+  }
+
+  Frames frames_;
+  int64_t channels_;
+  int64_t pitch_;
+  int64_t images_per_round_;
+  Real* data_;
+};
+
+// One thread's buffers for a run of outputs, and its passes over some rows of an image.
+template <typename Real>
+class Worker {
+ public:
+  Worker(const CpuContext& context, const SeparableInputs<Real>& inputs, const Planes<Real>& planes)
+      : context_(context),
+        inputs_(inputs),
+        planes_(planes),
+        outputs_(Frames::of(inputs.vertical)),
+        channels_(inputs.input.size(1)),
+        taps_(inputs.vertical.size(1)),
+        longest_(std::min<int64_t>(kLongestRun, outputs_.width)),
+        vertical_(taps_, longest_),
+        horizontal_(taps_, longest_ + taps_),
+        values_(channels_, longest_),
+        products_(taps_ + 1, longest_ + taps_) {}
+
+  void write_output(int64_t image, Span rows, const AnyMap<Real>& output) {
+    for_each_run(image, rows, outputs_.width, longest_, [&](const Run& run) {
+      load_filters(run, {0, taps_});
+      for (int64_t c = 0; c < channels_; ++c) {
+        const auto visit = [window = window(run, c), vertical = vertical_.all(),
+                            horizontal = horizontal_.all(), taps = taps_,
+                            results = values_[c]]<typename Pack>(int64_t x) {
+          Pack sum = 0;
+          filter_lines<Pack>(horizontal.from(0, x), taps, window.from(0, x), {0, taps},
+                             [&](int64_t row, const Pack& filtered) {
+                               sum = multiply_add(Pack::load(vertical[row] + x), filtered, sum);
+                             });
+          sum.store(results + x);
+        };
+        for_each_vector<Real>(context_, run.size, visit);
+      }
+      run.store(context_, values_.all(), output, {0, channels_});
+    });
+  }
+
+  void write_filter_gradients(int64_t image, Span rows, const SeparableGradients<Real>& gradients) {
+    for_each_run(image, rows, outputs_.width, longest_, [&](const Run& run) {
+      load_filters(run, {0, taps_});
+      run.load(context_, gradients.of_output, {0, channels_}, values_.all());
+      write_filter_gradient(run, horizontal_.all(), /*of_columns=*/false, gradients.of_vertical);
+      write_filter_gradient(run, vertical_.all(), /*of_columns=*/true, gradients.of_horizontal);
+    });
+  }
+
+  // These rows are the input's. Their sums go in the order of the outputs, with any threads.
+  void write_input_gradient(int64_t image, Span rows, const SeparableGradients<Real>& gradients) {
+    planes_.clear(image, rows);
+    const Span outputs{std::max<int64_t>(rows.begin - taps_ + 1, 0),
+                       std::min<int64_t>(rows.end, outputs_.height)};
+    for_each_run(image, outputs, outputs_.width, longest_, [&](const Run& run) {
+      const Span lines{std::max<int64_t>(rows.begin - run.y, 0), std::min(rows.end - run.y, taps_)};
+      load_filters(run, lines);
+      run.load(context_, gradients.of_output, {0, channels_}, values_.all());
+      for (int64_t c = 0; c < channels_; ++c) add_to_input_gradient(run, c, lines);
+    });
+    planes_.store(context_, image, rows, gradients.of_input);
+  }
+
+ private:
+  [[nodiscard]] Matrix<Real> window(const Run& run, int64_t channel) const {
+    return planes_.plane(run.image, channel).from(run.y, run.x);
+  }
+
+  void load_filters(const Run& run, Span lines) {
+    run.load(context_, inputs_.vertical, lines, vertical_.from(lines.begin));
+    run.load(context_, inputs_.horizontal, {0, taps_}, horizontal_.all());
+  }
+
+  // One filter's gradient is the other filter applied to the lines that this one weighs.
+  void write_filter_gradient(const Run& run, Matrix<Real> other, bool of_columns,
+                             const AnyMap<Real>& gradient) {
+    if (!gradient) return;
+    products_.clear();
+    const Matrix<Real> sums = products_.all();
+    for (int64_t c = 0; c < channels_; ++c) {
+      const auto visit = [=, window = window(run, c), taps = taps_,
+                          incoming = values_[c]]<typename Pack>(int64_t x) {
+        const Pack of_output = Pack::load(incoming + x);
+        const Matrix<Real> own = window.from(0, x);
+        filter_lines<Pack>(other.from(0, x), taps, of_columns ? own.transposed() : own, {0, taps},
+                           [&](int64_t line, const Pack& filtered) {
+                             Real* const sum = sums[line] + x;
+                             multiply_add(of_output, filtered, Pack::load(sum)).store(sum);
+                           });
+      };
+      for_each_vector<Real>(context_, run.size, visit);
+    }
+    run.store(context_, sums, gradient, {0, taps_});
+  }
+
+  // Input x gets tap i from output x - i, so this walks both factors backwards. Outputs beyond the
+  // run must be zero in both, or a NaN would spread.
+  void add_to_input_gradient(const Run& run, int64_t channel, Span lines) {
+    const Matrix<Real> products = products_.from(1);
+    const Matrix<Real> horizontal = horizontal_.all();
+    for (int64_t line = lines.begin; line < lines.end; ++line) {
+      const auto weigh = [incoming = values_[channel], weights = vertical_[line],
+                          results = products[line]]<typename Pack>(int64_t x) {
+        (Pack::load(incoming + x) * Pack::load(weights + x)).store(results + x);
+      };
+      for_each_vector<Real>(context_, run.size, weigh);
+      std::fill(products[line] + run.size, products[line + 1], Real{0});
+    }
+    if (channel == 0) {
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        std::fill(horizontal[tap] + run.size, horizontal[tap + 1], Real{0});
+      }
+    }
+    const auto add = [=, sums = window(run, channel), taps = taps_]<typename Pack>(int64_t x) {
+      const Matrix<Real> filter{horizontal.data + x, horizontal.row_stride - 1};
+      const Matrix<Real> terms{products.data + x, products.row_stride, -1};
+      filter_lines<Pack>(filter, taps, terms, lines, [&](int64_t line, const Pack& filtered) {
+        (Pack::load(sums[line] + x) + filtered).store(sums[line] + x);
+      });
+    };
+    for_each_vector<Real>(context_, run.size + taps_ - 1, add);
+  }
+
+  const CpuContext& context_;
+  const SeparableInputs<Real>& inputs_;
+  const Planes<Real>& planes_;
+  Frames outputs_;
+  int64_t channels_;
+  int64_t taps_;
+  int64_t longest_;
+  Rows<Real> vertical_;
+  // This and `products_` have room for a window's width of zeros between their rows.
+  Rows<Real> horizontal_;
+  Rows<Real> values_;  // of the output, or of its gradient
+  Rows<Real> products_;
+};
+
+// Shares `rows` rows of each image among the threads, for one of Worker's passes.
+template <auto kPass, typename Real, typename Results>
+void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
+              const Planes<Real>& planes, Span images, int64_t rows, const Results& results) {
+  const int64_t taps = inputs.vertical.size(1);
+  const double cost = cost_of(taps, taps, inputs.input.size(1), inputs.vertical.size(3));
+  share_rows(context, images, rows, cost, [&] {
+    return [&, worker = Worker(context, inputs, planes)](int64_t image, Span own) mutable {
+      (worker.*kPass)(image, own, results);
+    };
+  });
+}
+
+}  // namespace
+
+template <typename Real>
+void convolve(const CpuContext& context, const SeparableInputs<Real>& inputs,
+              const AnyMap<Real>& output) {
+  const Planes planes(context, inputs.input);
+  planes.for_each_round([&](Span images) {
+    planes.load(context, images, inputs.input);
+    run_pass<&Worker<Real>::write_output>(context, inputs, planes, images, output.size(2), output);
+  });
+}
+
+template <typename Real>
+void convolve_backward(const CpuContext& context, const SeparableInputs<Real>& inputs,
+                       const SeparableGradients<Real>& gradients) {
+  const Planes planes(context, inputs.input);
+  planes.for_each_round([&](Span images) {
+    if (gradients.of_vertical || gradients.of_horizontal) {
+      planes.load(context, images, inputs.input);
+      run_pass<&Worker<Real>::write_filter_gradients>(context, inputs, planes, images,
+                                                      inputs.vertical.size(2), gradients);
+    }
+    if (gradients.of_input) {
+      run_pass<&Worker<Real>::write_input_gradient>(context, inputs, planes, images,
+                                                    inputs.input.size(2), gradients);
+    }
+  });
+}
+
+#define INSTANTIATE(Real)                                                                       \
+  template void convolve(const CpuContext&, const SeparableInputs<Real>&, const AnyMap<Real>&); \
+  template void convolve_backward(const CpuContext&, const SeparableInputs<Real>&,              \
+                                  const SeparableGradients<Real>&);
+INSTANTIATE(float)
+INSTANTIATE(double)
+
+}  // namespace encoding_ops::kernels::interpolation

@@ -1,0 +1,40 @@
+// `softsplat`: each pixel is spread over the four corners of where its flow takes it.
+#pragma once
+
+#include "kernels/core/any_view.h"
+#include "kernels/core/context.h"
+
+namespace encoding_ops::kernels::interpolation {
+
+// A pixel's *mass* is 1, the metric or its exponential. All modes but kSum divide each result by
+// the total mass that reached it.
+enum class SplatMode : uint8_t { kSum, kAverage, kLinear, kSoft };
+
+// No tensor is empty. An image has fewer than 2^31 pixels, and no side above kMaxSide.
+template <typename Real>
+struct SplatInputs {
+  AnyMap<const Real> input;
+  AnyMap<const Real> flow;
+  AnyMap<const Real> metric;  // present for kLinear and kSoft
+  SplatMode mode = SplatMode::kSum;
+};
+
+// Any result may be absent, and none is zeroed beforehand.
+template <typename Real>
+struct SplatGradients {
+  AnyMap<const Real> of_output;
+  AnyMap<Real> of_input;
+  AnyMap<Real> of_flow;
+  AnyMap<Real> of_metric;
+};
+
+// `totals` is contiguous, (B, 1, H, W), and absent for kSum.
+template <typename Real>
+void splat(const CpuContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
+           const View<Real, 4>& totals);
+
+template <typename Real>
+void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
+                    const View<const Real, 4>& totals, const SplatGradients<Real>& gradients);
+
+}  // namespace encoding_ops::kernels::interpolation
