@@ -60,6 +60,14 @@ def test_stereo_example_finds_most_disparities(device, tmp_path):
     assert skimage.io.imread(picture).shape == (1000, 1482, 3)
 
 
+def test_middle_view_example_gains_from_depth(tmp_path):
+    picture = tmp_path / "new" / "middle_view.png"
+    log = run_python(ROOT / "examples" / "middle_view.py", "--output", picture)
+    with_depth, without_depth = map(float, re.findall(r"depth: ([\d.]+)", log))
+    assert with_depth < 5 < 7 < without_depth
+    assert skimage.io.imread(picture).shape == (500, 1482, 3)
+
+
 @pytest.mark.parametrize("code", SAMPLES)
 def test_python_sample_runs(code, tmp_path):
     assert run_python("-c", f"{code}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
