@@ -17,6 +17,10 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also install into fresh environments")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: its operators have no CUDA kernels yet")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("slow test: pass --slow")
@@ -25,6 +29,8 @@ def pytest_runtest_setup(item):
             pytest.skip("CUDA test: there is no GPU")
         if encoding_ops.build_info()["cuda"] is None:
             pytest.skip("CUDA test: the library was built without CUDA")
+        if item.get_closest_marker("cpu_only"):
+            pytest.skip("CUDA test: the operator has no CUDA kernel")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -54,6 +54,9 @@ def positions(motion, shape, sampled_frame, device, dtype):
 class Problem:
     """A call and its incoming gradient. Both may be edited until the first check."""
 
+    references = correlation_references
+    slopes = POSITION_ARGUMENTS  # their gradients are differences, so an Inf may become a NaN
+
     def __init__(self, name, tensors, options, draw):
         self.name, self.tensors, self.options = name, tensors, options
         self.function = partial(getattr(torch.ops.encoding, name), **options)
@@ -63,9 +66,14 @@ class Problem:
 
     @cached_property
     def exact(self):
-        reference = partial(getattr(correlation_references, self.name), **self.options)
+        reference = partial(getattr(self.references, self.name), **self.options)
         with deterministic_algorithms(False):  # torch's ordered scatter is slow
             return evaluate(reference, self.tensors, self.grad_output, dtype=torch.float64)
+
+    @cached_property
+    def magnitudes(self):
+        """Of the results whose error is not relative to their largest value."""
+        return {}
 
     def tensor(self, key):
         return self.grad_output if key == "grad_output" else self.tensors[key]
@@ -76,16 +84,19 @@ class Problem:
         grad_output = tensors.pop("grad_output")
         return evaluate(self.function, tensors, grad_output, wanted)
 
+    def check_format(self, output, first):
+        assert output.is_contiguous() or self.name == "resample2d"
+
     def check(self, changes=None, wanted=None):
         results = self.run(changes, wanted)
         assert results["output"].dtype == self.features.dtype
-        assert results["output"].is_contiguous() or self.name == "resample2d"
+        self.check_format(results["output"], next(iter((self.tensors | (changes or {})).values())))
         for key, got in results.items():
             exact = self.exact[key]
-            if key in POSITION_ARGUMENTS:  # slopes are differences, so an Inf may become a NaN
+            if key in self.slopes:
                 got, exact = (t.where(t.isfinite(), torch.nan) for t in (got, exact))
             try:
-                assert_matches(got, exact)
+                assert_matches(got, exact, self.magnitudes.get(key))
             except AssertionError as error:
                 strides = {name: t.stride() for name, t in (changes or {}).items()}
                 raise AssertionError(f"{key} of {self.name}, strides {strides}: {error}") from None

@@ -98,6 +98,16 @@ def deterministic_algorithms(enabled=True):
         torch.use_deterministic_algorithms(before)
 
 
+@contextmanager
+def thread_count(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def peak_bytes(work, device):
     """The most memory that `work` holds at once from torch's allocator, its result included."""
     if device == "cuda":
@@ -109,11 +119,9 @@ def peak_bytes(work, device):
         finally:
             gc.enable()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)  # each thread has scratch memory of its own
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # Each thread has scratch memory of its own.
+    with thread_count(2), torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    torch.set_num_threads(threads)
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
@@ -122,6 +130,7 @@ def assert_rounded_from(got, exact, magnitude=None, allowance=0.0):
     """`got` must be `exact`, computed in the compute dtype and rounded once to its own.
 
     The error of computing is relative to `magnitude`, by default that of the largest value.
+    As a tensor, it gives each element its own.
     `allowance` is what an ill-conditioned computation may add to it.
     """
     if magnitude is None:
@@ -129,9 +138,11 @@ def assert_rounded_from(got, exact, magnitude=None, allowance=0.0):
     info = torch.finfo(got.dtype)
     computing = 32 * torch.finfo(compute_dtype(got.dtype)).eps * magnitude + allowance
     subnormal_spacing = info.tiny * info.eps
-    torch.testing.assert_close(
-        got.double(), exact, rtol=info.eps / 2, atol=computing + subnormal_spacing
-    )
+    got = got.double()
+    if torch.is_tensor(computing):  # assert_close takes one tolerance for all
+        within = (got - exact).abs() <= computing + info.eps / 2 * exact.abs() + subnormal_spacing
+        got, computing = exact.where(within & computing.isfinite(), got), 0.0
+    torch.testing.assert_close(got, exact, rtol=info.eps / 2, atol=computing + subnormal_spacing)
 
 
 def assert_matches(got, exact, magnitude=None, allowance=0.0):
