@@ -8,14 +8,24 @@ import pytest
 import torch
 
 import detection_references
+import interpolation_references
 
 CASES = sorted(Path(__file__).with_name("recorded").glob("*/*.npz"))
+REFERENCES = {
+    path: references
+    for references in (detection_references, interpolation_references)
+    for path in CASES
+    if hasattr(references, path.parent.name)
+}
+
+
+def as_parameter(path):
+    marks = pytest.mark.cpu_only if REFERENCES.get(path) is interpolation_references else ()
+    return pytest.param(path, marks=marks, id=f"{path.parent.name}-{path.stem}")
 
 
 def each_of(paths):
-    return pytest.mark.parametrize(
-        "path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}"
-    )
+    return pytest.mark.parametrize("path", list(map(as_parameter, paths)))
 
 
 def tensor_or_list(tensors, name):
@@ -55,6 +65,6 @@ def test_recorded_case(path, device):
     assert_gives_the_recorded_results(torch.ops.encoding, path, device)
 
 
-@each_of([path for path in CASES if hasattr(detection_references, path.parent.name)])
-def test_detection_references(path):
-    assert_gives_the_recorded_results(detection_references, path, "cpu")
+@each_of(REFERENCES)
+def test_references(path):
+    assert_gives_the_recorded_results(REFERENCES[path], path, "cpu")
