@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 
 import correlation_references
 import detection_references
+import interpolation_references
 import references
 from box_cases import whole_boxes
 from correlation_cases import flownet_options
@@ -49,6 +51,7 @@ class Sample:
     # many of the outputs it returns.
     function_arguments: Callable = dict
     function_outputs: int | None = None
+    marks: tuple = ()  # for each of its tests
 
     @property
     def op(self):
@@ -238,6 +241,38 @@ def _ground_truth(batch, side, dtype):
     }
 
 
+def _interpolation(name, label, arguments, scatters=True, **options):
+    """No pixel lands on a whole or half position, where a result may jump."""
+
+    def tensors(batch, side, dtype):
+        def planes(count, draw=torch.rand, side=side):
+            return draw(batch, count, side, side)
+
+        flow = (3 * planes(2) - 1.5).floor() + (2 * planes(2)).floor() / 2 + 0.25
+        makers = {
+            "input": lambda: planes(4, torch.randn, side + 2 * (name == "separable_conv")) / 2,
+            "flow": lambda: flow + (planes(2) * 8).floor() / 32 - 0.125,
+            "inv_depth": lambda: planes(1) + 0.5,
+            "metric": lambda: planes(1) + 0.5,
+            "filter": lambda: planes(16, torch.randn) / 2,
+            "vertical": lambda: planes(3) + 0.25,
+            "horizontal": lambda: planes(3) + 0.25,
+        }
+        return {key: makers[key]().to(dtype) for key in arguments}
+
+    return Sample(
+        name,
+        label,
+        tensors,
+        arguments,
+        getattr(interpolation_references, name),
+        options,
+        varying=dict.fromkeys(arguments, IMAGE),
+        scatters=scatters,
+        marks=(pytest.mark.cpu_only,),
+    )
+
+
 SAMPLES = [
     _syncbn("train", activation="leaky_relu", slope=0.2),
     _syncbn("train-residual", residual=True, activation="relu"),
@@ -297,4 +332,14 @@ SAMPLES = [
         detection_references.match_anchors,
         varying=dict.fromkeys(["anchors", "boxes", "labels", "offsets"], (0,)),
     ),
+    _interpolation("flow_projection", "holes", ("flow",)),
+    _interpolation("depth_flow_projection", "filled", ("flow", "inv_depth"), fill_holes=True),
+    _interpolation("min_depth_flow_projection", "holes", ("flow", "inv_depth"), scatters=False),
+    _interpolation("min_depth_flow_projection", "filled", ("flow", "inv_depth"), fill_holes=True),
+    _interpolation("filter_interpolation", "4x4", ("input", "flow", "filter")),
+    _interpolation("flow_warp", "bilinear", ("input", "flow")),
+    _interpolation("separable_conv", "3x3", ("input", "vertical", "horizontal")),
+    _interpolation("separable_conv_flow", "3x3", ("vertical", "horizontal"), scatters=False),
+    _interpolation("softsplat", "sum", ("input", "flow")),
+    _interpolation("softsplat", "soft", ("input", "flow", "metric"), mode="soft"),
 ]

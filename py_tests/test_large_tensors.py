@@ -17,6 +17,15 @@ from correlation_cases import (
 )
 from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
 from flows import pixel_grid
+from interpolation_cases import (
+    PROBLEMS,
+    centroid_problem,
+    each_of,
+    filter_problem,
+    separable_problem,
+    splat_problem,
+    warp_problem,
+)
 from roi_cases import POOLERS
 from support import assert_rounded_from, assert_values, each_case, each_layout
 
@@ -250,3 +259,42 @@ def test_pooling_from_the_last_of_many_images(device, case):
     for key, got in problem.run(changes).items():
         assert_last_row_is(got, problem.exact[key])
         assert len(got) == 1 or extremes(got[:-1]) == [0, 0]
+
+
+@pytest.mark.cpu_only
+@each_of(PROBLEMS)
+def test_interpolation_reads_at_offsets_beyond_32_bits(device, make):
+    """Each tensor in turn has its images, channels or rows far apart, in untouched memory."""
+    problem = make((2, 3, 3, 9), device, torch.bfloat16)
+    for key in [*problem.tensors, "grad_output"]:
+        tensor = problem.tensor(key)
+        for dim in (0, 1, 2):
+            strides = list(tensor.stride())
+            strides[dim] += 2**31 // max(tensor.shape[dim] - 1, 1)
+            spread = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+            problem.check({key: spread.copy_(tensor)})
+            del spread
+
+
+@pytest.mark.cpu_only
+@each_case(
+    {
+        "separable_conv_flow": partial(centroid_problem, size=64),
+        "softsplat": partial(splat_problem, mode="soft"),
+    },
+    {
+        "filter_interpolation": partial(filter_problem, size=1),
+        "flow_warp": warp_problem,
+        "separable_conv": partial(separable_problem, size=1),
+    },
+)
+def test_interpolation_writes_the_last_of_many_images(device, case):
+    """They are all one image, so only the results take memory."""
+    batch, *image = MANY_IMAGES
+    problem = case((1, *image), device, torch.bfloat16)
+    changes = {
+        key: t.expand(batch, -1, -1, -1) for key, t in problem.in_layout("channels_last").items()
+    }
+    for key, got in problem.run(changes, wanted=[next(iter(problem.tensors))]).items():
+        for end in (got[:1], got[-1:]):
+            assert_rounded_from(end, problem.exact[key], problem.magnitudes.get(key))

@@ -27,6 +27,15 @@ KERNEL_TESTS = {
         "test_nms.py::test_overlaps_within_rounding_of_the_threshold",
         "test_match_anchors.py::test_sizes",
     ],
+    "interpolation": [
+        "test_interpolation.py::test_widths",
+        "test_interpolation.py::test_channels",
+        "test_interpolation.py::test_wild_flow_is_like_any_that_leaves_the_frame",
+        "test_interpolation_dtypes.py::test_one_dtype",
+        "test_filter_interpolation.py::test_filter_sizes",
+        "test_separable_conv.py::test_filter_sizes",
+        "test_softsplat.py::test_soft_mode_is_accurate_up_to_40",
+    ],
 }
 # A size that depends on values has no Meta kernel. Under fake tensors these operators decompose.
 DATA_DEPENDENT = {f"encoding::{sample.name}" for sample in SAMPLES if sample.data_dependent}
@@ -111,7 +120,13 @@ def test_build_info():
     assert f'version = "{info["version"]}"' in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize("family", KERNEL_TESTS)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=pytest.mark.cpu_only if family == "interpolation" else ())
+        for family in KERNEL_TESTS
+    ],
+)
 def test_portable_paths(device, family):
     """Baseline vectors on the CPU. On the GPU, little shared memory, no cooperative launch and no
     tensor cores."""

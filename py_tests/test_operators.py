@@ -21,7 +21,11 @@ from support import (
 )
 
 
-@pytest.fixture(params=SAMPLES, ids=str)
+def as_parameters(samples):
+    return [pytest.param(sample, marks=sample.marks, id=str(sample)) for sample in samples]
+
+
+@pytest.fixture(params=as_parameters(SAMPLES))
 def sample(request):
     return request.param
 
@@ -41,7 +45,7 @@ def compilable(sample):
 
 
 def only(condition):
-    return pytest.mark.parametrize("sample", list(filter(condition, SAMPLES)), ids=str)
+    return pytest.mark.parametrize("sample", as_parameters(filter(condition, SAMPLES)))
 
 
 each_differentiable = only(lambda sample: sample.differentiable)
