@@ -116,6 +116,11 @@ struct ProjectFlowBackward : CpuOnly {
   }
 };
 
+// Below autograd, torch forbids a to() that returns its argument.
+Tensor in_dtype_of(const Tensor& flow, const Tensor& output) {
+  return output.scalar_type() == flow.scalar_type() ? output : output.to(flow.scalar_type());
+}
+
 // The public operators, but for their arguments.
 template <bool kNearest>
 struct Projecting : CpuOnly {
@@ -124,7 +129,7 @@ struct Projecting : CpuOnly {
   template <typename Backend>
   static Tensor project(const Tensor& flow, const OptionalTensor& inv_depth, bool fill_holes) {
     const auto [output, support] = ProjectFlow::run<Backend>(flow, inv_depth, kNearest, fill_holes);
-    return output.to(flow.scalar_type());
+    return in_dtype_of(flow, output);
   }
 
   using Saved = Tape<Tensor, OptionalTensor, OptionalTensor, Tensor, bool>;
@@ -135,7 +140,7 @@ struct Projecting : CpuOnly {
     const bool needs_output = !kNearest && records_gradient(inv_depth);
     tape.save(flow, inv_depth, needs_output ? OptionalTensor(output) : std::nullopt, support,
               fill_holes);
-    return output.to(flow.scalar_type());
+    return in_dtype_of(flow, output);
   }
 
   static void backward(Gradients& gradients, const Tensor& flow, const OptionalTensor& inv_depth,
