@@ -77,10 +77,9 @@ class Worker {
               const View<Real, 4>& earlier_dots) {
     const Real* const source = canvas_.at(image);
     for_each_run(image, rows, canvas_.frames.width, longest_, [&](const Run& run) {
-      if (results.sums) std::fill_n(sums().data, run.size * canvas_.lanes, Real{0});
       if (results.partner) begin_dots(run, results, earlier_dots);
-      for_each_layer(run, [&](const auto& loops) {
-        if (results.sums) loops.add_weighted_sums(source, sums().data);
+      with_loops(run, [&](const auto& loops) {
+        if (results.sums) loops.write_weighted_sums(source, sums().data);
         if (results.partner) loops.add_dots(source, own().data, dots_.all());
       });
       run.store(context_, sums(), results.sums, canvas_.channels);
@@ -94,8 +93,8 @@ class Worker {
     std::fill(canvas_.at(image, owned.begin), canvas_.at(image, owned.end), Real{0});
     sources.for_each(image, rows, [&](const Run& run) {
       run.load(context_, values, canvas_.channels, own());
-      for_each_layer(
-          run, [&](const auto& loops) { loops.scatter(own().data, canvas_.at(image), owned); });
+      with_loops(run,
+                 [&](const auto& loops) { loops.scatter(own().data, canvas_.at(image), owned); });
     });
     for_each_run(image, rows, canvas_.frames.width, kLongestRun, [&](const Run& run) {
       run.store(context_, canvas_.part(run), result, canvas_.channels);
@@ -124,16 +123,14 @@ class Worker {
 
   // Calls visit(TapLoops).
   template <typename Visit>
-  void for_each_layer(const Run& run, const Visit& visit) {
+  void with_loops(const Run& run, const Visit& visit) {
     const TapTable<Real> table{places_.all(), weights_.all()};
-    for (int64_t layer = 0; layer < stencil_.layers; ++layer) {
-      stencil_.locate(run, layer, table);
-      with_lanes([&]<int kLanes>() {
-        for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
-          visit(TapLoops<Pack, kLanes>(table, stencil_.taps, run.size));
-        });
+    stencil_.locate(run, table);
+    with_lanes([&]<int kLanes>() {
+      for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
+        visit(TapLoops<Pack, kLanes>(table, stencil_.taps, run.size));
       });
-    }
+    });
   }
 
   template <int kLanes = kGroup, typename Body>
@@ -158,7 +155,7 @@ class Worker {
 template <typename Real, typename Pass>
 void run_pass(const CpuContext& context, const Stencil<Real>& stencil, const Canvas<Real>& canvas,
               const Pass& pass) {
-  canvas.share(context, cost_of(stencil.taps, stencil.layers), [&] {
+  canvas.share(context, cost_of(stencil.taps), [&] {
     return [&, worker = Worker<Real>(context, stencil, canvas)](int64_t image, Span rows) mutable {
       pass(worker, image, rows);
     };

@@ -61,7 +61,7 @@ class Splats {
 
   // With `factors`, of shape (B, 4, H, W), each weight is multiplied by its own.
   [[nodiscard]] Stencil<Real> stencil(const View<Real, 4>& factors = {}) const {
-    const auto locate = [this, factors](const Run& run, int64_t /*layer*/, TapTable<Real> table) {
+    const auto locate = [this, factors](const Run& run, TapTable<Real> table) {
       const bool scaled = static_cast<bool>(factors);
       if (scaled) run.load(context_, factors, {0, 4}, table.weights);
       for_each(run, [table, scaled]<typename Pack>(const Splat<Pack>& splat, int64_t i) {

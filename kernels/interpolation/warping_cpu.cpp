@@ -170,7 +170,7 @@ template <typename Real, typename Taps>
 Stencil<Real> stencil_of(const Taps& taps, bool with_weights) {
   return {.taps = taps.taps(),
           .locate = [&taps, with_weights](
-                        const Run& run, int64_t /*layer*/,
+                        const Run& run,
                         const TapTable<Real>& table) { taps.locate(run, table, with_weights); },
           .reach = [&taps](const Run& run) { return taps.reach(run); }};
 }

@@ -87,19 +87,18 @@ void for_each_motion(const CpuContext& context, const Run& run, const Map& flow,
   });
 }
 
-// Bounds on the rows of a run's upper corners, clamped to the frame. NaN counts as row 0.
-template <typename Real, typename Map>
-Span rows_reached(const CpuContext& context, const Run& run, const Map& flow, int height) {
+// Bounds on the rows of a run's corners, clamped to the frame. `v` is its vertical flow, in whole
+// vectors. NaN counts as row 0.
+template <typename Real>
+Span rows_reached(const CpuContext& context, const Run& run, const Real* v, int height) {
   constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
-  RunValues<Real, 1> v;
-  run.load(context, flow, {1, 2}, v.all());
   Real lowest = kInfinity;
   Real highest = -kInfinity;
   for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
     Pack low = lowest;
     Pack high = highest;
     for (int64_t i = 0; i < run.size; i += Pack::kLanes) {
-      const Pack values = max(Pack::load(v[0] + i), -kInfinity);
+      const Pack values = max(Pack::load(v + i), -kInfinity);
       low = min(low, values);
       high = max(high, values);
     }
@@ -109,7 +108,8 @@ Span rows_reached(const CpuContext& context, const Run& run, const Map& flow, in
     });
   });
   const auto y = static_cast<Real>(run.y);
-  return {locate(y + lowest, 0, height - 1).cell, locate(y + highest, 0, height - 1).cell + 1};
+  const int last = std::min(locate(y + highest, -1, height).cell + 1, height - 1);
+  return {locate(y + lowest, 0, height - 1).cell, last + 1};
 }
 
 }  // namespace encoding_ops::kernels

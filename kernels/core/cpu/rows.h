@@ -101,6 +101,8 @@ void copy_with(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns, 
         unrolled<Pack::kLanes>([&](int i) { (block[i] * scale).store(to[row + i] + column); });
       });
     });
+  } else if (Pack::kLanes > 4 && to.column_stride == 1 && std::min(rows, columns) >= 4) {
+    if constexpr (Pack::kLanes > 4) copy_with<Simd<Compute<To>, 4>>(from, to, rows, columns, scale);
   } else {
     if (columns < rows) {  // the longer loop goes inside
       from = from.transposed();

@@ -23,11 +23,9 @@ template <typename Real>
 struct Stencil {
   int64_t taps;
   // Fills the table. Whatever it writes past the run's end must be a place too.
-  std::function<void(const Run&, int64_t layer, const TapTable<Real>&)> locate;
+  std::function<void(const Run&, const TapTable<Real>&)> locate;
   // Bounds the rows of a run's places.
   std::function<Span(const Run&)> reach;
-  // The taps repeat this often, each time with other places. All sums go over the layers too.
-  int64_t layers = 1;
 };
 
 // What to compute from the values at a pixel's taps. Either part may be absent.

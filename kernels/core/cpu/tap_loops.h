@@ -17,10 +17,10 @@ class TapLoops {
   TapLoops(const TapTable<Real>& table, int64_t taps, int64_t pixels)
       : table_(table), taps_(taps), pixels_(pixels) {}
 
-  void add_weighted_sums(const Real* canvas, Real* sums) const {
+  void write_weighted_sums(const Real* canvas, Real* sums) const {
     for (int64_t x = 0; x < pixels_; ++x) {
       Part sum[kParts];
-      unrolled<kParts>([&](int i) { sum[i] = Part::load(part(sums, x, i)); });
+      unrolled<kParts>([&](int i) { sum[i] = 0; });
 #pragma GCC unroll 4
       for (int64_t tap = 0; tap < taps_; ++tap) {
         const Part weight = table_.weights[tap][x];

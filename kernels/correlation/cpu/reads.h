@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "kernels/core/cpu/run.h"
+#include "kernels/core/cpu/positions.h"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation::cpu {
@@ -34,7 +34,7 @@ struct Frame {
 template <typename Pack>
 struct VectorTaps {
   using Real = Pack::Scalar;
-  using Ints = Simd<int32_t, Pack::kLanes>;
+  using Ints = IntsOf<Pack>;
 
   Ints index[2];
   Pack fraction;
@@ -42,12 +42,9 @@ struct VectorTaps {
   // `shift` is the offset within the kernel.
   VectorTaps(const Pack& position, int size, int shift) {
     constexpr Real kFar = 0x1p30;
-    const Pack near = min(max(position, -kFar), kFar);
-    const Pack truncated = near.template cast<int32_t>().template cast<Real>();
-    const Pack whole = if_nonpositive(truncated - near, truncated, truncated - 1);
-    const Ints cell = whole.template cast<int32_t>();
-    unrolled<2>([&](int tap) { index[tap] = min(max(cell + tap, 0) + shift, size - 1); });
-    fraction = (near - whole) + position * 0;  // NaN if the position is not finite
+    const VectorBetween<Pack> near(min(max(position, -kFar), kFar));
+    unrolled<2>([&](int tap) { index[tap] = min(max(near.cell + tap, 0) + shift, size - 1); });
+    fraction = near.fraction + position * 0;  // NaN if the position is not finite
   }
 
   [[nodiscard]] Pack weight(int tap) const { return tap == 0 ? 1 - fraction : fraction; }
@@ -62,7 +59,6 @@ template <typename Real>
 struct Reads {
   static constexpr int64_t kLongest = 256;
   static constexpr int kRowsAhead = 4;
-  static constexpr int32_t kLaneNumbers[kMostLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
 
   alignas(64) Real flow[2][kLongest] = {};
   Real fraction[2][kLongest] = {};  // as in the flow, x and then y
@@ -85,7 +81,7 @@ struct Reads {
     size = run.size;
     for_each_vector<Real>(context, size, [=, this, in = frame]<typename Pack>(int64_t i) {
       using Ints = VectorTaps<Pack>::Ints;
-      const auto x = (Ints::load(kLaneNumbers) + static_cast<int>(run.x + i)).template cast<Real>();
+      const auto x = columns_of<Pack>(run, i).template cast<Real>();
       const auto y = static_cast<Real>(run.y);
       const VectorTaps<Pack> columns(x + Pack::load(flow[0] + i), in.width, across);
       const VectorTaps<Pack> rows(y + Pack::load(flow[1] + i), in.height, down);
@@ -109,24 +105,7 @@ struct Reads {
 
   // Bounds on the rows that a kernel of size 1 reads, without the cost of locate().
   [[nodiscard]] Span reach(const CpuContext& context, const Run& run) const {
-    constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
-    Real lowest = kInfinity;
-    Real highest = -kInfinity;
-    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-      Pack low = lowest;
-      Pack high = highest;
-      for (int64_t i = 0; i < run.size; i += Pack::kLanes) {
-        const Pack values = max(Pack::load(flow[1] + i), -kInfinity);  // NaN reads row 0
-        low = min(low, values);
-        high = max(high, values);
-      }
-      unrolled<Pack::kLanes>([&](int lane) {
-        lowest = std::min(lowest, low.get(lane));
-        highest = std::max(highest, high.get(lane));
-      });
-    });
-    return {Taps<Real>::at(run.y, lowest, frame.height).index[0],
-            Taps<Real>::at(run.y, highest, frame.height).index[1] + 1};
+    return rows_reached(context, run, flow[1], frame.height);
   }
 };
 

@@ -60,8 +60,9 @@ void for_each_landing(const CpuContext& context, const Run& run, const AnyMap<co
 // Bounds on the rows of a run's four corners.
 template <typename Real>
 Span corner_rows(const CpuContext& context, const Run& run, const AnyMap<const Real>& flow) {
-  const Span upper = rows_reached<Real>(context, run, flow, static_cast<int>(flow.size(2)));
-  return {upper.begin, upper.end + 1};
+  RunValues<Real, 1> v;
+  run.load(context, flow, {1, 2}, v.all());
+  return rows_reached(context, run, v[0], static_cast<int>(flow.size(2)));
 }
 
 }  // namespace encoding_ops::kernels::interpolation::cpu
