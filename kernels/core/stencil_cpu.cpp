@@ -19,6 +19,37 @@ int64_t longest_run(int64_t taps) {
   return std::clamp(kTableEntries / taps / kMostLanes * kMostLanes, kMostLanes, kLongestRun);
 }
 
+// Copies one group of channels of a run between a map and (channel, pixel) storage that has `lanes`
+// values side by side. Spare lanes become zero, since they go into the dot products.
+template <typename Real>
+class Interleaver {
+ public:
+  Interleaver(const CpuContext& context, Span channels)
+      : context_(context),
+        channels_(channels),
+        lanes_(lanes_for(channels.size())),
+        padded_(channels.size() < lanes_ ? lanes_ : 0, kLongestRun) {}
+
+  void load(const Run& run, const AnyMap<const Real>& map, Matrix<Real> to) {
+    if (channels_.size() == lanes_) return run.load(context_, map, channels_, to);
+    padded_.clear(channels_.size(), lanes_ - channels_.size());
+    run.load(context_, map, channels_, padded_.all());
+    copy_matrix(context_, padded_.all(), to, lanes_, run.size);
+  }
+
+  void store(const Run& run, Matrix<Real> from, const AnyMap<Real>& map) {
+    if (!map || channels_.size() == lanes_) return run.store(context_, from, map, channels_);
+    copy_matrix(context_, from, padded_.all(), lanes_, run.size);
+    run.store(context_, padded_.all(), map, channels_);
+  }
+
+ private:
+  const CpuContext& context_;
+  Span channels_;
+  int64_t lanes_;
+  Rows<Real> padded_;  // only whole blocks are transposed in vectors
+};
+
 // One group of channels of some images. Each image starts with the pixel kNowhere.
 template <typename Real>
 struct Canvas {
@@ -46,13 +77,10 @@ struct Canvas {
 
   void load(const CpuContext& context, const AnyMap<const Real>& source) const {
     share(context, 1, [&] {
-      return [&](int64_t image, Span rows) {
+      return [&, copier = Interleaver<Real>(context, channels)](int64_t image, Span rows) mutable {
         if (rows.begin == 0) std::fill_n(at(image, kNowhere), lanes, Real{0});
-        for_each_run(image, rows, frames.width, kLongestRun, [&](const Run& run) {
-          // Spare lanes go into the dot products.
-          if (channels.size() < lanes) std::fill_n(part(run).data, run.size * lanes, Real{0});
-          run.load(context, source, channels, part(run));
-        });
+        for_each_run(image, rows, frames.width, kLongestRun,
+                     [&](const Run& run) { copier.load(run, source, part(run)); });
       };
     });
   }
@@ -67,6 +95,7 @@ class Worker {
         stencil_(stencil),
         canvas_(canvas),
         longest_(longest_run(stencil.taps)),
+        copier_(context, canvas.channels),
         places_(stencil.taps, longest_),
         weights_(stencil.taps, longest_),
         dots_(stencil.taps, longest_),
@@ -82,7 +111,7 @@ class Worker {
         if (results.sums) loops.write_weighted_sums(source, sums().data);
         if (results.partner) loops.add_dots(source, own().data, dots_.all());
       });
-      run.store(context_, sums(), results.sums, canvas_.channels);
+      copier_.store(run, sums(), results.sums);
       if (results.partner) end_dots(run, results, earlier_dots);
     });
   }
@@ -92,13 +121,12 @@ class Worker {
     const Span owned = canvas_.places(rows);
     std::fill(canvas_.at(image, owned.begin), canvas_.at(image, owned.end), Real{0});
     sources.for_each(image, rows, [&](const Run& run) {
-      run.load(context_, values, canvas_.channels, own());
+      copier_.load(run, values, own());
       with_loops(run,
                  [&](const auto& loops) { loops.scatter(own().data, canvas_.at(image), owned); });
     });
-    for_each_run(image, rows, canvas_.frames.width, kLongestRun, [&](const Run& run) {
-      run.store(context_, canvas_.part(run), result, canvas_.channels);
-    });
+    for_each_run(image, rows, canvas_.frames.width, kLongestRun,
+                 [&](const Run& run) { copier_.store(run, canvas_.part(run), result); });
   }
 
  private:
@@ -111,7 +139,7 @@ class Worker {
   }
 
   void begin_dots(const Run& run, const Gathered<Real>& results, const View<Real, 4>& earlier) {
-    run.load(context_, results.partner, canvas_.channels, own());
+    copier_.load(run, results.partner, own());
     if (canvas_.channels.begin == 0) return dots_.clear();
     within_round(run).load(context_, earlier, {0, stencil_.taps}, dots_.all());
   }
@@ -145,6 +173,7 @@ class Worker {
   const Stencil<Real>& stencil_;
   const Canvas<Real>& canvas_;
   int64_t longest_;
+  Interleaver<Real> copier_;
   Rows<int32_t> places_;
   Rows<Real> weights_;
   Rows<Real> dots_;

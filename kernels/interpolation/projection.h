@@ -31,7 +31,8 @@ struct ProjectionGradients {
   AnyMap<Real> of_inv_depth;  // for a mean only
 };
 
-// The support is contiguous, (B, 1, H, W). Its type decides between the mean and the nearest.
+// The output is dense, and the support contiguous, (B, 1, H, W). Its type decides between the mean
+// and the nearest.
 template <typename Real, typename Support>
 void project(const CpuContext& context, const ProjectionInputs<Real>& inputs,
              const View<Real, 4>& output, const View<Support, 4>& support);

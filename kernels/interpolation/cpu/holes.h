@@ -1,5 +1,6 @@
-// Hole filling. The holes of a row or a column come in *gaps*, and all those of a gap have the same
-// two donors. Going gap by gap thus takes linear time, however many holes there are.
+// Hole filling, in linear time however many holes there are. The holes of a row come in *gaps*,
+// and all those of a gap have the same left and right donors. The other two donors' values are
+// carried down and then up the frame, from gap to gap.
 #pragma once
 
 #include <cstring>
@@ -9,39 +10,6 @@
 #include "kernels/interpolation/projection.h"
 
 namespace encoding_ops::kernels::interpolation::cpu {
-
-// A row or a column.
-template <typename T>
-struct Line {
-  T* data;
-  int64_t stride;
-
-  T& operator[](int64_t index) const { return data[index * stride]; }
-};
-
-struct Gap {
-  int64_t image;
-  bool is_vertical;
-  int64_t line;    // the number of its row or column
-  int64_t length;  // of that
-  Span holes;
-
-  template <typename T>
-  [[nodiscard]] Line<T> line_of(const View<T, 4>& map, int channel = 0) const {
-    return is_vertical ? Line<T>{&map(image, channel, 0, line), map.strides[2]}
-                       : Line<T>{&map(image, channel, line, 0), map.strides[3]};
-  }
-
-  // Calls visit(index in the line).
-  template <typename Visit>
-  void for_each_donor(const Visit& visit) const {
-    if (holes.begin > 0) visit(holes.begin - 1);
-    if (holes.end < length) visit(holes.end);
-  }
-  [[nodiscard]] int donors() const {
-    return (holes.begin > 0 ? 1 : 0) + (holes.end < length ? 1 : 0);
-  }
-};
 
 class Holes {
  public:
@@ -56,102 +24,183 @@ class Holes {
       std::transform(from, from + run.size, run.part_of(is_hole_).data,
                      [](Support value) { return is_hole(value) ? 1 : 0; });
     });
-    for_each_gap_in_rows([&](const Gap& gap) {
-      std::fill_n(&gap.line_of(row_donors_)[gap.holes.begin], gap.holes.size(), gap.donors());
+    for_each_whole_gap([&](const Run& gap) {
+      int donors = 0;
+      for_each_row_donor(gap, [&](int64_t /*index*/) { ++donors; });
+      std::fill_n(gap.part_of(row_donors_).data, gap.size, donors);
     });
   }
 
   // The holes must be zero. Each sum is ((left + right) + above) + below.
   template <typename Real>
   void fill(const View<Real, 4>& flow) const {
-    for_each_gap_in_rows(each_channel(flow, [](const Gap& gap, Line<Real> values) {
-      Real sum = 0;
-      gap.for_each_donor([&](int64_t donor) { sum += values[donor]; });
-      for (int64_t i = gap.holes.begin; i < gap.holes.end; ++i) values[i] = sum;
-    }));
-    for_each_gap_in_columns(each_channel(flow, [&](const Gap& gap, Line<Real> values) {
-      const Real above = gap.holes.begin > 0 ? values[gap.holes.begin - 1] : 0;
-      const Real below = gap.holes.end < gap.length ? values[gap.holes.end] : 0;
-      for_each_hole(gap, [&](int64_t i, int donors) {
-        values[i] = (values[i] + above + below) / static_cast<Real>(donors);
+    for_each_whole_gap([&](const Run& gap) {
+      const Matrix<Real> values = gap.part_of(flow);
+      for (const int c : {0, 1}) {
+        Real sum = 0;
+        for_each_row_donor(gap, [&](int64_t i) { sum += values(c, i); });
+        for (int64_t i = 0; i < gap.size; ++i) values(c, i) = sum;
+      }
+    });
+    for_each_strip([&](const Strip& strip) {
+      sweep_twice<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carried) {
+        const Run behind = moved(gap, -step);
+        take_from_donors(behind.part_of(is_hole_).data, behind.part_of(flow), carried,
+                         gap.part_of(flow), gap.size);
+        if (step == kUp) divide_by_donors(strip, gap, flow);
       });
-    }));
+    });
   }
 
   // Adds each hole's share of the gradient to its donors. What it leaves in the holes has no use.
   template <typename Real>
   void fill_backward(const View<Real, 4>& gradient) const {
-    const auto give = [](const Gap& gap, Line<Real> values) {
-      Real sum = 0;
-      for (int64_t i = gap.holes.begin; i < gap.holes.end; ++i) sum += values[i];
-      gap.for_each_donor([&](int64_t donor) { values[donor] += sum; });
-    };
-    for_each_gap_in_columns(each_channel(gradient, [&](const Gap& gap, Line<Real> values) {
-      for_each_hole(gap, [&](int64_t i, int donors) { values[i] /= static_cast<Real>(donors); });
-      give(gap, values);
-    }));
-    for_each_gap_in_rows(each_channel(gradient, give));
+    for_each_strip([&](const Strip& strip) {
+      sweep_twice<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carried) {
+        if (step == kDown) divide_by_donors(strip, gap, gradient);
+        const Run ahead = moved(gap, step);
+        give_to_donors(ahead.part_of(is_hole_).data, ahead.part_of(gradient), carried,
+                       gap.part_of(gradient), gap.size);
+      });
+    });
+    for_each_whole_gap([&](const Run& gap) {
+      const Matrix<Real> values = gap.part_of(gradient);
+      Real sums[2] = {};
+      for (int64_t i = 0; i < gap.size; ++i) unrolled<2>([&](int c) { sums[c] += values(c, i); });
+      for_each_row_donor(gap,
+                         [&](int64_t i) { unrolled<2>([&](int c) { values(c, i) += sums[c]; }); });
+    });
   }
 
  private:
-  template <typename Real, typename Visit>
-  static auto each_channel(const View<Real, 4>& flow, const Visit& visit) {
-    return [&flow, visit](const Gap& gap) {
-      for (const int channel : {0, 1}) visit(gap, gap.line_of(flow, channel));
-    };
+  static constexpr int kDown = 1;
+  static constexpr int kUp = -1;
+
+  // One thread's columns of an image, with the number of holes at the top and bottom of each.
+  struct Strip {
+    int64_t image;
+    Span columns;
+    std::vector<int> top_holes;
+    std::vector<int> bottom_holes;
+  };
+
+  // In these two, `is_hole` and `neighbours` belong to the row next to the gap.
+  template <typename Real>
+  static void take_from_donors(const uint8_t* is_hole, Matrix<Real> neighbours,
+                               Matrix<Real> carried, Matrix<Real> gap, int64_t size) {
+    for (int64_t i = 0; i < size; ++i) {
+      unrolled<2>([&](int c) {
+        if (is_hole[i] == 0) carried[c][i] = neighbours(c, i);
+        gap(c, i) += carried[c][i];
+      });
+    }
   }
 
-  // Calls visit(index in the column, number of all its donors or else 1).
+  template <typename Real>
+  static void give_to_donors(const uint8_t* is_hole, Matrix<Real> neighbours, Matrix<Real> carried,
+                             Matrix<Real> gap, int64_t size) {
+    for (int64_t i = 0; i < size; ++i) {
+      unrolled<2>([&](int c) {
+        carried[c][i] += gap(c, i);
+        if (is_hole[i] == 0) neighbours(c, i) += std::exchange(carried[c][i], 0);
+      });
+    }
+  }
+
+  template <typename Real>
+  void divide_by_donors(const Strip& strip, const Run& gap, const View<Real, 4>& map) const {
+    const uint8_t* const in_row = gap.part_of(row_donors_).data;
+    const int* const top = &strip.top_holes[gap.x - strip.columns.begin];
+    const int* const bottom = &strip.bottom_holes[gap.x - strip.columns.begin];
+    const int rows_below = frames_.height - 1 - gap.y;
+    const Matrix<Real> values = gap.part_of(map);
+    for (int64_t i = 0; i < gap.size; ++i) {
+      const int donors = in_row[i] + int{top[i] <= gap.y} + int{bottom[i] <= rows_below};
+      unrolled<2>([&](int c) { values(c, i) /= static_cast<Real>(std::max(donors, 1)); });
+    }
+  }
+
+  // At the edge of the frame a gap is its own neighbour, and so finds no donor.
+  [[nodiscard]] Run moved(Run gap, int step) const {
+    gap.y = std::clamp(gap.y + step, 0, frames_.height - 1);
+    return gap;
+  }
+
+  // The row that a sweep is at after `depth` steps.
+  [[nodiscard]] int row_at(int depth, int step) const {
+    return step == kDown ? depth : frames_.height - 1 - depth;
+  }
+
+  // Calls visit(index from the start of the gap).
   template <typename Visit>
-  void for_each_hole(const Gap& in_column, const Visit& visit) const {
-    const Line<uint8_t> in_row = in_column.line_of(row_donors_);
-    const int donors = in_column.donors();
-    for (int64_t i = in_column.holes.begin; i < in_column.holes.end; ++i) {
-      visit(i, std::max(in_row[i] + donors, 1));
+  void for_each_row_donor(const Run& gap, const Visit& visit) const {
+    if (gap.x > 0) visit(-1);
+    if (gap.x + gap.size < frames_.width) visit(gap.size);
+  }
+
+  template <typename Visit>
+  void for_each_gap(int64_t image, int y, Span columns, const Visit& visit) const {
+    const uint8_t* const row = &is_hole_(image, 0, y, 0);
+    const auto find = [&](int value, int64_t from) {
+      const void* const found = std::memchr(row + from, value, columns.end - from);
+      return found == nullptr ? columns.end : static_cast<const uint8_t*>(found) - row;
+    };
+    for (int64_t x = find(1, columns.begin); x < columns.end;) {
+      const int64_t end = find(0, x);
+      visit(Run{image, y, static_cast<int>(x), end - x});
+      x = find(1, end);
     }
   }
 
   template <typename Visit>
-  void for_each_gap_in_rows(const Visit& visit) const {
-    const int64_t width = frames_.width;
+  void for_each_whole_gap(const Visit& visit) const {
     share_rows(context_, {0, frames_.count}, frames_.height, frames_.width, [&] {
       return [&](int64_t image, Span rows) {
         for (int64_t y = rows.begin; y < rows.end; ++y) {
-          const uint8_t* const row = &is_hole_(image, 0, y, 0);
-          const auto find = [&](int value, int64_t from) {
-            const void* const found = std::memchr(row + from, value, width - from);
-            return found == nullptr ? width : static_cast<const uint8_t*>(found) - row;
-          };
-          for (int64_t x = find(1, 0); x < width;) {
-            const Span holes{x, find(0, x)};
-            visit(Gap{image, false, y, width, holes});
-            x = find(1, holes.end);
-          }
+          for_each_gap(image, static_cast<int>(y), {0, frames_.width}, visit);
         }
       };
     });
   }
 
-  // Each thread goes down a strip of columns, and notes where a row differs from the one before.
+  // For each column, the number of holes that a sweep meets before its first donor.
+  [[nodiscard]] std::vector<int> first_holes(int64_t image, Span columns, int step) const {
+    std::vector<int> counts(columns.size());
+    int any_grew = 1;
+    for (int depth = 0; depth < frames_.height && any_grew != 0; ++depth) {
+      const uint8_t* const row = &is_hole_(image, 0, row_at(depth, step), columns.begin);
+      any_grew = 0;
+      for (size_t i = 0; i < counts.size(); ++i) {
+        const int grows = int{counts[i] == depth} & row[i];
+        counts[i] += grows;
+        any_grew |= grows;
+      }
+    }
+    return counts;
+  }
+
   template <typename Visit>
-  void for_each_gap_in_columns(const Visit& visit) const {
-    const int64_t height = frames_.height;
+  void for_each_strip(const Visit& visit) const {
     share_rows(context_, {0, frames_.count}, frames_.width, frames_.height, [&] {
       return [&](int64_t image, Span columns) {
-        const std::vector<uint8_t> no_holes(columns.size());
-        std::vector<int> first_hole(columns.size());
-        const uint8_t* above = no_holes.data();
-        for (int y = 0; y <= height; ++y) {
-          const uint8_t* row = y < height ? &is_hole_(image, 0, y, columns.begin) : no_holes.data();
-          for (int64_t i = 0; i < columns.size(); ++i) {
-            if (row[i] == above[i]) continue;
-            if (row[i] == 0) visit(Gap{image, true, columns.begin + i, height, {first_hole[i], y}});
-            first_hole[i] = y;
-          }
-          above = row;
-        }
+        visit(Strip{image, columns, first_holes(image, columns, kDown),
+                    first_holes(image, columns, kUp)});
       };
     });
+  }
+
+  // Calls visit(gap, step, two values for each of its columns), downwards and then upwards. The
+  // values are zero when a sweep starts.
+  template <typename Real, typename Visit>
+  void sweep_twice(const Strip& strip, const Visit& visit) const {
+    for (const int step : {kDown, kUp}) {
+      Rows<Real> carried(2, strip.columns.size());
+      for (int depth = 0; depth < frames_.height; ++depth) {
+        for_each_gap(strip.image, row_at(depth, step), strip.columns, [&](const Run& gap) {
+          visit(gap, step, carried.from(0, gap.x - strip.columns.begin));
+        });
+      }
+    }
   }
 
   const CpuContext& context_;

@@ -1,0 +1,176 @@
+// The two ways in which a projection decides among the pixels that land on one place. An election
+// belongs to one thread, and covers some rows of one image.
+#pragma once
+
+#include <limits>
+
+#include "kernels/interpolation/cpu/landing.h"
+#include "kernels/interpolation/projection.h"
+
+namespace encoding_ops::kernels::interpolation::cpu {
+
+template <typename Real>
+RunValues<Real, 1> weights_of(const CpuContext& context, const ProjectionInputs<Real>& inputs,
+                              const Run& run) {
+  RunValues<Real, 1> weights;
+  if (!inputs.inv_depth) std::fill_n(weights[0], run.size, Real{1});
+  weights.load(context, run, inputs.inv_depth);
+  return weights;
+}
+
+// The pixels of a run.
+template <typename Real>
+struct Voters {
+  static constexpr int32_t kOutside = std::numeric_limits<int32_t>::min();
+
+  RunValues<Real, 1> weights;
+  RunValues<Real, 2> flow;
+  RunValues<int32_t, 1> places;  // of the first corner
+
+  Voters(const CpuContext& context, const ProjectionInputs<Real>& inputs, const Run& run)
+      : weights(weights_of(context, inputs, run)) {
+    const Frames frames = Frames::of(inputs.flow);
+    const auto domain = Domain<Real>::inside(frames.height, frames.width);
+    for_each_motion<Real>(context, run, inputs.flow, [=, this](const auto& motion, int64_t i) {
+      const Landing landing(motion, domain);
+      landing.select(landing.clamped_place(0, 0, frames), kOutside).store(places[0] + i);
+      motion.u.store(flow[0] + i);
+      motion.v.store(flow[1] + i);
+    });
+  }
+};
+
+// Some rows of an image of a dense map, as (channel, place in the image).
+template <typename T>
+struct Band {
+  Matrix<T> values;
+  Span places;
+
+  Band(const View<T, 4>& map, int64_t image, Span rows, T initial)
+      : values(image_row(map, image, 0)),
+        places{rows.begin * map.sizes[3], rows.end * map.sizes[3]} {
+    const int64_t planes = values.column_stride == 1 ? map.sizes[1] : 1;
+    for (int64_t c = 0; c < planes; ++c) {
+      std::fill_n(&values(c, places.begin), places.size() * values.column_stride, initial);
+    }
+  }
+};
+
+// The weighted mean of the votes. A pixel's four votes are equal, so it casts only the first, and
+// each result is then a sum over two rows and two columns.
+template <typename Real>
+class Mean {
+ public:
+  Mean(const CpuContext& context, const View<Real, 4>& output, const View<Real, 4>& totals,
+       int64_t image, Span rows)
+      : context_(context),
+        output_(output),
+        totals_(totals),
+        image_(image),
+        rows_(rows),
+        width_(output.sizes[3]),
+        own_sums_(output, image, rows, 0),
+        own_totals_(totals, image, rows, 0),
+        above_(3, width_) {}
+
+  void count(const Run& run, const Voters<Real>& voters) {
+    const Matrix<Real> sums = own_sums_.values;
+    Real* const totals = own_totals_.values.data;
+    const Matrix<Real> above = above_.all();
+    const Span own = own_sums_.places;
+    const Span row_above{own.begin - width_, own.begin};
+    for (int64_t i = 0; i < run.size; ++i) {
+      const int64_t place = voters.places[0][i];
+      const Real weight = voters.weights[0][i];
+      const auto vote = [&](Matrix<Real> to, Real* to_totals, int64_t at) {
+        unrolled<2>([&](int c) { to(c, at) -= weight * voters.flow[c][i]; });
+        to_totals[at] += weight;
+      };
+      if (own.contains(place)) {
+        vote(sums, totals, place);
+      } else if (row_above.contains(place)) {
+        vote(above, above[2], place - row_above.begin);
+      }
+    }
+  }
+
+  void finish() {
+    Rows<Real> row(3, width_);
+    for (int64_t y = rows_.begin; y < rows_.end; ++y) {
+      const Run run{image_, static_cast<int>(y), 0, width_};
+      run.load(context_, output_, {0, 2}, row.all());
+      run.load(context_, totals_, {0, 1}, row.from(2));
+      const Matrix<Real> sums = above_.all();
+      // The clamp gives the last row and column a second vote of their own.
+      for (int votes = y + 1 == output_.sizes[2] ? 2 : 1; votes > 0; --votes) {
+        add_matrix(context_, row.all(), sums, 3, width_);
+      }
+      unrolled<3>([&](int c) { sums[c][width_ - 1] *= 2; });
+      for_each_run(image_, {y, y + 1}, width_, kLongestRun,
+                   [&](const Run& part) { write_means(part, sums.from(0, part.x)); });
+      std::swap(above_, row);
+    }
+  }
+
+ private:
+  // Holes become zero. Left of the frame, `columns` has zeros.
+  void write_means(const Run& run, Matrix<Real> columns) const {
+    RunValues<Real, 2> means;
+    RunValues<Real, 1> totals;
+    for_each_vector<Real>(context_, run.size, [&, columns]<typename Pack>(int64_t i) {
+      const auto sum = [&](int c) {
+        return Pack::load(columns[c] + i - 1) + Pack::load(columns[c] + i);
+      };
+      const Pack total = sum(2);
+      total.store(totals[0] + i);
+      unrolled<2>([&](int c) { if_nonpositive(total, 0, sum(c) / total).store(means[c] + i); });
+    });
+    means.store(context_, run, output_);
+    totals.store(context_, run, totals_);
+  }
+
+  const CpuContext& context_;
+  View<Real, 4> output_;
+  View<Real, 4> totals_;
+  int64_t image_;
+  Span rows_;
+  int64_t width_;
+  Band<Real> own_sums_;
+  Band<Real> own_totals_;
+  Rows<Real> above_;  // the sums and the totals of the row above, which another thread may own
+};
+
+// The vote with the largest weight. Votes come in the order of their pixels, so the first wins a
+// tie.
+template <typename Real>
+class Nearest {
+ public:
+  Nearest(const View<Real, 4>& output, const View<int32_t, 4>& winners,
+          const View<Real, 4>& to_beat, int64_t image, Span rows)
+      : width_(output.sizes[3]),
+        output_(output, image, rows, 0),
+        winners_(winners, image, rows, kNoWinner),
+        to_beat_(to_beat, image, rows, 0) {}
+
+  void count(const Run& run, const Voters<Real>& voters) const {
+    const Band<Real> output = output_;
+    int32_t* const winners = winners_.values.data;
+    Real* const to_beat = to_beat_.values.data;
+    const int64_t first = run.y * width_ + run.x;
+    for (int64_t i = 0; i < run.size; ++i) {
+      const int64_t place = voters.places[0][i];
+      if (!output.places.contains(place) || !(voters.weights[0][i] > to_beat[place])) continue;
+      to_beat[place] = voters.weights[0][i];
+      winners[place] = static_cast<int32_t>(first + i);
+      unrolled<2>([&](int c) { output.values(c, place) = -voters.flow[c][i]; });
+    }
+  }
+
+ private:
+  int64_t width_;
+  Band<Real> output_;
+  Band<int32_t> winners_;
+  Band<Real> to_beat_;
+};
+
+}  // namespace encoding_ops::kernels::interpolation::cpu
