@@ -1,3 +1,5 @@
+#include <span>
+
 #include "kernels/core/cpu/run.h"
 #include "kernels/interpolation/centroid.h"
 
@@ -5,6 +7,8 @@ namespace encoding_ops::kernels::interpolation {
 namespace {
 
 constexpr int kTapsAtOnce = 8;
+constexpr size_t kRunsPerTile = 16;
+using Tile = std::span<const Run>;
 enum Moment : uint8_t { kMean, kSum };
 
 Span moments_of(int64_t axis) { return {2 * axis, 2 * axis + 2}; }
@@ -14,26 +18,41 @@ Pack if_centred(const Pack& sum, const Pack& then, const Pack& otherwise) {
   return if_greater(max(sum, -sum), 0, then, otherwise);
 }
 
-template <typename Real>
-RunValues<Real, 2> find_moments(const CpuContext& context, const Run& run,
-                                const AnyMap<const Real>& filter) {
-  RunValues<Real, 2> moments;
-  RunValues<Real, kTapsAtOnce> weights;
-  for_each_piece(filter.size(1), kTapsAtOnce, [&](Span taps) {
-    run.load(context, filter, taps, weights.all());
-    for_each_vector<Real>(context, run.size, [&, taps]<typename Pack>(int64_t x) {
-      Pack first = Pack::load(moments[kMean] + x);
-      Pack sum = Pack::load(moments[kSum] + x);
-      for (int i = 0; i < taps.size(); ++i) {
-        const Pack weight = Pack::load(weights[i] + x);
-        first = multiply_add(weight, static_cast<Real>(taps.begin + i), first);
-        sum = sum + weight;
-      }
-      (taps.end == filter.size(1) ? first / sum : first).store(moments[kMean] + x);
-      sum.store(moments[kSum] + x);
-    });
+// Calls visit(consecutive runs) all over some frames, on all threads. Going over all of them for a
+// few taps at a time gives the hardware's prefetcher a few long streams, not many short ones.
+template <typename Visit>
+void share_tiles(const CpuContext& context, const Frames& frames, double cost, const Visit& visit) {
+  share_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
+    return [&](int64_t image, Span rows) {
+      Run runs[kRunsPerTile];
+      size_t count = 0;
+      for_each_run(image, rows, frames.width, kLongestRun, [&](const Run& run) {
+        if (count == kRunsPerTile) visit(Tile(runs, std::exchange(count, 0)));
+        runs[count++] = run;
+      });
+      visit(Tile(runs, count));
+    };
   });
-  return moments;
+}
+
+// The last taps turn the first moment into the mean.
+template <typename Real>
+void add_taps(const CpuContext& context, const Run& run, const AnyMap<const Real>& filter,
+              Span taps, RunValues<Real, kTapsAtOnce>& weights, RunValues<Real, 2>& moments) {
+  run.load(context, filter, taps, weights.all());
+  const bool is_last = taps.end == filter.size(1);
+  for_each_vector<Real>(context, run.size, [&, taps, is_last]<typename Pack>(int64_t x) {
+    Pack first = taps.begin == 0 ? 0 : Pack::load(moments[kMean] + x);
+    Pack sum = taps.begin == 0 ? 0 : Pack::load(moments[kSum] + x);
+    Pack tap = static_cast<Real>(taps.begin);
+    for (int i = 0; i < taps.size(); ++i, tap = tap + 1) {
+      const Pack weight = Pack::load(weights[i] + x);
+      first = multiply_add(weight, tap, first);
+      sum = sum + weight;
+    }
+    (is_last ? first / sum : first).store(moments[kMean] + x);
+    sum.store(moments[kSum] + x);
+  });
 }
 
 }  // namespace
@@ -41,20 +60,29 @@ RunValues<Real, 2> find_moments(const CpuContext& context, const Run& run,
 template <typename Real>
 void find_centroids(const CpuContext& context, const FilterPair<const Real>& filters,
                     const AnyMap<Real>& output, const AnyMap<Real>& moments) {
-  const int64_t taps = filters.along[0].size(1);
-  const Real centre = static_cast<Real>(taps - 1) / 2;
-  share_runs(context, Frames::of(output), cost_of(2, taps), [&](const Run& run) {
-    RunValues<Real, 2> centroids;
+  const int64_t count = filters.along[0].size(1);
+  const Real centre = static_cast<Real>(count - 1) / 2;
+  share_tiles(context, Frames::of(output), cost_of(2, count), [&](Tile runs) {
+    RunValues<Real, 2> of_runs[kRunsPerTile];
+    RunValues<Real, kTapsAtOnce> weights;
+    RunValues<Real, 1> centroids;
     for (const int axis : {0, 1}) {
-      RunValues<Real, 2> own = find_moments(context, run, filters.along[axis]);
-      for_each_vector<Real>(context, run.size, [&]<typename Pack>(int64_t x) {
-        if_centred<Pack>(Pack::load(own[kSum] + x), Pack::load(own[kMean] + x) - centre,
-                         kNoCentroid)
-            .store(centroids[axis] + x);
+      for_each_piece(count, kTapsAtOnce, [&](Span taps) {
+        for (size_t i = 0; i < runs.size(); ++i) {
+          add_taps(context, runs[i], filters.along[axis], taps, weights, of_runs[i]);
+        }
       });
-      run.store(context, own.all(), moments, moments_of(axis));
+      for (size_t i = 0; i < runs.size(); ++i) {
+        RunValues<Real, 2>& own = of_runs[i];
+        for_each_vector<Real>(context, runs[i].size, [&]<typename Pack>(int64_t x) {
+          if_centred<Pack>(Pack::load(own[kSum] + x), Pack::load(own[kMean] + x) - centre,
+                           kNoCentroid)
+              .store(centroids[0] + x);
+        });
+        runs[i].store(context, own.all(), moments, moments_of(axis));
+        runs[i].store(context, centroids.all(), output, {axis, axis + 1});
+      }
     }
-    centroids.store(context, run, output);
   });
 }
 
@@ -64,22 +92,25 @@ void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>
   for (const int axis : {0, 1}) {
     const AnyMap<Real>& gradient = gradients.along[axis];
     if (!gradient) continue;
-    share_runs(context, Frames::of(gradient), cost_of(gradient.size(1)), [&](const Run& run) {
+    share_tiles(context, Frames::of(gradient), cost_of(gradient.size(1)), [&](Tile runs) {
       RunValues<Real, 2> own;
       RunValues<Real, 1> incoming;
       RunValues<Real, kTapsAtOnce> results;
-      run.load(context, moments, moments_of(axis), own.all());
-      run.load(context, of_output, {axis, axis + 1}, incoming.all());
       for_each_piece(gradient.size(1), kTapsAtOnce, [&](Span taps) {
-        for_each_vector<Real>(context, run.size, [&, taps]<typename Pack>(int64_t x) {
-          const Pack sum = Pack::load(own[kSum] + x);
-          const Pack mean = if_centred<Pack>(sum, Pack::load(own[kMean] + x), 0);
-          const Pack slope = if_centred<Pack>(sum, Pack::load(incoming[0] + x) / sum, 0);
-          for (int i = 0; i < taps.size(); ++i) {
-            (slope * (static_cast<Real>(taps.begin + i) - mean)).store(results[i] + x);
-          }
-        });
-        run.store(context, results.all(), gradient, taps);
+        for (const Run& run : runs) {
+          run.load(context, moments, moments_of(axis), own.all());
+          run.load(context, of_output, {axis, axis + 1}, incoming.all());
+          for_each_vector<Real>(context, run.size, [&, taps]<typename Pack>(int64_t x) {
+            const Pack sum = Pack::load(own[kSum] + x);
+            const Pack mean = if_centred<Pack>(sum, Pack::load(own[kMean] + x), 0);
+            const Pack slope = if_centred<Pack>(sum, Pack::load(incoming[0] + x) / sum, 0);
+            Pack tap = static_cast<Real>(taps.begin);
+            for (int i = 0; i < taps.size(); ++i, tap = tap + 1) {
+              (slope * (tap - mean)).store(results[i] + x);
+            }
+          });
+          run.store(context, results.all(), gradient, taps);
+        }
       });
     });
   }
