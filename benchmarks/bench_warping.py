@@ -8,7 +8,7 @@ from torch import Tensor
 
 import timing
 from encoding_ops.functional import channelnorm, resample2d
-from flows import pixel_grid, smooth_flow
+from flows import between_pixels, pixel_grid, smooth_flow
 from formats import (
     BFLOAT_LAST,
     BFLOAT_NCHW,
@@ -39,9 +39,7 @@ GRID_SAMPLE, RECORDED = "grid_sample", "FlowNet2 (recorded)"
 def warp_sample(shape: Shape, form: Format, device: str) -> Sample:
     input, grad_output = (form.random(shape, device) for _ in range(2))
     flow = smooth_flow(pixel_grid(shape[0], *shape[2:], device), deviation=8, spacing=32)
-    # The flow's gradient jumps at whole pixels, where rounding would decide the check.
-    flow = ((64 * flow).floor() + 0.5) / 64
-    return Sample([input.requires_grad_(), flow.requires_grad_()], grad_output)
+    return Sample([input.requires_grad_(), between_pixels(flow).requires_grad_()], grad_output)
 
 
 def grid_of(flow: Tensor) -> Tensor:
@@ -110,16 +108,21 @@ def channelnorm_table() -> Table:
     return Table("channelnorm (µs)", [channelnorm_row(*case) for case in cases])
 
 
+def grid_sample_row(warp: Function, sample: Sample, rounds: int = 15) -> Row:
+    """On the CPU."""
+    steps = {
+        OURS: partial(sample.step, warp),
+        GRID_SAMPLE: partial(with_ready_grid(sample).step, sample_with_border),
+    }
+    row = steps_row(label(sample.inputs[0].shape), steps, rounds)
+    row.context["target"] = row.measured[GRID_SAMPLE]
+    return row
+
+
 def resample2d_cpu_row(shape: Shape) -> Row:
     sample = warp_sample(shape, FLOAT_NCHW, "cpu")
     timing.check_results({OURS: resample2d, GRID_SAMPLE: stock_warp}, stock_warp, sample)
-    steps = {
-        OURS: partial(sample.step, resample2d),
-        GRID_SAMPLE: partial(with_ready_grid(sample).step, sample_with_border),
-    }
-    row = steps_row(label(shape), steps)
-    row.context["target"] = row.measured[GRID_SAMPLE]
-    return row
+    return grid_sample_row(resample2d, sample)
 
 
 def on_cpu() -> Iterator[Table]:

@@ -15,3 +15,8 @@ def smooth_flow(grid: Tensor, deviation: float, spacing: int) -> Tensor:
     batch, _, height, width = grid.shape
     knots = torch.randn(batch, 2, height // spacing + 1, width // spacing + 1, device=grid.device)
     return F.interpolate(deviation * knots, (height, width), mode="bilinear", align_corners=True)
+
+
+def between_pixels(flow: Tensor) -> Tensor:
+    """Gradients jump at whole pixels, where rounding would decide a check."""
+    return ((64 * flow).floor() + 0.5) / 64

@@ -1,6 +1,7 @@
 """The dtypes and memory formats of the workloads' feature maps."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,5 +35,5 @@ HALF_NCHW = Format("float16 NCHW", torch.float16, torch.contiguous_format)
 HALF_LAST = Format("float16 channels-last", torch.float16, torch.channels_last)
 
 
-def label(shape: Shape) -> str:
+def label(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))

@@ -11,6 +11,7 @@ import torch
 import bench_correlation
 import bench_detection
 import bench_encoding
+import bench_interpolation
 import bench_syncbn
 import encoding_ops
 
@@ -19,6 +20,7 @@ FAMILIES = {
     "encoding": bench_encoding.tables,
     "correlation": bench_correlation.tables,
     "detection": bench_detection.tables,
+    "interpolation": bench_interpolation.tables,
 }
 CPU_THREADS = 2
 
@@ -55,7 +57,7 @@ def main() -> None:
             tables.append(dataclasses.asdict(table))
             # After each table, so that a run that is cut short keeps what it has.
             path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
-        print(f"saved {path}")
+        print(f"saved {path}" if tables else f"{family} has no {args.device} kernels")
 
 
 if __name__ == "__main__":
