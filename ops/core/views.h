@@ -82,7 +82,7 @@ kernels::MixedView<T, kRank> mixed_view(const OptionalTensor& tensor) {
 template <typename Real>
 kernels::AnyMap<Real> any_map(const OptionalTensor& tensor) {
   kernels::AnyMap<Real> result;
-  if (!present(tensor)) return result;
+  if (!tensor || !tensor->defined()) return result;
   dispatch_floating(*tensor, [&]<typename T>() {
     if constexpr (std::is_same_v<kernels::Compute<T>, std::remove_const_t<Real>>) {
       result = view<std::conditional_t<std::is_const_v<Real>, const T, T>, 4>(*tensor);

@@ -33,7 +33,7 @@ inline at::TensorOptions compute_options(const Tensor& map) {
 
 // In the argument's memory format, which is what the layer that made it will want.
 inline Tensor gradient_like(const OptionalTensor& argument, bool wanted) {
-  if (!present(argument)) return {};
+  if (!argument || !argument->defined()) return {};
   return empty_gradient(*argument, wanted, argument->suggest_memory_format());
 }
 
