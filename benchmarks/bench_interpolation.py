@@ -1,147 +1,162 @@
-"""The interpolation family, which runs on the CPU only."""
+"""The interpolation family."""
 
 from collections.abc import Iterator
 from functools import partial
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-import stock_interpolation as stock
+import interpolation_workloads as workloads
 import timing
-from bench_warping import grid_sample_row
-from encoding_ops import functional
-from flows import between_pixels
-from formats import FLOAT_NCHW, Shape, label
+from bench_warping import GRID_SAMPLE, grid_sample_row, with_ready_grid
+from formats import BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, Format, Shape
+from interpolation_workloads import (
+    FULL_HD,
+    IMAGES,
+    PROJECTIONS,
+    SEPARABLE,
+    TORCH,
+    TRAINING,
+    Frames,
+    Workload,
+)
 from report import OURS, Row, Table
-from rows import cpu_row
-from timing import Function, Sample
+from rows import compiled, cpu_row, device_row
+from stock_correlation import sample_with_border
+from timing import Sample
 
-Frames = tuple[int, int, int]
-TRAINING: Frames = (3, 256, 448)  # DAIN's
-FULL_HD: Frames = (1, 1088, 1920)
-SEPARABLE: list[Shape] = [(1, 51, 512, 512), (3, 13, 256, 448)]  # of a filter
-FILTER_TAPS = 16
-TARGET_SPEEDUP = 5
-TORCH = "torch"
-
-
-def maps(frames: Frames, channels: int) -> Shape:
-    return (frames[0], channels, frames[1], frames[2])
-
-
-def smooth_field(shape: Shape, bound: float) -> Tensor:
-    """Uniform in ±bound about every 128 pixels, and interpolated."""
-    batch, channels, height, width = shape
-    knots = bound * (2 * torch.rand(batch, channels, height // 128 + 2, width // 128 + 2) - 1)
-    return F.interpolate(knots, (height, width), mode="bilinear", align_corners=True)
-
-
-def flow_field(frames: Frames, mostly_holes: bool = False) -> Tensor:
-    flow = between_pixels(smooth_field(maps(frames, 2), 20))
-    if not mostly_holes:
-        return flow
-    _, height, width = frames
-    rows, columns = (slice(9 * side // 20, 11 * side // 20) for side in (height, width))
-    leaving = torch.full_like(flow, 2 * width)
-    leaving[..., rows, columns] = flow[..., rows, columns]
-    return leaving
+CPU_SPEEDUP = 5
+COMPILED, RECORDED = "torch.compile", "DAIN (recorded)"
+# DAIN's float32 kernels on an H100, forward plus backward. Recorded, not run here.
+RECORDED_PROJECTIONS = {  # filled: in training, at 1080p, and with 99% holes
+    "flow_projection": (68.8, 232.8, 2637),
+    "depth_flow_projection": (88.1, 304, 2696),
+    "min_depth_flow_projection": (71.5, 291.2, 2747),
+}
+RECORDED_FILTER = {
+    (TRAINING, 3): 188.1,
+    (TRAINING, 196): 9878,
+    (FULL_HD, 3): 915,
+    (FULL_HD, 196): 48430,
+}
+RECORDED_WARP = dict(zip(IMAGES, (37.3, 622, 176, 3578), strict=True))
+RECORDED_CONV = dict(zip(SEPARABLE, (13998, 913), strict=True))
+RECORDED_CENTROIDS = dict(zip(SEPARABLE, (195, 79.8), strict=True))
+OTHER_FORMATS = [BFLOAT_NCHW, FLOAT_LAST]
 
 
-def sample_of(inputs: list[Tensor], output: Shape) -> Sample:
-    return Sample([tensor.requires_grad_() for tensor in inputs], torch.randn(output))
+def checked_samples(workload: Workload) -> list[Sample]:
+    workload.check(workload.sample("cuda"))
+    return timing.rotation(partial(workload.sample, "cuda"))
 
 
-def row_of(name: str, ours: Function, peers: dict[str, Function], sample: Sample) -> Row:
-    results = sample.step(ours)
-    for peer in peers.values():
-        timing.check_against(OURS, results, sample.step(peer), torch.float32)
-    del results
-    row = cpu_row(name, {OURS: ours, **peers}, sample, rounds=5)
-    row.context["target"] = min(row.measured[peer] for peer in peers) / TARGET_SPEEDUP
+def our_row(workload: Workload, samples: list[Sample]) -> Row:
+    row = device_row(workload.label, {OURS: workload.ours}, samples)
+    row.context["floor"] = samples[0].traffic_floor()
     return row
 
 
-def projection_row(name: str, frames: Frames, fill_holes: bool, mostly_holes: bool) -> Row:
-    sample = sample_of([flow_field(frames, mostly_holes)], maps(frames, 2))
-    is_mean = name != "min_depth_flow_projection"
-    if name != "flow_projection":
-        inv_depth = smooth_field(maps(frames, 1), 1).exp()
-        sample.inputs = [*sample.inputs, inv_depth.requires_grad_(is_mean)]
-    ours, peer = (
-        partial(function, fill_holes=fill_holes)
-        for function in (
-            getattr(functional, name),
-            stock.mean_projection if is_mean else stock.nearest_projection,
-        )
-    )
-    variant = ", filled" * fill_holes + ", 99% holes" * mostly_holes
-    return row_of(f"{name}, {label(maps(frames, 2))}{variant}", ours, {TORCH: peer}, sample)
+def gpu_row(workload: Workload, compile: bool = False, is_slow: bool = False) -> Row:
+    samples = checked_samples(workload)
+    row = our_row(workload, samples)
+    peers = workload.peers | ({COMPILED: compiled(workload.peers[TORCH])} if compile else {})
+    for name, peer in peers.items():
+        if name == COMPILED:
+            expected = samples[0].step(workload.ours)
+            timing.check_against(name, samples[0].step(peer), expected, expected[0].dtype)
+        passes = timing.device_time(peer, samples[:1] if is_slow else samples, replays=5)
+        row.measured[name] = sum(passes)
+    return row
 
 
-def projection_rows() -> list[Row]:
-    names = ["flow_projection", "depth_flow_projection", "min_depth_flow_projection"]
-    cases = [(TRAINING, False, False), (FULL_HD, True, False), (FULL_HD, True, True)]
-    return [projection_row(name, *case) for name in names for case in cases]
+def projection_rows(name: str) -> list[Row]:
+    training = gpu_row(workloads.projection(name, TRAINING, True, False))
+    full_hd = gpu_row(workloads.projection(name, FULL_HD, True, False), compile=True)
+    holes = gpu_row(workloads.projection(name, FULL_HD, True, True))
+    for row, recorded in zip((training, full_hd, holes), RECORDED_PROJECTIONS[name], strict=True):
+        row.context["target"] = 1.5 * full_hd.measured[OURS] if row is holes else recorded / 1.5
+        row.context[RECORDED] = recorded
+    return [training, full_hd, holes]
 
 
-def filter_row(frames: Frames, channels: int) -> Row:
-    shape = maps(frames, channels)
-    inputs = [torch.randn(shape), flow_field(frames), torch.randn(maps(frames, FILTER_TAPS))]
-    peers: dict[str, Function] = {TORCH: stock.filter_interpolation}
-    return row_of(label(shape), functional.filter_interpolation, peers, sample_of(inputs, shape))
+def filter_row(frames: Frames, channels: int, form: Format = FLOAT_NCHW) -> Row:
+    workload = workloads.filtering(frames, channels, form)
+    if form != FLOAT_NCHW:
+        return our_row(workload, checked_samples(workload))
+    row = gpu_row(workload, compile=(frames, channels) == (FULL_HD, 3), is_slow=channels > 3)
+    row.context["target"] = RECORDED_FILTER[frames, channels] / (2 if channels == 3 else 4)
+    row.context[RECORDED] = RECORDED_FILTER[frames, channels]
+    return row
 
 
-def warp_row(frames: Frames, channels: int) -> Row:
-    shape = maps(frames, channels)
-    sample = sample_of([torch.randn(shape), flow_field(frames)], shape)
-    results, expected = (sample.step(form) for form in (functional.flow_warp, stock.flow_warp))
-    timing.check_against(OURS, results, expected, torch.float32)
-    return grid_sample_row(functional.flow_warp, sample, rounds=5)
+def warp_row(frames: Frames, channels: int, form: Format = FLOAT_NCHW) -> Row:
+    workload = workloads.warping(frames, channels, form)
+    samples = checked_samples(workload)
+    row = our_row(workload, samples)
+    ready = [with_ready_grid(sample) for sample in samples]
+    row.measured[GRID_SAMPLE] = sum(timing.device_time(sample_with_border, ready))
+    row.context["target"] = row.measured[GRID_SAMPLE] / 1.3
+    if form == FLOAT_NCHW:
+        row.context[RECORDED] = RECORDED_WARP[frames, channels]
+    return row
 
 
 def splat_row(frames: Frames, channels: int) -> Row:
-    shape = maps(frames, channels)
-    inputs = [torch.randn(shape), flow_field(frames), smooth_field(maps(frames, 1), 1)]
-    ours = partial(functional.softsplat, mode="soft")
-    return row_of(label(shape), ours, {TORCH: stock.softsplat}, sample_of(inputs, shape))
-
-
-def filter_pair(shape: Shape) -> list[Tensor]:
-    return [torch.randn(shape).softmax(1) for _ in range(2)]
+    row = gpu_row(workloads.splatting(frames, channels), compile=True)
+    row.context["target"] = min(row.measured[TORCH], row.measured[COMPILED]) / 2
+    return row
 
 
 def conv_row(filters: Shape) -> Row:
-    batch, taps, height, width = filters
-    input = torch.randn(batch, 3, height + taps - 1, width + taps - 1)
-    sample = sample_of([input, *filter_pair(filters)], (batch, 3, height, width))
-    peers: dict[str, Function] = {TORCH: stock.separable_conv}
-    return row_of(f"filters of {label(filters)}", functional.separable_conv, peers, sample)
+    row = gpu_row(workloads.convolution(filters), is_slow=True)
+    row.context["target"] = 750 if filters[1] == 51 else RECORDED_CONV[filters] / 4
+    row.context[RECORDED] = RECORDED_CONV[filters]
+    return row
 
 
 def centroid_row(filters: Shape) -> Row:
-    batch, _, height, width = filters
-    sample = sample_of(filter_pair(filters), (batch, 2, height, width))
-    peers: dict[str, Function] = {
-        TORCH: stock.separable_conv_flow,
-        "torch, matrix product": stock.separable_conv_flow_by_matmul,
-    }
-    return row_of(f"filters of {label(filters)}", functional.separable_conv_flow, peers, sample)
+    row = gpu_row(workloads.centroids(filters), compile=True)
+    row.context["target"] = 1.3 * row.context["floor"] + 6
+    row.context[RECORDED] = RECORDED_CENTROIDS[filters]
+    return row
+
+
+def on_gpu() -> Iterator[tuple[str, list[Row]]]:
+    yield "the projections", [row for name in PROJECTIONS for row in projection_rows(name)]
+    rows = [filter_row(*case) for case in RECORDED_FILTER]
+    yield "filter_interpolation", rows + [filter_row(TRAINING, 196, f) for f in OTHER_FORMATS]
+    rows = [warp_row(*case) for case in IMAGES]
+    yield "flow_warp", rows + [warp_row(TRAINING, 64, form) for form in OTHER_FORMATS]
+    yield "softsplat", [splat_row(*case) for case in IMAGES]
+    yield "separable_conv", [conv_row(filters) for filters in SEPARABLE]
+    yield "separable_conv_flow", [centroid_row(filters) for filters in SEPARABLE]
+
+
+def row_on_cpu(workload: Workload) -> Row:
+    sample = workload.sample("cpu")
+    workload.check(sample)
+    row = cpu_row(workload.label, {OURS: workload.ours, **workload.peers}, sample, rounds=5)
+    row.context["target"] = min(row.measured[peer] for peer in workload.peers) / CPU_SPEEDUP
+    return row
+
+
+def warp_row_on_cpu(workload: Workload) -> Row:
+    sample = workload.sample("cpu")
+    workload.check(sample)
+    return grid_sample_row(workload.ours, sample, rounds=5)
+
+
+def on_cpu() -> Iterator[tuple[str, list[Row]]]:
+    cases = [(TRAINING, False, False), (FULL_HD, True, False), (FULL_HD, True, True)]
+    projections = [workloads.projection(name, *case) for name in PROJECTIONS for case in cases]
+    # At 1080p with 196 channels, torch's form would keep 26 GB for backward.
+    filtered = [(TRAINING, 3), (TRAINING, 196), (FULL_HD, 3)]
+    yield "the projections", [row_on_cpu(workload) for workload in projections]
+    yield "filter_interpolation", [row_on_cpu(workloads.filtering(*case)) for case in filtered]
+    yield "flow_warp", [warp_row_on_cpu(workloads.warping(*case)) for case in IMAGES]
+    yield "softsplat", [row_on_cpu(workloads.splatting(*case)) for case in IMAGES]
+    yield "separable_conv", [row_on_cpu(workloads.convolution(each)) for each in SEPARABLE]
+    yield "separable_conv_flow", [row_on_cpu(workloads.centroids(each)) for each in SEPARABLE]
 
 
 def tables(device: str) -> Iterator[Table]:
-    if device != "cpu":
-        return
-
-    def table(name: str, rows: list[Row]) -> Table:
-        return Table(f"{name}, {FLOAT_NCHW.name} (ms)", rows)
-
-    images = [(frames, channels) for frames in (TRAINING, FULL_HD) for channels in (3, 64)]
-    # At 1080p with 196 channels, torch's form would keep 26 GB for backward.
-    filtered = [(TRAINING, 3), (TRAINING, 196), (FULL_HD, 3)]
-    yield table("the projections", projection_rows())
-    yield table("filter_interpolation", [filter_row(*case) for case in filtered])
-    yield table("flow_warp", [warp_row(*case) for case in images])
-    yield table("softsplat", [splat_row(*case) for case in images])
-    yield table("separable_conv", [conv_row(filters) for filters in SEPARABLE])
-    yield table("separable_conv_flow", [centroid_row(filters) for filters in SEPARABLE])
+    if device == "cuda":
+        return (Table(f"{name} (µs)", rows) for name, rows in on_gpu())
+    return (Table(f"{name}, {FLOAT_NCHW.name} (ms)", rows) for name, rows in on_cpu())

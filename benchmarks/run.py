@@ -57,7 +57,7 @@ def main() -> None:
             tables.append(dataclasses.asdict(table))
             # After each table, so that a run that is cut short keeps what it has.
             path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
-        print(f"saved {path}" if tables else f"{family} has no {args.device} kernels")
+        print(f"saved {path}")
 
 
 if __name__ == "__main__":

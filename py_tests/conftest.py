@@ -1,5 +1,6 @@
 import os
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,8 +18,14 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also install into fresh environments")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cpu_only: its operators have no CUDA kernels yet")
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("each_order") and "device" in metafunc.fixturenames:
+        on_gpu = [
+            pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda", "cuda-repeatable")
+        ]
+        devices = pytest.mark.parametrize("device", ["cpu-repeatable", *on_gpu], indirect=True)
+        metafunc.definition.add_marker(devices)
 
 
 def pytest_runtest_setup(item):
@@ -29,13 +36,14 @@ def pytest_runtest_setup(item):
             pytest.skip("CUDA test: there is no GPU")
         if encoding_ops.build_info()["cuda"] is None:
             pytest.skip("CUDA test: the library was built without CUDA")
-        if item.get_closest_marker("cpu_only"):
-            pytest.skip("CUDA test: the operator has no CUDA kernel")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    return request.param
+    name, _, repeatable = request.param.partition("-")
+    # Deterministic algorithms also fill new tensors with NaN.
+    with deterministic_algorithms() if repeatable else nullcontext():
+        yield name
 
 
 @pytest.fixture

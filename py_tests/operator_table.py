@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import pytest
 import torch
 
 import correlation_references
@@ -51,7 +50,6 @@ class Sample:
     # many of the outputs it returns.
     function_arguments: Callable = dict
     function_outputs: int | None = None
-    marks: tuple = ()  # for each of its tests
 
     @property
     def op(self):
@@ -269,7 +267,6 @@ def _interpolation(name, label, arguments, scatters=True, **options):
         options,
         varying=dict.fromkeys(arguments, IMAGE),
         scatters=scatters,
-        marks=(pytest.mark.cpu_only,),
     )
 
 

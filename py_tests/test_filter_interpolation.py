@@ -8,7 +8,7 @@ from flows import pixel_grid
 from interpolation_cases import SHAPE, filter_problem, one_moving_pixel, warp_problem
 from support import assert_values, each_non_finite, positive, whole
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("unwritten_memory_is_nan")]
+pytestmark = pytest.mark.each_order
 
 filter_interpolation = torch.ops.encoding.filter_interpolation
 

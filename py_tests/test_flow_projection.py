@@ -8,7 +8,7 @@ from flows import pixel_grid
 from interpolation_cases import SHAPE, one_moving_pixel, projection_problem, sideways, strip
 from support import assert_rounded_from, assert_values, each_dtype, whole
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.each_order
 
 flow_projection = torch.ops.encoding.flow_projection
 depth_flow_projection = torch.ops.encoding.depth_flow_projection

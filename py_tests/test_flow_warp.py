@@ -9,7 +9,7 @@ from flows import pixel_grid
 from interpolation_cases import SHAPE, warp_problem
 from support import assert_values, each_non_finite, evaluate, positive, whole
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.each_order
 
 flow_warp = torch.ops.encoding.flow_warp
 

@@ -8,7 +8,7 @@ import interpolation_references
 from interpolation_cases import FILLED, SHAPE, each_of, projection_problem
 from support import assert_values, compute_dtype, each_dtype, thread_count, whole
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("unwritten_memory_is_nan")]
+pytestmark = pytest.mark.each_order
 
 OUT = 1e4  # of the frame
 

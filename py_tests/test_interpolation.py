@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from correlation_cases import MOTIONS
+from flows import pixel_grid
 from interpolation_cases import (
     PROBLEMS,
     SHAPE,
+    SPLATS,
     UNFILLED,
     WARPS,
     WILD,
@@ -31,7 +33,7 @@ from support import (
     thread_count,
 )
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("unwritten_memory_is_nan")]
+pytestmark = pytest.mark.each_order
 
 SIZES = {
     "one_pixel": (9, 3, 1, 1),
@@ -44,6 +46,14 @@ SIZES = {
 
 def assert_same(got, expected):
     assert_close(got, expected, rtol=0, atol=0)
+
+
+def assert_repeats(got, expected):
+    """Bit for bit, unless the order of a sum may vary."""
+    if torch.are_deterministic_algorithms_enabled():
+        assert_same(got, expected)
+    else:
+        assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 @each_of(PROBLEMS)
@@ -77,13 +87,39 @@ def test_many_small_images(device, make):
     problem.check()
     got = problem.run({key: repeated(t) for key, t in problem.in_layout("contiguous").items()})
     for key, expected in problem.run().items():
-        assert torch.equal(got[key], repeated(expected)), key
+        assert_repeats(got[key], repeated(expected))
 
 
 @each_of(WITH_FLOW)
 @pytest.mark.parametrize("motion", MOTIONS)
 def test_motions(device, make, motion):
     make(SHAPE, device, motion=motion).check_both_layouts()
+
+
+@each_of(WARPS | SPLATS)
+def test_zooms(device, make):
+    """Around the most that a GPU's block holds of where its tile of 16 x 16 pixels lands."""
+    shape = (1, 5, 70, 72)
+    from_centre = pixel_grid(1, *shape[2:], device) - 40
+    zooms = [(zoom / 16, zoom / 16) for zoom in (4, 28, 29, 30, 31, 32, 33)]
+    for zoom in [*zooms, (3.5, 0), (0, 3.5), (-1, -1)]:
+        problem = make(shape, device)
+        slopes = from_centre.new_tensor(zoom).view(1, 2, 1, 1) - 1
+        problem.tensors["flow"].copy_(slopes * from_centre + 0.125)
+        problem.check()
+
+
+@pytest.mark.cuda
+@each_of(WITH_FLOW)
+def test_repeatable_results_of_an_image_do_not_depend_on_its_batch(make):
+    """Three of these are more than the GPU sorts at once."""
+    problem = make((3, 2, 1700, 1900), "cuda", motion="jitter")
+    tensors = problem.in_layout("contiguous")
+    with deterministic_algorithms():
+        together = problem.run()
+        for image in (slice(0, 1), slice(1, 2), slice(2, 3)):
+            alone = problem.run({key: tensor[image] for key, tensor in tensors.items()})
+            assert_same({key: result[image] for key, result in together.items()}, alone)
 
 
 @each_of(PROBLEMS)
@@ -181,7 +217,7 @@ def test_wild_flow_is_like_any_that_leaves_the_frame(device, make):
     problem.check()
     expected = problem.run()
     for value in WILD:
-        assert_same(problem.run({"flow": flow.masked_fill(spoilt, value)}), expected)
+        assert_repeats(problem.run({"flow": flow.masked_fill(spoilt, value)}), expected)
 
 
 @each_of(WITH_FLOW)

@@ -10,7 +10,7 @@ from flows import pixel_grid
 from interpolation_cases import PROBLEMS, PROJECTIONS, each_of
 from support import assert_values, each_16_bit_dtype, each_dtype
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.each_order
 
 ops = torch.ops.encoding
 MIXABLE = [torch.float32, torch.float16, torch.bfloat16]

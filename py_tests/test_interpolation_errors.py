@@ -8,8 +8,6 @@ import torch
 
 from interpolation_cases import MODES, WILD
 
-pytestmark = pytest.mark.cpu_only
-
 
 def ones(channels, height=4, width=5):
     return torch.ones(2, channels, height, width)
@@ -230,10 +228,3 @@ def test_no_winner_is_used_as_an_address_unchecked(device, fill_holes):
 def test_no_value_crashes_an_inner_operator(device, name):
     for (key, good), value in product(tensors_of(name).items(), [*WILD, 0, -1]):
         call(name, {key: good.masked_fill(torch.rand_like(good) < 0.5, value)}, device)
-
-
-@pytest.mark.parametrize("name", ALL_CALLS)
-def test_says_that_it_has_no_cuda_kernel(name):
-    as_if_on_cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    with pytest.raises(RuntimeError, match="has no CUDA kernel"):
-        operator(name).redispatch(as_if_on_cuda, **arguments_of(name, {}, "cpu"))

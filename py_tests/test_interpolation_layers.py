@@ -10,8 +10,6 @@ from encoding_ops import functional, nn
 from interpolation_cases import PROBLEMS, each_of
 from support import needs_torchscript, run_python, saved_and_loaded
 
-pytestmark = pytest.mark.cpu_only
-
 LAYERS = {
     "flow_projection": nn.FlowProjection,
     "depth_flow_projection": nn.DepthFlowProjection,

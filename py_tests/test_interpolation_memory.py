@@ -8,8 +8,6 @@ import torch
 from interpolation_cases import PROBLEMS, each_of, filter_problem, separable_problem, splat_problem
 from support import LAYOUTS, deterministic_algorithms, peak_bytes
 
-pytestmark = pytest.mark.cpu_only
-
 FRAME = (1, 3, 192, 256)
 CASES = {label: partial(make, FRAME) for label, make in PROBLEMS.items()} | {
     "many_images": partial(splat_problem, (512, 3, 12, 16), mode="soft"),
@@ -25,8 +23,12 @@ CASES = {label: partial(make, FRAME) for label, make in PROBLEMS.items()} | {
 def test_a_pass_needs_at_most_its_results_and_two_float32_copies_of_the_inputs(
     device, make, dtype, deterministic
 ):
+    """On the GPU, projections tally their votes apart, and repeatable scatters sort the pixels."""
     problem = make(device, dtype)
     copies = 2 * 4 * sum(tensor.numel() for tensor in problem.tensors.values())
+    if device == "cuda" and "flow" in problem.tensors:
+        per_pixel = 12 * problem.name.endswith("projection") + 24 * deterministic
+        copies += per_pixel * problem.tensors["flow"][:, 0].numel()
     for layout in LAYOUTS:
         *leaves, grad_output = problem.in_layout(layout).values()
         forward = partial(problem.function, *(leaf.requires_grad_() for leaf in leaves))

@@ -261,7 +261,6 @@ def test_pooling_from_the_last_of_many_images(device, case):
         assert len(got) == 1 or extremes(got[:-1]) == [0, 0]
 
 
-@pytest.mark.cpu_only
 @each_of(PROBLEMS)
 def test_interpolation_reads_at_offsets_beyond_32_bits(device, make):
     """Each tensor in turn has its images, channels or rows far apart, in untouched memory."""
@@ -276,7 +275,6 @@ def test_interpolation_reads_at_offsets_beyond_32_bits(device, make):
             del spread
 
 
-@pytest.mark.cpu_only
 @each_case(
     {
         "separable_conv_flow": partial(centroid_problem, size=64),

@@ -120,13 +120,7 @@ def test_build_info():
     assert f'version = "{info["version"]}"' in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(family, marks=pytest.mark.cpu_only if family == "interpolation" else ())
-        for family in KERNEL_TESTS
-    ],
-)
+@pytest.mark.parametrize("family", KERNEL_TESTS)
 def test_portable_paths(device, family):
     """Baseline vectors on the CPU. On the GPU, little shared memory, no cooperative launch and no
     tensor cores."""

@@ -11,8 +11,6 @@ from flows import pixel_grid, smooth_flow
 from interpolation_cases import SHAPE, one_moving_pixel, projection_problem, sideways, strip
 from support import assert_values, each_dtype, evaluate, thread_count
 
-pytestmark = pytest.mark.cpu_only
-
 project = torch.ops.encoding.min_depth_flow_projection
 
 

@@ -22,7 +22,7 @@ from support import (
 
 
 def as_parameters(samples):
-    return [pytest.param(sample, marks=sample.marks, id=str(sample)) for sample in samples]
+    return [pytest.param(sample, id=str(sample)) for sample in samples]
 
 
 @pytest.fixture(params=as_parameters(SAMPLES))
@@ -324,7 +324,7 @@ def test_compiles_in_inference_mode(sample, device, compilable):
         assert_close((torch.compile(call, fullgraph=True)(**ours), ours), (call(**eager), eager))
 
 
-def test_threads_share_nothing(sample, device):
+def test_threads_share_nothing(sample, device, repeatable):
     inputs = [sample.make(device, batch=2 + i, side=20 * (i + 1)) for i in range(8)]
     call = torch.inference_mode()(lambda tensors: sample.bind(sample.op)(**copies(tensors)))
     expected = [call(tensors) for tensors in inputs]

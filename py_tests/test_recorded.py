@@ -19,13 +19,10 @@ REFERENCES = {
 }
 
 
-def as_parameter(path):
-    marks = pytest.mark.cpu_only if REFERENCES.get(path) is interpolation_references else ()
-    return pytest.param(path, marks=marks, id=f"{path.parent.name}-{path.stem}")
-
-
 def each_of(paths):
-    return pytest.mark.parametrize("path", list(map(as_parameter, paths)))
+    return pytest.mark.parametrize(
+        "path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}"
+    )
 
 
 def tensor_or_list(tensors, name):

@@ -9,7 +9,7 @@ from interpolation_cases import SHAPE, centroid_problem, separable_problem
 from interpolation_references import NO_CENTROID
 from support import assert_values, each_dtype, each_non_finite, positive, thread_count, whole
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("unwritten_memory_is_nan")]
+pytestmark = pytest.mark.usefixtures("unwritten_memory_is_nan")
 
 separable_conv = torch.ops.encoding.separable_conv
 separable_conv_flow = torch.ops.encoding.separable_conv_flow
@@ -22,7 +22,7 @@ def taps(values, device):
     )
 
 
-@pytest.mark.parametrize("size", [*range(1, 11), 13, 15, 16, 17, 25, 51])
+@pytest.mark.parametrize("size", [*range(1, 11), 13, 14, 15, 16, 17, 25, 26, 27, 51, 52, 53])
 def test_filter_sizes(device, size):
     for shape in [(1, 3, 3, 259), (2, 5, 6, 7), (1, 1, 1, 1)]:
         # A result of one value may cancel, unless it is exact.
@@ -35,6 +35,12 @@ def test_filter_sizes(device, size):
 def test_51_taps_in_each_dtype(device, dtype):
     separable_problem((1, 3, 5, 35), device, dtype, size=51).check_each_gradient_alone()
     centroid_problem((1, 3, 5, 35), device, dtype, size=51).check_each_gradient_alone()
+
+
+@pytest.mark.parametrize("size", [5, 28])
+def test_several_tiles_each_way(device, size):
+    for dtype in (torch.float32, torch.float64):
+        separable_problem((2, 4, 37, 70), device, dtype, size=size).check()
 
 
 def test_filter_longer_than_a_run_of_pixels(device):
@@ -70,7 +76,7 @@ def test_one_filter_for_all_pixels_is_conv2d(device, size):
 
 @each_non_finite
 @pytest.mark.parametrize("key", ["input", "vertical", "horizontal", "grad_output"])
-@pytest.mark.parametrize("size", [3, 11])
+@pytest.mark.parametrize("size", [3, 11, 15])
 def test_non_finite_value_stays_in_its_window(device, value, key, size):
     separable_problem((2, 3, 14, 29), device, draw=positive, size=size).check_with_one(value, key)
 

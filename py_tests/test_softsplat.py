@@ -19,7 +19,7 @@ from interpolation_cases import (
 )
 from support import assert_values, each_non_finite, whole
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.each_order
 
 softsplat = torch.ops.encoding.softsplat
 

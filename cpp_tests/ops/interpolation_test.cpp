@@ -26,9 +26,7 @@ class Interpolation : public OnEachDevice {
 
   static at::Tensor u_of(const at::Tensor& flow) { return flow.select(1, 0); }
 };
-// The family has no CUDA kernels yet. With them, this becomes RUN_ON_EACH_DEVICE.
-INSTANTIATE_TEST_SUITE_P(, Interpolation, testing::Values(at::kCPU),
-                         testing::PrintToStringParamName());
+RUN_ON_EACH_DEVICE(Interpolation);
 
 TEST_P(Interpolation, ProjectsWithVotesThatCountInFull) {
   const at::Tensor flow = sideways({1.25, kNaN, 1e30, 9});

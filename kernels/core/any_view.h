@@ -43,6 +43,26 @@ class AnyView {
     use(static_cast<Real*>(data_) + offset);
   }
 
+  // Calls use(the view) with its stored type, unless the tensor is absent.
+  template <typename Use>
+  void with_view(const Use& use) const {
+    if (data_ == nullptr) return;
+    if constexpr (std::is_same_v<const Real, const float>) {
+      if (storage_ == Storage::kHalf) return use(as<Element<Half>>());
+      if (storage_ == Storage::kBFloat16) return use(as<Element<BFloat16>>());
+    }
+    use(as<Real>());
+  }
+
+  // For a tensor that is absent, or known to be stored in T.
+  template <typename T>
+  [[nodiscard]] View<T, kRank> as() const {
+    View<T, kRank> view{static_cast<T*>(data_)};
+    std::ranges::copy(sizes_, view.sizes);
+    std::ranges::copy(strides_, view.strides);
+    return view;
+  }
+
  private:
   Element<void>* data_ = nullptr;
   Storage storage_ = Storage::kReal;

@@ -2,6 +2,7 @@
 // matter.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 #include <type_traits>
 
@@ -19,6 +20,35 @@ __device__ __forceinline__ void add_atomically(double* sum, double value) {
     seen = atomicCAS(bits, assumed, __double_as_longlong(__longlong_as_double(assumed) + value));
   }
 #endif
+}
+
+// Given a plain condition, the compiler branches around each sum and the arithmetic of its address.
+__device__ __forceinline__ void add_atomically_if(bool wanted, float* global, float value) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(global),
+      "f"(value), "r"(int{wanted})
+      : "memory");
+}
+
+__device__ __forceinline__ void add_atomically_if(bool wanted, double* global, double value) {
+  if (wanted) add_atomically(global, value);
+}
+
+// The hardware's sum of floats takes a subnormal for zero. This one does so only beside a normal.
+template <typename Real>
+__device__ __forceinline__ void add_keeping_subnormals(Real* global, Real value) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (fabs(value) < FLT_MIN) {
+      if (value == 0) return;
+      auto* const bits = reinterpret_cast<unsigned*>(global);
+      for (unsigned seen = *bits, assumed = ~seen; seen != assumed;) {
+        assumed = seen;
+        seen = atomicCAS(bits, assumed, __float_as_uint(__uint_as_float(assumed) + value));
+      }
+      return;
+    }
+  }
+  add_atomically(global, value);
 }
 
 // The largest finite magnitude among some values. It starts as zero bytes.

@@ -15,6 +15,12 @@ struct Between {
   int cell;       // the pixel at or before the position
   Real fraction;  // NaN if the position is not finite
 
+  // For a position that is known to be in the range of an int.
+  ENCODING_HOST_DEVICE static Between at(Real position) {
+    const Real whole = std::floor(position);
+    return {static_cast<int>(whole), position - whole};
+  }
+
   // Of pixel cell + tap, for tap 0 or 1.
   [[nodiscard]] ENCODING_HOST_DEVICE Real weight(int tap) const {
     return tap == 0 ? 1 - fraction : fraction;

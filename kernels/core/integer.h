@@ -59,4 +59,33 @@ class Divisor {
   uint64_t multiplier_;
 };
 
+// The same for ints, in a third of the instructions.
+class IntDivisor {
+ public:
+  struct Result {
+    int quotient;
+    int remainder;
+  };
+
+  explicit IntDivisor(int64_t divisor)
+      : divisor_(static_cast<int>(divisor)),
+        shift_(64 - std::countl_zero(static_cast<uint64_t>(divisor - 1))),
+        multiplier_(
+            static_cast<uint32_t>((((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1)) {}
+
+  [[nodiscard]] ENCODING_HOST_DEVICE int divisor() const { return divisor_; }
+
+  // `value` is below 2^31.
+  [[nodiscard]] ENCODING_HOST_DEVICE Result divide(uint32_t value) const {
+    const auto high = static_cast<uint32_t>((uint64_t{value} * multiplier_) >> 32);
+    const auto quotient = static_cast<int>((high + value) >> shift_);
+    return {quotient, static_cast<int>(value) - quotient * divisor_};
+  }
+
+ private:
+  int divisor_;
+  int shift_;
+  uint32_t multiplier_;
+};
+
 }  // namespace encoding_ops::kernels

@@ -121,6 +121,19 @@ __device__ __forceinline__ void copy_async_padded(SharedAddress to, const void* 
                : "memory");
 }
 
+// Copies one aligned value of 4 or 8 bytes, or writes zero without reading.
+template <typename T>
+__device__ __forceinline__ void copy_async_or_zero(bool wanted, T* shared, const T* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
+                   static_cast<SharedAddress>(__cvta_generic_to_shared(shared))),
+               "l"(global), "n"(sizeof(T)), "r"(wanted ? int{sizeof(T)} : 0)
+               : "memory");
+#else
+  *shared = load_or_zero(wanted, global);
+#endif
+}
+
 // Closes a group of this thread's copies. A group may be empty.
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800

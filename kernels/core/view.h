@@ -32,6 +32,13 @@ struct View {
   ENCODING_HOST_DEVICE T& operator()(Index... index) const {
     return data[offset_of(strides, index...)];
   }
+
+  [[nodiscard]] View<const T, kRank> as_const() const {
+    View<const T, kRank> result{data};
+    std::ranges::copy(sizes, result.sizes);
+    std::ranges::copy(strides, result.strides);
+    return result;
+  }
 };
 
 // A small tensor that goes with data of type T. Mixed-precision training stores it in the compute

@@ -1,4 +1,4 @@
-#include "kernels/core/launch.cuh"
+#include "kernels/core/gpu/wide_sums.cuh"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
 
@@ -134,19 +134,6 @@ __global__ void round_sums_kernel(const SamplingGrid grid,
   });
 }
 
-// `sums` is aligned scratch memory, and `result` a new tensor.
-template <typename T>
-__global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
-  const int64_t first = 4 * (int64_t{blockIdx.x} * kThreads + threadIdx.x);
-  if (first + 4 <= count) {
-    const auto four = *reinterpret_cast<const float4*>(sums + first);
-    *reinterpret_cast<uint2*>(result + first) = {narrow_pair<T>(four.x, four.y),
-                                                 narrow_pair<T>(four.z, four.w)};
-  } else {
-    for (int64_t i = first; i < count; ++i) result[i] = narrow<T>(sums[i]);
-  }
-}
-
 LaunchShape shape_of(const SamplingGrid& grid) {
   return {.blocks = grid.blocks, .threads = kThreads};
 }
@@ -159,36 +146,17 @@ void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs
          scatter);
 }
 
-// Zeros with the sizes and the order of `like`, but no gaps.
-template <typename Sum, typename T>
-View<Sum, 4> zero_sums(const CudaContext& context, Sum* memory, const View<T, 4>& like) {
-  const auto [images, channels, height, width] = like.sizes;
-  const int64_t per_pixel = like.strides[1] == 1 ? channels : 1;
-  return {zeroed(context, memory, images * channels * height * width),
-          {images, channels, height, width},
-          {channels * height * width, like.strides[1] == 1 ? 1 : height * width, width * per_pixel,
-           per_pixel}};
-}
-
 template <typename T>
 void sum_in_floating_point(const CudaContext& context, const ResampleInputs<T>& inputs,
                            const ResampleGradients<T>& gradients) {
   using Real = Compute<T>;
-  const View<T, 4>& result = gradients.of_input;
-  const int64_t elements = result.sizes[0] * result.sizes[1] * pixels_of(result);
-  Real* const memory =
-      sizeof(T) == 2 ? context.scratch<Real>(elements) : reinterpret_cast<Real*>(result.data);
-  const auto sums = zero_sums(context, memory, result);
-  if (inputs.bilinear && inputs.kernel_size == 1 && SamplingGrid::of(result).log2_team == 0) {
-    launch_backward(context, inputs, gradients, WindowedScatter<Real>{sums});
-  } else {
-    launch_backward(context, inputs, gradients, GlobalScatter<Real>{sums});
-  }
-  if constexpr (sizeof(T) == 2) {
-    launch(context, narrow_kernel<T>,
-           LaunchShape{.blocks = ceil_div(elements, 4 * kThreads), .threads = kThreads}, memory,
-           result.data, elements);
-  }
+  sum_into(context, gradients.of_input, [&](const View<Real, 4>& sums) {
+    if (inputs.bilinear && inputs.kernel_size == 1 && SamplingGrid::of(sums).log2_team == 0) {
+      launch_backward(context, inputs, gradients, WindowedScatter<Real>{sums});
+    } else {
+      launch_backward(context, inputs, gradients, GlobalScatter<Real>{sums});
+    }
+  });
 }
 
 // A sum takes 8 bytes or more, so 16-bit data goes half of the channels at a time.

@@ -20,10 +20,16 @@ struct FilterPair {
 template <typename Real>
 void find_centroids(const CpuContext& context, const FilterPair<const Real>& filters,
                     const AnyMap<Real>& output, const AnyMap<Real>& moments);
+template <typename Real>
+void find_centroids(const CudaContext& context, const FilterPair<const Real>& filters,
+                    const AnyMap<Real>& output, const AnyMap<Real>& moments);
 
 // Either gradient may be absent.
 template <typename Real>
 void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>& of_output,
+                             const AnyMap<const Real>& moments, const FilterPair<Real>& gradients);
+template <typename Real>
+void find_centroids_backward(const CudaContext& context, const AnyMap<const Real>& of_output,
                              const AnyMap<const Real>& moments, const FilterPair<Real>& gradients);
 
 }  // namespace encoding_ops::kernels::interpolation

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/core/portability.h"
+
 namespace encoding_ops::kernels::interpolation {
 
 // Both ends belong to it, and NaN does not.
@@ -23,6 +25,10 @@ struct Interval {
     const Real high = below(0, bound).high;
     return {-high, high};
   }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE bool contains(Real value) const {
+    return value >= low && value <= high;
+  }
 };
 
 template <typename Real>
@@ -37,6 +43,15 @@ struct Domain {
   // From `first` to just short of a pixel past the last one.
   static Domain from(Real first, int height, int width) {
     return {Interval<Real>::below(first, width), Interval<Real>::below(first, height)};
+  }
+  // Of a flow itself.
+  static Domain steps_within_half(int height, int width) {
+    return {Interval<Real>::magnitude_below(width / 2.0),
+            Interval<Real>::magnitude_below(height / 2.0)};
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE bool contains(Real at_x, Real at_y) const {
+    return x.contains(at_x) && y.contains(at_y);
   }
 };
 

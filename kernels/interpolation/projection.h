@@ -23,6 +23,18 @@ ENCODING_HOST_DEVICE bool is_hole(Real total) {
 }
 ENCODING_HOST_DEVICE bool is_hole(int32_t winner) { return winner < 0; }
 
+// Filling leaves the number of a hole's donors in its support, so that backward need not count
+// them.
+template <typename Support>
+ENCODING_HOST_DEVICE Support filled_from(int donors) {
+  return static_cast<Support>(-1 - donors);
+}
+// What a hole's gradient is divided by. It is at least 1, whatever the support holds.
+template <typename Real, typename Support>
+ENCODING_HOST_DEVICE Real donors_of(Support hole) {
+  return hole < -2 ? -1 - static_cast<Real>(hole) : 1;
+}
+
 // Either result may be absent, and neither is zeroed beforehand.
 template <typename Real>
 struct ProjectionGradients {
@@ -36,10 +48,17 @@ struct ProjectionGradients {
 template <typename Real, typename Support>
 void project(const CpuContext& context, const ProjectionInputs<Real>& inputs,
              const View<Real, 4>& output, const View<Support, 4>& support);
+template <typename Real, typename Support>
+void project(const CudaContext& context, const ProjectionInputs<Real>& inputs,
+             const View<Real, 4>& output, const View<Support, 4>& support);
 
 // `output` is read only for the gradient of inv_depth. The support may hold any values.
 template <typename Real, typename Support>
 void project_backward(const CpuContext& context, const ProjectionInputs<Real>& inputs,
+                      const View<const Real, 4>& output, const View<const Support, 4>& support,
+                      const ProjectionGradients<Real>& gradients);
+template <typename Real, typename Support>
+void project_backward(const CudaContext& context, const ProjectionInputs<Real>& inputs,
                       const View<const Real, 4>& output, const View<const Support, 4>& support,
                       const ProjectionGradients<Real>& gradients);
 

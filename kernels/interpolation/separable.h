@@ -26,9 +26,15 @@ struct SeparableGradients {
 template <typename Real>
 void convolve(const CpuContext& context, const SeparableInputs<Real>& inputs,
               const AnyMap<Real>& output);
+template <typename Real>
+void convolve(const CudaContext& context, const SeparableInputs<Real>& inputs,
+              const AnyMap<Real>& output);
 
 template <typename Real>
 void convolve_backward(const CpuContext& context, const SeparableInputs<Real>& inputs,
+                       const SeparableGradients<Real>& gradients);
+template <typename Real>
+void convolve_backward(const CudaContext& context, const SeparableInputs<Real>& inputs,
                        const SeparableGradients<Real>& gradients);
 
 }  // namespace encoding_ops::kernels::interpolation

@@ -32,9 +32,15 @@ struct SplatGradients {
 template <typename Real>
 void splat(const CpuContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
            const View<Real, 4>& totals);
+template <typename Real>
+void splat(const CudaContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
+           const View<Real, 4>& totals);
 
 template <typename Real>
 void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
+                    const View<const Real, 4>& totals, const SplatGradients<Real>& gradients);
+template <typename Real>
+void splat_backward(const CudaContext& context, const SplatInputs<Real>& inputs,
                     const View<const Real, 4>& totals, const SplatGradients<Real>& gradients);
 
 }  // namespace encoding_ops::kernels::interpolation

@@ -25,9 +25,14 @@ struct WarpGradients {
 
 template <typename Real>
 void warp(const CpuContext& context, const WarpInputs<Real>& inputs, const AnyMap<Real>& output);
+template <typename Real>
+void warp(const CudaContext& context, const WarpInputs<Real>& inputs, const AnyMap<Real>& output);
 
 template <typename Real>
 void warp_backward(const CpuContext& context, const WarpInputs<Real>& inputs,
+                   const WarpGradients<Real>& gradients);
+template <typename Real>
+void warp_backward(const CudaContext& context, const WarpInputs<Real>& inputs,
                    const WarpGradients<Real>& gradients);
 
 }  // namespace encoding_ops::kernels::interpolation

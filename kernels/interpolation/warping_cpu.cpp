@@ -66,8 +66,7 @@ class Filtered {
         frames_(Frames::of(inputs.flow)),
         side_(static_cast<int>(std::sqrt(static_cast<double>(inputs.filter.size(1))))),
         domain_(Domain<Real>::inside(frames_.height, frames_.width)),
-        steps_{Interval<Real>::magnitude_below(frames_.width / 2.0),
-               Interval<Real>::magnitude_below(frames_.height / 2.0)} {}
+        steps_(Domain<Real>::steps_within_half(frames_.height, frames_.width)) {}
 
   [[nodiscard]] int64_t taps() const { return inputs_.filter.size(1); }
 

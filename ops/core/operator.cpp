@@ -9,20 +9,10 @@ void refuse_cuda(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
               "Build it again with nvcc on PATH and ENCODING_OPS_CUDA=ON.");
 }
 
-void ask_for_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
-  TORCH_CHECK(false, op.operator_name().name,
-              ": got a CUDA tensor, but this operator has no CUDA kernel. "
-              "Move its arguments to the CPU.");
-}
-
 }  // namespace
 
 torch::CppFunction missing_cuda_kernel() {
   return torch::CppFunction::makeFromBoxedFunction<&refuse_cuda>();
-}
-
-torch::CppFunction cpu_only_kernel() {
-  return torch::CppFunction::makeFromBoxedFunction<&ask_for_the_cpu>();
 }
 
 }  // namespace encoding_ops::ops

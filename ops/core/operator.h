@@ -7,7 +7,6 @@
 //     static Tensor autocast(const Tensor& input);                          else nothing is cast
 //     static constexpr bool kDecomposes = true;                             see define()
 //     static constexpr bool kDetaches = true;                               see define()
-//     static constexpr bool kCpuOnly = true;                                CUDA tensors raise
 //     static Tensor with_fixed_shapes(const Tensor& input);                 see define()
 //   };
 //
@@ -30,8 +29,6 @@ inline constexpr std::string_view kNameOf = Op::kSchema.substr(0, Op::kSchema.fi
 
 // A kernel that explains that this build has no CUDA code.
 torch::CppFunction missing_cuda_kernel();
-// And one that explains that this operator has none, in any build.
-torch::CppFunction cpu_only_kernel();
 
 template <typename Op>
 const c10::TypedOperatorHandle<SignatureOf<Op>>& handle() {
@@ -96,15 +93,11 @@ void define_one(torch::Library& library) {
     impl(DispatchKey::Meta, &Op::template run<Meta>);
   }
   impl(DispatchKey::CPU, &Op::template run<Cpu>);
-  if constexpr (requires { Op::kCpuOnly; }) {
-    impl(DispatchKey::CUDA, cpu_only_kernel());
-  } else {
 #ifdef ENCODING_OPS_WITH_CUDA
-    impl(DispatchKey::CUDA, &Op::template run<Cuda>);
+  impl(DispatchKey::CUDA, &Op::template run<Cuda>);
 #else
-    impl(DispatchKey::CUDA, missing_cuda_kernel());
+  impl(DispatchKey::CUDA, missing_cuda_kernel());
 #endif
-  }
 
   if constexpr (requires { typename Op::Saved; }) {
     const auto kernel = &Differentiable<Op>::kernel;

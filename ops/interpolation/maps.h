@@ -14,10 +14,6 @@ namespace encoding_ops::ops {
 
 namespace interpolation = kernels::interpolation;
 
-struct CpuOnly {
-  static constexpr bool kCpuOnly = true;
-};
-
 inline std::array<c10::SymInt, 4> with_channels(const Tensor& map, c10::SymInt channels) {
   return {map.sym_size(0), std::move(channels), map.sym_size(2), map.sym_size(3)};
 }

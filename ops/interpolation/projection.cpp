@@ -47,7 +47,7 @@ struct Projection {
 };
 
 // Its output is in the compute dtype, which the gradient of inv_depth needs.
-struct ProjectFlow : CpuOnly {
+struct ProjectFlow {
   static constexpr std::string_view kSchema =
       "_project_flow(Tensor flow, Tensor? inv_depth, bool nearest, bool fill_holes) "
       "-> (Tensor output, Tensor support)";
@@ -72,7 +72,7 @@ struct ProjectFlow : CpuOnly {
   }
 };
 
-struct ProjectFlowBackward : CpuOnly {
+struct ProjectFlowBackward {
   static constexpr std::string_view kSchema =
       "_project_flow_backward(Tensor grad_output, Tensor flow, Tensor? inv_depth, Tensor? output, "
       "Tensor support, bool nearest, bool fill_holes, bool[2] wanted) -> (Tensor, Tensor)";
@@ -123,7 +123,7 @@ Tensor in_dtype_of(const Tensor& flow, const Tensor& output) {
 
 // The public operators, but for their arguments.
 template <bool kNearest>
-struct Projecting : CpuOnly {
+struct Projecting {
   enum Argument : uint8_t { kFlow, kInvDepth };
 
   template <typename Backend>

@@ -39,7 +39,7 @@ interpolation::SeparableInputs<Real> conv_inputs(const Tensor& input, const Tens
           any_map<const Real>(horizontal)};
 }
 
-struct SeparableConvBackward : CpuOnly {
+struct SeparableConvBackward {
   static constexpr std::string_view kSchema =
       "_separable_conv_backward(Tensor grad_output, Tensor input, Tensor vertical, "
       "Tensor horizontal, bool[3] wanted) -> (Tensor, Tensor, Tensor)";
@@ -72,7 +72,7 @@ struct SeparableConvBackward : CpuOnly {
   }
 };
 
-struct SeparableConv : CpuOnly {
+struct SeparableConv {
   static constexpr std::string_view kSchema =
       "separable_conv(Tensor input, Tensor vertical, Tensor horizontal) -> Tensor";
   enum Argument : uint8_t { kInput, kVertical, kHorizontal };
@@ -131,7 +131,7 @@ std::tuple<Tensor, Tensor> centroids(const Tensor& vertical, const Tensor& horiz
   return {output, moments};
 }
 
-struct SeparableConvFlowWithMoments : CpuOnly {
+struct SeparableConvFlowWithMoments {
   static constexpr std::string_view kSchema =
       "_separable_conv_flow(Tensor vertical, Tensor horizontal) -> (Tensor output, Tensor moments)";
 
@@ -142,7 +142,7 @@ struct SeparableConvFlowWithMoments : CpuOnly {
 };
 
 // The filters give their gradients a shape, a dtype and a format. Their values are not read.
-struct SeparableConvFlowBackward : CpuOnly {
+struct SeparableConvFlowBackward {
   static constexpr std::string_view kSchema =
       "_separable_conv_flow_backward(Tensor grad_output, Tensor vertical, Tensor horizontal, "
       "Tensor moments, bool[2] wanted) -> (Tensor, Tensor)";
@@ -176,7 +176,7 @@ struct SeparableConvFlowBackward : CpuOnly {
   }
 };
 
-struct SeparableConvFlow : CpuOnly {
+struct SeparableConvFlow {
   static constexpr std::string_view kSchema =
       "separable_conv_flow(Tensor vertical, Tensor horizontal) -> Tensor";
   enum Argument : uint8_t { kVertical, kHorizontal };

@@ -87,7 +87,7 @@ class Warp {
   Checks check_;
 };
 
-struct FlowWarpBackward : CpuOnly {
+struct FlowWarpBackward {
   static constexpr std::string_view kSchema =
       "_flow_warp_backward(Tensor grad_output, Tensor input, Tensor flow, bool[2] wanted) "
       "-> (Tensor, Tensor)";
@@ -101,7 +101,7 @@ struct FlowWarpBackward : CpuOnly {
   }
 };
 
-struct FlowWarp : CpuOnly {
+struct FlowWarp {
   static constexpr std::string_view kSchema = "flow_warp(Tensor input, Tensor flow) -> Tensor";
   enum Argument : uint8_t { kInput, kFlow };
 
@@ -124,7 +124,7 @@ struct FlowWarp : CpuOnly {
   }
 };
 
-struct FilterInterpolationBackward : CpuOnly {
+struct FilterInterpolationBackward {
   static constexpr std::string_view kSchema =
       "_filter_interpolation_backward(Tensor grad_output, Tensor input, Tensor flow, "
       "Tensor filter, bool[3] wanted) -> (Tensor, Tensor, Tensor)";
@@ -137,7 +137,7 @@ struct FilterInterpolationBackward : CpuOnly {
   }
 };
 
-struct FilterInterpolation : CpuOnly {
+struct FilterInterpolation {
   static constexpr std::string_view kSchema =
       "filter_interpolation(Tensor input, Tensor flow, Tensor filter) -> Tensor";
   enum Argument : uint8_t { kInput, kFlow, kFilter };
@@ -203,7 +203,7 @@ struct Splat {
 };
 
 // In mode "sum" there are no totals.
-struct SoftsplatWithTotals : CpuOnly {
+struct SoftsplatWithTotals {
   static constexpr std::string_view kSchema =
       "_softsplat(Tensor input, Tensor flow, Tensor? metric, str mode) "
       "-> (Tensor output, Tensor totals)";
@@ -228,7 +228,7 @@ struct SoftsplatWithTotals : CpuOnly {
   }
 };
 
-struct SoftsplatBackward : CpuOnly {
+struct SoftsplatBackward {
   static constexpr std::string_view kSchema =
       "_softsplat_backward(Tensor grad_output, Tensor input, Tensor flow, Tensor? metric, "
       "Tensor? totals, str mode, bool[3] wanted) -> (Tensor, Tensor, Tensor)";
@@ -268,7 +268,7 @@ struct SoftsplatBackward : CpuOnly {
   }
 };
 
-struct Softsplat : CpuOnly {
+struct Softsplat {
   static constexpr std::string_view kSchema =
       R"(softsplat(Tensor input, Tensor flow, Tensor? metric=None, str mode="sum") -> Tensor)";
   enum Argument : uint8_t { kInput, kFlow, kMetric };

@@ -5,7 +5,7 @@
 
 #include "kernels/core/integer.h"
 #include "kernels/core/launch.cuh"
-#include "kernels/detection/gpu/votes.cuh"
+#include "kernels/core/warp.cuh"
 #include "kernels/detection/nms.h"
 
 namespace encoding_ops::kernels::detection {

@@ -2,8 +2,8 @@
 // channel of one image in shared memory, so nothing has to be packed.
 #pragma once
 
+#include "kernels/core/warp.cuh"
 #include "kernels/detection/gpu/pieces.cuh"
-#include "kernels/detection/gpu/votes.cuh"
 
 namespace encoding_ops::kernels::detection {
 

@@ -4,7 +4,6 @@
 #include "kernels/core/launch.cuh"
 #include "kernels/core/warp.cuh"
 #include "kernels/detection/geometry/footprint.h"
-#include "kernels/detection/gpu/votes.cuh"
 
 namespace encoding_ops::kernels::detection {
 

@@ -1,8 +1,8 @@
 // Holds a warp's visits back while their gradients are on the way into shared memory.
 #pragma once
 
+#include "kernels/core/warp.cuh"
 #include "kernels/detection/gpu/pieces.cuh"
-#include "kernels/detection/gpu/votes.cuh"
 
 namespace encoding_ops::kernels::detection {
 

@@ -11,23 +11,21 @@
 
 namespace encoding_ops::kernels::interpolation::cpu {
 
+// Support is const in backward.
+template <typename Support>
 class Holes {
+  using Value = std::remove_const_t<Support>;
+
  public:
-  template <typename Support>
   Holes(const CpuContext& context, const Frames& frames, const View<Support, 4>& support)
       : context_(context),
         frames_(frames),
-        is_hole_(frames.scratch<uint8_t>(context, 1)),
-        row_donors_(frames.scratch<uint8_t>(context, 1)) {
+        support_(support),
+        is_hole_(frames.scratch<uint8_t>(context, 1)) {
     share_runs(context, frames, 1, [&](const Run& run) {
       const Support* const from = run.part_of(support).data;
       std::transform(from, from + run.size, run.part_of(is_hole_).data,
                      [](Support value) { return is_hole(value) ? 1 : 0; });
-    });
-    for_each_whole_gap([&](const Run& gap) {
-      int donors = 0;
-      for_each_row_donor(gap, [&](int64_t /*index*/) { ++donors; });
-      std::fill_n(gap.part_of(row_donors_).data, gap.size, donors);
     });
   }
 
@@ -41,13 +39,21 @@ class Holes {
         for_each_row_donor(gap, [&](int64_t i) { sum += values(c, i); });
         for (int64_t i = 0; i < gap.size; ++i) values(c, i) = sum;
       }
+      int donors = 0;
+      for_each_row_donor(gap, [&](int64_t /*index*/) { ++donors; });
+      std::fill_n(gap.part_of(support_).data, gap.size, filled_from<Value>(donors));
     });
     for_each_strip([&](const Strip& strip) {
+      const std::vector<int> top_holes = first_holes(strip, kDown);
+      const std::vector<int> bottom_holes = first_holes(strip, kUp);
       sweep_twice<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carried) {
         const Run behind = moved(gap, -step);
         take_from_donors(behind.part_of(is_hole_).data, behind.part_of(flow), carried,
                          gap.part_of(flow), gap.size);
-        if (step == kUp) divide_by_donors(strip, gap, flow);
+        if (step == kDown) return;
+        const int64_t first = gap.x - strip.columns.begin;
+        count_column_donors(gap, &top_holes[first], &bottom_holes[first]);
+        divide_by_donors(gap, flow);
       });
     });
   }
@@ -57,7 +63,7 @@ class Holes {
   void fill_backward(const View<Real, 4>& gradient) const {
     for_each_strip([&](const Strip& strip) {
       sweep_twice<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carried) {
-        if (step == kDown) divide_by_donors(strip, gap, gradient);
+        if (step == kDown) divide_by_donors(gap, gradient);
         const Run ahead = moved(gap, step);
         give_to_donors(ahead.part_of(is_hole_).data, ahead.part_of(gradient), carried,
                        gap.part_of(gradient), gap.size);
@@ -76,12 +82,10 @@ class Holes {
   static constexpr int kDown = 1;
   static constexpr int kUp = -1;
 
-  // One thread's columns of an image, with the number of holes at the top and bottom of each.
+  // One thread's columns of an image.
   struct Strip {
     int64_t image;
     Span columns;
-    std::vector<int> top_holes;
-    std::vector<int> bottom_holes;
   };
 
   // In these two, `is_hole` and `neighbours` belong to the row next to the gap.
@@ -107,16 +111,21 @@ class Holes {
     }
   }
 
-  template <typename Real>
-  void divide_by_donors(const Strip& strip, const Run& gap, const View<Real, 4>& map) const {
-    const uint8_t* const in_row = gap.part_of(row_donors_).data;
-    const int* const top = &strip.top_holes[gap.x - strip.columns.begin];
-    const int* const bottom = &strip.bottom_holes[gap.x - strip.columns.begin];
+  void count_column_donors(const Run& gap, const int* top_holes, const int* bottom_holes) const {
+    Value* const support = gap.part_of(support_).data;
     const int rows_below = frames_.height - 1 - gap.y;
+    for (int64_t i = 0; i < gap.size; ++i) {
+      support[i] -=
+          static_cast<Value>(int{top_holes[i] <= gap.y} + int{bottom_holes[i] <= rows_below});
+    }
+  }
+
+  template <typename Real>
+  void divide_by_donors(const Run& gap, const View<Real, 4>& map) const {
+    const Value* const support = gap.part_of(support_).data;
     const Matrix<Real> values = gap.part_of(map);
     for (int64_t i = 0; i < gap.size; ++i) {
-      const int donors = in_row[i] + int{top[i] <= gap.y} + int{bottom[i] <= rows_below};
-      unrolled<2>([&](int c) { values(c, i) /= static_cast<Real>(std::max(donors, 1)); });
+      unrolled<2>([&](int c) { values(c, i) /= donors_of<Real>(support[i]); });
     }
   }
 
@@ -164,11 +173,12 @@ class Holes {
   }
 
   // For each column, the number of holes that a sweep meets before its first donor.
-  [[nodiscard]] std::vector<int> first_holes(int64_t image, Span columns, int step) const {
-    std::vector<int> counts(columns.size());
+  [[nodiscard]] std::vector<int> first_holes(const Strip& strip, int step) const {
+    std::vector<int> counts(strip.columns.size());
     int any_grew = 1;
     for (int depth = 0; depth < frames_.height && any_grew != 0; ++depth) {
-      const uint8_t* const row = &is_hole_(image, 0, row_at(depth, step), columns.begin);
+      const uint8_t* const row =
+          &is_hole_(strip.image, 0, row_at(depth, step), strip.columns.begin);
       any_grew = 0;
       for (size_t i = 0; i < counts.size(); ++i) {
         const int grows = int{counts[i] == depth} & row[i];
@@ -181,12 +191,8 @@ class Holes {
 
   template <typename Visit>
   void for_each_strip(const Visit& visit) const {
-    share_rows(context_, {0, frames_.count}, frames_.width, frames_.height, [&] {
-      return [&](int64_t image, Span columns) {
-        visit(Strip{image, columns, first_holes(image, columns, kDown),
-                    first_holes(image, columns, kUp)});
-      };
-    });
+    share_rows(context_, {0, frames_.count}, frames_.width, frames_.height,
+               [&] { return [&](int64_t image, Span columns) { visit(Strip{image, columns}); }; });
   }
 
   // Calls visit(gap, step, two values for each of its columns), downwards and then upwards. The
@@ -205,8 +211,8 @@ class Holes {
 
   const CpuContext& context_;
   Frames frames_;
+  View<Support, 4> support_;
   View<uint8_t, 4> is_hole_;
-  View<uint8_t, 4> row_donors_;  // set for holes only
 };
 
 }  // namespace encoding_ops::kernels::interpolation::cpu

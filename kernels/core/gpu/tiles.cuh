@@ -1,0 +1,151 @@
+// How blocks divide a batch of images: each takes one tile, and one *part* of the work there.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+
+#include "kernels/core/any_view.h"
+#include "kernels/core/frame.h"
+#include "kernels/core/launch.cuh"
+#include "kernels/core/warp.cuh"
+
+namespace encoding_ops::kernels {
+
+template <typename Real>
+ENCODING_HOST_DEVICE Point frame_of(const AnyMap<Real>& map) {
+  return {static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
+}
+
+// Contiguous, and not initialised.
+template <typename T>
+View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t channels, Point frame) {
+  const int64_t pixels = int64_t{frame.y} * frame.x;
+  return {context.scratch<T>(images * channels * pixels),
+          {images, channels, frame.y, frame.x},
+          {channels * pixels, pixels, frame.x, 1}};
+}
+
+struct BlockTile {
+  int64_t image;
+  Point corner;
+  int part;
+};
+
+// The parts of a tile are consecutive blocks, so that what they all read comes from the cache.
+class BlockTiles {
+ public:
+  BlockTiles(int64_t images, Point frame, Point tile, int64_t parts = 1)
+      : frame_(frame),
+        tile_(tile),
+        parts_(parts),
+        across_(ceil_div(frame.x, tile.x)),
+        down_(ceil_div(frame.y, tile.y)),
+        blocks_(images * down_.divisor() * across_.divisor() * parts) {}
+
+  [[nodiscard]] int64_t blocks() const { return blocks_; }
+  [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_; }
+
+  [[nodiscard]] __device__ __forceinline__ BlockTile own() const {
+    const auto [tile, part] = parts_.divide(blockIdx.x);
+    const auto [row, x] = across_.divide(tile);
+    const auto [image, y] = down_.divide(row);
+    return {image, {y * tile_.y, x * tile_.x}, part};
+  }
+
+ private:
+  Point frame_;
+  Point tile_;
+  IntDivisor parts_;
+  IntDivisor across_;
+  IntDivisor down_;
+  int64_t blocks_;
+};
+
+// A thread for each pixel. The tile is square, so that what a flow makes of it stays compact.
+inline constexpr int kTileSide = 16;
+inline constexpr int kTileThreads = kTileSide * kTileSide;
+inline constexpr int kTileWarps = kTileThreads / kWarpSize;
+
+// For __launch_bounds__. Doubles take twice the registers.
+template <typename T, int kWanted>
+inline constexpr int kTileBlocks =
+    resident_blocks(kTileThreads, sizeof(T) == 8 ? (kWanted + 1) / 2 : kWanted);
+
+struct TileThread {
+  int64_t image;
+  Point pixel;  // the nearest in the frame, if the thread has none
+  bool has_pixel;
+  int first_channel;
+  int end_channel;
+};
+
+class PixelTiles {
+ public:
+  PixelTiles(int64_t images, Point frame, int64_t channels, int64_t channels_per_block)
+      : tiles_(images, frame, {kTileSide, kTileSide}, ceil_div(channels, channels_per_block)),
+        channels_(static_cast<int>(channels)),
+        per_block_(static_cast<int>(channels_per_block)) {}
+
+  template <typename T>
+  static PixelTiles with_all_channels(const View<T, 4>& map) {
+    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1]};
+  }
+
+  // Divides the channels too, if the tiles alone would not keep the GPU busy to the end.
+  template <typename T>
+  static PixelTiles filling_the_gpu(const CudaContext& context, const View<T, 4>& map) {
+    constexpr int kBlocksPerMultiprocessor = 32;
+    constexpr int kLeastChannels = 32;
+    const int64_t channels = map.sizes[1];
+    if (channels <= kLeastChannels) return with_all_channels(map);
+    const int64_t parts = ceil_div(kBlocksPerMultiprocessor * gpu_limits(context).multiprocessors,
+                                   with_all_channels(map).tiles_.blocks());
+    const int64_t per_block = std::max<int64_t>(ceil_div(channels, parts), kLeastChannels);
+    return {map.sizes[0], frame_of(map), channels, round_up(per_block, 8)};
+  }
+
+  [[nodiscard]] LaunchShape shape() const {
+    return {.blocks = tiles_.blocks(), .threads = kTileThreads};
+  }
+  [[nodiscard]] __device__ Point frame() const { return tiles_.frame(); }
+
+  [[nodiscard]] __device__ __forceinline__ TileThread own() const {
+    const BlockTile tile = tiles_.own();
+    const Point at = tile.corner + Point{static_cast<int>(threadIdx.x / kTileSide),
+                                         static_cast<int>(threadIdx.x % kTileSide)};
+    const int first = tile.part * per_block_;
+    return {tile.image,
+            {min(at.y, frame().y - 1), min(at.x, frame().x - 1)},
+            at.y < frame().y && at.x < frame().x,
+            first,
+            min(first + per_block_, channels_)};
+  }
+
+ private:
+  BlockTiles tiles_;
+  int channels_;
+  int per_block_;
+};
+
+struct BoundingBox {
+  Point corner;
+  Point size;  // zero if it holds nothing
+
+  // Of the squares at each thread's `origin`, for those that `count`. It is a barrier, and a kernel
+  // may call it once.
+  __device__ __forceinline__ static BoundingBox in_tile(Point origin, int side, bool counts) {
+    __shared__ int4 of_warps[kTileWarps];
+    const auto least = [](int4 v) {
+      return int4{least_in_warp(v.x), least_in_warp(v.y), least_in_warp(v.z), least_in_warp(v.w)};
+    };
+    const int4 own = least(counts ? int4{origin.y, origin.x, -origin.y, -origin.x}
+                                  : int4{INT_MAX, INT_MAX, INT_MAX, INT_MAX});
+    if (lane_index() == 0) of_warps[warp_index()] = own;
+    __syncthreads();
+    const int4 all = least(of_warps[lane_index() % kTileWarps]);
+    if (all.x == INT_MAX) return {};
+    return {{all.x, all.y}, {side - all.z - all.x, side - all.w - all.y}};
+  }
+};
+
+}  // namespace encoding_ops::kernels

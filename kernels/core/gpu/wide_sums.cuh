@@ -1,0 +1,55 @@
+// Results that are summed atomically, which 16 bits would be too few for.
+#pragma once
+
+#include "kernels/core/integer.h"
+#include "kernels/core/launch.cuh"
+#include "kernels/core/view.h"
+
+namespace encoding_ops::kernels {
+namespace detail {
+
+inline constexpr int kNarrowThreads = 256;
+
+// `sums` is aligned scratch memory, and `result` a new tensor.
+template <typename T>
+__global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
+  const int64_t first = 4 * (int64_t{blockIdx.x} * kNarrowThreads + threadIdx.x);
+  if (first + 4 <= count) {
+    const auto four = *reinterpret_cast<const float4*>(sums + first);
+    *reinterpret_cast<uint2*>(result + first) = {narrow_pair<T>(four.x, four.y),
+                                                 narrow_pair<T>(four.z, four.w)};
+  } else {
+    for (int64_t i = first; i < count; ++i) result[i] = narrow<T>(sums[i]);
+  }
+}
+
+}  // namespace detail
+
+// Zeros with the sizes and the order of `like`, but no gaps.
+template <typename Sum, typename T>
+View<Sum, 4> zero_sums(const CudaContext& context, Sum* memory, const View<T, 4>& like) {
+  const auto [images, channels, height, width] = like.sizes;
+  const int64_t per_pixel = like.strides[1] == 1 ? channels : 1;
+  return {zeroed(context, memory, images * channels * height * width),
+          {images, channels, height, width},
+          {channels * height * width, like.strides[1] == 1 ? 1 : height * width, width * per_pixel,
+           per_pixel}};
+}
+
+// Calls add_to(zeros in the compute type), and rounds those into `result`, which is a new tensor.
+template <typename T, typename AddTo>
+void sum_into(const CudaContext& context, const View<T, 4>& result, const AddTo& add_to) {
+  if constexpr (sizeof(T) == 2) {
+    const int64_t count = result.sizes[0] * result.sizes[1] * result.sizes[2] * result.sizes[3];
+    float* const sums = context.scratch<float>(count);
+    add_to(zero_sums(context, sums, result));
+    launch(context, detail::narrow_kernel<T>,
+           LaunchShape{.blocks = ceil_div(count, 4 * detail::kNarrowThreads),
+                       .threads = detail::kNarrowThreads},
+           sums, result.data, count);
+  } else {
+    add_to(zero_sums(context, result.data, result));
+  }
+}
+
+}  // namespace encoding_ops::kernels

@@ -1,0 +1,155 @@
+#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/tiles.cuh"
+#include "kernels/interpolation/centroid.h"
+
+namespace encoding_ops::kernels::interpolation {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kTapsAtOnce = 8;  // loads in flight
+
+// A block takes consecutive pixels of one filter. Where a pixel's taps are adjacent, it has a team
+// of lanes, which take them in turn.
+struct Strips {
+  BlockTiles tiles;  // of the frame as one row, with a part for each axis
+  IntDivisor width;
+  int log2_team;
+
+  template <typename Real>
+  static Strips of(const AnyMap<Real>& filter) {
+    const Point frame = frame_of(filter);
+    const int log2_team = filter.stride(1) == 1 && filter.size(1) > 4 ? 3 : 0;
+    return {{filter.size(0), {1, frame.y * frame.x}, {1, kThreads >> log2_team}, 2},
+            IntDivisor(frame.x),
+            log2_team};
+  }
+
+  [[nodiscard]] LaunchShape shape() const {
+    return {.blocks = tiles.blocks(), .threads = kThreads};
+  }
+};
+
+struct StripThread {
+  int64_t image;
+  int axis;
+  Point pixel;  // the last, if the thread has none
+  bool has_pixel;
+  int first_tap;
+  int team;
+
+  __device__ __forceinline__ explicit StripThread(const Strips& strips) {
+    const BlockTile tile = strips.tiles.own();
+    const unsigned pixels = strips.tiles.frame().x;
+    const unsigned place = tile.corner.x + (threadIdx.x >> strips.log2_team);
+    const auto [y, x] = strips.width.divide(min(place, pixels - 1));
+    image = tile.image;
+    axis = tile.part;
+    pixel = {y, x};
+    has_pixel = place < pixels;
+    team = 1 << strips.log2_team;
+    first_tap = threadIdx.x & (team - 1);
+  }
+
+  template <typename Real>
+  [[nodiscard]] __device__ __forceinline__ Real get(const AnyMap<const Real>& map,
+                                                    int channel) const {
+    Real value = 0;
+    map.with_pointer([&](const auto* at) { value = widen(*at); }, image, channel, pixel.y, pixel.x);
+    return value;
+  }
+
+  template <typename Real>
+  __device__ __forceinline__ void set(const AnyMap<Real>& map, int channel, Real value) const {
+    map.with_pointer([&]<typename T>(T* at) { *at = narrow<T>(value); }, image, channel, pixel.y,
+                     pixel.x);
+  }
+};
+
+template <typename Real>
+__device__ __forceinline__ bool has_centroid(Real sum) {
+  return fabs(sum) > 0;
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kThreads)
+    centroid_kernel(const Strips strips, const FilterPair<const Real> filters,
+                    const AnyMap<Real> output, const AnyMap<Real> moments) {
+  const StripThread thread(strips);
+  const AnyMap<const Real> filter = thread.axis == 0 ? filters.along[0] : filters.along[1];
+  const int taps = static_cast<int>(filter.size(1));
+  Real moment = 0;
+  Real sum = 0;
+  const auto add_taps = [&]<typename T>(const T* next) {
+    const int64_t step = thread.team * filter.stride(1);
+    for (int first = thread.first_tap; first < taps; first += kTapsAtOnce * thread.team) {
+      T weights[kTapsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kTapsAtOnce; ++i, next += step)
+        weights[i] = load_or_zero(first + i * thread.team < taps, next);
+#pragma unroll
+      for (int i = 0; i < kTapsAtOnce; ++i) {
+        moment += widen(weights[i]) * static_cast<Real>(first + i * thread.team);
+        sum += widen(weights[i]);
+      }
+    }
+  };
+  filter.with_pointer(add_taps, thread.image, thread.first_tap, thread.pixel.y, thread.pixel.x);
+  for (int bit = 1; bit < thread.team; bit *= 2) {
+    moment += __shfl_xor_sync(kAllLanes, moment, bit);
+    sum += __shfl_xor_sync(kAllLanes, sum, bit);
+  }
+  if (!thread.has_pixel || thread.first_tap != 0) return;
+  const Real mean = moment / sum;
+  const Real centre = static_cast<Real>(taps - 1) / 2;
+  thread.set(output, thread.axis, has_centroid(sum) ? mean - centre : Real{kNoCentroid});
+  thread.set(moments, 2 * thread.axis, mean);
+  thread.set(moments, 2 * thread.axis + 1, sum);
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kThreads)
+    centroid_backward_kernel(const Strips strips, const AnyMap<const Real> of_output,
+                             const AnyMap<const Real> moments, const FilterPair<Real> gradients) {
+  const StripThread thread(strips);
+  const AnyMap<Real> gradient = thread.axis == 0 ? gradients.along[0] : gradients.along[1];
+  if (!thread.has_pixel || !gradient) return;
+  const Real given_mean = thread.get(moments, 2 * thread.axis);
+  const Real sum = thread.get(moments, 2 * thread.axis + 1);
+  const Real incoming = thread.get(of_output, thread.axis);
+  const Real mean = has_centroid(sum) ? given_mean : 0;
+  const Real slope = has_centroid(sum) ? incoming / sum : 0;
+  const auto write_taps = [&]<typename T>(T* next) {
+    const int taps = static_cast<int>(gradient.size(1));
+    const int64_t step = thread.team * gradient.stride(1);
+    for (int tap = thread.first_tap; tap < taps; tap += thread.team, next += step)
+      *next = narrow<T>(slope * (static_cast<Real>(tap) - mean));
+  };
+  gradient.with_pointer(write_taps, thread.image, thread.first_tap, thread.pixel.y, thread.pixel.x);
+}
+
+}  // namespace
+
+template <typename Real>
+void find_centroids(const CudaContext& context, const FilterPair<const Real>& filters,
+                    const AnyMap<Real>& output, const AnyMap<Real>& moments) {
+  const auto strips = Strips::of(filters.along[0]);
+  launch(context, centroid_kernel<Real>, strips.shape(), strips, filters, output, moments);
+}
+
+template <typename Real>
+void find_centroids_backward(const CudaContext& context, const AnyMap<const Real>& of_output,
+                             const AnyMap<const Real>& moments, const FilterPair<Real>& gradients) {
+  const auto strips = Strips::of(gradients.along[gradients.along[0] ? 0 : 1]);
+  launch(context, centroid_backward_kernel<Real>, strips.shape(), strips, of_output, moments,
+         gradients);
+}
+
+#define INSTANTIATE(Real)                                                              \
+  template void find_centroids(const CudaContext&, const FilterPair<const Real>&,      \
+                               const AnyMap<Real>&, const AnyMap<Real>&);              \
+  template void find_centroids_backward(const CudaContext&, const AnyMap<const Real>&, \
+                                        const AnyMap<const Real>&, const FilterPair<Real>&);
+INSTANTIATE(float)
+INSTANTIATE(double)
+
+}  // namespace encoding_ops::kernels::interpolation

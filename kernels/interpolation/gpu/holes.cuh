@@ -1,0 +1,103 @@
+// Hole filling, in linear time however many holes there are, and with nothing added atomically.
+//
+// A *line* is a row or a column, and a *segment* its part in one patch, with a bit for each donor.
+// Within a segment, the nearest donor is a count of zeros. Forward, a scan along each line finds
+// the nearest beyond it. Backward, each segment sums the holes at its ends, and a donor at the end
+// of a long gap adds those sums up.
+#pragma once
+
+#include "kernels/interpolation/gpu/patches.cuh"
+#include "kernels/interpolation/projection.h"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+enum Axis : uint8_t { kRow, kColumn };
+enum End : uint8_t { kBefore, kAfter };
+inline constexpr int kNoDonor = -1;
+
+// Calls visit(axis, end) for left, right, above and below, in that order.
+template <typename Visit>
+__device__ __forceinline__ void for_each_direction(const Visit& visit) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) visit(static_cast<Axis>(i / 2), static_cast<End>(i % 2));
+}
+
+ENCODING_HOST_DEVICE int along(Axis axis, Point at) { return axis == kRow ? at.x : at.y; }
+ENCODING_HOST_DEVICE int across(Axis axis, Point at) { return axis == kRow ? at.y : at.x; }
+ENCODING_HOST_DEVICE Point point_on(Axis axis, int line, int position) {
+  return axis == kRow ? Point{line, position} : Point{position, line};
+}
+
+// The nearest set bit on one side of `position`, which may be -1 or 32. If none, it is one of
+// those.
+__device__ __forceinline__ int nearest_bit(uint32_t bits, int position, End end) {
+  const auto below = [](int count) { return __funnelshift_lc(~0U, 0, count); };
+  if (end == kBefore) return kPatchSide - 1 - __clz(static_cast<int>(bits & below(position)));
+  return __clz(static_cast<int>(__brev(bits & ~below(position + 1))));
+}
+
+__device__ __forceinline__ bool is_in_patch(int position) {
+  return static_cast<unsigned>(position) < kPatchSide;
+}
+
+// Something for each segment of all images. A default-constructed one is absent.
+template <typename Segment>
+class Segments {
+ public:
+  Segments() = default;
+  Segments(const CudaContext& context, int64_t images, Point frame) : frame_(frame) {
+    data_ = context.scratch<Segment>(images * (per_image(kRow) + per_image(kColumn)));
+  }
+
+  ENCODING_HOST_DEVICE explicit operator bool() const { return data_ != nullptr; }
+  [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int per_line(Axis axis) const {
+    return (along(axis, frame_) + kPatchSide - 1) / kPatchSide;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Segment* line(int64_t image, Axis axis,
+                                                         int number) const {
+    return data_ + image * (per_image(kRow) + per_image(kColumn)) +
+           (axis == kRow ? 0 : per_image(kRow)) + int64_t{number} * per_line(axis);
+  }
+
+  // Null for a line of the patch that is outside the frame.
+  [[nodiscard]] __device__ __forceinline__ Segment* in_patch(const PatchThread& thread, Axis axis,
+                                                             int line_in_patch) const {
+    const int number = across(axis, thread.corner) + line_in_patch;
+    if (number >= across(axis, frame_)) return nullptr;
+    return line(thread.image, axis, number) + along(axis, thread.corner) / kPatchSide;
+  }
+
+ private:
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t per_image(Axis axis) const {
+    return int64_t{across(axis, frame_)} * per_line(axis);
+  }
+
+  Segment* data_ = nullptr;
+  Point frame_{};
+};
+
+// In shared memory. Pixels outside the frame are not donors.
+struct DonorBits {
+  uint32_t of_lines[2][kPatchSide];  // by axis
+
+  // All threads call this together, and may read the bits afterwards.
+  __device__ __forceinline__ void collect(const PatchThread& thread,
+                                          const bool (&is_donor)[kPatchRows]) {
+    for_each_row([&](int n) {
+      const uint32_t row = lanes_where(is_donor[n]);
+      if (lane_index() == 0) of_lines[kRow][thread.in_patch(n).y] = row;
+    });
+    __syncthreads();
+    const uint32_t row = of_lines[kRow][lane_index()];
+    for_each_row([&](int n) {
+      const int x = thread.in_patch(n).y;
+      const uint32_t column = lanes_where((row >> x & 1) != 0);
+      if (lane_index() == 0) of_lines[kColumn][x] = column;
+    });
+    __syncthreads();
+  }
+};
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

@@ -1,0 +1,68 @@
+// Where a pixel lands, and whether it takes part.
+#pragma once
+
+#include "kernels/core/bilinear.h"
+#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/tiles.cuh"
+#include "kernels/interpolation/domain.h"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+// A pixel that does not take part lands on the origin.
+template <typename Real>
+struct Landing {
+  Real flow[2];
+  Between<Real> x;
+  Between<Real> y;
+  bool takes_part;
+
+  [[nodiscard]] __device__ Point corner() const { return {y.cell, x.cell}; }
+  [[nodiscard]] __device__ Real weight(int down, int across) const {
+    return y.weight(down) * x.weight(across);
+  }
+
+  // Of the bilinear mix of some values at the corners, along x and then y.
+  __device__ __forceinline__ void find_slopes(const Real (&at)[2][2], Real (&slopes)[2]) const {
+    const Real across = y.weight(0) * (at[0][1] - at[0][0]) + y.weight(1) * (at[1][1] - at[1][0]);
+    const Real down = x.weight(0) * (at[1][0] - at[0][0]) + x.weight(1) * (at[1][1] - at[0][1]);
+    slopes[0] = takes_part ? across : 0;
+    slopes[1] = takes_part ? down : 0;
+  }
+};
+
+template <typename Real>
+struct Flow {
+  AnyMap<const Real> map;
+  Domain<Real> domain;
+
+  static Flow inside(const AnyMap<const Real>& map) {
+    const Point frame = frame_of(map);
+    return {map, Domain<Real>::inside(frame.y, frame.x)};
+  }
+  static Flow from(Real first, const AnyMap<const Real>& map) {
+    const Point frame = frame_of(map);
+    return {map, Domain<Real>::from(first, frame.y, frame.x)};
+  }
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_of(map); }
+
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, const Real (&flow)[2],
+                                                              bool exists) const {
+    const Real x = static_cast<Real>(pixel.x) + flow[0];
+    const Real y = static_cast<Real>(pixel.y) + flow[1];
+    const bool takes_part = exists && domain.contains(x, y);
+    return {{flow[0], flow[1]},
+            Between<Real>::at(takes_part ? x : 0),
+            Between<Real>::at(takes_part ? y : 0),
+            takes_part};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int64_t image, Point pixel,
+                                                              bool exists) const {
+    Real flow[2] = {};
+    load_pixel(map, image, pixel, flow);
+    return land(pixel, flow, exists);
+  }
+};
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

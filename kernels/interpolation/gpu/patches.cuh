@@ -1,0 +1,97 @@
+// The projections work on *patches* of 32 x 32 pixels, so that each of a patch's rows and columns
+// is one word of bits. A warp takes four of the rows.
+#pragma once
+
+#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/tiles.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+inline constexpr int kPatchSide = kWarpSize;
+inline constexpr int kPatchRows = 4;  // of one thread
+inline constexpr int kPatchThreads = kPatchSide * kPatchSide / kPatchRows;
+
+struct Patches : BlockTiles {
+  Patches(int64_t images, Point frame) : BlockTiles(images, frame, {kPatchSide, kPatchSide}) {}
+
+  [[nodiscard]] LaunchShape shape() const { return {.blocks = blocks(), .threads = kPatchThreads}; }
+};
+
+struct PatchThread {
+  int64_t image;
+  Point corner;
+  Point frame;
+
+  __device__ __forceinline__ explicit PatchThread(const Patches& patches) : frame(patches.frame()) {
+    const BlockTile tile = patches.own();
+    image = tile.image;
+    corner = tile.corner;
+  }
+
+  // Each takes one of this thread's rows.
+  [[nodiscard]] __device__ Point in_patch(int n) const {
+    return {warp_index() * kPatchRows + n, lane_index()};
+  }
+  [[nodiscard]] __device__ bool has_pixel(int n) const {
+    const Point at = corner + in_patch(n);
+    return at.y < frame.y && at.x < frame.x;
+  }
+  // The nearest in the frame, if it has none.
+  [[nodiscard]] __device__ Point pixel(int n) const {
+    const Point at = corner + in_patch(n);
+    return {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
+  }
+
+  [[nodiscard]] __device__ int place(Point at) const { return at.y * frame.x + at.x; }
+
+  // Of a contiguous map.
+  template <typename T>
+  [[nodiscard]] __device__ T* plane(const View<T, 4>& map, int channel = 0) const {
+    return &map(image, channel, 0, 0);
+  }
+
+  // Loads the first channels at where(n) for each row. An absent map leaves `values` as they are.
+  template <typename Real, int kCount, typename Where>
+  __device__ __forceinline__ void load(const AnyMap<const Real>& map, const Where& where,
+                                       Real (&values)[kPatchRows][kCount]) const {
+    const auto from_image = [&](const auto* first) {
+#pragma unroll
+      for (int n = 0; n < kPatchRows; ++n) {
+        const Point at = where(n);
+        const auto* const from = first + at.y * map.stride(2) + at.x * map.stride(3);
+#pragma unroll
+        for (int c = 0; c < kCount; ++c) values[n][c] = widen(from[c * map.stride(1)]);
+      }
+    };
+    map.with_pointer(from_image, image, 0, 0, 0);
+  }
+
+  template <typename Real, int kCount>
+  __device__ __forceinline__ void load(const AnyMap<const Real>& map,
+                                       Real (&values)[kPatchRows][kCount]) const {
+    load(map, [this](int n) { return pixel(n); }, values);
+  }
+
+  template <typename Real, int kCount>
+  __device__ __forceinline__ void store(const AnyMap<Real>& map,
+                                        const Real (&values)[kPatchRows][kCount]) const {
+    const auto to_image = [&]<typename T>(T* first) {
+#pragma unroll
+      for (int n = 0; n < kPatchRows; ++n) {
+        T* const to = first + pixel(n).y * map.stride(2) + pixel(n).x * map.stride(3);
+#pragma unroll
+        for (int c = 0; c < kCount; ++c)
+          store_if(has_pixel(n), to + c * map.stride(1), narrow<T>(values[n][c]));
+      }
+    };
+    map.with_pointer(to_image, image, 0, 0, 0);
+  }
+};
+
+template <typename Visit>
+__device__ __forceinline__ void for_each_row(const Visit& visit) {
+#pragma unroll
+  for (int n = 0; n < kPatchRows; ++n) visit(n);
+}
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

@@ -1,0 +1,125 @@
+// The input's gradient, as a gather. A block takes a tile of it, with a column in each lane. Its
+// warps share out the rows of *sources*, the pixels whose windows reach the tile, and add their
+// sums in a fixed order at the end.
+#pragma once
+
+#include "kernels/interpolation/gpu/separable/staging.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+template <typename Real>
+inline constexpr int kGatherRows = sizeof(Real) == 4 ? 16 : 6;
+inline constexpr int kGatherWarps = 8;
+inline constexpr int kGatherThreads = kGatherWarps * kWarpSize;
+
+// In shared memory, for one warp: 64 sources in a row. The last 32 are in the lanes' own columns,
+// less the first tap.
+template <typename Real>
+struct SourceRow {
+  static constexpr int kRows = kGatherRows<Real>;
+  static constexpr int kTaps = 2 * kPanelTaps;  // that it serves
+  static_assert(kTaps <= kWarpSize);
+
+  Real vertical[kRows][2 * kWarpSize];  // the tap for each row of the tile
+  Real incoming[kColours][2 * kWarpSize];
+
+  // Copies channel `first` + n into to[n], for n from `begin` to `end`. What the map does not have
+  // is zero.
+  __device__ __forceinline__ static void load(const AnyMap<const Real>& map, int64_t image,
+                                              int first, Point own, int begin, int end,
+                                              Real (*to)[2 * kWarpSize]) {
+    const auto width = static_cast<unsigned>(map.size(3));
+    const auto copy = [&](const auto* from) {
+#pragma unroll 4
+      for (int n = begin; n < end; ++n, from += map.stride(1)) {
+        const bool has_channel = first + n < static_cast<int>(map.size(1));
+        stage(has_channel && static_cast<unsigned>(own.x - kWarpSize) < width, &to[n][lane_index()],
+              from - kWarpSize * map.stride(3));
+        stage(has_channel && static_cast<unsigned>(own.x) < width, &to[n][kWarpSize + lane_index()],
+              from);
+      }
+    };
+    map.with_pointer(copy, image, first + begin, own.y, own.x);
+  }
+};
+
+// A block takes kColours channels.
+template <typename Real>
+__global__ void __launch_bounds__(kGatherThreads, 2)
+    input_gradient_kernel(const BlockTiles tiles, const SeparableInputs<Real> inputs,
+                          const AnyMap<const Real> of_output, const AnyMap<Real> result) {
+  using Row = SourceRow<Real>;
+  constexpr int kRows = Row::kRows;
+  __shared__ Row rows[kGatherWarps];
+  Row& row = rows[warp_index()];
+  const BlockTile tile = tiles.own();
+  const Point sources = frame_of(of_output);
+  const int taps = static_cast<int>(inputs.vertical.size(1));
+  const int channel = tile.part * kColours;
+  const int column = tile.corner.x + lane_index();
+
+  Real sums[kRows][kColours] = {};
+  // For the tile's rows from `begin` to `end`, and the sources `first` columns to the left and
+  // more.
+  const auto add_panel = [&](int y, int first, int slot, int begin, int end) {
+    Real across[kPanelTaps] = {};
+    const auto load_taps = [&](const auto* from) {
+      unrolled<kPanelTaps>([&](int i) {
+        const bool exists = first + i < taps && static_cast<unsigned>(column - first - i) <
+                                                    static_cast<unsigned>(sources.x);
+        across[i] = widen(load_or_zero(exists, from));
+        from += inputs.horizontal.stride(1) - inputs.horizontal.stride(3);
+      });
+    };
+    inputs.horizontal.with_pointer(load_taps, tile.image, first, y, column - first);
+    finish_staging();
+    __syncwarp();
+    with_panel_of(taps - first, [&](const auto& has) {
+      Real factors[kPanelTaps][kColours];
+      unrolled<kPanelTaps>([&](int i) {
+        unrolled<kColours>(
+            [&](int c) { factors[i][c] = has(i) ? across[i] * row.incoming[c][slot - i] : 0; });
+      });
+      unrolled<kRows>([&](int t) {
+        if (t < begin || t >= end) return;
+        unrolled<kPanelTaps>([&](int i) {
+          const Real down = has(i) ? row.vertical[t][slot - i] : 0;
+          unrolled<kColours>([&](int c) { sums[t][c] += down * factors[i][c]; });
+        });
+      });
+    });
+  };
+
+  const int first_tap = max(tile.corner.x - sources.x + 1, 0) / Row::kTaps * Row::kTaps;
+  const int end_tap = min(taps, tile.corner.x + kWarpSize);
+  const int end_y = min(tile.corner.y + kRows, sources.y);
+  for (int y = max(tile.corner.y - taps + 1, 0) + warp_index(); y < end_y; y += kGatherWarps) {
+    const int top_tap = tile.corner.y - y;
+    const int begin = max(-top_tap, 0);
+    const int end = min(taps - top_tap, kRows);
+    for (int i0 = first_tap; i0 < end_tap; i0 += Row::kTaps) {
+      __syncwarp();
+      Row::load(inputs.vertical, tile.image, top_tap, {y, column - i0}, begin, end, row.vertical);
+      Row::load(of_output, tile.image, channel, {y, column - i0}, 0, kColours, row.incoming);
+#pragma unroll 1
+      for (int i = 0; i < min(Row::kTaps, end_tap - i0); i += kPanelTaps)
+        add_panel(y, i0 + i, kWarpSize + lane_index() - i, begin, end);
+    }
+  }
+
+  unrolled<kColours>([&](int c) {
+    __syncthreads();
+    unrolled<kRows>([&](int t) { row.vertical[t][lane_index()] = sums[t][c]; });
+    __syncthreads();
+    for (int t = warp_index(); t < kRows; t += kGatherWarps) {
+      Real total = 0;
+      unrolled<kGatherWarps>([&](int warp) { total += rows[warp].vertical[t][lane_index()]; });
+      const Point at{tile.corner.y + t, column};
+      if (channel + c >= result.size(1) || !is_in_frame(at, tiles.frame())) continue;
+      result.with_pointer([&]<typename T>(T* to) { *to = narrow<T>(total); }, tile.image,
+                          channel + c, at.y, at.x);
+    }
+  });
+}
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

@@ -1,0 +1,48 @@
+// What the kernels of `separable_conv` share. Arithmetic bounds them, so each keeps a *panel* of
+// one filter's taps in registers, and uses every value that it reads from shared memory several
+// times.
+#pragma once
+
+#include "kernels/core/gpu/tiles.cuh"
+#include "kernels/core/memory_access.cuh"
+#include "kernels/interpolation/separable.h"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+// Four of them hold SepConv's 51 taps, and registers would not hold much more.
+inline constexpr int kPanelTaps = 13;
+inline constexpr int kColours = 3;  // channels at a time
+
+template <int kCount, typename Visit>
+__device__ __forceinline__ void unrolled(const Visit& visit) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
+// Calls run(has(tap)), and compiles it a second time for a full panel. A tap that is missing cannot
+// just have weight zero, which would spread a NaN from outside the window.
+template <typename Run>
+__device__ __forceinline__ void with_panel_of(int taps, const Run& run) {
+  if (taps >= kPanelTaps) {
+    run([](int) { return true; });
+  } else {
+    run([taps](int tap) { return tap < taps; });
+  }
+}
+
+// The value, or zero, is there after finish_staging().
+template <typename Real, typename T>
+__device__ __forceinline__ void stage(bool wanted, Real* shared, const T* global) {
+  if constexpr (std::is_same_v<Real, T>) {
+    copy_async_or_zero(wanted, shared, global);
+  } else {
+    *shared = widen(load_or_zero(wanted, global));
+  }
+}
+
+__device__ __forceinline__ void finish_staging() {
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

@@ -1,0 +1,235 @@
+// The kernels that read each pixel's window of the input: the result, and the filters' gradients. A
+// thread takes a *stack* of pixels in one column, whose windows are nearly the same.
+#pragma once
+
+#include "kernels/interpolation/gpu/separable/staging.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+template <typename Real>
+inline constexpr int kStack = 16 / sizeof(Real);
+inline constexpr int kStackWarps = 4;
+inline constexpr int kStackThreads = kStackWarps * kWarpSize;
+
+// The taps of the other filter that one copy of the input serves.
+template <typename Real>
+inline constexpr int kChunkTaps = kStack<Real> * kPanelTaps;
+
+template <typename Real>
+BlockTiles stack_tiles(const AnyMap<const Real>& filter, int64_t parts) {
+  return {filter.size(0), frame_of(filter), {kStackWarps * kStack<Real>, kWarpSize}, parts};
+}
+
+template <typename Real>
+struct Stack {
+  static constexpr int kSize = kStack<Real>;
+
+  BlockTile tile;
+  Point frame;
+
+  __device__ __forceinline__ explicit Stack(const BlockTiles& tiles)
+      : tile(tiles.own()), frame(tiles.frame()) {}
+
+  [[nodiscard]] __device__ static Point in_tile(int p) {
+    return {warp_index() * kSize + p, lane_index()};
+  }
+  [[nodiscard]] __device__ bool has_pixel(int p) const {
+    return is_in_frame(tile.corner + in_tile(p), frame);
+  }
+  [[nodiscard]] __device__ Point pixel(int p) const {
+    return nearest_in_frame(tile.corner + in_tile(p), frame);
+  }
+
+  // Calls visit(p, i, whether the map has that channel, its address) for channels `first` + i.
+  template <int kCount, typename Map, typename Visit>
+  __device__ __forceinline__ void for_each_value(const Map& map, int first,
+                                                 const Visit& visit) const {
+    const int count = static_cast<int>(map.size(1)) - first;
+    const auto from_column = [&](auto* column) {
+      unrolled<kSize>([&](int p) {
+        auto* at = column + pixel(p).y * map.stride(2);
+        unrolled<kCount>([&](int i) {
+          visit(p, i, i < count, at);
+          at += map.stride(1);
+        });
+      });
+    };
+    map.with_pointer(from_column, tile.image, first, 0, pixel(0).x);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void load(const AnyMap<const Real>& map, int first,
+                                       Real (&values)[kSize][kCount]) const {
+    for_each_value<kCount>(map, first, [&](int p, int i, bool exists, const auto* at) {
+      values[p][i] = widen(load_or_zero(exists, at));
+    });
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void store(const AnyMap<Real>& map, int first,
+                                        const Real (&values)[kSize][kCount]) const {
+    for_each_value<kCount>(map, first, [&]<typename T>(int p, int i, bool exists, T* at) {
+      store_if(exists && has_pixel(p), at, narrow<T>(values[p][i]));
+    });
+  }
+
+  // Calls visit(step, weights, has(p)) for each row or column of the stack's windows, for `count`
+  // taps of `filter`. The pixels meet a row at different taps, so along rows there are more steps.
+  template <bool kRows, typename T, typename Visit>
+  __device__ __forceinline__ void for_each_step(const View<const T, 4>& filter, int first,
+                                                int count, const Visit& visit) const {
+    const auto has = [count](int step, int p) {
+      return static_cast<unsigned>(kRows ? step - p : step) < static_cast<unsigned>(count);
+    };
+    const T* from[kSize] = {};
+    T next[kSize];
+    const auto fetch = [&](int step) {
+      unrolled<kSize>([&](int p) {
+        next[p] = load_or_zero(has(step, p), from[p]);
+        from[p] += filter.strides[1];
+      });
+    };
+    unrolled<kSize>([&](int p) {
+      from[p] = &filter(tile.image, kRows ? first - p : first, pixel(p).y, pixel(p).x);
+    });
+    fetch(0);
+#pragma unroll 1
+    for (int step = 0; step < (kRows ? count + kSize - 1 : count); ++step) {
+      Real weights[kSize];
+      unrolled<kSize>([&](int p) { weights[p] = widen(next[p]); });
+      fetch(step + 1);
+      visit(step, weights, [&](int p) { return has(step, p); });
+    }
+  }
+};
+
+// In shared memory: the input under a tile's windows, for up to kDown x kAcross taps.
+template <typename Real, int kDown, int kAcross>
+class InputBox {
+  static constexpr int kTileRows = kStackWarps * kStack<Real>;
+  static constexpr int kRows = kTileRows + kDown - 1;
+  static constexpr int kColumns = kWarpSize + kAcross - 1;
+
+ public:
+  // All threads call this together. What the input does not have is zero.
+  __device__ __forceinline__ void load(const AnyMap<const Real>& input, const BlockTile& tile,
+                                       int first_channel, Point first_tap, Point taps) {
+    const Point corner = tile.corner + first_tap;
+    const Point frame = frame_of(input);
+    const int columns = min(frame.x - corner.x, kWarpSize + taps.x - 1);
+    const int channels = static_cast<int>(input.size(1)) - first_channel;
+    const auto copy = [&](const auto* first) {
+#pragma unroll 2
+      for (int cell = threadIdx.x; cell < (kTileRows + taps.y - 1) * kColumns;
+           cell += kStackThreads) {
+        const Point at{cell / kColumns, cell % kColumns};
+        const bool exists = at.y < frame.y - corner.y && at.x < columns;
+        const auto* const from = first + at.y * input.stride(2) + at.x * input.stride(3);
+        unrolled<kColours>([&](int c) {
+          stage(exists && c < channels, &values_[c][cell], from + c * input.stride(1));
+        });
+      }
+    };
+    __syncthreads();
+    input.with_pointer(copy, tile.image, first_channel, corner.y, corner.x);
+    finish_staging();
+    __syncthreads();
+  }
+
+  // From the first tap of the top of this thread's stack.
+  [[nodiscard]] __device__ __forceinline__ Real at(int c, int down, int across) const {
+    const Point own = Stack<Real>::in_tile(0);
+    return values_[c][(own.y + down) * kColumns + own.x + across];
+  }
+
+ private:
+  Real values_[kColours][kRows * kColumns];
+};
+
+// A block takes kColours channels.
+template <typename T>
+__global__ void __launch_bounds__(kStackThreads, 4)
+    convolve_kernel(const BlockTiles tiles, const AnyMap<const Compute<T>> input,
+                    const View<const T, 4> vertical, const AnyMap<const Compute<T>> horizontal,
+                    const AnyMap<Compute<T>> output) {
+  using Real = Compute<T>;
+  constexpr int kSize = kStack<Real>;
+  __shared__ InputBox<Real, kChunkTaps<Real>, kPanelTaps> box;
+  const Stack<Real> stack(tiles);
+  const int taps = static_cast<int>(vertical.sizes[1]);
+  const int channel = stack.tile.part * kColours;
+
+  Real sums[kSize][kColours] = {};
+  for (int i0 = 0; i0 < taps; i0 += kPanelTaps) {
+    Real panel[kSize][kPanelTaps] = {};
+    stack.load(horizontal, i0, panel);
+    for (int j0 = 0; j0 < taps; j0 += kChunkTaps<Real>) {
+      const Point count{min(kChunkTaps<Real>, taps - j0), min(kPanelTaps, taps - i0)};
+      box.load(input, stack.tile, channel, {j0, i0}, count);
+      with_panel_of(count.x, [&](const auto& has_column) {
+        const auto add_row = [&](int row, const auto& weights, const auto& has_row) {
+          unrolled<kColours>([&](int c) {
+            Real row_sums[kSize] = {};
+            unrolled<kPanelTaps>([&](int i) {
+              const Real value = has_column(i) ? box.at(c, row, i) : 0;
+              unrolled<kSize>([&](int p) { row_sums[p] += panel[p][i] * value; });
+            });
+            unrolled<kSize>([&](int p) {
+              if (has_row(p)) sums[p][c] += weights[p] * row_sums[p];
+            });
+          });
+        };
+        stack.template for_each_step<true>(vertical, j0, count.y, add_row);
+      });
+    }
+  }
+  stack.store(output, channel, sums);
+}
+
+// A block takes a panel of the gradient of one filter. Its taps past the last are not stored, so
+// they may be anything.
+template <typename T, bool kHorizontal>
+__global__ void __launch_bounds__(kStackThreads, 4)
+    filter_gradient_kernel(const BlockTiles tiles, const AnyMap<const Compute<T>> input,
+                           const View<const T, 4> other, const AnyMap<const Compute<T>> of_output,
+                           const AnyMap<Compute<T>> result) {
+  using Real = Compute<T>;
+  constexpr int kSize = kStack<Real>;
+  constexpr int kChunk = kChunkTaps<Real>;
+  __shared__ InputBox<Real, kHorizontal ? kChunk : kPanelTaps, kHorizontal ? kPanelTaps : kChunk>
+      box;
+  const Stack<Real> stack(tiles);
+  const int taps = static_cast<int>(other.sizes[1]);
+  const int first = stack.tile.part * kPanelTaps;
+  const auto oriented = [](int own, int others) {
+    return kHorizontal ? Point{others, own} : Point{own, others};
+  };
+
+  Real sums[kSize][kPanelTaps] = {};
+  for (int channel = 0; channel < input.size(1); channel += kColours) {
+    Real incoming[kSize][kColours] = {};
+    stack.load(of_output, channel, incoming);
+    const auto add_step = [&](int step, const auto& weights, const auto& has) {
+      unrolled<kColours>([&](int c) {
+        constexpr int kValues = kHorizontal ? kPanelTaps : kPanelTaps + kSize - 1;
+        Real values[kValues];
+        unrolled<kValues>(
+            [&](int t) { values[t] = kHorizontal ? box.at(c, step, t) : box.at(c, t, step); });
+        unrolled<kSize>([&](int p) {
+          if (kHorizontal && !has(p)) return;
+          const Real factor = weights[p] * incoming[p][c];
+          unrolled<kPanelTaps>(
+              [&](int t) { sums[p][t] += factor * values[kHorizontal ? t : t + p]; });
+        });
+      });
+    };
+    for (int chunk = 0; chunk < taps; chunk += kChunk) {
+      const int count = min(kChunk, taps - chunk);
+      box.load(input, stack.tile, channel, oriented(first, chunk), oriented(kPanelTaps, count));
+      stack.template for_each_step<kHorizontal>(other, chunk, count, add_step);
+    }
+  }
+  stack.store(result, first, sums);
+}
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

@@ -1,0 +1,132 @@
+// What makes a scatter repeatable: pixels are sorted by where they land, and each result then
+// gathers its own *sources* in a fixed order. Fixed-point sums would need no sort, but cannot hold
+// weights that span the range of a float.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/interpolation/gpu/landing.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+// Both ends belong to it.
+struct Rectangle {
+  Point first;
+  Point last;
+};
+
+// Of some consecutive images. A *cell* is a landing's first corner, which may be at row or column
+// -1.
+struct Sources {
+  int64_t first_image;
+  int64_t images;
+  Point frame;
+  IntDivisor width;
+  const int* starts;  // for each cell, and one more
+  const int* pixels;
+
+  [[nodiscard]] ENCODING_HOST_DEVICE uint32_t cells_per_image() const {
+    return (frame.y + 1U) * (frame.x + 1U);
+  }
+  // Here and below, `image` counts from the first.
+  [[nodiscard]] __device__ uint32_t cell(int64_t image, Point corner) const {
+    return static_cast<uint32_t>(image) * cells_per_image() + (corner.y + 1U) * (frame.x + 1U) +
+           (corner.x + 1U);
+  }
+  [[nodiscard]] ENCODING_HOST_DEVICE uint32_t cell_count() const {
+    return static_cast<uint32_t>(images) * cells_per_image();
+  }
+
+  // Calls add(sums, target, source pixel) for the sources whose first corner is in `corners`. All
+  // lanes of a warp call this together, for one image, and help one that has many sources.
+  template <typename Real, int kCount, typename Add>
+  __device__ __forceinline__ void gather(int64_t image, Point target, bool exists,
+                                         Rectangle corners, Real (&sums)[kCount],
+                                         const Add& add) const {
+    const Point first{max(corners.first.y, -1), max(corners.first.x, -1)};
+    const Point last{min(corners.last.y, frame.y - 1), min(corners.last.x, frame.x - 1)};
+    const auto add_range = [&](Real(&to)[kCount], Point at, unsigned begin, unsigned end,
+                               int step) {
+#pragma unroll 1
+      for (unsigned source = begin; source < end; source += step) {
+        const auto [y, x] = width.divide(pixels[source]);
+        add(to, at, Point{y, x});
+      }
+    };
+#pragma unroll 1
+    for (int row = first.y; lanes_where(exists && row <= last.y) != 0; ++row) {
+      const bool has_cells = exists && row <= last.y && first.x <= last.x;
+      const unsigned begin = has_cells ? starts[cell(image, {row, first.x})] : 0;
+      const unsigned end = has_cells ? starts[cell(image, {row, last.x}) + 1] : 0;
+      const bool is_long = end - begin > 2 * kWarpSize;
+      if (!is_long) add_range(sums, target, begin, end, 1);
+      for (unsigned waiting = lanes_where(is_long); waiting != 0; waiting &= waiting - 1) {
+        const int owner = __ffs(static_cast<int>(waiting)) - 1;
+        const auto owners = [owner](auto value) { return __shfl_sync(kAllLanes, value, owner); };
+        Real parts[kCount] = {};
+        add_range(parts, {owners(target.y), owners(target.x)}, owners(begin) + lane_index(),
+                  owners(end), kWarpSize);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const Real total = sum_lanes<1, kWarpSize>(parts[i]);
+          if (lane_index() == owner) sums[i] += total;
+        }
+      }
+    }
+  }
+};
+
+// The memory for sorting some images at a time.
+class SourceSorter {
+ public:
+  SourceSorter(const CudaContext& context, int64_t images, Point frame);
+
+  [[nodiscard]] int64_t images_at_once() const { return images_at_once_; }
+  // Each pixel's cell, or the number of cells if it takes no part.
+  [[nodiscard]] uint32_t* cells() const { return cells_[0]; }
+  [[nodiscard]] int* pixels() const { return pixels_[0]; }
+
+  // Sorts those two, and points `sources` to the result.
+  void sort(Sources& sources);
+
+ private:
+  const CudaContext& context_;
+  int64_t images_at_once_;
+  uint32_t* cells_[2];
+  int* pixels_[2];
+  int* starts_;
+  void* workspace_ = nullptr;
+  size_t workspace_bytes_ = 0;
+};
+
+template <typename Lander>
+__global__ void __launch_bounds__(kTileThreads)
+    list_sources_kernel(const PixelTiles tiles, const Lander lander, const Sources sources,
+                        uint32_t* cells, int* pixels) {
+  const TileThread thread = tiles.own();
+  if (!thread.has_pixel) return;
+  const auto landing = lander.land(sources.first_image + thread.image, thread.pixel, true);
+  const int pixel = thread.pixel.y * sources.frame.x + thread.pixel.x;
+  const int64_t place = thread.image * sources.frame.y * sources.frame.x + pixel;
+  cells[place] =
+      landing.takes_part ? sources.cell(thread.image, landing.corner()) : sources.cell_count();
+  pixels[place] = pixel;
+}
+
+// Calls use(sources) until all images have had their turn. `lander` is a flow or a stencil.
+template <typename Lander, typename Use>
+void with_sources(const CudaContext& context, const Lander& lander, int64_t images, Point frame,
+                  const Use& use) {
+  SourceSorter sorter(context, images, frame);
+  for (int64_t first = 0; first < images; first += sorter.images_at_once()) {
+    const int64_t count = std::min(sorter.images_at_once(), images - first);
+    Sources sources{first, count, frame, IntDivisor(frame.x), nullptr, nullptr};
+    const PixelTiles tiles(count, frame, 1, 1);
+    launch(context, list_sources_kernel<Lander>, tiles.shape(), tiles, lander, sources,
+           sorter.cells(), sorter.pixels());
+    sorter.sort(sources);
+    use(sources);
+  }
+}
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

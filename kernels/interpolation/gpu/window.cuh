@@ -1,0 +1,134 @@
+// Reads a 4 x 4 square of a map for each pixel of a tile. The block copies the box that holds them
+// all into shared memory, where a tap of a whole pack is one access.
+#pragma once
+
+#include "kernels/core/gpu/tile_scatter.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+// All threads of a block make each call together, and a kernel may make one of these.
+template <typename T>
+class WindowReader {
+  using Pack = ChannelPack<Compute<T>>;
+  static constexpr int kSide = 4;
+  static constexpr int kLanes = kPackLanes<T>;
+  static constexpr int kBoxSide = kWarpSize;
+  static constexpr int kRowsPerWarp = kBoxSide / kTileWarps;
+
+ public:
+  __device__ __forceinline__ WindowReader(const PackMap<const T>& map, int64_t image, Point origin,
+                                          bool is_active)
+      : map_(map),
+        image_(image),
+        origin_(origin),
+        is_active_(is_active),
+        box_(BoundingBox::in_tile(origin, kSide, is_active)) {}
+
+  // Calls use(first channel, for_each_tap) for each pack of some channels. for_each_tap(visit)
+  // calls visit(j, i, pack) for the panel's taps, clamped to the frame, if this thread is active.
+  template <typename Use>
+  __device__ __forceinline__ void sweep(Panel panel, int first, int end, const Use& use) {
+    if (box_.size.y <= kBoxSide && box_.size.x <= kBoxSide) {
+      sweep_box(panel, first, end, use);
+    } else {
+      sweep_directly(panel, first, end, use);
+    }
+  }
+
+ private:
+  template <typename Read, typename Visit>
+  __device__ __forceinline__ void visit_taps(Panel panel, const Read& read,
+                                             const Visit& visit) const {
+    if (!is_active_) return;
+    const auto visit_up_to = [&](Point extent) {
+#pragma unroll
+      for (int j = 0; j < kSide; ++j) {
+#pragma unroll
+        for (int i = 0; i < kSide; ++i) {
+          if (j < extent.y && i < extent.x) visit(j, i, read(j, i));
+        }
+      }
+    };
+    if (panel.extent.y == kSide && panel.extent.x == kSide) {
+      visit_up_to({kSide, kSide});
+    } else {
+      visit_up_to(panel.extent);
+    }
+  }
+
+  template <typename Use>
+  __device__ __forceinline__ void sweep_box(Panel panel, int first, int end, const Use& use) {
+    __shared__ Pack boxes[2][kBoxSide * kBoxSide];  // with two, one barrier is enough
+    const T* next[kRowsPerWarp];
+    bool copies[kRowsPerWarp];
+#pragma unroll
+    for (int n = 0; n < kRowsPerWarp; ++n) {
+      const Point cell{warp_index() + n * kTileWarps, lane_index()};
+      const Point at = nearest_in_frame(box_.corner + panel.first + cell, map_.frame());
+      next[n] = map_.address(image_, first, at);
+      copies[n] = cell.y < box_.size.y && cell.x < box_.size.x;
+    }
+    ChannelPack<T> fetched[kRowsPerWarp];
+    const auto fetch = [&](int channel) {
+#pragma unroll
+      for (int n = 0; n < kRowsPerWarp; ++n) {
+        fetched[n] = map_.load(next[n], copies[n] ? end - channel : 0);
+        next[n] += map_.pack_stride();
+      }
+    };
+
+    const Point own = is_active_ ? origin_ - box_.corner : Point{};
+    fetch(first);
+#pragma unroll 1
+    for (int channel = first; channel < end; channel += kLanes) {
+      Pack* const box = boxes[buffer_ ^= 1];
+#pragma unroll
+      for (int n = 0; n < kRowsPerWarp; ++n) {
+        if (copies[n]) box[threadIdx.x + n * kTileThreads] = fetched[n].widened();
+      }
+      fetch(channel + kLanes);
+      __syncthreads();
+      const Pack* const square = box + own.y * kBoxSide + own.x;
+      use(channel, [&](const auto& visit) {
+        visit_taps(panel, [&](int j, int i) { return square[j * kBoxSide + i]; }, visit);
+      });
+    }
+  }
+
+  template <typename Use>
+  __device__ __forceinline__ void sweep_directly(Panel panel, int first, int end,
+                                                 const Use& use) const {
+#pragma unroll 1
+    for (int channel = first; channel < end; channel += kLanes) {
+      use(channel, [&](const auto& visit) {
+        if (!is_active_) return;
+#pragma unroll
+        for (int j = 0; j < kSide; ++j) {
+          if (j >= panel.extent.y) break;
+          Point start = origin_ + panel.first + Point{j, 0};
+          // Or all sixteen addresses would be kept in registers, which the other path pays for.
+          asm volatile("" : "+r"(start.y), "+r"(start.x));
+          ChannelPack<T> row[kSide];
+#pragma unroll
+          for (int i = 0; i < kSide; ++i) {
+            const Point at = nearest_in_frame(start + Point{0, i}, map_.frame());
+            row[i] = map_.load(map_.address(image_, channel, at), end - channel);
+          }
+#pragma unroll
+          for (int i = 0; i < kSide; ++i) {
+            if (i < panel.extent.x) visit(j, i, row[i].widened());
+          }
+        }
+      });
+    }
+  }
+
+  const PackMap<const T>& map_;
+  int64_t image_;
+  Point origin_;
+  bool is_active_;
+  BoundingBox box_;
+  int buffer_ = 0;
+};
+
+}  // namespace encoding_ops::kernels::interpolation::gpu

@@ -1,0 +1,47 @@
+#include "kernels/interpolation/gpu/fill_backward.cuh"
+#include "kernels/interpolation/gpu/mean.cuh"
+#include "kernels/interpolation/gpu/nearest.cuh"
+#include "kernels/interpolation/projection.h"
+
+namespace encoding_ops::kernels::interpolation {
+namespace {
+
+using namespace gpu;
+
+template <typename Real>
+Electorate<Real> electorate(const ProjectionInputs<Real>& inputs) {
+  return {Flow<Real>::inside(inputs.flow), inputs.inv_depth};
+}
+
+}  // namespace
+
+template <typename Real, typename Support>
+void project(const CudaContext& context, const ProjectionInputs<Real>& inputs,
+             const View<Real, 4>& output, const View<Support, 4>& support) {
+  const Donors donors =
+      inputs.fill_holes ? Donors(context, output.sizes[0], frame_of(output)) : Donors();
+  elect(context, electorate(inputs), output, support, donors);
+  if (donors) fill(context, donors, output, support);
+}
+
+template <typename Real, typename Support>
+void project_backward(const CudaContext& context, const ProjectionInputs<Real>& inputs,
+                      const View<const Real, 4>& output, const View<const Support, 4>& support,
+                      const ProjectionGradients<Real>& gradients) {
+  ProjectionGradients<Real> unfilled = gradients;
+  if (inputs.fill_holes) unfilled.of_output = fill_backward(context, gradients.of_output, support);
+  elect_backward(context, electorate(inputs), output, support, unfilled);
+}
+
+#define INSTANTIATE(Real, Support)                                                               \
+  template void project(const CudaContext&, const ProjectionInputs<Real>&, const View<Real, 4>&, \
+                        const View<Support, 4>&);                                                \
+  template void project_backward(const CudaContext&, const ProjectionInputs<Real>&,              \
+                                 const View<const Real, 4>&, const View<const Support, 4>&,      \
+                                 const ProjectionGradients<Real>&);
+INSTANTIATE(float, float)
+INSTANTIATE(float, int32_t)
+INSTANTIATE(double, double)
+INSTANTIATE(double, int32_t)
+
+}  // namespace encoding_ops::kernels::interpolation

@@ -1,0 +1,227 @@
+// The totals come first, and each tap's weight is divided by the total at its place. Every mode is
+// then a plain scatter, and the input's gradient a plain gather.
+//
+// The other gradients need the output's dot products with the incoming gradient. The output is a
+// weighted sum of pixels, so those are the same sum of the pixels' dot products.
+#include "kernels/interpolation/gpu/corners.cuh"
+#include "kernels/interpolation/gpu/ordered_scatter.cuh"
+#include "kernels/interpolation/gpu/scatter.cuh"
+#include "kernels/interpolation/splat.h"
+
+namespace encoding_ops::kernels::interpolation {
+namespace {
+
+using namespace gpu;
+
+// Adds the weights of each pixel of a tile to its corners. `sums` is contiguous.
+template <typename Real>
+__device__ __forceinline__ void add_weights(const TileThread& thread, const Landing<Real>& landing,
+                                            const Real (&weights)[2][2],
+                                            const View<Real, 4>& sums) {
+  TileScatter<Real, 2, 1> scatter(landing.corner(), landing.takes_part);
+  scatter.set_weights(Bilinear<Real>::whole(), weights);
+  Real* const plane = sums.data + thread.image * sums.strides[0];
+  const Point frame = frame_of(sums);
+  scatter.add({1}, [&](Point at, const ChannelPack<Real, 1>& sum) {
+    if (is_in_frame(at, frame)) add_keeping_subnormals(plane + (at.y * frame.x + at.x), sum.at[0]);
+  });
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kTileThreads)
+    totals_kernel(const PixelTiles tiles, const Splatting<Real> stencil,
+                  const View<Real, 4> totals) {
+  const TileThread thread = tiles.own();
+  Real flow[2] = {};
+  load_pixel(stencil.flow.map, thread.image, thread.pixel, flow);
+  const Real mass = stencil.mass(thread.image, thread.pixel);
+  const auto landing = stencil.flow.land(thread.pixel, flow, thread.has_pixel);
+  Real weights[2][2];
+  for_each_corner([&](int j, int i) { weights[j][i] = mass * landing.weight(j, i); });
+  add_weights(thread, landing, weights, totals);
+}
+
+// One pixel's part in backward.
+template <typename Real>
+struct Splat {
+  const Splatting<Real>& stencil;
+  const TileThread& thread;
+  Landing<Real> landing;
+  Real divisors[2][2];
+  Real mass;
+
+  __device__ __forceinline__ Splat(const Splatting<Real>& stencil, const TileThread& thread)
+      : stencil(stencil), thread(thread) {
+    Real flow[2] = {};
+    load_pixel(stencil.flow.map, thread.image, thread.pixel, flow);
+    mass = stencil.mass(thread.image, thread.pixel);
+    landing = stencil.flow.land(thread.pixel, flow, thread.has_pixel);
+    for_each_corner(
+        [&](int j, int i) { divisors[j][i] = stencil.divisor(thread.image, landing, {j, i}); });
+  }
+
+  [[nodiscard]] __device__ bool counts(int j, int i) const { return divisors[j][i] != 0; }
+
+  // `dots` are those of the incoming gradient at each corner with the input, less the output there.
+  __device__ __forceinline__ void write_gradients(const Real (&dots)[2][2],
+                                                  const SplatGradients<Real>& gradients) const {
+    Real of_weights[2][2];  // the bilinear ones
+    Real of_metric[1] = {};
+    for_each_corner([&](int j, int i) {
+      of_weights[j][i] = counts(j, i) ? dots[j][i] * stencil.share(mass, divisors[j][i]) : 0;
+      const Real of_mass = stencil.mode == SplatMode::kLinear
+                               ? stencil.share(dots[j][i], divisors[j][i])
+                               : of_weights[j][i];
+      of_metric[0] += landing.weight(j, i) * of_mass;
+    });
+    Real slopes[2];
+    landing.find_slopes(of_weights, slopes);
+    if (!thread.has_pixel) return;
+    store_pixel(gradients.of_flow, thread.image, thread.pixel, slopes);
+    store_pixel(gradients.of_metric, thread.image, thread.pixel, of_metric);
+  }
+};
+
+// Both are contiguous, and either may be absent.
+template <typename Real>
+struct Dots {
+  View<Real, 4> of_corners;  // (B, 4, H, W)
+  View<Real, 4> of_output;   // (B, 1, H, W)
+};
+
+// The input is absent if only its own gradient is wanted.
+template <typename T>
+__global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
+    gather_kernel(const PixelTiles tiles, const Splatting<Compute<T>> stencil,
+                  const PackMap<const T> input, const PackMap<const T> of_output,
+                  const PackMap<T> of_input, const SplatGradients<Compute<T>> gradients,
+                  const Dots<Compute<T>> kept) {
+  using Real = Compute<T>;
+  const TileThread thread = tiles.own();
+  const Splat<Real> splat(stencil, thread);
+  Real weights[2][2];
+  for_each_corner([&](int j, int i) {
+    weights[j][i] = stencil.share(splat.mass * splat.landing.weight(j, i), splat.divisors[j][i]);
+  });
+
+  CornerReader<T> corners(of_output, thread, splat.landing.corner());
+  const T* from = input.address(thread.image, thread.first_channel, thread.pixel);
+  T* to = of_input.address(thread.image, thread.first_channel, thread.pixel);
+  Real dots[2][2] = {};
+#pragma unroll 1
+  for (int left = thread.end_channel - thread.first_channel; left > 0; left -= kPackLanes<T>) {
+    const ChannelPack<T> own = input.load(from, input ? left : 0);
+    corners.advance([&](int j, int i) { return splat.counts(j, i) ? left : 0; });
+    ChannelPack<Real> sum{};
+    for_each_corner([&](int j, int i) {
+      sum.add(weights[j][i], corners.at(j, i));
+      dots[j][i] = own.widened().add_dot(dots[j][i], corners.at(j, i));
+    });
+    of_input.store(to, of_input && thread.has_pixel ? left : 0, sum);
+    from += input.pack_stride();
+    to += of_input.pack_stride();
+  }
+  if (!input) return;
+  if (!kept.of_corners) return splat.write_gradients(dots, gradients);
+
+  for_each_corner([&](int j, int i) {
+    const Real dot = splat.counts(j, i) ? dots[j][i] : 0;
+    weights[j][i] *= dot;
+    if (thread.has_pixel)
+      kept.of_corners(thread.image, 2 * j + i, thread.pixel.y, thread.pixel.x) = dot;
+  });
+  if (kept.of_output) add_weights(thread, splat.landing, weights, kept.of_output);
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kTileThreads)
+    gradients_kernel(const PixelTiles tiles, const Splatting<Real> stencil, const Dots<Real> kept,
+                     const SplatGradients<Real> gradients) {
+  const TileThread thread = tiles.own();
+  Real dots[2][2];
+  for_each_corner([&](int j, int i) {
+    dots[j][i] = kept.of_corners(thread.image, 2 * j + i, thread.pixel.y, thread.pixel.x);
+  });
+  const Splat<Real> splat(stencil, thread);
+  const Real* const of_output = kept.of_output.data + thread.image * kept.of_output.strides[0];
+  for_each_corner([&](int j, int i) {
+    const Point at = nearest_in_frame(splat.landing.corner() + Point{j, i}, tiles.frame());
+    dots[j][i] -= of_output[at.y * tiles.frame().x + at.x];
+  });
+  splat.write_gradients(dots, gradients);
+}
+
+template <typename Real>
+Splatting<Real> splatting(const SplatInputs<Real>& inputs, const View<const Real, 4>& totals = {},
+                          const View<const Real, 4>& factors = {}) {
+  return {{Flow<Real>::from(-1, inputs.flow)}, inputs.metric, inputs.mode, totals, factors};
+}
+
+}  // namespace
+
+template <typename Real>
+void splat(const CudaContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
+           const View<Real, 4>& totals) {
+  const int64_t images = output.size(0);
+  const Point frame = frame_of(output);
+  const Splatting<Real> masses = splatting(inputs);
+  const Splatting<Real> shares = splatting(inputs, totals.as_const());
+  inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
+    const View<T, 4> result = output.template as<T>();
+    if (context.deterministic) {
+      return with_sources(context, masses.flow, images, frame, [&](const Sources& sources) {
+        if (totals) scatter_in_order(context, masses, sources, {}, totals);
+        scatter_in_order(context, shares, sources, input, result);
+      });
+    }
+    if (totals) {
+      const auto tiles = PixelTiles::with_all_channels(totals);
+      launch(context, totals_kernel<Real>, tiles.shape(), tiles, masses,
+             zero_sums(context, totals.data, totals));
+    }
+    scatter(context, shares, input, result);
+  });
+}
+
+template <typename Real>
+void splat_backward(const CudaContext& context, const SplatInputs<Real>& inputs,
+                    const View<const Real, 4>& totals, const SplatGradients<Real>& gradients) {
+  const int64_t images = inputs.input.size(0);
+  const Point frame = frame_of(inputs.input);
+  const Splatting<Real> shares = splatting(inputs, totals);
+  const bool needs_dots = gradients.of_flow || gradients.of_metric;
+  const auto gather = [&](const Dots<Real>& kept) {
+    inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
+      const auto tiles = needs_dots ? PixelTiles::with_all_channels(input)
+                                    : PixelTiles::filling_the_gpu(context, input);
+      launch(context, gather_kernel<T>, tiles.shape(), tiles, shares,
+             needs_dots ? input : View<const T, 4>{}, gradients.of_output.template as<const T>(),
+             gradients.of_input.template as<T>(), gradients, kept);
+    });
+  };
+  if (!needs_dots || !totals) return gather({});
+
+  const Dots<Real> kept{scratch_map<Real>(context, images, 4, frame),
+                        scratch_map<Real>(context, images, 1, frame)};
+  if (context.deterministic) {
+    gather({kept.of_corners, {}});
+    const Splatting<Real> weighed = splatting(inputs, totals, kept.of_corners.as_const());
+    with_sources(context, shares.flow, images, frame, [&](const Sources& sources) {
+      scatter_in_order(context, weighed, sources, {}, kept.of_output);
+    });
+  } else {
+    gather({kept.of_corners, zero_sums(context, kept.of_output.data, kept.of_output)});
+  }
+  const auto tiles = PixelTiles::with_all_channels(totals);
+  launch(context, gradients_kernel<Real>, tiles.shape(), tiles, shares, kept, gradients);
+}
+
+#define INSTANTIATE(Real)                                                                \
+  template void splat(const CudaContext&, const SplatInputs<Real>&, const AnyMap<Real>&, \
+                      const View<Real, 4>&);                                             \
+  template void splat_backward(const CudaContext&, const SplatInputs<Real>&,             \
+                               const View<const Real, 4>&, const SplatGradients<Real>&);
+INSTANTIATE(float)
+INSTANTIATE(double)
+
+}  // namespace encoding_ops::kernels::interpolation
