@@ -6,7 +6,7 @@ Nothing is compiled or written.
 
 import sys
 
-from encoding_ops import _library
+from encoding_ops import _library, compat
 from encoding_ops._library import build_info, cmake_prefix_path, library_path
 
 __version__ = "0.1.0"
@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "build_info",
     "cmake_prefix_path",
+    "compat",
     "convert_sync_batchnorm",
     "functional",
     "library_path",

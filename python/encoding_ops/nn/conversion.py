@@ -47,7 +47,7 @@ def convert_sync_batchnorm(
     """
 
     def convert(layer: _BatchNorm) -> _BatchNorm:
-        converted = _rebuild(layer, SyncBatchNorm)
+        converted = rebuild(layer, SyncBatchNorm)
         if isinstance(layer, SyncBatchNorm):
             kept = {name: value for name, value in vars(layer).items() if name in _SYNC_ATTRIBUTES}
             vars(converted).update(kept)
@@ -60,7 +60,7 @@ def convert_sync_batchnorm(
             converted.process_group = process_group
         return converted
 
-    return _replace_all("convert_sync_batchnorm", module, _BatchNorm, convert)
+    return replace_all("convert_sync_batchnorm", module, _BatchNorm, convert)
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
@@ -74,15 +74,15 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
     def revert(layer: SyncBatchNorm) -> _BatchNorm:
         origin = getattr(layer, _ORIGIN, None)
         if origin is None or layer.activation != "none":
-            return _rebuild(layer, PlainBatchNorm)
-        reverted = _rebuild(layer, _TORCH_LAYERS[origin])
+            return rebuild(layer, PlainBatchNorm)
+        reverted = rebuild(layer, _TORCH_LAYERS[origin])
         del reverted.activation, reverted.slope
         return reverted
 
-    return _replace_all("revert_sync_batchnorm", module, SyncBatchNorm, revert)
+    return replace_all("revert_sync_batchnorm", module, SyncBatchNorm, revert)
 
 
-def _rebuild(layer: _BatchNorm, new_class: type[_Layer]) -> _Layer:
+def rebuild(layer: _BatchNorm, new_class: type[_Layer]) -> _Layer:
     """A ``new_class`` with the parameters, buffers, hooks and settings of ``layer``."""
     rebuilt = new_class(layer.num_features, device="meta")
     for name, value in vars(layer).items():
@@ -99,12 +99,19 @@ def _adopt_load_hooks(layer: nn.Module) -> None:
             vars(hook)["module"] = weakref.ref(layer)
 
 
-def _replace_all(
-    caller: str, root: nn.Module, kind: type[_Layer], replace: Callable[[_Layer], nn.Module]
+def replace_all(
+    caller: str,
+    root: nn.Module,
+    kind: type[_Layer],
+    replace: Callable[[_Layer], nn.Module],
+    skip: tuple[type, ...] = (),
 ) -> nn.Module:
+    """Replaces each layer of that ``kind``, except in subtrees of the classes to ``skip``."""
+    skipped = {module for module in root.modules() if isinstance(module, skip)}
+    modules = list(root.named_modules(memo=skipped))
     # Every replacement is made before any is installed, so that a refusal changes nothing.
     replacements: dict[nn.Module, nn.Module] = {}
-    for name, layer in root.named_modules():
+    for name, layer in modules:
         if isinstance(layer, kind):
             if reason := _obstacle(layer):
                 raise ValueError(
@@ -115,7 +122,7 @@ def _replace_all(
 
     for replacement in replacements.values():
         _adopt_load_hooks(replacement)
-    for parent in list(root.modules()):
+    for _, parent in modules:
         # named_children() would skip a layer that is registered twice.
         for name, child in list(parent._modules.items()):
             if child in replacements:

@@ -1,0 +1,13 @@
+"""For the arguments that an adapter uses itself. The operators check all others."""
+
+from torch import Tensor
+
+
+def check_shape(caller: str, name: str, tensor: Tensor, expected: list[int]) -> None:
+    """A size of -1 stands for any."""
+    sizes = list(tensor.shape)
+    if len(sizes) != len(expected) or any(
+        wanted not in (-1, size) for size, wanted in zip(sizes, expected, strict=True)
+    ):
+        shape = ", ".join("*" if size == -1 else str(size) for size in expected)
+        raise RuntimeError(f"{caller}: expected {name} to be of shape [{shape}], got {sizes}")

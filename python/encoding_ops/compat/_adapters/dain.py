@@ -1,0 +1,119 @@
+"""DAIN's ``my_package``: its layers, named ``…Module``, and their functions, named ``…Layer``.
+
+``requires_grad`` stops no gradient. It only says that holes are to stay unfilled.
+"""
+
+from torch import Tensor, nn
+
+from encoding_ops import functional
+
+
+class _Projection(nn.Module):
+    def __init__(self, requires_grad: bool = True) -> None:
+        super().__init__()
+        self.requires_grad = requires_grad
+
+
+class FlowProjectionModule(_Projection):
+    def forward(self, input1: Tensor) -> Tensor:
+        return functional.flow_projection(input1, not self.requires_grad)
+
+
+class DepthFlowProjectionModule(_Projection):
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return functional.depth_flow_projection(input1, input2, not self.requires_grad)
+
+
+class minDepthFlowProjectionModule(_Projection):
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return functional.min_depth_flow_projection(input1, input2, not self.requires_grad)
+
+
+class FilterInterpolationModule(nn.Module):
+    def forward(self, input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
+        return functional.filter_interpolation(input1, input2, input3)
+
+
+class InterpolationModule(nn.Module):
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return functional.flow_warp(input1, input2)
+
+
+class InterpolationChModule(InterpolationModule):
+    def __init__(self, ch: int) -> None:
+        super().__init__()
+        self.ch = ch
+
+
+class _Separable(nn.Module):
+    def __init__(self, filtersize: int) -> None:
+        super().__init__()
+        self.filtersize = filtersize
+
+    def _check_filter(self, caller: str, input2: Tensor) -> None:
+        if input2.dim() != 4 or input2.size(1) != self.filtersize:
+            raise AssertionError(
+                f"{caller}: expected input2 to be of shape [B, {self.filtersize}, H, W], got "
+                f"{list(input2.shape)}"
+            )
+
+
+class SeparableConvModule(_Separable):
+    def forward(self, input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
+        self._check_filter("SeparableConvModule", input2)
+        return functional.separable_conv(input1, input2, input3)
+
+
+class SeparableConvFlowModule(_Separable):
+    def forward(self, input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
+        self._check_filter("SeparableConvFlowModule", input2)
+        height, width = input2.size(2) + self.filtersize - 1, input2.size(3) + self.filtersize - 1
+        if list(input1.shape[2:]) != [height, width]:
+            raise AssertionError(
+                f"SeparableConvFlowModule: expected input1 to be of shape [B, C, {height}, "
+                f"{width}], got {list(input1.shape)}"
+            )
+        return functional.separable_conv_flow(input2, input3)
+
+
+class FlowProjectionLayer:
+    @staticmethod
+    def apply(input1: Tensor, requires_grad: bool) -> Tensor:
+        return functional.flow_projection(input1, not requires_grad)
+
+
+class DepthFlowProjectionLayer:
+    @staticmethod
+    def apply(input1: Tensor, input2: Tensor, requires_grad: bool) -> Tensor:
+        return functional.depth_flow_projection(input1, input2, not requires_grad)
+
+
+class minDepthFlowProjectionLayer:
+    @staticmethod
+    def apply(input1: Tensor, input2: Tensor, requires_grad: bool) -> Tensor:
+        return functional.min_depth_flow_projection(input1, input2, not requires_grad)
+
+
+class FilterInterpolationLayer:
+    apply = staticmethod(functional.filter_interpolation)
+
+
+class InterpolationLayer:
+    apply = staticmethod(functional.flow_warp)
+
+
+class InterpolationChLayer(InterpolationLayer):
+    pass
+
+
+# These two were constructed and then called, as a layer is.
+class SeparableConvLayer(SeparableConvModule):
+    pass
+
+
+class SeparableConvFlowLayer(SeparableConvFlowModule):
+    pass
+
+
+MinDepthFlowProjectionModule = minDepthFlowProjectionModule
+MinDepthFlowProjectionLayer = minDepthFlowProjectionLayer

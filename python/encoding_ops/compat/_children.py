@@ -1,0 +1,41 @@
+"""Carries the hook into the processes that multiprocessing starts afresh.
+
+Such a child unpickles its preparation data, imports the parent's main module, and only then
+unpickles its task. That module has the old imports, so the hook travels in the preparation data.
+"""
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing import spawn
+from typing import Any
+
+from encoding_ops.compat import _hook, install
+
+
+@dataclass
+class _CallWhenUnpickled:
+    function: Callable[..., object]
+    arguments: tuple[object, ...] = ()
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self.function, self.arguments
+
+
+@functools.cache
+def pass_on_the_hook() -> None:
+    get_preparation_data = spawn.get_preparation_data
+
+    def with_the_hook(name: str) -> dict[str, Any]:
+        data = get_preparation_data(name)
+        generation = _hook.FINDER.chosen_generation
+        data["encoding_ops.compat"] = [
+            _CallWhenUnpickled(spawn.prepare, ({"sys_path": data["sys_path"]},)),  # to find us
+            _CallWhenUnpickled(functools.partial(install, encoding_generation=generation)),
+        ]
+        return data
+
+    spawn.get_preparation_data = with_the_hook
+    # By default a fork server may preload the main module, before it has seen any such data.
+    multiprocessing.set_forkserver_preload(["encoding_ops"])

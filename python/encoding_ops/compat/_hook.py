@@ -1,0 +1,145 @@
+"""The import hook, which serves the modules of the table."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NoReturn
+
+from encoding_ops.compat import _table, _vendored
+from encoding_ops.compat._generations import NEWEST, Generation
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self) -> None:
+        self.chosen_generation: Generation | None = None
+        self._served_generations: set[Generation] = set()
+
+    def install(self, generation: Generation | None) -> None:
+        if generation is not None and (others := self._served_generations - {generation}):
+            raise RuntimeError(
+                f"compat.install: cannot switch to encoding_generation={generation!r}, because "
+                f"encoding has been imported as {min(others)!r}. Choose it before that import."
+            )
+        if self not in sys.meta_path:
+            _warn_of_earlier_imports()
+            sys.meta_path.insert(0, self)
+        self.chosen_generation = generation or self.chosen_generation
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        row = _row_of(fullname)
+        if row is None:
+            return self._find_unlisted(fullname, path)
+        users_own = self._find_elsewhere(fullname, path)
+        if users_own is not None and row in _table.ONLY_IF_MISSING:
+            return users_own
+        spec = _served(fullname, row)
+        if users_own is not None and row in _table.PACKAGES:
+            # What else the user keeps in that folder stays importable.
+            spec.submodule_search_locations = list(users_own.submodule_search_locations or [])
+        return spec
+
+    def generation_for(self, encoding: str) -> Generation:
+        """What the modules of the package of this name are to behave as."""
+        folders = sys.modules[encoding].__path__
+        generation = self.chosen_generation or _vendored.generation_in(folders)
+        self._served_generations.add(generation)
+        return generation
+
+    def _find_unlisted(self, fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        parent, _, child = fullname.rpartition(".")
+        if f".{fullname}".endswith(".correlation_package.correlation"):
+            # FlowNet2's wrapper was copied far and wide. Its old form cannot run, whatever we do
+            # about the extension behind it.
+            copy = self._find_elsewhere(fullname, path)
+            if copy and _vendored.has_old_style_function(copy.origin or "", "CorrelationFunction"):
+                return _served(fullname, _table.FLOWNET_CORRELATION)
+        elif _is_served(sys.modules.get(parent)) and not self._find_elsewhere(fullname, path):
+            # With a `name`, `from parent import child` would swap this error for a vague one.
+            raise ModuleNotFoundError(_not_provided(sys.modules[parent], child))
+        return None
+
+    def _find_elsewhere(self, fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        finders = [other for other in sys.meta_path if other is not self]
+        specs = (
+            other.find_spec(fullname, path) for other in finders if hasattr(other, "find_spec")
+        )
+        return next(filter(None, specs), None)
+
+
+FINDER = _Finder()
+
+
+class _Loader(Loader):
+    def __init__(self, row: str) -> None:
+        self.row = row
+
+    def exec_module(self, module: ModuleType) -> None:
+        prefix = module.__name__.removesuffix(self.row)
+        of_encoding = self.row.partition(".")[0] == "encoding"
+        generation = FINDER.generation_for(f"{prefix}encoding") if of_encoding else NEWEST
+        # First, because a submodule that came later would overwrite the class of the same name.
+        for row in _table.imported_with(self.row):
+            importlib.import_module(prefix + row)
+        names = _table.modules(generation)[self.row]
+        vars(module).update(names, __all__=list(names), __getattr__=partial(_refuse, module))
+
+
+def _served(fullname: str, row: str) -> ModuleSpec:
+    is_package = row in _table.PACKAGES
+    return ModuleSpec(fullname, _Loader(row), origin="encoding_ops.compat", is_package=is_package)
+
+
+def _is_served(module: object) -> bool:
+    # Some modules import things when they are asked for an attribute.
+    return type(module) is ModuleType and isinstance(vars(module).get("__loader__"), _Loader)
+
+
+def _row_of(fullname: str) -> str | None:
+    """The table's name for a module, which may also belong to a project inside another package."""
+    if fullname in _table.NAMES:
+        return fullname
+    parts = fullname.split(".")
+    for start in range(1, len(parts) - 1):
+        row = ".".join(parts[start:])
+        if row not in _table.NAMES or row in _table.FOLDERS:
+            continue
+        if parts[start] != "encoding":
+            return row
+        # Many packages have a subpackage of that name.
+        encoding = sys.modules.get(".".join(parts[: start + 1]))
+        if _vendored.is_pytorch_encoding(getattr(encoding, "__path__", [])):
+            return row
+    return None
+
+
+def _warn_of_earlier_imports() -> None:
+    replaced = _table.NAMES - _table.ONLY_IF_MISSING
+    early = [
+        name
+        for name, module in sys.modules.copy().items()
+        if _row_of(name) in replaced and not _is_served(module)
+    ]
+    if early:
+        warnings.warn(
+            f"compat.install: cannot replace {', '.join(early)}, imported before this call",
+            stacklevel=4,
+        )
+
+
+def _not_provided(module: ModuleType, name: str) -> str:
+    provided = sorted(key for key in vars(module) if key == "__version__" or key[:2] != "__")
+    return (
+        f"{module.__name__}.{name} is not provided: {module.__name__} is a stand-in from "
+        f"encoding_ops.compat, and has only {', '.join(provided)}"
+    )
+
+
+def _refuse(module: ModuleType, name: str) -> NoReturn:
+    raise AttributeError(_not_provided(module, name))

@@ -1,0 +1,187 @@
+"""Every old module name, and what that module holds."""
+
+import functools
+
+from torch import nn
+
+import encoding_ops.nn
+from encoding_ops import functional
+from encoding_ops.compat._adapters import (
+    batchnorm,
+    batchnorm_functions,
+    batchnorm_unbiased,
+    dain,
+    detectron,
+    detectron_xfrom,
+    encoding,
+    encoding_native,
+    encoding_over_positions,
+    flow,
+    flow_native,
+)
+from encoding_ops.compat._generations import NEWEST, Generation
+
+Names = dict[str, object]
+
+FLOWNET_CORRELATION = "networks.correlation_package.correlation"
+_VERSIONS = {"0.4": "0.4", "0.5": "0.5", "fastfcn": "0.5", "1.0": "1.0", "2021": "1.2"}
+
+
+def _take(adapters: object, names: str) -> Names:
+    return {name: getattr(adapters, name) for name in names.split()}
+
+
+def _encoding_functions(generation: Generation) -> Names:
+    local_batch_norm = functools.partial(
+        batchnorm_functions.LocalBatchNorm, returns_running=generation == "2021"
+    )
+    return {
+        **_take(encoding, "scaled_l2 aggregate pairwise_cosine rectify"),
+        **_take(batchnorm_functions, "moments sum_square batchnormtrain normalization"),
+        **_take(batchnorm_functions, "dist_syncbatchnorm"),
+        "syncbatchnorm": local_batch_norm(in_place=False),
+        "inp_syncbatchnorm": local_batch_norm(in_place=True),
+        "scaledL2": encoding.scaled_l2,
+        "NonMaxSuppression": encoding_native.non_max_suppression,
+    }
+
+
+def _encoding_syncbn(generation: Generation) -> Names:
+    by_rank = batchnorm if generation in ("1.0", "2021") else batchnorm_unbiased
+    return {
+        **_take(batchnorm_unbiased if generation == "fastfcn" else batchnorm, "SyncBatchNorm"),
+        **_take(by_rank, "BatchNorm1d BatchNorm2d BatchNorm3d"),
+        **_take(batchnorm, "DistSyncBatchNorm BatchNorm"),
+        **_take(nn, "Module Sequential Conv1d Conv2d ConvTranspose2d Linear ReLU Sigmoid"),
+        **_take(nn, "MaxPool2d AvgPool2d AdaptiveAvgPool2d Dropout2d"),
+    }
+
+
+def _pytorch_encoding(generation: Generation) -> dict[str, Names]:
+    version: Names = {"__version__": f"{_VERSIONS[generation]}+encoding.ops"}
+    codebooks = {
+        **_take(
+            encoding_over_positions if generation == "0.4" else encoding, "Encoding EncodingDrop"
+        ),
+        **_take(encoding_ops.nn, "EncodingCosine"),
+    }
+    convolution = _take(encoding_ops.nn, "RFConv2d")
+    syncbn = _encoding_syncbn(generation)
+    native = _take(encoding_native, "non_max_suppression roi_align_forward roi_align_backward")
+    return {
+        "encoding": version,
+        "encoding.version": version,
+        "encoding.functions": _encoding_functions(generation),
+        "encoding.nn": codebooks | convolution | syncbn,
+        "encoding.nn.encoding": codebooks,
+        "encoding.nn.rectify": convolution,
+        "encoding.nn.syncbn": syncbn,
+        "encoding.cpu": native,
+        "encoding.gpu": native | _take(encoding_native, "box_encoder random_horiz_flip"),
+        "rfconv": convolution,
+        "rfconv.nn": convolution,
+        "rfconv.function": _take(encoding, "rectify"),
+    }
+
+
+def _optical_flow() -> dict[str, Names]:
+    sampler = {
+        **_take(encoding_ops.nn, "SpatialCorrelationSampler"),
+        "spatial_correlation_sample": functional.correlation,
+    }
+    flownet = {
+        "correlation": _take(flow, "Correlation CorrelationFunction"),
+        "resample2d": _take(flow, "Resample2d Resample2dFunction"),
+        "channelnorm": _take(flow, "ChannelNorm ChannelNormFunction"),
+    }
+    return {
+        "spatial_correlation_sampler": sampler,
+        "spatial_correlation_sampler.spatial_correlation_sampler": (
+            sampler | _take(flow, "SpatialCorrelationSamplerFunction")
+        ),
+        **{
+            f"networks.{layer}_package.{folder}{layer}": names
+            for layer, names in flownet.items()
+            for folder in ("", "modules.", "functions.")
+        },
+        "PWCNet.correlation_package_pytorch1_0.correlation": flownet["correlation"],
+        "correlation_package.modules.corr": flownet["correlation"],
+        "spatial_correlation_sampler_backend": _take(flow_native.Sampler, "forward backward"),
+        "correlation_cuda": _take(flow_native.Correlation, "forward backward"),
+        "resample2d_cuda": _take(flow_native.Resample2d, "forward backward"),
+        "channelnorm_cuda": _take(flow_native.ChannelNorm, "forward backward"),
+        "alt_cuda_corr": _take(flow_native.Lookup, "forward backward"),
+    }
+
+
+def _detectron() -> dict[str, Names]:
+    aligners = "RoIAlign RoIAlignAvg RoIAlignMax RoIAlignFunction"
+    xfrom = "modeling.roi_xfrom.roi_align"
+    return {
+        f"{xfrom}.functions.roi_align": _take(detectron_xfrom, "RoIAlignFunction"),
+        f"{xfrom}.modules.roi_align": _take(detectron_xfrom, aligners),
+        "model.roi_align.functions.roi_align": _take(detectron, "RoIAlignFunction"),
+        "model.roi_align.modules.roi_align": _take(detectron, aligners),
+        "model.roi_pooling.functions.roi_pool": _take(detectron, "RoIPoolFunction"),
+        "model.roi_pooling.modules.roi_pool": _take(detectron, "_RoIPooling RoIPoolFunction"),
+        "model.roi_crop.functions.roi_crop": _take(detectron, "RoICropFunction"),
+        "model.roi_crop.functions.crop_resize": _take(detectron, "RoICropFunction"),
+        "model.roi_crop.modules.roi_crop": _take(detectron, "_RoICrop RoICropFunction"),
+        "model.nms.nms_gpu": _take(detectron, "nms_gpu"),
+        "model.nms.nms_wrapper": _take(detectron, "nms nms_gpu"),
+    }
+
+
+def _dain() -> dict[str, Names]:
+    stems = (
+        "FlowProjection DepthFlowProjection minDepthFlowProjection MinDepthFlowProjection "
+        "FilterInterpolation Interpolation InterpolationCh SeparableConv SeparableConvFlow"
+    )
+    rows: dict[str, Names] = {}
+    for stem in stems.split():
+        package = f"my_package.{stem[0].upper()}{stem[1:]}"
+        both = _take(dain, f"{stem}Module {stem}Layer")
+        rows.setdefault(package, {}).update(both)
+        rows[f"{package}.{stem}Module"] = both
+        rows[f"{package}.{stem}Layer"] = _take(dain, f"{stem}Layer")
+    return rows
+
+
+def _parents(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts))]
+
+
+def _rows(generation: Generation) -> dict[str, Names]:
+    return _pytorch_encoding(generation) | _optical_flow() | _detectron() | _dain()
+
+
+_ROWS = frozenset(_rows(NEWEST))
+PACKAGES = frozenset(parent for row in _ROWS for parent in _parents(row)) | {"encoding.functions"}
+# Packages that only lead to a row. Those left out are the user's, and have such common names that
+# an import of one must go on failing where there is none.
+FOLDERS = PACKAGES - _ROWS - {"networks", "PWCNet", "model", "modeling"}
+NAMES = _ROWS | FOLDERS
+# A user's own version of these has more in it, or other conventions, and compiles nothing.
+ONLY_IF_MISSING = FOLDERS | {
+    "encoding",
+    "encoding.version",
+    "encoding.nn",
+    "encoding.nn.encoding",
+    "encoding.nn.rectify",
+    "rfconv",
+    "rfconv.nn",
+}
+
+
+@functools.cache
+def modules(generation: Generation) -> dict[str, Names]:
+    """What each of ``NAMES`` holds."""
+    return {folder: {} for folder in FOLDERS} | _rows(generation)
+
+
+def imported_with(row: str) -> list[str]:
+    """The modules that are attributes of their packages once this one has been imported."""
+    if row == "encoding.functions":
+        return ["encoding.cpu", "encoding.gpu"]
+    return sorted(name for name in NAMES if name.rpartition(".")[0] == row)
