@@ -1,18 +1,21 @@
-"""``python -m encoding_ops run``: starts a program as Python would, but under the import hook."""
+"""Starts a script or a module as Python would, for ``python -m encoding_ops run``."""
 
 import builtins
 import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 # Unless asked not to, Python puts a folder first on the path: for us, the current one.
 _HAS_FIRST_FOLDER = not getattr(sys.flags, "safe_path", sys.flags.isolated)
 
 
 def run_module(name: str, arguments: list[str]) -> None:
-    sys.argv = [name, *arguments]
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    sys.argv = ["-m", *arguments]
+    _new_main()
+    # What `python -m` itself calls. runpy's public functions make a __main__ of their own.
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
 def run_script(script: str, arguments: list[str]) -> None:
@@ -20,7 +23,13 @@ def run_script(script: str, arguments: list[str]) -> None:
     sys.argv = [script, *arguments]
     if _HAS_FIRST_FOLDER:
         sys.path[0] = str(path.resolve().parent)
-    # runpy cannot make __file__ absolute and leave argv[0] as it was typed.
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__file__=str(path), __builtins__=builtins)
-    exec(compile(path.read_bytes(), path, "exec"), vars(main))
+    namespace = _new_main()
+    namespace["__file__"] = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), namespace)
+
+
+def _new_main() -> dict[str, Any]:
+    # What children of multiprocessing send back names the main module's classes by the second name.
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    return vars(main)

@@ -37,7 +37,9 @@ class _Finder(MetaPathFinder):
         if row is None:
             return self._find_unlisted(fullname, path)
         users_own = self._find_elsewhere(fullname, path)
-        if users_own is not None and row in _table.ONLY_IF_MISSING:
+        # A bare folder that happens to be called "encoding" or "rfconv" is not that project.
+        is_real = users_own is not None and (users_own.origin or row in _table.FOLDERS)
+        if is_real and row in _table.ONLY_IF_MISSING:
             return users_own
         spec = _served(fullname, row)
         if users_own is not None and row in _table.PACKAGES:
@@ -54,7 +56,7 @@ class _Finder(MetaPathFinder):
 
     def _find_unlisted(self, fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
         parent, _, child = fullname.rpartition(".")
-        if f".{fullname}".endswith(".correlation_package.correlation"):
+        if child == "correlation" and parent.rpartition(".")[2].startswith("correlation_package"):
             # FlowNet2's wrapper was copied far and wide. Its old form cannot run, whatever we do
             # about the extension behind it.
             copy = self._find_elsewhere(fullname, path)

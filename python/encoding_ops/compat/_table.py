@@ -47,10 +47,10 @@ def _encoding_functions(generation: Generation) -> Names:
 
 
 def _encoding_syncbn(generation: Generation) -> Names:
-    by_rank = batchnorm if generation in ("1.0", "2021") else batchnorm_unbiased
+    aliases = batchnorm if generation in ("1.0", "2021") else batchnorm_unbiased
     return {
         **_take(batchnorm_unbiased if generation == "fastfcn" else batchnorm, "SyncBatchNorm"),
-        **_take(by_rank, "BatchNorm1d BatchNorm2d BatchNorm3d"),
+        **_take(aliases, "BatchNorm1d BatchNorm2d BatchNorm3d"),
         **_take(batchnorm, "DistSyncBatchNorm BatchNorm"),
         **_take(nn, "Module Sequential Conv1d Conv2d ConvTranspose2d Linear ReLU Sigmoid"),
         **_take(nn, "MaxPool2d AvgPool2d AdaptiveAvgPool2d Dropout2d"),
@@ -59,12 +59,8 @@ def _encoding_syncbn(generation: Generation) -> Names:
 
 def _pytorch_encoding(generation: Generation) -> dict[str, Names]:
     version: Names = {"__version__": f"{_VERSIONS[generation]}+encoding.ops"}
-    codebooks = {
-        **_take(
-            encoding_over_positions if generation == "0.4" else encoding, "Encoding EncodingDrop"
-        ),
-        **_take(encoding_ops.nn, "EncodingCosine"),
-    }
+    scaled = encoding_over_positions if generation == "0.4" else encoding
+    codebooks = _take(scaled, "Encoding EncodingDrop") | _take(encoding_ops.nn, "EncodingCosine")
     convolution = _take(encoding_ops.nn, "RFConv2d")
     syncbn = _encoding_syncbn(generation)
     native = _take(encoding_native, "non_max_suppression roi_align_forward roi_align_backward")

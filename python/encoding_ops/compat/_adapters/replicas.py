@@ -154,7 +154,8 @@ def _follow_links() -> None:
 
 
 def _on_link(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None or not getattr(parent, "_is_replica", False):
+    # Any module comes by here, even one whose __getattr__ does not work yet.
+    if child is None or not vars(parent).get("_is_replica"):
         return
     _roots[child] = _roots.get(parent) or weakref.ref(parent)
     if (seat := _seats.get(child)) and (root := _roots[child]()) is not None:
