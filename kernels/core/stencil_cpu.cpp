@@ -120,8 +120,9 @@ class Worker {
                const AnyMap<Real>& result) {
     const Span owned = canvas_.places(rows);
     std::fill(canvas_.at(image, owned.begin), canvas_.at(image, owned.end), Real{0});
+    if (!values) std::fill_n(own().data, longest_ * canvas_.lanes, Real{1});
     sources.for_each(image, rows, [&](const Run& run) {
-      copier_.load(run, values, own());
+      if (values) copier_.load(run, values, own());
       with_loops(run,
                  [&](const auto& loops) { loops.scatter(own().data, canvas_.at(image), owned); });
     });
@@ -224,7 +225,7 @@ void Sampler<Real>::scatter(const Stencil<Real>& stencil, const AnyMap<const Rea
                             const AnyMap<Real>& sums) const {
   for_each_piece(frames_.count, images_per_round_, [&](Span images) {
     const Sources sources(context_, frames_, images, longest_run(stencil.taps), stencil.reach);
-    for_each_piece(values.size(1), kGroup, [&](Span channels) {
+    for_each_piece(sums.size(1), kGroup, [&](Span channels) {
       const Canvas<Real> canvas{canvas_, frames_, images, channels};
       run_pass(context_, stencil, canvas, [&](Worker<Real>& worker, int64_t image, Span rows) {
         worker.scatter(image, rows, sources, values, sums);

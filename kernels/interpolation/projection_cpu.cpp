@@ -69,23 +69,25 @@ void write_mean_gradients(const CpuContext& context, const Run& run,
   of_weights.store(context, run, gradients.of_inv_depth);
 }
 
+// A pixel wins one place at most, so no two threads write the same value. `of_flow` is dense.
 template <typename Real>
-void write_nearest_gradient(const CpuContext& context, const Run& run,
-                            const AnyMap<const Real>& flow, const View<const int32_t, 4>& winners,
-                            const View<Real, 4>& incoming, const AnyMap<Real>& of_flow) {
-  const Frames frames = Frames::of(flow);
-  RunValues<Real, 2> results;
-  const auto visit = [&]<typename Pack>(const Landing<Pack>& landing, int64_t i) {
-    const auto place = landing.clamped_place(0, 0, frames);
-    const auto winner = gather(&winners(run.image, 0, 0, 0), place);
-    const auto own = min(columns_of<Pack>(run, i), frames.width - 1) + run.y * frames.width;
-    unrolled<2>([&](int c) {
-      const Pack won = landing.select(-gather(&incoming(run.image, c, 0, 0), place));
-      if_greater(max(winner, own), min(winner, own), Pack(0), won).store(results[c] + i);
+void credit_winners(const CpuContext& context, const View<const int32_t, 4>& winners,
+                    const AnyMap<const Real>& incoming, const AnyMap<Real>& of_flow) {
+  const Frames frames = Frames::of(of_flow);
+  RunValues<Real, 2> zeros;
+  share_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, of_flow); });
+  share_runs(context, frames, 4, [&](const Run& run) {
+    RunValues<Real, 2> values;
+    values.load(context, run, incoming);
+    const int32_t* const own_winners = run.part_of(winners).data;
+    Run{run.image, 0, 0, 0}.with_part_of(of_flow, [&]<typename T>(Matrix<T> image) {
+      const Span places{0, frames.pixels()};
+      for (int64_t i = 0; i < run.size; ++i) {
+        if (!places.contains(own_winners[i])) continue;
+        unrolled<2>([&](int c) { image(c, own_winners[i]) = narrow<T>(-values[c][i]); });
+      }
     });
-  };
-  for_each_landing(context, run, flow, Domain<Real>::inside(frames.height, frames.width), visit);
-  results.store(context, run, of_flow);
+  });
 }
 
 }  // namespace
@@ -124,16 +126,20 @@ void project_backward(const CpuContext& context, const ProjectionInputs<Real>& i
                       const View<const Real, 4>& output, const View<const Support, 4>& support,
                       const ProjectionGradients<Real>& gradients) {
   const Frames frames = Frames::of(inputs.flow);
-  const View<Real, 4> incoming = frames.scratch<Real>(context, gradients.of_inv_depth ? 3 : 2);
-  share_runs(context, frames, 2, [&](const Run& run) {
-    run.load(context, gradients.of_output, {0, 2}, run.part_of(incoming));
-  });
-  if (inputs.fill_holes) Holes(context, frames, support).fill_backward(incoming);
-  if constexpr (std::is_integral_v<Support>) {
-    share_runs(context, frames, 4, [&](const Run& run) {
-      write_nearest_gradient(context, run, inputs.flow, support, incoming, gradients.of_flow);
+  const auto copy_before_filling = [&] {
+    const View<Real, 4> copy = frames.scratch<Real>(context, gradients.of_inv_depth ? 3 : 2);
+    share_runs(context, frames, 2, [&](const Run& run) {
+      run.load(context, gradients.of_output, {0, 2}, run.part_of(copy));
     });
+    if (inputs.fill_holes) Holes(context, frames, support).fill_backward(copy);
+    return copy;
+  };
+  if constexpr (std::is_integral_v<Support>) {
+    credit_winners<Real>(context, support,
+                         inputs.fill_holes ? copy_before_filling().as_const() : gradients.of_output,
+                         gradients.of_flow);
   } else {
+    const View<Real, 4> incoming = copy_before_filling();
     share_runs(context, frames, 4,
                [&](const Run& run) { weigh_incoming(context, run, output, support, incoming); });
     share_runs(context, frames, 12, [&](const Run& run) {

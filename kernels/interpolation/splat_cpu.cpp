@@ -130,22 +130,13 @@ class Splats {
   Domain<Real> domain_;
 };
 
-// The sum of the weights that reach each pixel.
-template <typename Real>
-void add_weights(const Sampler<Real>& sampler, const Stencil<Real>& stencil,
-                 const View<Real, 4>& sums) {
-  static constexpr Real kOne = 1;
-  const View<const Real, 4> ones{&kOne, {sums.sizes[0], 1, sums.sizes[2], sums.sizes[3]}, {}};
-  sampler.scatter(stencil, ones, sums);
-}
-
 }  // namespace
 
 template <typename Real>
 void splat(const CpuContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
            const View<Real, 4>& totals) {
   const Sampler<Real> sampler(context, Frames::of(inputs.input), inputs.input.size(1));
-  if (totals) add_weights(sampler, Splats<Real>(context, inputs, nullptr).stencil(), totals);
+  if (totals) sampler.scatter(Splats<Real>(context, inputs, nullptr).stencil(), {}, totals);
   sampler.scatter(Splats(context, inputs, totals.data).stencil(), inputs.input, output);
 }
 
@@ -171,7 +162,7 @@ void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
   const View<Real, 4> output_dots = frames.scratch<Real>(context, 1);
   gather(inputs.input,
          [&](const Run& run, Matrix<Real> dots) { run.store(context, dots, all_dots, {0, 4}); });
-  add_weights(sampler, splats.stencil(all_dots), output_dots);
+  sampler.scatter(splats.stencil(all_dots), {}, output_dots);
   share_runs(context, frames, 16, [&](const Run& run) {
     RunValues<Real, 4> dots;
     dots.load(context, run, all_dots);

@@ -50,6 +50,7 @@ class Sampler {
   void gather(const Stencil<Real>& stencil, const AnyMap<const Real>& source,
               const Gathered<Real>& results) const;
   // The transpose of the weighted sum: each pixel of `values` is added to the places of its taps.
+  // Absent values are ones.
   void scatter(const Stencil<Real>& stencil, const AnyMap<const Real>& values,
                const AnyMap<Real>& sums) const;
 
