@@ -32,6 +32,7 @@ class Workload:
     ours: Function
     peers: dict[str, Function]
     draw: Callable[[], Sample]  # on the default device
+    scatters: bool = False  # so on the GPU, deterministic algorithms take other kernels
 
     def sample(self, device: str) -> Sample:
         with torch.device(device):
@@ -91,6 +92,7 @@ def projection(name: str, frames: Frames, fill_holes: bool, mostly_holes: bool) 
         partial(getattr(functional, name), fill_holes=fill_holes),
         {TORCH: partial(peer, fill_holes=fill_holes)},
         draw,
+        scatters=is_mean,
     )
 
 
@@ -111,7 +113,7 @@ def _moving_image(
         return sample_of([input, flow, *draw_others(frames)], grad_output)
 
     variant = "" if form == FLOAT_NCHW else f", {form.name}"
-    return Workload(label(shape) + variant, ours, {TORCH: peer}, draw)
+    return Workload(label(shape) + variant, ours, {TORCH: peer}, draw, scatters=True)
 
 
 filtering = partial(

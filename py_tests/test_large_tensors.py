@@ -18,6 +18,7 @@ from correlation_cases import (
 from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
 from flows import pixel_grid
 from interpolation_cases import (
+    FILLED,
     PROBLEMS,
     centroid_problem,
     each_of,
@@ -294,5 +295,18 @@ def test_interpolation_writes_the_last_of_many_images(device, case):
         key: t.expand(batch, -1, -1, -1) for key, t in problem.in_layout("channels_last").items()
     }
     for key, got in problem.run(changes, wanted=[next(iter(problem.tensors))]).items():
+        for end in (got[:1], got[-1:]):
+            assert_rounded_from(end, problem.exact[key], problem.magnitudes.get(key))
+
+
+@each_case({}, FILLED)
+def test_projection_writes_the_last_of_many_images(device, case):
+    skip_without_memory(device, 35e9)
+    problem = case((1, 2, 250, 260), device, torch.bfloat16)
+    batch = 2**31 // problem.features.numel() + 2
+    changes = {
+        key: t.expand(batch, -1, -1, -1) for key, t in problem.in_layout("contiguous").items()
+    }
+    for key, got in problem.run(changes, wanted=["flow"]).items():
         for end in (got[:1], got[-1:]):
             assert_rounded_from(end, problem.exact[key], problem.magnitudes.get(key))

@@ -11,7 +11,13 @@ template <typename Real, int kRank>
 class AnyView {
   template <typename T>
   using Element = std::conditional_t<std::is_const_v<Real>, const T, T>;
-  enum class Storage : uint8_t { kReal, kHalf, kBFloat16 };
+  // As wide as a register, so that a GPU compares it where it lies.
+  enum class Storage : uint32_t {  // NOLINT(performance-enum-size)
+    kAbsent,
+    kReal,
+    kHalf,
+    kBFloat16
+  };
 
  public:
   AnyView() = default;
@@ -21,37 +27,35 @@ class AnyView {
   AnyView(const View<T, kRank>& view) : data_(view.data) {
     std::ranges::copy(view.sizes, sizes_);
     std::ranges::copy(view.strides, strides_);
+    if (!view) return;
+    storage_ = Storage::kReal;
     if (std::is_same_v<const T, const Half>) storage_ = Storage::kHalf;
     if (std::is_same_v<const T, const BFloat16>) storage_ = Storage::kBFloat16;
   }
 
-  ENCODING_HOST_DEVICE explicit operator bool() const { return data_ != nullptr; }
+  ENCODING_HOST_DEVICE explicit operator bool() const { return storage_ != Storage::kAbsent; }
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t size(int dim) const { return sizes_[dim]; }
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t stride(int dim) const { return strides_[dim]; }
 
   // Calls use(pointer to the element) with its stored type, unless the tensor is absent.
   template <typename Use, std::integral... Index>
   ENCODING_HOST_DEVICE void with_pointer(const Use& use, Index... index) const {
-    if (data_ == nullptr) return;
     const int64_t offset = offset_of(strides_, index...);
+    if (storage_ == Storage::kReal) return use(static_cast<Real*>(data_) + offset);
     if constexpr (std::is_same_v<const Real, const float>) {
       if (storage_ == Storage::kHalf) return use(static_cast<Element<Half>*>(data_) + offset);
-      if (storage_ == Storage::kBFloat16) {
-        return use(static_cast<Element<BFloat16>*>(data_) + offset);
-      }
+      if (storage_ == Storage::kBFloat16) use(static_cast<Element<BFloat16>*>(data_) + offset);
     }
-    use(static_cast<Real*>(data_) + offset);
   }
 
   // Calls use(the view) with its stored type, unless the tensor is absent.
   template <typename Use>
   void with_view(const Use& use) const {
-    if (data_ == nullptr) return;
+    if (storage_ == Storage::kReal) return use(as<Real>());
     if constexpr (std::is_same_v<const Real, const float>) {
       if (storage_ == Storage::kHalf) return use(as<Element<Half>>());
-      if (storage_ == Storage::kBFloat16) return use(as<Element<BFloat16>>());
+      if (storage_ == Storage::kBFloat16) use(as<Element<BFloat16>>());
     }
-    use(as<Real>());
   }
 
   // For a tensor that is absent, or known to be stored in T.
@@ -65,7 +69,7 @@ class AnyView {
 
  private:
   Element<void>* data_ = nullptr;
-  Storage storage_ = Storage::kReal;
+  Storage storage_ = Storage::kAbsent;
   int64_t sizes_[kRank] = {};
   int64_t strides_[kRank] = {};
 };

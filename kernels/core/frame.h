@@ -17,7 +17,8 @@ struct Point {
 };
 
 ENCODING_HOST_DEVICE bool is_in_frame(Point at, Point frame) {
-  return at.y >= 0 && at.y < frame.y && at.x >= 0 && at.x < frame.x;
+  const auto is_below = [](unsigned index, unsigned size) { return index < size; };
+  return is_below(at.y, frame.y) && is_below(at.x, frame.x);
 }
 
 ENCODING_HOST_DEVICE Point nearest_in_frame(Point at, Point frame) {

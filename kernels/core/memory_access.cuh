@@ -56,13 +56,14 @@ __device__ __forceinline__ void store_shared(SharedAddress to, Value value) {
   }
 }
 
-// These two move one element. Given a plain condition, the compiler branches around each access
+// These move one element. Given a plain condition, the compiler branches around each access
 // and the arithmetic of its address.
 #define ENCODING_IF_OPERAND_2(access) "{.reg .pred p; setp.ne.b32 p, %2, 0; @p " access ";}"
 
 template <typename T>
-__device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
+__device__ __forceinline__ void load_if(bool wanted, T& value, const T* global) {
   std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t> bits = 0;
+  memcpy(&bits, &value, sizeof(value));
   const int test = wanted;
   if constexpr (sizeof(T) == 8) {
     asm volatile(ENCODING_IF_OPERAND_2("ld.global.u64 %0, [%1]")
@@ -77,8 +78,13 @@ __device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
                  : "+r"(bits)
                  : "l"(global), "r"(test));
   }
-  T value;
   memcpy(&value, &bits, sizeof(value));
+}
+
+template <typename T>
+__device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
+  T value{};
+  load_if(wanted, value, global);
   return value;
 }
 

@@ -17,6 +17,11 @@ __device__ __forceinline__ unsigned lanes_where(bool condition) {
 
 __device__ __forceinline__ unsigned earlier_lanes() { return (1U << lane_index()) - 1; }
 
+// All of them, if `count` is 32 or more.
+__device__ __forceinline__ unsigned lowest_bits(int count) {
+  return __funnelshift_lc(kAllLanes, 0, count);
+}
+
 __device__ __forceinline__ int count_before_lane(unsigned lanes) {
   return __popc(lanes & earlier_lanes());
 }

@@ -30,7 +30,7 @@ struct Strips {
 };
 
 struct StripThread {
-  int64_t image;
+  int image;
   int axis;
   Point pixel;  // the last, if the thread has none
   bool has_pixel;

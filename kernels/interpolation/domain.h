@@ -27,7 +27,7 @@ struct Interval {
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE bool contains(Real value) const {
-    return value >= low && value <= high;
+    return (value >= low) & (value <= high);
   }
 };
 
@@ -51,7 +51,7 @@ struct Domain {
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE bool contains(Real at_x, Real at_y) const {
-    return x.contains(at_x) && y.contains(at_y);
+    return x.contains(at_x) & y.contains(at_y);
   }
 };
 

@@ -40,7 +40,7 @@ SourceSorter::SourceSorter(const CudaContext& context, int64_t images, Point fra
 }
 
 void SourceSorter::sort(Sources& sources) {
-  const auto count = static_cast<int>(sources.images * sources.frame.y * sources.frame.x);
+  const int count = sources.images * sources.frame.y * sources.frame.x;
   cub::DoubleBuffer<uint32_t> cells(cells_[0], cells_[1]);
   cub::DoubleBuffer<int> pixels(pixels_[0], pixels_[1]);
   size_t bytes = 0;

@@ -18,12 +18,13 @@ template <typename Real>
 __device__ __forceinline__ void add_weights(const TileThread& thread, const Landing<Real>& landing,
                                             const Real (&weights)[2][2],
                                             const View<Real, 4>& sums) {
-  TileScatter<Real, 2, 1> scatter(landing.corner(), landing.takes_part);
+  TileScatter<Real, 2, 1> scatter(landing.corner(), landing.takes_part && thread.leads_team);
   scatter.set_weights(Bilinear<Real>::whole(), weights);
-  Real* const plane = sums.data + thread.image * sums.strides[0];
   const Point frame = frame_of(sums);
   scatter.add({1}, [&](Point at, const ChannelPack<Real, 1>& sum) {
-    if (is_in_frame(at, frame)) add_keeping_subnormals(plane + (at.y * frame.x + at.x), sum.at[0]);
+    if (!is_in_frame(at, frame)) return;
+    add_keeping_subnormals(plane_of(sums, thread.image) + as_index(at.y * frame.x + at.x),
+                           sum.at[0]);
   });
 }
 
@@ -32,10 +33,9 @@ __global__ void __launch_bounds__(kTileThreads)
     totals_kernel(const PixelTiles tiles, const Splatting<Real> stencil,
                   const View<Real, 4> totals) {
   const TileThread thread = tiles.own();
-  Real flow[2] = {};
-  load_pixel(stencil.flow.map, thread.image, thread.pixel, flow);
+  const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
   const Real mass = stencil.mass(thread.image, thread.pixel);
-  const auto landing = stencil.flow.land(thread.pixel, flow, thread.has_pixel);
+  const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
   Real weights[2][2];
   for_each_corner([&](int j, int i) { weights[j][i] = mass * landing.weight(j, i); });
   add_weights(thread, landing, weights, totals);
@@ -52,10 +52,9 @@ struct Splat {
 
   __device__ __forceinline__ Splat(const Splatting<Real>& stencil, const TileThread& thread)
       : stencil(stencil), thread(thread) {
-    Real flow[2] = {};
-    load_pixel(stencil.flow.map, thread.image, thread.pixel, flow);
+    const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
     mass = stencil.mass(thread.image, thread.pixel);
-    landing = stencil.flow.land(thread.pixel, flow, thread.has_pixel);
+    landing = stencil.land(thread.pixel, motion, thread.has_pixel);
     for_each_corner(
         [&](int j, int i) { divisors[j][i] = stencil.divisor(thread.image, landing, {j, i}); });
   }
@@ -76,7 +75,7 @@ struct Splat {
     });
     Real slopes[2];
     landing.find_slopes(of_weights, slopes);
-    if (!thread.has_pixel) return;
+    if (!thread.leads_team) return;
     store_pixel(gradients.of_flow, thread.image, thread.pixel, slopes);
     store_pixel(gradients.of_metric, thread.image, thread.pixel, of_metric);
   }
@@ -87,48 +86,76 @@ template <typename Real>
 struct Dots {
   View<Real, 4> of_corners;  // (B, 4, H, W)
   View<Real, 4> of_output;   // (B, 1, H, W)
+
+  [[nodiscard]] __device__ __forceinline__ Real& of_corner(int image, Point pixel, int j,
+                                                           int i) const {
+    const unsigned place = pixel.y * frame_of(of_corners).x + pixel.x;
+    return (plane_of(of_corners, image) + place)[(2 * j + i) * of_corners.strides[1]];
+  }
+};
+
+// The stencil that sums the output's dot products.
+template <typename Real>
+struct DotSplatting : Splatting<Real> {
+  Dots<Real> dots;
+
+  // For one tap.
+  __device__ __forceinline__ void read(int image, Point pixel, Panel tap,
+                                       Real (&weights)[2][2]) const {
+    weights[0][0] = this->mass(image, pixel);
+    weights[1][1] = dots.of_corner(image, pixel, tap.first.y, tap.first.x);
+  }
+
+  __device__ __forceinline__ void weigh(int image, const Landing<Real>& landing, Panel tap,
+                                        Real (&weights)[2][2]) const {
+    const Real dot = weights[1][1];
+    Splatting<Real>::weigh(image, landing, tap, weights);
+    weights[0][0] *= dot;
+  }
 };
 
 // The input is absent if only its own gradient is wanted.
-template <typename T>
+template <typename T, bool kVectors>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
     gather_kernel(const PixelTiles tiles, const Splatting<Compute<T>> stencil,
-                  const PackMap<const T> input, const PackMap<const T> of_output,
-                  const PackMap<T> of_input, const SplatGradients<Compute<T>> gradients,
-                  const Dots<Compute<T>> kept) {
+                  const PackMap<const T, kVectors> input,
+                  const PackMap<const T, kVectors> of_output, const PackMap<T, kVectors> of_input,
+                  const SplatGradients<Compute<T>> gradients, const Dots<Compute<T>> kept) {
   using Real = Compute<T>;
-  const TileThread thread = tiles.own();
+  constexpr int kStep = kTeam<kVectors> * kPackLanes<T>;
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
   const Splat<Real> splat(stencil, thread);
+  Corners corners(of_output, thread, splat.landing.corner(), tiles.frame());
+  const T* from = input.address(thread.image, thread.first_channel, thread.pixel);
+  T* to = of_input.address(thread.image, thread.first_channel, thread.pixel);
   Real weights[2][2];
   for_each_corner([&](int j, int i) {
     weights[j][i] = stencil.share(splat.mass * splat.landing.weight(j, i), splat.divisors[j][i]);
   });
 
-  CornerReader<T> corners(of_output, thread, splat.landing.corner());
-  const T* from = input.address(thread.image, thread.first_channel, thread.pixel);
-  T* to = of_input.address(thread.image, thread.first_channel, thread.pixel);
   Real dots[2][2] = {};
 #pragma unroll 1
-  for (int left = thread.end_channel - thread.first_channel; left > 0; left -= kPackLanes<T>) {
-    const ChannelPack<T> own = input.load(from, input ? left : 0);
-    corners.advance([&](int j, int i) { return splat.counts(j, i) ? left : 0; });
+  for (int left = thread.end_channel - thread.first_channel; left > 0; left -= kStep) {
+    const ChannelPack<T> own = input.load(from, left, static_cast<bool>(input));
+    const auto taps = corners.load(left, [&](int j, int i) { return splat.counts(j, i); });
     ChannelPack<Real> sum{};
     for_each_corner([&](int j, int i) {
-      sum.add(weights[j][i], corners.at(j, i));
-      dots[j][i] = own.widened().add_dot(dots[j][i], corners.at(j, i));
+      sum.add(weights[j][i], taps.at(j, i));
+      dots[j][i] = own.widened().add_dot(dots[j][i], taps.at(j, i));
     });
-    of_input.store(to, of_input && thread.has_pixel ? left : 0, sum);
-    from += input.pack_stride();
-    to += of_input.pack_stride();
+    of_input.store(to, left, sum, of_input && thread.has_pixel);
+    from = input.after_packs(from, kTeam<kVectors>);
+    to = of_input.after_packs(to, kTeam<kVectors>);
+    corners.advance();
   }
   if (!input) return;
+  for_each_corner([&](int j, int i) { dots[j][i] = sum_lanes<1, kTeam<kVectors>>(dots[j][i]); });
   if (!kept.of_corners) return splat.write_gradients(dots, gradients);
 
   for_each_corner([&](int j, int i) {
     const Real dot = splat.counts(j, i) ? dots[j][i] : 0;
     weights[j][i] *= dot;
-    if (thread.has_pixel)
-      kept.of_corners(thread.image, 2 * j + i, thread.pixel.y, thread.pixel.x) = dot;
+    store_if(thread.leads_team, &kept.of_corner(thread.image, thread.pixel, j, i), dot);
   });
   if (kept.of_output) add_weights(thread, splat.landing, weights, kept.of_output);
 }
@@ -139,22 +166,35 @@ __global__ void __launch_bounds__(kTileThreads)
                      const SplatGradients<Real> gradients) {
   const TileThread thread = tiles.own();
   Real dots[2][2];
-  for_each_corner([&](int j, int i) {
-    dots[j][i] = kept.of_corners(thread.image, 2 * j + i, thread.pixel.y, thread.pixel.x);
-  });
+  for_each_corner(
+      [&](int j, int i) { dots[j][i] = kept.of_corner(thread.image, thread.pixel, j, i); });
   const Splat<Real> splat(stencil, thread);
-  const Real* const of_output = kept.of_output.data + thread.image * kept.of_output.strides[0];
   for_each_corner([&](int j, int i) {
     const Point at = nearest_in_frame(splat.landing.corner() + Point{j, i}, tiles.frame());
-    dots[j][i] -= of_output[at.y * tiles.frame().x + at.x];
+    dots[j][i] -= plane_of(kept.of_output, thread.image)[as_index(at.y * tiles.frame().x + at.x)];
   });
   splat.write_gradients(dots, gradients);
 }
 
 template <typename Real>
-Splatting<Real> splatting(const SplatInputs<Real>& inputs, const View<const Real, 4>& totals = {},
-                          const View<const Real, 4>& factors = {}) {
-  return {{Flow<Real>::from(-1, inputs.flow)}, inputs.metric, inputs.mode, totals, factors};
+Splatting<Real> splatting(const SplatInputs<Real>& inputs, const View<const Real, 4>& totals = {}) {
+  return {{Flow<Real>::from(-1, inputs.flow)}, inputs.metric, inputs.mode, totals};
+}
+
+template <typename T, typename Real>
+void gather(const CudaContext& context, const Splatting<Real>& shares,
+            const View<const T, 4>& input, const SplatGradients<Real>& gradients,
+            const Dots<Real>& kept) {
+  const bool needs_dots = gradients.of_flow || gradients.of_metric;
+  const auto of_output = gradients.of_output.template as<const T>();
+  const auto of_input = gradients.of_input.template as<T>();
+  const auto run = [&]<bool kVectors>() {
+    const auto tiles = needs_dots ? PixelTiles::with_all_channels(input, kTeam<kVectors>)
+                                  : PixelTiles::filling_the_gpu(context, input, kTeam<kVectors>);
+    launch(context, gather_kernel<T, kVectors>, tiles.shape(), tiles, shares,
+           needs_dots ? input : View<const T, 4>{}, of_output, of_input, gradients, kept);
+  };
+  for_layout(run, input, of_output, of_input);
 }
 
 }  // namespace
@@ -162,55 +202,48 @@ Splatting<Real> splatting(const SplatInputs<Real>& inputs, const View<const Real
 template <typename Real>
 void splat(const CudaContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
            const View<Real, 4>& totals) {
-  const int64_t images = output.size(0);
-  const Point frame = frame_of(output);
   const Splatting<Real> masses = splatting(inputs);
   const Splatting<Real> shares = splatting(inputs, totals.as_const());
   inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
     const View<T, 4> result = output.template as<T>();
     if (context.deterministic) {
-      return with_sources(context, masses.flow, images, frame, [&](const Sources& sources) {
+      with_sources(context, masses, input.sizes[0], frame_of(input), [&](const Sources& sources) {
         if (totals) scatter_in_order(context, masses, sources, {}, totals);
         scatter_in_order(context, shares, sources, input, result);
       });
+      return;
     }
     if (totals) {
       const auto tiles = PixelTiles::with_all_channels(totals);
       launch(context, totals_kernel<Real>, tiles.shape(), tiles, masses,
              zero_sums(context, totals.data, totals));
     }
-    scatter(context, shares, input, result);
+    for_layout([&]<bool kVectors>() { scatter<kVectors>(context, shares, input, result); }, input,
+               result);
   });
 }
 
 template <typename Real>
 void splat_backward(const CudaContext& context, const SplatInputs<Real>& inputs,
                     const View<const Real, 4>& totals, const SplatGradients<Real>& gradients) {
-  const int64_t images = inputs.input.size(0);
-  const Point frame = frame_of(inputs.input);
   const Splatting<Real> shares = splatting(inputs, totals);
-  const bool needs_dots = gradients.of_flow || gradients.of_metric;
-  const auto gather = [&](const Dots<Real>& kept) {
-    inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
-      const auto tiles = needs_dots ? PixelTiles::with_all_channels(input)
-                                    : PixelTiles::filling_the_gpu(context, input);
-      launch(context, gather_kernel<T>, tiles.shape(), tiles, shares,
-             needs_dots ? input : View<const T, 4>{}, gradients.of_output.template as<const T>(),
-             gradients.of_input.template as<T>(), gradients, kept);
-    });
+  const auto gather_into = [&](const Dots<Real>& kept) {
+    inputs.input.with_view(
+        [&](const auto& input) { gather(context, shares, input, gradients, kept); });
   };
-  if (!needs_dots || !totals) return gather({});
+  if (!totals || !(gradients.of_flow || gradients.of_metric)) return gather_into({});
 
+  const int64_t images = totals.sizes[0];
+  const Point frame = frame_of(totals);
   const Dots<Real> kept{scratch_map<Real>(context, images, 4, frame),
                         scratch_map<Real>(context, images, 1, frame)};
   if (context.deterministic) {
-    gather({kept.of_corners, {}});
-    const Splatting<Real> weighed = splatting(inputs, totals, kept.of_corners.as_const());
-    with_sources(context, shares.flow, images, frame, [&](const Sources& sources) {
-      scatter_in_order(context, weighed, sources, {}, kept.of_output);
+    gather_into({kept.of_corners, {}});
+    with_sources(context, shares, images, frame, [&](const Sources& sources) {
+      scatter_in_order(context, DotSplatting<Real>{shares, kept}, sources, {}, kept.of_output);
     });
   } else {
-    gather({kept.of_corners, zero_sums(context, kept.of_output.data, kept.of_output)});
+    gather_into({kept.of_corners, zero_sums(context, kept.of_output.data, kept.of_output)});
   }
   const auto tiles = PixelTiles::with_all_channels(totals);
   launch(context, gradients_kernel<Real>, tiles.shape(), tiles, shares, kept, gradients);

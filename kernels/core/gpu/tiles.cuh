@@ -26,7 +26,7 @@ View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t chann
 }
 
 struct BlockTile {
-  int64_t image;
+  int image;
   Point corner;
   int part;
 };
@@ -61,9 +61,9 @@ class BlockTiles {
   int64_t blocks_;
 };
 
-// A thread for each pixel. The tile is square, so that what a flow makes of it stays compact.
-inline constexpr int kTileSide = 16;
-inline constexpr int kTileThreads = kTileSide * kTileSide;
+// A thread for each pixel, or a *team* of adjacent lanes, in which case the tile is less high.
+inline constexpr int kTileWidth = kWarpSize;
+inline constexpr int kTileThreads = 256;
 inline constexpr int kTileWarps = kTileThreads / kWarpSize;
 
 // For __launch_bounds__. Doubles take twice the registers.
@@ -72,36 +72,40 @@ inline constexpr int kTileBlocks =
     resident_blocks(kTileThreads, sizeof(T) == 8 ? (kWanted + 1) / 2 : kWanted);
 
 struct TileThread {
-  int64_t image;
+  int image;
   Point pixel;  // the nearest in the frame, if the thread has none
   bool has_pixel;
+  bool leads_team;  // and has a pixel
   int first_channel;
   int end_channel;
 };
 
 class PixelTiles {
  public:
-  PixelTiles(int64_t images, Point frame, int64_t channels, int64_t channels_per_block)
-      : tiles_(images, frame, {kTileSide, kTileSide}, ceil_div(channels, channels_per_block)),
+  PixelTiles(int64_t images, Point frame, int64_t channels, int64_t channels_per_block,
+             int team = 1)
+      : tiles_(images, frame, {kTileThreads / kTileWidth / team, kTileWidth},
+               ceil_div(channels, channels_per_block)),
         channels_(static_cast<int>(channels)),
         per_block_(static_cast<int>(channels_per_block)) {}
 
   template <typename T>
-  static PixelTiles with_all_channels(const View<T, 4>& map) {
-    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1]};
+  static PixelTiles with_all_channels(const View<T, 4>& map, int team = 1) {
+    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1], team};
   }
 
   // Divides the channels too, if the tiles alone would not keep the GPU busy to the end.
   template <typename T>
-  static PixelTiles filling_the_gpu(const CudaContext& context, const View<T, 4>& map) {
+  static PixelTiles filling_the_gpu(const CudaContext& context, const View<T, 4>& map,
+                                    int team = 1) {
     constexpr int kBlocksPerMultiprocessor = 32;
     constexpr int kLeastChannels = 32;
     const int64_t channels = map.sizes[1];
-    if (channels <= kLeastChannels) return with_all_channels(map);
+    if (channels <= kLeastChannels) return with_all_channels(map, team);
     const int64_t parts = ceil_div(kBlocksPerMultiprocessor * gpu_limits(context).multiprocessors,
-                                   with_all_channels(map).tiles_.blocks());
+                                   with_all_channels(map, team).tiles_.blocks());
     const int64_t per_block = std::max<int64_t>(ceil_div(channels, parts), kLeastChannels);
-    return {map.sizes[0], frame_of(map), channels, round_up(per_block, 8)};
+    return {map.sizes[0], frame_of(map), channels, round_up(per_block, 8 * team), team};
   }
 
   [[nodiscard]] LaunchShape shape() const {
@@ -109,15 +113,21 @@ class PixelTiles {
   }
   [[nodiscard]] __device__ Point frame() const { return tiles_.frame(); }
 
+  // Each member of a team starts kLanes channels after the one before.
+  template <int kTeam = 1, int kLanes = 0>
   [[nodiscard]] __device__ __forceinline__ TileThread own() const {
     const BlockTile tile = tiles_.own();
-    const Point at = tile.corner + Point{static_cast<int>(threadIdx.x / kTileSide),
-                                         static_cast<int>(threadIdx.x % kTileSide)};
+    const unsigned within = threadIdx.x / kTeam;
+    const int member = threadIdx.x % kTeam;
+    const Point at = tile.corner + Point{static_cast<int>(within / kTileWidth),
+                                         static_cast<int>(within % kTileWidth)};
+    const bool has_pixel = at.y < frame().y && at.x < frame().x;
     const int first = tile.part * per_block_;
     return {tile.image,
             {min(at.y, frame().y - 1), min(at.x, frame().x - 1)},
-            at.y < frame().y && at.x < frame().x,
-            first,
+            has_pixel,
+            has_pixel && member == 0,
+            first + member * kLanes,
             min(first + per_block_, channels_)};
   }
 

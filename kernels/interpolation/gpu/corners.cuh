@@ -1,46 +1,57 @@
-// Reads a map at the four corners of a landing. Neighbours share them through the L1 cache.
+// A map at the four corners of a landing. Neighbours share them through the L1 cache.
 #pragma once
 
 #include "kernels/interpolation/gpu/landing.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-template <typename Visit>
-__device__ __forceinline__ void for_each_corner(const Visit& visit) {
-#pragma unroll
-  for (int corner = 0; corner < 4; ++corner) visit(corner / 2, corner % 2);
-}
+// Where a pixel's channels are adjacent, some lanes share it and take its packs in turn.
+template <bool kVectors>
+inline constexpr int kTeam = kVectors ? 4 : 1;
 
-template <typename T>
-class CornerReader {
+// One pack at each corner, clamped to the frame.
+template <typename T, bool kVectors>
+class Corners {
+  using Map = PackMap<T, kVectors>;
+
  public:
-  // Corners are clamped to the frame.
-  __device__ __forceinline__ CornerReader(const PackMap<const T>& map, const TileThread& thread,
-                                          Point first)
-      : map_(map) {
-    for_each_corner([&](int j, int i) {
-      const Point at = nearest_in_frame(first + Point{j, i}, map.frame());
-      next_[j][i] = map.address(thread.image, thread.first_channel, at);
-    });
+  struct Packs {
+    typename Map::Stored stored[2][2];
+
+    [[nodiscard]] __device__ ChannelPack<Compute<T>> at(int j, int i) const {
+      return stored[j][i].widened();
+    }
+  };
+
+  // `first` is in the frame, or one pixel before it.
+  __device__ __forceinline__ Corners(const Map& map, const TileThread& thread, Point first,
+                                     Point frame)
+      : map_(map),
+        first_(map.address(thread.image, thread.first_channel, {max(first.y, 0), max(first.x, 0)})),
+        has_second_row_(as_index(first.y) < as_index(frame.y - 1)),
+        has_second_column_(as_index(first.x) < as_index(frame.x - 1)) {}
+
+  [[nodiscard]] __device__ __forceinline__ T* address(int j, int i) const {
+    return map_.beside_if(i == 1 && has_second_column_,
+                          map_.below_if(j == 1 && has_second_row_, first_));
   }
 
-  // Loads the next pack. channels_left(j, i) is 0 for a corner that should give zeros.
-  template <typename ChannelsLeft>
-  __device__ __forceinline__ void advance(const ChannelsLeft& channels_left) {
-    for_each_corner([&](int j, int i) {
-      packs_[j][i] = map_.load(next_[j][i], channels_left(j, i));
-      next_[j][i] += map_.pack_stride();
-    });
+  // A corner that is not wanted(j, i) gives zeros.
+  template <typename Wanted>
+  [[nodiscard]] __device__ __forceinline__ Packs load(int left, const Wanted& wanted) const {
+    Packs packs;
+    for_each_corner(
+        [&](int j, int i) { packs.stored[j][i] = map_.load(address(j, i), left, wanted(j, i)); });
+    return packs;
   }
 
-  [[nodiscard]] __device__ __forceinline__ ChannelPack<Compute<T>> at(int j, int i) const {
-    return packs_[j][i].widened();
-  }
+  __device__ __forceinline__ void advance() { first_ = map_.after_packs(first_, kTeam<kVectors>); }
 
  private:
-  const PackMap<const T>& map_;
-  const T* next_[2][2];
-  ChannelPack<T> packs_[2][2];
+  const Map& map_;
+  T* first_;
+  bool has_second_row_;
+  bool has_second_column_;
 };
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

@@ -30,7 +30,7 @@ static __global__ void __launch_bounds__(kPatchThreads)
   if (warp >= warps) return;
   const auto end = static_cast<End>(warp % 2);
   const Point frame = donors.frame();
-  const int64_t image = warp / 2 / lines_per_image;
+  const int image = warp / 2 / lines_per_image;
   const auto number = static_cast<int>(warp / 2 - image * (frame.y + frame.x));
   const Axis axis = number < frame.y ? kRow : kColumn;
   DonorSegment* const line = donors.line(image, axis, axis == kRow ? number : number - frame.y);

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kPatchThreads)
   Real gradients[kPatchRows][2] = {};
   shares.load(thread, gradient, support, gradients);
   if (!SegmentEnd::exists()) return;
-  const SegmentEnd own;
+  const SegmentEnd own{};
   GapSegment<Real>* const segment = gaps.in_patch(thread, own.axis, own.line);
   if (segment == nullptr) return;
   Vector<Real> sum{};
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kPatchThreads)
   __shared__ Vector<Real> beyond[2][2][kPatchSide];
   const PatchThread thread(patches);
   if (SegmentEnd::exists()) {
-    const SegmentEnd own;
+    const SegmentEnd own{};
     beyond[own.axis][own.end][own.line] = sum_beyond(thread, gaps, own);
   }
   Real gradients[kPatchRows][2] = {};
@@ -138,7 +138,11 @@ __global__ void __launch_bounds__(kPatchThreads)
     if ((shares.donors.of_lines[kRow][own.y] >> own.x & 1) != 0) {
       for_each_direction([&](Axis axis, End end) {
         const int line = across(axis, own);
-        if (!shares.add_gap(axis, line, along(axis, own), end, sum))
+        const uint32_t holes = ~shares.donors.of_lines[axis][line];
+        // Most donors have no gap beside them, and the patch's edges count as one.
+        const uint32_t beside_gap = end == kBefore ? holes << 1 | 1 : holes >> 1 | 1U << 31;
+        if ((beside_gap >> along(axis, own) & 1) != 0 &&
+            !shares.add_gap(axis, line, along(axis, own), end, sum))
           sum.add(1, beyond[axis][end][line]);
       });
     }

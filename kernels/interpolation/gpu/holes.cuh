@@ -31,9 +31,8 @@ ENCODING_HOST_DEVICE Point point_on(Axis axis, int line, int position) {
 // The nearest set bit on one side of `position`, which may be -1 or 32. If none, it is one of
 // those.
 __device__ __forceinline__ int nearest_bit(uint32_t bits, int position, End end) {
-  const auto below = [](int count) { return __funnelshift_lc(~0U, 0, count); };
-  if (end == kBefore) return kPatchSide - 1 - __clz(static_cast<int>(bits & below(position)));
-  return __clz(static_cast<int>(__brev(bits & ~below(position + 1))));
+  if (end == kBefore) return kPatchSide - 1 - __clz(static_cast<int>(bits & lowest_bits(position)));
+  return __clz(static_cast<int>(__brev(bits & ~lowest_bits(position + 1))));
 }
 
 __device__ __forceinline__ bool is_in_patch(int position) {
@@ -55,8 +54,7 @@ class Segments {
     return (along(axis, frame_) + kPatchSide - 1) / kPatchSide;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Segment* line(int64_t image, Axis axis,
-                                                         int number) const {
+  [[nodiscard]] __device__ __forceinline__ Segment* line(int image, Axis axis, int number) const {
     return data_ + image * (per_image(kRow) + per_image(kColumn)) +
            (axis == kRow ? 0 : per_image(kRow)) + int64_t{number} * per_line(axis);
   }

@@ -8,10 +8,37 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+template <int kSide, typename Visit>
+__device__ __forceinline__ void for_each_in_square(const Visit& visit) {
+#pragma unroll
+  for (int tap = 0; tap < kSide * kSide; ++tap) visit(tap / kSide, tap % kSide);
+}
+
+template <typename Visit>
+__device__ __forceinline__ void for_each_corner(const Visit& visit) {
+  for_each_in_square<2>(visit);
+}
+
+// To two units in the last place over the whole range, without the branches of exact division.
+__device__ __forceinline__ float quotient(float dividend, float divisor) {
+  float result;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(dividend), "f"(divisor));
+  return result;
+}
+__device__ __forceinline__ double quotient(double dividend, double divisor) {
+  return dividend / divisor;
+}
+
+// A pixel's flow. Loading it apart from its use lets other loads start in between.
+template <typename Real>
+struct Motion {
+  Real along[2];
+};
+
 // A pixel that does not take part lands on the origin.
 template <typename Real>
 struct Landing {
-  Real flow[2];
+  Motion<Real> motion;
   Between<Real> x;
   Between<Real> y;
   bool takes_part;
@@ -46,22 +73,24 @@ struct Flow {
 
   [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_of(map); }
 
-  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, const Real (&flow)[2],
+  [[nodiscard]] __device__ __forceinline__ Motion<Real> load(int image, Point pixel) const {
+    Motion<Real> motion{};
+    load_pixel(map, image, pixel, motion.along);
+    return motion;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
                                                               bool exists) const {
-    const Real x = static_cast<Real>(pixel.x) + flow[0];
-    const Real y = static_cast<Real>(pixel.y) + flow[1];
-    const bool takes_part = exists && domain.contains(x, y);
-    return {{flow[0], flow[1]},
-            Between<Real>::at(takes_part ? x : 0),
-            Between<Real>::at(takes_part ? y : 0),
+    const Real x = static_cast<Real>(pixel.x) + motion.along[0];
+    const Real y = static_cast<Real>(pixel.y) + motion.along[1];
+    const bool takes_part = exists & domain.contains(x, y);
+    return {motion, Between<Real>::at(takes_part ? x : 0), Between<Real>::at(takes_part ? y : 0),
             takes_part};
   }
 
-  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int64_t image, Point pixel,
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int image, Point pixel,
                                                               bool exists) const {
-    Real flow[2] = {};
-    load_pixel(map, image, pixel, flow);
-    return land(pixel, flow, exists);
+    return land(pixel, load(image, pixel), exists);
   }
 };
 

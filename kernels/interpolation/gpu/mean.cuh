@@ -4,7 +4,6 @@
 #pragma once
 
 #include "kernels/core/gpu/wide_sums.cuh"
-#include "kernels/interpolation/gpu/corners.cuh"
 #include "kernels/interpolation/gpu/fill.cuh"
 #include "kernels/interpolation/gpu/sources.cuh"
 #include "kernels/interpolation/gpu/voters.cuh"
@@ -14,8 +13,8 @@ namespace encoding_ops::kernels::interpolation::gpu {
 inline constexpr int kTallies = 3;
 
 template <typename Real>
-__device__ __forceinline__ Real vote(const Real (&flow)[2], Real weight, int plane) {
-  return plane < 2 ? -weight * flow[plane] : weight;
+__device__ __forceinline__ Real vote(const Motion<Real>& motion, Real weight, int plane) {
+  return plane < 2 ? -weight * motion.along[plane] : weight;
 }
 
 template <typename Real>
@@ -24,11 +23,11 @@ __global__ void __launch_bounds__(kPatchThreads)
   const PatchThread thread(patches);
   for_each_voter(thread, voters, [&](int, const Voter<Real>& voter) {
     if (!voter.landing.takes_part) return;
-    const int place = thread.place(voter.landing.corner());
+    const unsigned place = thread.place(voter.landing.corner());
 #pragma unroll
     for (int c = 0; c < kTallies; ++c) {
       add_keeping_subnormals(thread.plane(tallies, c) + place,
-                             vote(voter.landing.flow, voter.weight, c));
+                             vote(voter.landing.motion, voter.weight, c));
     }
   });
 }
@@ -38,16 +37,15 @@ __global__ void __launch_bounds__(kTileThreads)
     vote_in_order_kernel(const PixelTiles tiles, const Electorate<Real> voters,
                          const Sources sources, const View<Real, 4> tallies) {
   const TileThread thread = tiles.own();
-  const int64_t image = sources.first_image + thread.image;
+  const int image = sources.first_image + thread.image;
   Real sums[kTallies] = {};
   sources.gather(thread.image, thread.pixel, thread.has_pixel, {thread.pixel, thread.pixel}, sums,
                  [&](Real(&to)[kTallies], Point, Point source) {
-                   Real flow[2] = {};
+                   const Motion<Real> motion = voters.flow.load(image, source);
                    Real weight[1] = {1};
-                   load_pixel(voters.flow.map, image, source, flow);
                    load_pixel(voters.weights, image, source, weight);
 #pragma unroll
-                   for (int c = 0; c < kTallies; ++c) to[c] += vote(flow, weight[0], c);
+                   for (int c = 0; c < kTallies; ++c) to[c] += vote(motion, weight[0], c);
                  });
   if (!thread.has_pixel) return;
 #pragma unroll
@@ -94,55 +92,51 @@ __global__ void __launch_bounds__(kPatchThreads)
 template <typename Real>
 __global__ void __launch_bounds__(kTileThreads)
     mean_backward_kernel(const PixelTiles tiles, const Electorate<Real> voters,
-                         const View<const Real, 4> output, const View<const Real, 4> totals,
+                         const AnyMap<const Real> output, const View<const Real, 4> totals,
                          const ProjectionGradients<Real> gradients) {
   const TileThread thread = tiles.own();
   if (!thread.has_pixel) return;
-  Real flow[2] = {};
+  const Motion<Real> motion = voters.flow.load(thread.image, thread.pixel);
   Real weight[1] = {1};
-  load_pixel(voters.flow.map, thread.image, thread.pixel, flow);
   load_pixel(voters.weights, thread.image, thread.pixel, weight);
-  const auto landing = voters.flow.land(thread.pixel, flow, true);
+  const auto landing = voters.land(thread.pixel, motion, true);
   const auto target = [&](int j, int i) {
     return Point{min(landing.y.cell + j, tiles.frame().y - 1),
                  min(landing.x.cell + i, tiles.frame().x - 1)};
   };
-  const auto load_corners = [&](const auto* image, const auto& strides, Real(&to)[2][2][2]) {
-    for_each_corner([&](int j, int i) {
-      const auto* const at = image + target(j, i).y * strides(2) + target(j, i).x * strides(3);
+  const auto load_corners = [&](const AnyMap<const Real>& map, auto& to) {
+    with_element(map, thread.image, 0, landing.corner(), [&](const auto* first) {
+      for_each_corner([&](int j, int i) {
+        const Point step = target(j, i) - landing.corner();
+        const auto* const at = first + (step.y ? map.stride(2) : 0) + (step.x ? map.stride(3) : 0);
 #pragma unroll
-      for (int c = 0; c < 2; ++c) to[j][i][c] = widen(at[c * strides(1)]);
+        for (int c = 0; c < 2; ++c) to[j][i][c] = widen(at[c * map.stride(1)]);
+      });
     });
   };
 
   Real total[2][2];
   Real incoming[2][2][2] = {};
   Real mean[2][2][2] = {};
-  const Real* const own_totals = totals.data + thread.image * totals.strides[0];
   for_each_corner([&](int j, int i) {
-    total[j][i] = own_totals[target(j, i).y * tiles.frame().x + target(j, i).x];
+    const Point at = target(j, i);
+    total[j][i] = plane_of(totals, thread.image)[as_index(at.y * tiles.frame().x + at.x)];
   });
-  if (output)
-    load_corners(
-        &output(thread.image, 0, 0, 0), [&](int dim) { return output.strides[dim]; }, mean);
-  gradients.of_output.with_pointer(
-      [&](const auto* image) {
-        load_corners(image, [&](int dim) { return gradients.of_output.stride(dim); }, incoming);
-      },
-      thread.image, 0, 0, 0);
+  load_corners(output, mean);
+  load_corners(gradients.of_output, incoming);
 
   Real of_flow[2] = {};
   Real of_weight[1] = {};
   for_each_corner([&](int j, int i) {
     if (!landing.takes_part || is_hole(total[j][i])) return;
-    const Real share = weight[0] / total[j][i];
+    const Real share = quotient(weight[0], total[j][i]);
     Real dot = 0;
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       of_flow[c] -= share * incoming[j][i][c];
-      dot += incoming[j][i][c] * (flow[c] + mean[j][i][c]);
+      dot += incoming[j][i][c] * (motion.along[c] + mean[j][i][c]);
     }
-    if (output) of_weight[0] -= dot / total[j][i];
+    of_weight[0] -= quotient(dot, total[j][i]);
   });
   store_pixel(gradients.of_flow, thread.image, thread.pixel, of_flow);
   store_pixel(gradients.of_inv_depth, thread.image, thread.pixel, of_weight);
@@ -156,7 +150,7 @@ void elect(const CudaContext& context, const Electorate<Real>& voters, const Vie
   const Patches patches(images, frame);
   const auto tallies = scratch_map<Real>(context, images, kTallies, frame);
   if (context.deterministic) {
-    with_sources(context, voters.flow, images, frame, [&](const Sources& sources) {
+    with_sources(context, voters, images, frame, [&](const Sources& sources) {
       const PixelTiles tiles(sources.images, frame, 1, 1);
       launch(context, vote_in_order_kernel<Real>, tiles.shape(), tiles, voters, sources, tallies);
     });

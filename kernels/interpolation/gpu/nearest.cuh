@@ -95,7 +95,8 @@ __global__ void __launch_bounds__(kPatchThreads)
   thread.load(gradients.of_output, [&](int n) { return targets[n]; }, values);
   for_each_row([&](int n) {
 #pragma unroll
-    for (Real& value : values[n]) value = rivals[n] == thread.place(thread.pixel(n)) ? -value : 0;
+    for (Real& value : values[n])
+      value = as_index(rivals[n]) == thread.place(thread.pixel(n)) ? -value : 0;
   });
   thread.store(gradients.of_flow, values);
 }

@@ -16,10 +16,10 @@ __device__ __forceinline__ Rectangle catchment(const Stencil& stencil, Point tar
 }
 
 template <typename Stencil>
-__device__ __forceinline__ auto weight_between(const Stencil& stencil, int64_t image, Point source,
+__device__ __forceinline__ auto weight_between(const Stencil& stencil, int image, Point source,
                                                Rectangle places) {
   using Real = typename Stencil::Real;
-  const auto landing = stencil.land(image, source, true);
+  const auto landing = stencil.land(source, stencil.flow.load(image, source), true);
   const Point first = places.first - origin_of(stencil, landing);
   const Point last = places.last - origin_of(stencil, landing);
   Real sum = 0;
@@ -28,7 +28,9 @@ __device__ __forceinline__ auto weight_between(const Stencil& stencil, int64_t i
 #pragma unroll 1
     for (int i = max(first.x, 0); i <= min(last.x, stencil.side() - 1); ++i) {
       Real weights[Stencil::kSide][Stencil::kSide] = {};
-      stencil.weigh(image, source, landing, {{j, i}, {1, 1}}, weights);
+      const Panel tap{{j, i}, {1, 1}};
+      stencil.read(image, source, tap, weights);
+      stencil.weigh(image, landing, tap, weights);
       sum += weights[0][0];
     }
   }
@@ -41,12 +43,12 @@ inline constexpr int kOrderedPacks = 4;
 template <typename Stencil, typename T>
 __global__ void __launch_bounds__(kTileThreads)
     ordered_scatter_kernel(const PixelTiles tiles, const Stencil stencil, const Sources sources,
-                           const PackMap<const T> values, const PackMap<T> result) {
+                           const PackMap<const T, false> values, const PackMap<T, false> result) {
   using Real = Compute<T>;
   constexpr int kLanes = kPackLanes<T>;
   using Sums = Real[kOrderedPacks * kLanes];
   const TileThread thread = tiles.own();
-  const int64_t image = sources.first_image + thread.image;
+  const int image = sources.first_image + thread.image;
   const int channels = thread.end_channel - thread.first_channel;
   const auto add_pixel = [&](Sums& to, Real weight, Point pixel) {
     if (!values) {
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kTileThreads)
     ChannelPack<T> packs[kOrderedPacks];
 #pragma unroll
     for (int n = 0; n < kOrderedPacks; ++n)
-      packs[n] = values.load(from + n * values.pack_stride(), channels - n * kLanes);
+      packs[n] = values.load(values.after_packs(from, n), channels - n * kLanes);
 #pragma unroll
     for (int i = 0; i < kOrderedPacks * kLanes; ++i)
       to[i] += weight * widen(packs[i / kLanes].at[i % kLanes]);
@@ -74,7 +76,8 @@ __global__ void __launch_bounds__(kTileThreads)
                    add_pixel(to, weight_between(stencil, image, source, reached), source);
                  });
   if (!thread.has_pixel) return;
-  if (Stencil::kCopies && !stencil.land(image, thread.pixel, true).takes_part)
+  if (Stencil::kCopies &&
+      !stencil.land(thread.pixel, stencil.flow.load(image, thread.pixel), true).takes_part)
     add_pixel(sums, 1, thread.pixel);
 
   T* const to = result.address(image, thread.first_channel, thread.pixel);
@@ -83,7 +86,7 @@ __global__ void __launch_bounds__(kTileThreads)
     ChannelPack<Real> pack;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) pack.at[i] = sums[n * kLanes + i];
-    result.store(to + n * result.pack_stride(), channels - n * kLanes, pack);
+    result.store(result.after_packs(to, n), channels - n * kLanes, pack);
   }
 }
 

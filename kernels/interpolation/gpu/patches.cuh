@@ -18,7 +18,7 @@ struct Patches : BlockTiles {
 };
 
 struct PatchThread {
-  int64_t image;
+  int image;
   Point corner;
   Point frame;
 
@@ -42,12 +42,12 @@ struct PatchThread {
     return {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
   }
 
-  [[nodiscard]] __device__ int place(Point at) const { return at.y * frame.x + at.x; }
+  [[nodiscard]] __device__ unsigned place(Point at) const { return at.y * frame.x + at.x; }
 
   // Of a contiguous map.
   template <typename T>
   [[nodiscard]] __device__ T* plane(const View<T, 4>& map, int channel = 0) const {
-    return &map(image, channel, 0, 0);
+    return plane_of(map, image, channel);
   }
 
   // Loads the first channels at where(n) for each row. An absent map leaves `values` as they are.
@@ -57,13 +57,12 @@ struct PatchThread {
     const auto from_image = [&](const auto* first) {
 #pragma unroll
       for (int n = 0; n < kPatchRows; ++n) {
-        const Point at = where(n);
-        const auto* const from = first + at.y * map.stride(2) + at.x * map.stride(3);
+        const auto* const from = first + offset_in_plane(map, where(n));
 #pragma unroll
         for (int c = 0; c < kCount; ++c) values[n][c] = widen(from[c * map.stride(1)]);
       }
     };
-    map.with_pointer(from_image, image, 0, 0, 0);
+    with_element(map, image, 0, {0, 0}, from_image);
   }
 
   template <typename Real, int kCount>
@@ -78,13 +77,13 @@ struct PatchThread {
     const auto to_image = [&]<typename T>(T* first) {
 #pragma unroll
       for (int n = 0; n < kPatchRows; ++n) {
-        T* const to = first + pixel(n).y * map.stride(2) + pixel(n).x * map.stride(3);
+        T* const to = first + offset_in_plane(map, pixel(n));
 #pragma unroll
         for (int c = 0; c < kCount; ++c)
           store_if(has_pixel(n), to + c * map.stride(1), narrow<T>(values[n][c]));
       }
     };
-    map.with_pointer(to_image, image, 0, 0, 0);
+    with_element(map, image, 0, {0, 0}, to_image);
   }
 };
 

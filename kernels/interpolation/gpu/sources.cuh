@@ -18,8 +18,8 @@ struct Rectangle {
 // Of some consecutive images. A *cell* is a landing's first corner, which may be at row or column
 // -1.
 struct Sources {
-  int64_t first_image;
-  int64_t images;
+  int first_image;
+  int images;
   Point frame;
   IntDivisor width;
   const int* starts;  // for each cell, and one more
@@ -29,7 +29,7 @@ struct Sources {
     return (frame.y + 1U) * (frame.x + 1U);
   }
   // Here and below, `image` counts from the first.
-  [[nodiscard]] __device__ uint32_t cell(int64_t image, Point corner) const {
+  [[nodiscard]] __device__ uint32_t cell(int image, Point corner) const {
     return static_cast<uint32_t>(image) * cells_per_image() + (corner.y + 1U) * (frame.x + 1U) +
            (corner.x + 1U);
   }
@@ -40,9 +40,8 @@ struct Sources {
   // Calls add(sums, target, source pixel) for the sources whose first corner is in `corners`. All
   // lanes of a warp call this together, for one image, and help one that has many sources.
   template <typename Real, int kCount, typename Add>
-  __device__ __forceinline__ void gather(int64_t image, Point target, bool exists,
-                                         Rectangle corners, Real (&sums)[kCount],
-                                         const Add& add) const {
+  __device__ __forceinline__ void gather(int image, Point target, bool exists, Rectangle corners,
+                                         Real (&sums)[kCount], const Add& add) const {
     const Point first{max(corners.first.y, -1), max(corners.first.x, -1)};
     const Point last{min(corners.last.y, frame.y - 1), min(corners.last.x, frame.x - 1)};
     const auto add_range = [&](Real(&to)[kCount], Point at, unsigned begin, unsigned end,
@@ -105,22 +104,29 @@ __global__ void __launch_bounds__(kTileThreads)
                         uint32_t* cells, int* pixels) {
   const TileThread thread = tiles.own();
   if (!thread.has_pixel) return;
-  const auto landing = lander.land(sources.first_image + thread.image, thread.pixel, true);
+  const auto motion = lander.flow.load(sources.first_image + thread.image, thread.pixel);
+  const auto landing = lander.land(thread.pixel, motion, true);
   const int pixel = thread.pixel.y * sources.frame.x + thread.pixel.x;
-  const int64_t place = thread.image * sources.frame.y * sources.frame.x + pixel;
+  const int place = thread.image * sources.frame.y * sources.frame.x + pixel;
   cells[place] =
       landing.takes_part ? sources.cell(thread.image, landing.corner()) : sources.cell_count();
   pixels[place] = pixel;
 }
 
-// Calls use(sources) until all images have had their turn. `lander` is a flow or a stencil.
+// Calls use(sources) until all images have had their turn. `lander` has a stencil's flow and
+// land().
 template <typename Lander, typename Use>
 void with_sources(const CudaContext& context, const Lander& lander, int64_t images, Point frame,
                   const Use& use) {
   SourceSorter sorter(context, images, frame);
   for (int64_t first = 0; first < images; first += sorter.images_at_once()) {
     const int64_t count = std::min(sorter.images_at_once(), images - first);
-    Sources sources{first, count, frame, IntDivisor(frame.x), nullptr, nullptr};
+    Sources sources{static_cast<int>(first),
+                    static_cast<int>(count),
+                    frame,
+                    IntDivisor(frame.x),
+                    nullptr,
+                    nullptr};
     const PixelTiles tiles(count, frame, 1, 1);
     launch(context, list_sources_kernel<Lander>, tiles.shape(), tiles, lander, sources,
            sorter.cells(), sorter.pixels());

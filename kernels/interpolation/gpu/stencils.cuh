@@ -5,7 +5,8 @@
 //   kClamps          whether a tap outside the frame goes to the nearest pixel, or is dropped
 //   kCopies          whether a pixel that does not take part stands for itself, or for nothing
 //   side(), lead()   the window's side, and how far it starts before the landing's first corner
-//   land(), weigh()
+//   flow, land()
+//   read(), weigh()  a panel's weights: first what does not depend on the landing, then the rest
 #pragma once
 
 #include <cmath>
@@ -59,97 +60,79 @@ struct Bilinear {
   [[nodiscard]] __device__ static constexpr int lead() { return 0; }
   [[nodiscard]] __device__ static constexpr Panel whole() { return {{0, 0}, {kSide, kSide}}; }
 
-  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int64_t image, Point pixel,
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
                                                               bool exists) const {
-    return flow.land(image, pixel, exists);
+    return flow.land(pixel, motion, exists);
   }
 
-  __device__ __forceinline__ void weigh(int64_t /*image*/, Point /*pixel*/,
-                                        const Landing<Real>& landing, Panel panel,
+  __device__ __forceinline__ void read(int, Point, Panel, Real (&)[kSide][kSide]) const {}
+
+  __device__ __forceinline__ void weigh(int /*image*/, const Landing<Real>& landing, Panel panel,
                                         Real (&weights)[kSide][kSide]) const {
-#pragma unroll
-    for (int j = 0; j < kSide; ++j) {
-#pragma unroll
-      for (int i = 0; i < kSide; ++i)
-        weights[j][i] = landing.weight(panel.first.y + j, panel.first.x + i);
-    }
+    for_each_in_square<kSide>([&](int j, int i) {
+      weights[j][i] = landing.weight(panel.first.y + j, panel.first.x + i);
+    });
   }
 };
 
-// Each quadrant of the window takes the weight of one corner.
-template <typename Scalar>
-class Filtered {
- public:
+// Each quadrant of the window takes the weight of one corner. DAIN's window is 4 x 4.
+template <typename Scalar, bool kIsFourByFour>
+struct Filtered {
+  static constexpr bool kIsOnePanel = kIsFourByFour;
   using Real = Scalar;
   static constexpr int kSide = 4;
   static constexpr bool kClamps = true;
   static constexpr bool kCopies = true;
 
-  Filtered(const AnyMap<const Real>& flow, const AnyMap<const Real>& filter)
-      : flow_(Flow<Real>::inside(flow)),
-        steps_(Domain<Real>::steps_within_half(frame_of(flow).y, frame_of(flow).x)),
-        filter_(filter),
-        side_(static_cast<int>(std::sqrt(static_cast<double>(filter.size(1))))) {}
+  Flow<Real> flow;
+  Domain<Real> steps;  // of the flow itself
+  AnyMap<const Real> filter;
+  int any_side;
 
-  [[nodiscard]] __device__ int side() const { return side_; }
-  [[nodiscard]] __device__ int lead() const { return side_ / 2 - 1; }
+  Filtered(const AnyMap<const Real>& flow, const AnyMap<const Real>& filter)
+      : flow(Flow<Real>::inside(flow)),
+        steps(Domain<Real>::steps_within_half(frame_of(flow).y, frame_of(flow).x)),
+        filter(filter),
+        any_side(static_cast<int>(std::sqrt(static_cast<double>(filter.size(1))))) {}
+
+  [[nodiscard]] __device__ int side() const { return kIsOnePanel ? kSide : any_side; }
+  [[nodiscard]] __device__ int lead() const { return side() / 2 - 1; }
   // The corner that a row or a column of taps belongs to.
   [[nodiscard]] __device__ int half(int tap) const { return tap > lead() ? 1 : 0; }
 
-  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int64_t image, Point pixel,
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
                                                               bool exists) const {
-    Real flow[2] = {};
-    load_pixel(flow_.map, image, pixel, flow);
-    return flow_.land(pixel, flow, exists && steps_.contains(flow[0], flow[1]));
+    return flow.land(pixel, motion, exists & steps.contains(motion.along[0], motion.along[1]));
   }
 
   // Calls visit(j, i, whether the panel has that tap, its address in a map of the filter's shape).
   template <typename Map, typename Visit>
-  __device__ __forceinline__ void for_each_tap(const Map& map, int64_t image, Point pixel,
-                                               Panel panel, const Visit& visit) const {
-    const auto from_first = [&](auto* row) {
-#pragma unroll
-      for (int j = 0; j < kSide; ++j, row += side_ * map.stride(1)) {
-#pragma unroll
-        for (int i = 0; i < kSide; ++i)
-          visit(j, i, j < panel.extent.y && i < panel.extent.x, row + i * map.stride(1));
-      }
-    };
-    map.with_pointer(from_first, image, panel.first.y * side_ + panel.first.x, pixel.y, pixel.x);
+  __device__ __forceinline__ void for_each_tap(const Map& map, int image, Point pixel, Panel panel,
+                                               const Visit& visit) const {
+    with_element(map, image, panel.first.y * side() + panel.first.x, pixel, [&](auto* tap) {
+      for_each_in_square<kSide>([&](int j, int i) {
+        visit(j, i, j < panel.extent.y && i < panel.extent.x, tap);
+        tap += (i + 1 < kSide ? 1 : side() - i) * map.stride(1);
+      });
+    });
   }
 
-  __device__ __forceinline__ void load_filter(int64_t image, Point pixel, Panel panel,
-                                              Real (&taps)[kSide][kSide]) const {
-    for_each_tap(filter_, image, pixel, panel, [&](int j, int i, bool exists, const auto* tap) {
+  __device__ __forceinline__ void read(int image, Point pixel, Panel panel,
+                                       Real (&taps)[kSide][kSide]) const {
+    for_each_tap(filter, image, pixel, panel, [&](int j, int i, bool exists, const auto* tap) {
       taps[j][i] = widen(load_or_zero(exists, tap));
     });
   }
 
-  [[nodiscard]] __device__ __forceinline__ Real corner_weight(const Landing<Real>& landing,
-                                                              Point tap) const {
-    return landing.weight(half(tap.y), half(tap.x));
+  __device__ __forceinline__ void weigh(int /*image*/, const Landing<Real>& landing, Panel panel,
+                                        Real (&weights)[kSide][kSide]) const {
+    for_each_in_square<kSide>([&](int j, int i) {
+      weights[j][i] *= landing.weight(half(panel.first.y + j), half(panel.first.x + i));
+    });
   }
-
-  __device__ __forceinline__ void weigh(int64_t image, Point pixel, const Landing<Real>& landing,
-                                        Panel panel, Real (&weights)[kSide][kSide]) const {
-    load_filter(image, pixel, panel, weights);
-#pragma unroll
-    for (int j = 0; j < kSide; ++j) {
-#pragma unroll
-      for (int i = 0; i < kSide; ++i)
-        weights[j][i] *= corner_weight(landing, panel.first + Point{j, i});
-    }
-  }
-
- private:
-  Flow<Real> flow_;
-  Domain<Real> steps_;  // of the flow itself
-  AnyMap<const Real> filter_;
-  int side_;
 };
 
-// A weight is divided by the total at its place, if there are totals, and multiplied by a factor of
-// its own, if there are factors.
+// A weight is divided by the total at its place, if there are totals.
 template <typename Real>
 struct Splatting : Bilinear<Real> {
   static constexpr bool kClamps = false;
@@ -157,46 +140,43 @@ struct Splatting : Bilinear<Real> {
   AnyMap<const Real> metric;
   SplatMode mode;
   View<const Real, 4> totals;
-  View<const Real, 4> factors;  // (B, 4, H, W)
 
-  [[nodiscard]] __device__ __forceinline__ Real mass(int64_t image, Point pixel) const {
+  [[nodiscard]] __device__ __forceinline__ Real mass(int image, Point pixel) const {
     Real value[1] = {1};
     load_pixel(metric, image, pixel, value);
     return mode == SplatMode::kSoft ? exp(value[0]) : value[0];
   }
 
   // What a corner's terms are divided by. It is zero if the corner does not count.
-  [[nodiscard]] __device__ __forceinline__ Real divisor(int64_t image, const Landing<Real>& landing,
+  [[nodiscard]] __device__ __forceinline__ Real divisor(int image, const Landing<Real>& landing,
                                                         Point corner) const {
     const Point at = landing.corner() + corner;
     const Point frame = this->flow.frame();
-    const bool counts = landing.takes_part && is_in_frame(at, frame);
-    if (!totals) return counts ? 1 : 0;
-    return load_or_zero(counts, totals.data + image * totals.strides[0] + (at.y * frame.x + at.x));
+    const bool counts = landing.takes_part & is_in_frame(at, frame);
+    const Real total = load_or_zero(counts & static_cast<bool>(totals),
+                                    plane_of(totals, image) + as_index(at.y * frame.x + at.x));
+    return counts && !totals ? 1 : total;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Real share(Real weight, Real divisor) const {
-    if (divisor == 0) return 0;
-    return totals ? weight / divisor : weight;
+  [[nodiscard]] __device__ __forceinline__ static Real share(Real weight, Real divisor) {
+    return divisor == 0 ? 0 : quotient(weight, divisor);
   }
 
-  __device__ __forceinline__ void weigh(int64_t image, Point pixel, const Landing<Real>& landing,
-                                        Panel panel, Real (&weights)[2][2]) const {
-    const auto for_each_corner = [&](const auto& visit) {
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (j < panel.extent.y && i < panel.extent.x)
-            visit(weights[j][i], panel.first + Point{j, i});
-        }
-      }
-    };
-    for_each_corner([&](Real& weight, Point corner) { weight = divisor(image, landing, corner); });
-    const Real own_mass = mass(image, pixel);
-    for_each_corner([&](Real& weight, Point corner) {
-      weight = share(own_mass * landing.weight(corner.y, corner.x), weight);
-      if (factors) weight *= factors(image, 2 * corner.y + corner.x, pixel.y, pixel.x);
+  __device__ __forceinline__ void read(int image, Point pixel, Panel /*panel*/,
+                                       Real (&weights)[2][2]) const {
+    weights[0][0] = mass(image, pixel);
+  }
+
+  __device__ __forceinline__ void weigh(int image, const Landing<Real>& landing, Panel panel,
+                                        Real (&weights)[2][2]) const {
+    const Real own_mass = weights[0][0];
+    for_each_in_square<2>([&](int j, int i) {
+      if (j < panel.extent.y && i < panel.extent.x)
+        weights[j][i] = divisor(image, landing, panel.first + Point{j, i});
+    });
+    for_each_in_square<2>([&](int j, int i) {
+      const Real weight = landing.weight(panel.first.y + j, panel.first.x + i);
+      weights[j][i] = share(own_mass * weight, weights[j][i]);
     });
   }
 };

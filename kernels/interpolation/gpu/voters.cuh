@@ -10,6 +10,11 @@ template <typename Real>
 struct Electorate {
   Flow<Real> flow;
   AnyMap<const Real> weights;  // ones, if absent
+
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
+                                                              bool exists) const {
+    return flow.land(pixel, motion, exists);
+  }
 };
 
 template <typename Real>
@@ -28,8 +33,9 @@ __device__ __forceinline__ void for_each_voter(const PatchThread& thread,
   thread.load(voters.flow.map, flows);
   thread.load(voters.weights, weights);
   for_each_row([&](int n) {
-    visit(n, Voter<Real>{voters.flow.land(thread.pixel(n), flows[n], thread.has_pixel(n)),
-                         weights[n][0]});
+    visit(n,
+          Voter<Real>{voters.land(thread.pixel(n), {flows[n][0], flows[n][1]}, thread.has_pixel(n)),
+                      weights[n][0]});
   });
 }
 

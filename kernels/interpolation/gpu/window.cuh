@@ -7,19 +7,22 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 // All threads of a block make each call together, and a kernel may make one of these.
-template <typename T>
+template <typename T, bool kVectors>
 class WindowReader {
   using Pack = ChannelPack<Compute<T>>;
   static constexpr int kSide = 4;
   static constexpr int kLanes = kPackLanes<T>;
-  static constexpr int kBoxSide = kWarpSize;
-  static constexpr int kRowsPerWarp = kBoxSide / kTileWarps;
+  static constexpr int kCellsPerThread = 4;
+  // A multiple of 8, so that a step down does not change the bank.
+  static constexpr int kBoxWidth = kTileWidth + 16;
+  static constexpr int kBoxHeight = kCellsPerThread * kTileThreads / kBoxWidth;
 
  public:
-  __device__ __forceinline__ WindowReader(const PackMap<const T>& map, int64_t image, Point origin,
-                                          bool is_active)
+  __device__ __forceinline__ WindowReader(const PackMap<const T, kVectors>& map, int image,
+                                          Point frame, Point origin, bool is_active)
       : map_(map),
         image_(image),
+        frame_(frame),
         origin_(origin),
         is_active_(is_active),
         box_(BoundingBox::in_tile(origin, kSide, is_active)) {}
@@ -28,7 +31,7 @@ class WindowReader {
   // calls visit(j, i, pack) for the panel's taps, clamped to the frame, if this thread is active.
   template <typename Use>
   __device__ __forceinline__ void sweep(Panel panel, int first, int end, const Use& use) {
-    if (box_.size.y <= kBoxSide && box_.size.x <= kBoxSide) {
+    if (box_.size.y <= kBoxHeight && box_.size.x <= kBoxWidth) {
       sweep_box(panel, first, end, use);
     } else {
       sweep_directly(panel, first, end, use);
@@ -58,22 +61,23 @@ class WindowReader {
 
   template <typename Use>
   __device__ __forceinline__ void sweep_box(Panel panel, int first, int end, const Use& use) {
-    __shared__ Pack boxes[2][kBoxSide * kBoxSide];  // with two, one barrier is enough
-    const T* next[kRowsPerWarp];
-    bool copies[kRowsPerWarp];
+    __shared__ Pack boxes[2][kBoxHeight * kBoxWidth];  // with two, one barrier is enough
+    const T* next[kCellsPerThread];
+    bool copies[kCellsPerThread];
 #pragma unroll
-    for (int n = 0; n < kRowsPerWarp; ++n) {
-      const Point cell{warp_index() + n * kTileWarps, lane_index()};
-      const Point at = nearest_in_frame(box_.corner + panel.first + cell, map_.frame());
+    for (int n = 0; n < kCellsPerThread; ++n) {
+      const unsigned index = threadIdx.x + n * kTileThreads;
+      const Point cell{static_cast<int>(index / kBoxWidth), static_cast<int>(index % kBoxWidth)};
+      const Point at = nearest_in_frame(box_.corner + panel.first + cell, frame_);
       next[n] = map_.address(image_, first, at);
       copies[n] = cell.y < box_.size.y && cell.x < box_.size.x;
     }
-    ChannelPack<T> fetched[kRowsPerWarp];
+    ChannelPack<T> fetched[kCellsPerThread];
     const auto fetch = [&](int channel) {
 #pragma unroll
-      for (int n = 0; n < kRowsPerWarp; ++n) {
-        fetched[n] = map_.load(next[n], copies[n] ? end - channel : 0);
-        next[n] += map_.pack_stride();
+      for (int n = 0; n < kCellsPerThread; ++n) {
+        fetched[n] = map_.load(next[n], end - channel, copies[n]);
+        next[n] = map_.after_packs(next[n], 1);
       }
     };
 
@@ -83,14 +87,14 @@ class WindowReader {
     for (int channel = first; channel < end; channel += kLanes) {
       Pack* const box = boxes[buffer_ ^= 1];
 #pragma unroll
-      for (int n = 0; n < kRowsPerWarp; ++n) {
+      for (int n = 0; n < kCellsPerThread; ++n) {
         if (copies[n]) box[threadIdx.x + n * kTileThreads] = fetched[n].widened();
       }
-      fetch(channel + kLanes);
+      if (channel + kLanes < end) fetch(channel + kLanes);
       __syncthreads();
-      const Pack* const square = box + own.y * kBoxSide + own.x;
+      const Pack* const square = box + own.y * kBoxWidth + own.x;
       use(channel, [&](const auto& visit) {
-        visit_taps(panel, [&](int j, int i) { return square[j * kBoxSide + i]; }, visit);
+        visit_taps(panel, [&](int j, int i) { return square[j * kBoxWidth + i]; }, visit);
       });
     }
   }
@@ -111,7 +115,7 @@ class WindowReader {
           ChannelPack<T> row[kSide];
 #pragma unroll
           for (int i = 0; i < kSide; ++i) {
-            const Point at = nearest_in_frame(start + Point{0, i}, map_.frame());
+            const Point at = nearest_in_frame(start + Point{0, i}, frame_);
             row[i] = map_.load(map_.address(image_, channel, at), end - channel);
           }
 #pragma unroll
@@ -123,8 +127,9 @@ class WindowReader {
     }
   }
 
-  const PackMap<const T>& map_;
-  int64_t image_;
+  const PackMap<const T, kVectors>& map_;
+  int image_;
+  Point frame_;
   Point origin_;
   bool is_active_;
   BoundingBox box_;

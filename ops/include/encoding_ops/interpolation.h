@@ -1,5 +1,5 @@
 // Flow projection, warping, splatting and per-pixel filters. docs/interpolation.md defines the
-// arithmetic. Tensors are (B, C, H, W), on the CPU. In a flow, channel 0 is x and channel 1 is y,
+// arithmetic. Tensors are (B, C, H, W). In a flow, channel 0 is x and channel 1 is y,
 // in pixels.
 #pragma once
 

@@ -1,6 +1,6 @@
 """The operators of frame interpolation. docs/interpolation.md defines the arithmetic.
 
-Tensors are (B, C, H, W), on the CPU. A flow is (B, 2, H, W): x and y in pixels.
+Tensors are (B, C, H, W). A flow is (B, 2, H, W): x and y in pixels.
 """
 
 import torch

@@ -12,6 +12,10 @@ inline constexpr int kGatherRows = sizeof(Real) == 4 ? 16 : 6;
 inline constexpr int kGatherWarps = 8;
 inline constexpr int kGatherThreads = kGatherWarps * kWarpSize;
 
+__device__ __forceinline__ unsigned bits_between(int begin, int end) {
+  return lowest_bits(max(end, 0)) & ~lowest_bits(max(begin, 0));
+}
+
 // In shared memory, for one warp: 64 sources in a row. The last 32 are in the lanes' own columns,
 // less the first tap.
 template <typename Real>
@@ -23,20 +27,21 @@ struct SourceRow {
   Real vertical[kRows][2 * kWarpSize];  // the tap for each row of the tile
   Real incoming[kColours][2 * kWarpSize];
 
-  // Copies channel `first` + n into to[n], for n from `begin` to `end`. What the map does not have
-  // is zero.
-  __device__ __forceinline__ static void load(const AnyMap<const Real>& map, int64_t image,
-                                              int first, Point own, int begin, int end,
+  // Copies channel `first` + n into to[n], for n from `begin` to `end`. Columns outside the map
+  // are zero, and channels that it lacks are left as they are.
+  __device__ __forceinline__ static void load(const AnyMap<const Real>& map, int image, int first,
+                                              Point own, int begin, int end,
                                               Real (*to)[2 * kWarpSize]) {
     const auto width = static_cast<unsigned>(map.size(3));
-    const auto copy = [&](const auto* from) {
+    const bool has_left = as_index(own.x - kWarpSize) < width;
+    const bool has_right = as_index(own.x) < width;
+    const int end_of_map = min(end, static_cast<int>(map.size(1)) - first);
+    const auto copy = [&](const auto* right) {
+      const auto* left = right - kWarpSize * map.stride(3);
 #pragma unroll 4
-      for (int n = begin; n < end; ++n, from += map.stride(1)) {
-        const bool has_channel = first + n < static_cast<int>(map.size(1));
-        stage(has_channel && static_cast<unsigned>(own.x - kWarpSize) < width, &to[n][lane_index()],
-              from - kWarpSize * map.stride(3));
-        stage(has_channel && static_cast<unsigned>(own.x) < width, &to[n][kWarpSize + lane_index()],
-              from);
+      for (int n = begin; n < end_of_map; ++n, left += map.stride(1), right += map.stride(1)) {
+        stage(has_left, &to[n][lane_index()], left);
+        stage(has_right, &to[n][kWarpSize + lane_index()], right);
       }
     };
     map.with_pointer(copy, image, first + begin, own.y, own.x);
@@ -51,7 +56,9 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
   using Row = SourceRow<Real>;
   constexpr int kRows = Row::kRows;
   __shared__ Row rows[kGatherWarps];
-  Row& row = rows[warp_index()];
+  // The compiler cannot tell otherwise that a warp takes its branches together.
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  Row& row = rows[warp];
   const BlockTile tile = tiles.own();
   const Point sources = frame_of(of_output);
   const int taps = static_cast<int>(inputs.vertical.size(1));
@@ -59,16 +66,17 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
   const int column = tile.corner.x + lane_index();
 
   Real sums[kRows][kColours] = {};
-  // For the tile's rows from `begin` to `end`, and the sources `first` columns to the left and
+  // For the tile's rows that are `reached`, and the sources `first` columns to the left and
   // more.
-  const auto add_panel = [&](int y, int first, int slot, int begin, int end) {
+  const auto add_panel = [&](int y, int first, int slot, unsigned reached) {
     Real across[kPanelTaps] = {};
-    const auto load_taps = [&](const auto* from) {
+    const unsigned exists =
+        bits_between(column - first - sources.x + 1, min(column - first + 1, taps - first));
+    const auto load_taps = [&]<typename T>(const T* from) {
+      const int64_t step = (inputs.horizontal.stride(1) - inputs.horizontal.stride(3)) * sizeof(T);
       unrolled<kPanelTaps>([&](int i) {
-        const bool exists = first + i < taps && static_cast<unsigned>(column - first - i) <
-                                                    static_cast<unsigned>(sources.x);
-        across[i] = widen(load_or_zero(exists, from));
-        from += inputs.horizontal.stride(1) - inputs.horizontal.stride(3);
+        across[i] = widen(load_or_zero((exists >> i & 1) != 0, from));
+        from = plus_bytes(from, step);
       });
     };
     inputs.horizontal.with_pointer(load_taps, tile.image, first, y, column - first);
@@ -81,7 +89,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
             [&](int c) { factors[i][c] = has(i) ? across[i] * row.incoming[c][slot - i] : 0; });
       });
       unrolled<kRows>([&](int t) {
-        if (t < begin || t >= end) return;
+        if ((reached >> t & 1) == 0) return;
         unrolled<kPanelTaps>([&](int i) {
           const Real down = has(i) ? row.vertical[t][slot - i] : 0;
           unrolled<kColours>([&](int c) { sums[t][c] += down * factors[i][c]; });
@@ -93,7 +101,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
   const int first_tap = max(tile.corner.x - sources.x + 1, 0) / Row::kTaps * Row::kTaps;
   const int end_tap = min(taps, tile.corner.x + kWarpSize);
   const int end_y = min(tile.corner.y + kRows, sources.y);
-  for (int y = max(tile.corner.y - taps + 1, 0) + warp_index(); y < end_y; y += kGatherWarps) {
+  for (int y = max(tile.corner.y - taps + 1, 0) + warp; y < end_y; y += kGatherWarps) {
     const int top_tap = tile.corner.y - y;
     const int begin = max(-top_tap, 0);
     const int end = min(taps - top_tap, kRows);
@@ -103,7 +111,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
       Row::load(of_output, tile.image, channel, {y, column - i0}, 0, kColours, row.incoming);
 #pragma unroll 1
       for (int i = 0; i < min(Row::kTaps, end_tap - i0); i += kPanelTaps)
-        add_panel(y, i0 + i, kWarpSize + lane_index() - i, begin, end);
+        add_panel(y, i0 + i, kWarpSize + lane_index() - i, bits_between(begin, end));
     }
   }
 
@@ -111,9 +119,9 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
     __syncthreads();
     unrolled<kRows>([&](int t) { row.vertical[t][lane_index()] = sums[t][c]; });
     __syncthreads();
-    for (int t = warp_index(); t < kRows; t += kGatherWarps) {
+    for (int t = warp; t < kRows; t += kGatherWarps) {
       Real total = 0;
-      unrolled<kGatherWarps>([&](int warp) { total += rows[warp].vertical[t][lane_index()]; });
+      unrolled<kGatherWarps>([&](int other) { total += rows[other].vertical[t][lane_index()]; });
       const Point at{tile.corner.y + t, column};
       if (channel + c >= result.size(1) || !is_in_frame(at, tiles.frame())) continue;
       result.with_pointer([&]<typename T>(T* to) { *to = narrow<T>(total); }, tile.image,

@@ -3,8 +3,8 @@
 // times.
 #pragma once
 
+#include "kernels/core/gpu/packs.cuh"
 #include "kernels/core/gpu/tiles.cuh"
-#include "kernels/core/memory_access.cuh"
 #include "kernels/interpolation/separable.h"
 
 namespace encoding_ops::kernels::interpolation::gpu {
@@ -19,12 +19,12 @@ __device__ __forceinline__ void unrolled(const Visit& visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-// Calls run(has(tap)), and compiles it a second time for a full panel. A tap that is missing cannot
-// just have weight zero, which would spread a NaN from outside the window.
+// Calls run(has(tap)), and compiles it a second time for a panel that lacks one tap at most. A tap
+// that is missing cannot just have weight zero, which would spread a NaN from outside the window.
 template <typename Run>
 __device__ __forceinline__ void with_panel_of(int taps, const Run& run) {
-  if (taps >= kPanelTaps) {
-    run([](int) { return true; });
+  if (taps >= kPanelTaps - 1) {
+    run([taps](int tap) { return tap < kPanelTaps - 1 || tap < taps; });
   } else {
     run([taps](int tap) { return tap < taps; });
   }

@@ -47,14 +47,14 @@ struct Stack {
     const int count = static_cast<int>(map.size(1)) - first;
     const auto from_column = [&](auto* column) {
       unrolled<kSize>([&](int p) {
-        auto* at = column + pixel(p).y * map.stride(2);
+        auto* at = column + as_index(pixel(p).y) * map.stride(2);
         unrolled<kCount>([&](int i) {
           visit(p, i, i < count, at);
           at += map.stride(1);
         });
       });
     };
-    map.with_pointer(from_column, tile.image, first, 0, pixel(0).x);
+    with_element(map, tile.image, first, {0, pixel(0).x}, from_column);
   }
 
   template <int kCount>
@@ -82,10 +82,10 @@ struct Stack {
       return static_cast<unsigned>(kRows ? step - p : step) < static_cast<unsigned>(count);
     };
     const T* from[kSize] = {};
-    T next[kSize];
+    T next[kSize] = {};
     const auto fetch = [&](int step) {
       unrolled<kSize>([&](int p) {
-        next[p] = load_or_zero(has(step, p), from[p]);
+        load_if(has(step, p), next[p], from[p]);
         from[p] += filter.strides[1];
       });
     };
@@ -93,11 +93,21 @@ struct Stack {
       from[p] = &filter(tile.image, kRows ? first - p : first, pixel(p).y, pixel(p).x);
     });
     fetch(0);
-#pragma unroll 1
+    // A step is too short to wait for main memory. Each lane asks for one pixel's tap further on.
+    constexpr int kAhead = 6;
+    const Point scouted = pixel(lane_index() % kSize);
+    const T* scout = &filter(tile.image, first + 1, scouted.y, scouted.x);
+    const auto scout_tap = [&](int tap) {
+      if (kRows && tap < count) prefetch_to_l2(scout);
+      scout += filter.strides[1];
+    };
+    unrolled<kAhead>([&](int n) { scout_tap(n + 1); });
+#pragma unroll(kRows ? 1 : 2)
     for (int step = 0; step < (kRows ? count + kSize - 1 : count); ++step) {
       Real weights[kSize];
       unrolled<kSize>([&](int p) { weights[p] = widen(next[p]); });
       fetch(step + 1);
+      scout_tap(step + 1 + kAhead);
       visit(step, weights, [&](int p) { return has(step, p); });
     }
   }
@@ -120,18 +130,18 @@ class InputBox {
     const int channels = static_cast<int>(input.size(1)) - first_channel;
     const auto copy = [&](const auto* first) {
 #pragma unroll 2
-      for (int cell = threadIdx.x; cell < (kTileRows + taps.y - 1) * kColumns;
+      for (unsigned cell = threadIdx.x; cell < as_index((kTileRows + taps.y - 1) * kColumns);
            cell += kStackThreads) {
-        const Point at{cell / kColumns, cell % kColumns};
+        const Point at{static_cast<int>(cell / kColumns), static_cast<int>(cell % kColumns)};
         const bool exists = at.y < frame.y - corner.y && at.x < columns;
-        const auto* const from = first + at.y * input.stride(2) + at.x * input.stride(3);
+        const auto* const from = first + offset_in_plane(input, at);
         unrolled<kColours>([&](int c) {
           stage(exists && c < channels, &values_[c][cell], from + c * input.stride(1));
         });
       }
     };
     __syncthreads();
-    input.with_pointer(copy, tile.image, first_channel, corner.y, corner.x);
+    with_element(input, tile.image, first_channel, corner, copy);
     finish_staging();
     __syncthreads();
   }
