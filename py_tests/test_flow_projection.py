@@ -108,6 +108,14 @@ def test_subnormal_total_is_no_hole(device):
     assert_values(result[0, 0], [0, -1, -1])
 
 
+def test_subnormal_votes_that_all_meet(device):
+    """A GPU cannot add these atomically, and must not queue a million of them."""
+    flow = 40 - pixel_grid(1, 1024, 1024, device)
+    result = depth_flow_projection(flow, torch.full_like(flow[:, :1], 2.0**-145))
+    assert result.isfinite().all()
+    assert result[..., 40:42, 40:42].count_nonzero() == result.count_nonzero() == 8
+
+
 def test_weights_many_orders_apart(device):
     problem = projection_problem("depth_flow_projection", SHAPE, device)
     inv_depth = problem.tensors["inv_depth"]

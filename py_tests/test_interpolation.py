@@ -97,12 +97,18 @@ def test_motions(device, make, motion):
 
 
 @each_of(WARPS | SPLATS)
+@pytest.mark.parametrize("motion", MOTIONS)
+def test_motions_of_channels_that_fill_vectors(device, make, motion):
+    make((1, 12, 27, 45), device, motion=motion).check_both_layouts()
+
+
+@each_of(WARPS | SPLATS)
 def test_zooms(device, make):
-    """Around the most that a GPU's block holds of where its tile of 16 x 16 pixels lands."""
+    """Around the most that a GPU's block holds of where its tile of 8 x 32 pixels lands."""
     shape = (1, 5, 70, 72)
     from_centre = pixel_grid(1, *shape[2:], device) - 40
-    zooms = [(zoom / 16, zoom / 16) for zoom in (4, 28, 29, 30, 31, 32, 33)]
-    for zoom in [*zooms, (3.5, 0), (0, 3.5), (-1, -1)]:
+    zooms = [(zoom / 16, zoom / 16) for zoom in (4, 22, 23, 24, 31, 32, 33)]
+    for zoom in [*zooms, (1, 2.375), (1, 2.5), (1, 2.625), (3.5, 0), (0, 3.5), (-1, -1)]:
         problem = make(shape, device)
         slopes = from_centre.new_tensor(zoom).view(1, 2, 1, 1) - 1
         problem.tensors["flow"].copy_(slopes * from_centre + 0.125)

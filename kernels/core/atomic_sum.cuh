@@ -34,16 +34,22 @@ __device__ __forceinline__ void add_atomically_if(bool wanted, double* global, d
   if (wanted) add_atomically(global, value);
 }
 
-// The hardware's sum of floats takes a subnormal for zero. This one does so only beside a normal.
+// The hardware's sum of floats takes a subnormal for zero. This one does so only beside a normal,
+// or when it has lost to many other terms, since waiting for its turn among millions would take
+// hours.
 template <typename Real>
 __device__ __forceinline__ void add_keeping_subnormals(Real* global, Real value) {
   if constexpr (std::is_same_v<Real, float>) {
     if (fabs(value) < FLT_MIN) {
       if (value == 0) return;
+      constexpr int kAttempts = 64;
       auto* const bits = reinterpret_cast<unsigned*>(global);
-      for (unsigned seen = *bits, assumed = ~seen; seen != assumed;) {
-        assumed = seen;
+      unsigned seen = 0;
+#pragma unroll 1
+      for (int attempt = 0; attempt <= kAttempts; ++attempt) {
+        const unsigned assumed = seen;
         seen = atomicCAS(bits, assumed, __float_as_uint(__uint_as_float(assumed) + value));
+        if (seen == assumed) break;
       }
       return;
     }
