@@ -1,6 +1,6 @@
 # Finds torch's headers and libraries, and defines
 #   Libtorch::cpu      torch_cpu and c10, with the C++ standard and libstdc++ ABI that they need
-#   Libtorch::runtime  the same for programs: it also keeps torch_cuda linked, where that exists
+#   Libtorch::runtime  the same for programs: it also keeps libtorch and torch_cuda linked
 #   Libtorch_PREFIX, Libtorch_VERSION, Libtorch_CXX11_ABI, Libtorch_CXX_STANDARD
 #
 # If Libtorch_ROOT is set it looks only there. torch's own package file is no use here: it demands
@@ -114,8 +114,11 @@ if(Libtorch_FOUND AND NOT TARGET Libtorch::cpu)
   if(EXISTS "${Libtorch_PREFIX}/lib/libstdc++.so.6")  # conda's, which may be newer than the compiler's
     target_link_libraries(Libtorch::runtime INTERFACE "${Libtorch_PREFIX}/lib/libstdc++.so.6")
   endif()
-  if(EXISTS "${Libtorch_PREFIX}/lib/libtorch_cuda.so")
-    target_link_libraries(Libtorch::runtime INTERFACE
-      "-Wl,--push-state,--no-as-needed,${Libtorch_PREFIX}/lib/libtorch_cuda.so,--pop-state")
-  endif()
+  # An AOTInductor package needs libtorch.so, and has no run path by which to find it.
+  foreach(_libtorch_file libtorch.so libtorch_cuda.so)
+    if(EXISTS "${Libtorch_PREFIX}/lib/${_libtorch_file}")
+      target_link_libraries(Libtorch::runtime INTERFACE
+        "-Wl,--push-state,--no-as-needed,${Libtorch_PREFIX}/lib/${_libtorch_file},--pop-state")
+    endif()
+  endforeach()
 endif()
