@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace encoding_server {
+
+// The protocol's header for the length of the JSON, where binary tensors follow it.
+inline constexpr auto kJsonLengthHeader = "Inference-Header-Content-Length";
+
+struct Call {
+  bool is_post = false;  // or else a GET
+  std::string path;
+  std::string json_length;  // that header, or empty
+  // Nothing is read or allocated before this is called. It may throw a Refusal.
+  std::function<std::string()> read_body;
+};
+
+struct Reply {
+  std::string body;
+  std::optional<size_t> json_length = std::nullopt;
+};
+
+}  // namespace encoding_server
