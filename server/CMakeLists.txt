@@ -15,10 +15,10 @@ include(Httplib.cmake)
 
 add_executable(encoding-server
   main.cpp options.cpp service.cpp
-  http/listener.cpp
+  http/connection.cpp http/exchange.cpp http/listener.cpp
   protocol/json_scan.cpp protocol/request.cpp protocol/response.cpp protocol/signature.cpp
-  runtime/operator_errors.cpp runtime/package_model.cpp runtime/script_model.cpp
-  runtime/workers.cpp)
+  runtime/operator_errors.cpp runtime/package_inputs.cpp runtime/package_model.cpp
+  runtime/script_model.cpp runtime/workers.cpp)
 target_include_directories(encoding-server PRIVATE .)
 target_compile_definitions(encoding-server PRIVATE ENCODING_SERVER_VERSION="${EncodingOps_VERSION}")
 target_compile_options(encoding-server PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)

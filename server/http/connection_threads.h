@@ -43,7 +43,7 @@ class ConnectionThreads final : public httplib::TaskQueue {
   }
 
  private:
-  static constexpr int kMostConnections = 768;  // select() takes descriptors up to 1023
+  static constexpr int kMostConnections = 768;  // within the usual limit of 1024 open files
 
   std::mutex mutex_;
   std::condition_variable one_closed_;

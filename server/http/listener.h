@@ -1,7 +1,6 @@
-// HTTP, by cpp-httplib: connections, the limit on bodies, errors as JSON, and the log.
+// Accepts connections, and has cpp-httplib parse their requests.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 
@@ -9,16 +8,10 @@
 #include "options.h"
 #include "stop_signals.h"
 
-namespace httplib {
-class Server;
-}
-
 namespace encoding_server {
 
 class Listener {
  public:
-  using Handler = std::function<Reply(const Call&)>;
-
   // Binds the port, or throws.
   Listener(const Options& options, const Handler& handler);
   ~Listener();
@@ -29,7 +22,9 @@ class Listener {
   void serve_until(const StopSignals& stop);
 
  private:
-  std::unique_ptr<httplib::Server> server_;
+  class Server;
+
+  std::unique_ptr<Server> server_;
   std::string url_;
 };
 

@@ -22,4 +22,7 @@ struct Reply {
   std::optional<size_t> json_length = std::nullopt;
 };
 
+// May throw a Refusal.
+using Handler = std::function<Reply(const Call&)>;
+
 }  // namespace encoding_server

@@ -1,12 +1,13 @@
 // AOTInductor packages.
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
-#include <cstdlib>
+#include <iostream>
 #include <nlohmann/json.hpp>
 #include <string_view>
 
 #include "runtime/cerr_capture.h"
 #include "runtime/model.h"
+#include "runtime/package_inputs.h"
 #include "runtime/transfer.h"
 
 namespace encoding_server {
@@ -50,7 +51,7 @@ size_t leaf_count(const json& tree) {
   return count;
 }
 
-// All that a package tells by itself is how its tensors are nested, as a serialized pytree.
+// A package tells how its tensors are nested, as a serialized pytree.
 std::vector<TensorSpec> numbered_specs(const std::string& pytree, std::string (*name)(size_t)) {
   std::vector<TensorSpec> specs(leaf_count(json::parse(pytree).at(1)));
   for (size_t position = 0; position < specs.size(); ++position) {
@@ -90,8 +91,10 @@ class PackageModel final : public Model {
       const std::vector<std::string> pytrees = package_->get_call_spec();
       signature_.inputs = numbered_specs(pytrees.at(0), input_name);
       signature_.outputs = numbered_specs(pytrees.at(1), output_name);
-      std::cerr << "warning: " << path << " does not record its inputs' shapes, so a request with "
-                << "wrong ones can crash the server. Make it with encoding_ops.serving.package.\n";
+      read_expected_inputs(path, signature_.inputs);
+      std::cerr << "warning: " << path
+                << " has no signature, so some wrong shapes go unnoticed and "
+                << "can crash the server. Make it with encoding_ops.serving.package.\n";
     }
   }
 
@@ -127,8 +130,6 @@ class PackageModel final : public Model {
 
 std::unique_ptr<Model> load_package(const std::string& path, c10::Device device, int64_t workers) {
   CerrCapture::install();
-  // Without this, compiled code checks not even the dtypes of its inputs.
-  setenv("AOTI_RUNTIME_CHECK_INPUTS", "1", /*replace=*/0);
   return std::make_unique<PackageModel>(path, device, workers);
 }
 
