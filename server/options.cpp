@@ -12,6 +12,7 @@ namespace encoding_server {
 namespace {
 
 constexpr int64_t kMostBytes = int64_t{1} << 40;
+constexpr size_t kLongestName = 255;
 constexpr int64_t kMostWorkers = 32;  // torch has this many CUDA streams to hand out
 
 struct NumberFlag {
@@ -43,8 +44,9 @@ void add_model(Options& options, const std::string& text) {
   const auto fits_a_url = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
   };
-  expect(std::ranges::all_of(name, fits_a_url),
-         "a model's name may hold letters, digits, '_', '-' and '.', but is '", name, "'");
+  expect(std::ranges::all_of(name, fits_a_url) && name.size() <= kLongestName,
+         "a model's name may hold up to ", kLongestName,
+         " letters, digits, '_', '-' and '.', but is '", name, "'");
   expect(options.model_paths.emplace(name, text.substr(equals + 1)).second,
          "two models are named '", name, "'");
 }

@@ -76,7 +76,7 @@ def _describe(program: ExportedProgram, name: str, tensor: object) -> dict[str, 
     return {"name": name, "datatype": _DATATYPES[tensor.dtype], "shape": shape}
 
 
-def _dimension(program: ExportedProgram, size: int | torch.SymInt) -> dict[str, int | str]:
+def _dimension(program: ExportedProgram, size: int | torch.SymInt) -> dict[str, Any]:
     """The size as ``scale * symbol + offset``, and its bounds."""
     if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
         return {"symbol": "", "scale": 0, "offset": int(size), "least": 0, "most": _UNBOUNDED}
@@ -84,7 +84,7 @@ def _dimension(program: ExportedProgram, size: int | torch.SymInt) -> dict[str, 
     scale, symbol = term.as_coeff_Mul()
     least, most = 0, _UNBOUNDED
     if (bounds := program.range_constraints.get(size.node.expr)) is not None:
-        # A bound of 2 is export's own device against broadcasting. The program serves 1 too.
+        # A bound of 2 only keeps export from specializing. The program serves 1 too.
         least = 1 if bounds.lower == 2 else int(max(bounds.lower, 0))
         most = int(min(bounds.upper, _UNBOUNDED))
     terms = {"symbol": str(symbol), "scale": int(scale), "offset": int(offset)}

@@ -8,15 +8,16 @@
 #include <string_view>
 #include <vector>
 
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Winconsistent-missing-override"
+#endif
+
 namespace encoding_server {
 
 inline constexpr std::chrono::seconds kPatience{5};  // with a silent client
 
 // A client's socket, from which cpp-httplib parses. Its own stream makes two system calls for every
 // 4 KB, limits no header, and cannot be closed after a refusal.
-//
-// Which of these functions Stream declares depends on the release, so none says `override`.
-// NOLINTBEGIN(modernize-use-override, readability-convert-member-functions-to-static)
 class Connection final : public httplib::Stream {
  public:
   explicit Connection(int socket);
@@ -35,17 +36,20 @@ class Connection final : public httplib::Stream {
   // Drops what the client still sends. Most read only afterwards, and would miss a refusal.
   void linger();
 
-  ssize_t read(char* bytes, size_t count);
-  ssize_t write(const char* bytes, size_t count);
-  void get_remote_ip_and_port(std::string& ip, int& port) const;
-  void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const {}
-  [[nodiscard]] int socket() const { return socket_; }
-  [[nodiscard]] time_t duration() const { return 0; }
-  // read() and write() do the waiting.
-  [[nodiscard]] bool is_readable() const { return true; }
+  ssize_t read(char* bytes, size_t count) override;
+  ssize_t write(const char* bytes, size_t count) override;
+  void get_remote_ip_and_port(std::string& ip, int& port) const override;
+  [[nodiscard]] int socket() const override { return socket_; }
+  [[nodiscard]] bool is_readable() const override { return true; }  // read() does the waiting
+
+  // Only some releases of cpp-httplib have each of these, so they cannot say `override`.
+  // NOLINTBEGIN(modernize-use-override, readability-convert-member-functions-to-static)
   [[nodiscard]] bool is_writable() const { return true; }
   [[nodiscard]] bool wait_readable() const { return true; }
   [[nodiscard]] bool wait_writable() const { return true; }
+  [[nodiscard]] time_t duration() const { return 0; }
+  void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const {}
+  // NOLINTEND(modernize-use-override, readability-convert-member-functions-to-static)
 
  private:
   ssize_t receive();
@@ -59,6 +63,5 @@ class Connection final : public httplib::Stream {
   std::string unsent_;
   uint64_t allowance_ = 0;
 };
-// NOLINTEND(modernize-use-override, readability-convert-member-functions-to-static)
 
 }  // namespace encoding_server

@@ -34,7 +34,7 @@ class ConnectionThreads final : public httplib::TaskQueue {
       lock.unlock();
       serve();
     }
-    return static_cast<Taken>(true);
+    return static_cast<Taken>(true);  // NOLINT(readability-avoid-return-with-void-value)
   }
 
   void shutdown() override {

@@ -19,6 +19,7 @@ namespace encoding_server {
 namespace {
 
 constexpr uint64_t kMostHeaderBytes = 65536;
+constexpr size_t kLongestPath = 512;
 
 // How a handler tells its connection that the next bytes will be a new request.
 thread_local bool was_read_to_its_end = false;
@@ -105,6 +106,8 @@ class Listener::Server final : public httplib::Server {
   bool serve_request(Connection& connection, bool& is_last) {
     const auto after_headers = [&](Request& request) {
       connection.allow(2 * max_body_bytes_ + kMostHeaderBytes);  // chunks have some overhead
+      // No route is longer, and matching one takes stack for each character.
+      request.path = request.path.substr(0, kLongestPath);
       // cpp-httplib would obey these, and its Brotli takes seconds for one tensor.
       request.ranges.clear();
       request.headers.erase("Accept-Encoding");

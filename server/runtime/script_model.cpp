@@ -50,10 +50,14 @@ void flatten(const c10::IValue& value, std::vector<Tensor>& outputs) {
   }
 }
 
+bool is_dictionary_of_tensors(const c10::IValue& value) {
+  static const auto kType = c10::DictType::create(c10::StringType::get(), c10::TensorType::get());
+  return value.isGenericDict() && value.type()->isSubtypeOf(*kType);
+}
+
 std::vector<Tensor> to_outputs(const c10::IValue& result) {
   std::vector<Tensor> outputs;
-  if (result.type()->isSubtypeOf(
-          *c10::DictType::create(c10::StringType::get(), c10::TensorType::get()))) {
+  if (is_dictionary_of_tensors(result)) {
     for (const auto& item : result.toGenericDict()) {
       outputs.push_back(to_host(item.key().toStringRef(), item.value().toTensor()));
     }
