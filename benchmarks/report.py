@@ -1,4 +1,4 @@
-"""Turns benchmark results into Markdown. As a program, it rewrites docs/benchmarks.md."""
+"""Turns benchmark results into Markdown. As a program, it rewrites the tables in docs/."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from pathlib import Path
 OURS = "ours"
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+SERVING_PAGE = PAGE.with_name("serving.md")
 
 
 @dataclass
@@ -39,12 +40,13 @@ class Table:
     def markdown(self) -> str:
         contenders = _columns(row.measured for row in self.rows)
         notes = _columns(row.context for row in self.rows)
-        header = ["", *contenders, "best peer / ours", *notes]
+        header = ["", *contenders, *["best peer / ours"] * bool(contenders), *notes]
         lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
         for row in self.rows:
             measured, context = map(row.measured.get, contenders), map(row.context.get, notes)
             advantage = f"**{ratio:.2f}×**" if (ratio := row.advantage()) else ""
-            lines.append([row.label, *map(_figure, measured), advantage, *map(_figure, context)])
+            compared = [*map(_figure, measured), advantage] if contenders else []
+            lines.append([row.label, *compared, *map(_figure, context)])
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         ratios = [ratio for row in self.rows if (ratio := row.advantage())]
         summary = ""
@@ -76,15 +78,16 @@ def page_section(results: Path) -> str:
     return "\n".join(parts)
 
 
-def current_page() -> str:
+def current_page(page: Path = PAGE) -> str:
     """The page, with each ``<!-- NAME.json -->`` section made from that file of results."""
     return re.sub(
         r"(<!-- (\S+\.json) -->\n).*?(<!-- end -->)",
         lambda match: f"{match[1]}{page_section(RESULTS / match[2])}{match[3]}",
-        PAGE.read_text(),
+        page.read_text(),
         flags=re.DOTALL,
     )
 
 
 if __name__ == "__main__":
-    PAGE.write_text(current_page())
+    for path in (PAGE, SERVING_PAGE):
+        path.write_text(current_page(path))
