@@ -13,6 +13,7 @@ export PYTHONPATH="$root/python${PYTHONPATH:+:$PYTHONPATH}"
 export PYTHONUNBUFFERED=1
 cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # nproc obeys those two
 build=$root/build/current # a link to the build that scripts/setup made last
+server=$root/build/server/encoding-server
 
 step() { printf '\n==> %s\n' "$*"; }
 fail() { printf 'error: %s\n' "$*" >&2 && exit 1; }
@@ -34,4 +35,18 @@ pip_install() {
   step "Installing $*"
   "$python" -m pip install "$@"
   echo "$wanted" >"$stamp"
+}
+
+has_header() { "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <$1>" &>/dev/null; }
+has_server_packages() { has pkg-config && has_header httplib.h && has_header nlohmann/json.hpp; }
+
+# build_server FOLDER [CMAKE_OPTION...]: against the encoding_ops that $python imports.
+build_server() {
+  local prefix
+  prefix=$("$python" -c 'import encoding_ops; print(encoding_ops.cmake_prefix_path())') &&
+    cmake -S server -B "$1" --log-level=WARNING -DEncodingOps_DIR="$prefix/lib/cmake/EncodingOps" \
+      -DPython_EXECUTABLE="$python" "${@:2}" &&
+    cmake --build "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}" && return
+  rm -f "$1/encoding-server" # it might be for another torch
+  return 1
 }
