@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import takewhile
@@ -26,7 +27,7 @@ from server_process import Request, Response, Server, connect, infer_request, se
 IMAGE = (1, 3, 224, 224)
 CLIENTS = 8
 WORKERS = 4
-TURNS = 5
+TURNS = 10
 SOAK_REQUESTS = 20_000
 SOAK_PARTS = 10
 
@@ -81,6 +82,11 @@ def request_times(address: str, request: Request, seconds: float) -> list[float]
             return times_of(exchange, seconds)
 
 
+def library_times(address: str, request: Request, seconds: float) -> list[float]:
+    with connect(address) as connection:
+        return times_of(lambda: request.send(connection), seconds)
+
+
 def concurrent_times(address: str, request: Request, seconds: float) -> list[list[float]]:
     """Each client is a process, so that none waits for Python's lock."""
     with multiprocessing.get_context("fork").Pool(CLIENTS) as pool:
@@ -101,19 +107,15 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
     binary, text = (infer_request(name, {"input": image}, form) for form in (True, False))
     for request in [binary, text] * WORKERS:
         check(server.ask(request), model(image).cpu())
-    concurrent_times(server.address, binary, seconds / TURNS)  # every worker warms up
+    concurrent_times(server.address, binary, seconds / 2)  # every worker warms up
 
-    bare, served = [], []
-    for _ in range(TURNS):  # in turns, so that a drift of the machine meets both
-        bare += times_of(lambda: forward(model, image), seconds / TURNS)
-        served += request_times(server.address, binary, seconds / TURNS)
-    with connect(server.address) as connection:
-        through_library = times_of(lambda: binary.send(connection), seconds)
-    alone = {
-        "binary tensors, 1 client": served,
-        "the same through `http.client`": through_library,
-        "JSON tensors, 1 client": request_times(server.address, text, seconds),
-    }
+    turn = seconds / TURNS
+    bare, alone = [], defaultdict(list)
+    for _ in range(TURNS):  # so that a drift of the machine meets every row
+        bare += times_of(lambda: forward(model, image), turn)
+        alone["binary tensors, 1 client"] += request_times(server.address, binary, turn)
+        alone["the same through `http.client`"] += library_times(server.address, binary, turn)
+        alone["JSON tensors, 1 client"] += request_times(server.address, text, turn)
     rows = [Row("bare `forward`", {}, summary(bare))]
     for label, times in alone.items():
         added = 1000 * (statistics.median(times) - statistics.median(bare))
