@@ -112,8 +112,9 @@ def peak_bytes(work, device):
     """The most memory that `work` holds at once from torch's allocator, its result included."""
     if device == "cuda":
         # Autograd's thread for the GPU may hold the last call's gradients until its next task.
-        leaf = torch.zeros(0, device=device, requires_grad=True)
-        torch.autograd.grad(-leaf, leaf, leaf.detach())
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.zeros(0, device=device, requires_grad=True)
+            torch.autograd.grad(-leaf, leaf, leaf.detach())
         gc.disable()  # freeing an earlier test's tensors would hide as much
         try:
             torch.cuda.reset_peak_memory_stats()
