@@ -8,6 +8,8 @@ namespace encoding_ops::kernels {
 namespace {
 
 constexpr int kGroup = 16;  // channels: in float, a cache line for each pixel
+// A canvas shares the cache with the maps that stream past it.
+constexpr int kCacheSharers = 4;
 
 int64_t lanes_for(int64_t channels) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(channels, kGroup)));
@@ -198,7 +200,8 @@ template <typename Real>
 Sampler<Real>::Sampler(const CpuContext& context, const Frames& frames, int64_t channels)
     : context_(context),
       frames_(frames),
-      images_per_round_(images_per_round(frames.count, frames.pixels() * lanes_for(channels))),
+      images_per_round_(
+          images_per_round(frames.count, kCacheSharers * frames.pixels() * lanes_for(channels))),
       canvas_(
           context.scratch<Real>(images_per_round_ * (frames.pixels() + 1) * lanes_for(channels))) {}
 

@@ -37,6 +37,14 @@ void weigh_incoming(const CpuContext& context, const Run& run, const View<const 
   run.store(context, values.all(), incoming, {0, incoming.sizes[1]});
 }
 
+// Each pixel of a row takes its right neighbour, or at the end itself again. That halves the
+// gathers.
+template <typename Real>
+void sum_pairs(const CpuContext& context, Matrix<Real> row, int64_t channels, int64_t width) {
+  add_matrix(context, row.from(0, 1), row, channels, width - 1);
+  for (int64_t c = 0; c < channels; ++c) row(c, width - 1) *= 2;
+}
+
 template <typename Real>
 void write_mean_gradients(const CpuContext& context, const Run& run,
                           const ProjectionInputs<Real>& inputs, const View<Real, 4>& weighed,
@@ -51,9 +59,8 @@ void write_mean_gradients(const CpuContext& context, const Run& run,
     const auto sum_of_votes = [&](int channel) {
       const Real* const plane = &weighed(run.image, channel, 0, 0);
       Pack sum = 0;
-      unrolled<4>([&](int corner) {
-        sum = sum - gather(plane, landing.clamped_place(corner / 2, corner % 2, frames));
-      });
+      unrolled<2>(
+          [&](int down) { sum = sum - gather(plane, landing.clamped_place(down, 0, frames)); });
       return sum;
     };
     const Pack u = sum_of_votes(0);
@@ -140,8 +147,11 @@ void project_backward(const CpuContext& context, const ProjectionInputs<Real>& i
                          gradients.of_flow);
   } else {
     const View<Real, 4> incoming = copy_before_filling();
-    share_runs(context, frames, 4,
-               [&](const Run& run) { weigh_incoming(context, run, output, support, incoming); });
+    share_runs(context, frames, 4, [&](const Run& run) {
+      weigh_incoming(context, run, output, support, incoming);
+      if (run.x + run.size < frames.width) return;
+      sum_pairs(context, image_row(incoming, run.image, run.y), incoming.sizes[1], frames.width);
+    });
     share_runs(context, frames, 12, [&](const Run& run) {
       write_mean_gradients(context, run, inputs, incoming, gradients);
     });
