@@ -7,8 +7,9 @@ import torch
 
 import correlation_references
 import detection_references
+import encoding_references
 import interpolation_references
-import references
+import syncbn_references
 from box_cases import whole_boxes
 from correlation_cases import flownet_options
 from encoding_cases import ARGUMENTS
@@ -110,7 +111,7 @@ def _syncbn(label, residual=False, in_place=False, **options):
         label,
         lambda *size: _normalization(*size) | {name: _image(*size) for name in extra},
         ("input", "weight", "bias", *extra),
-        references.syncbn_forward,
+        syncbn_references.syncbn_forward,
         options,
         varying=dict.fromkeys(["input", *extra], IMAGE),
         overwrites="input" if in_place else None,
@@ -130,7 +131,7 @@ def _codebook(name, label, **varying):
         }
         return {key: every[key].to(dtype) for key in ARGUMENTS[name]}
 
-    reference = getattr(references, name)
+    reference = getattr(encoding_references, name)
     return Sample(
         name, label, tensors, ARGUMENTS[name], reference, varying=varying, has_products=True
     )
@@ -144,7 +145,7 @@ def _rectify(label, in_place=False, **options):
         label,
         lambda *size: {"output": _image(*size)},
         ("output",),
-        references.rectify,
+        encoding_references.rectify,
         geometry | options,
         size_options=lambda output: {"input_size": list(output.shape[2:])},
         varying={"output": IMAGE},
@@ -276,7 +277,13 @@ SAMPLES = [
     _syncbn("eval-residual", residual=True, training=False),
     _syncbn("train", in_place=True, activation="leaky_relu", slope=0.2),
     _syncbn("eval", in_place=True, training=False, activation="leaky_relu"),
-    Sample("moments", "4d", lambda *size: {"input": _image(*size)}, ("input",), references.moments),
+    Sample(
+        "moments",
+        "4d",
+        lambda *size: {"input": _image(*size)},
+        ("input",),
+        syncbn_references.moments,
+    ),
     _codebook("encode", "4d", x=IMAGE),
     _codebook("scaled_l2", "3d", x=POSITIONS),
     _codebook("aggregate", "3d", x=POSITIONS, assignments=POSITIONS),

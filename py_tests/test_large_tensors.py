@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import references
+import encoding_references
 from correlation_cases import (
     POSITION_ARGUMENTS,
     correlation_problem,
@@ -128,7 +128,7 @@ def test_rectify(device, layout):
     shape = (2**11 + 1, 64, 128, 128)
     output = torch.empty(shape, dtype=torch.bfloat16, device=device, memory_format=memory_format)
     convolution = (shape[2:], [3, 3], [1, 1], [1, 1], [1, 1])
-    expected = references.rectify(output[0].fill_(1), *convolution).bfloat16()
+    expected = encoding_references.rectify(output[0].fill_(1), *convolution).bfloat16()
 
     for rectify in (torch.ops.encoding.rectify, torch.ops.encoding._rectify_):
         ends = rectify(output.fill_(1), *convolution)[[0, -2, -1]]

@@ -15,11 +15,17 @@ OPERATORS = sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startsw
 PUBLIC = {name.split("::")[1] for name in OPERATORS if "::_" not in name}
 KERNEL_TESTS = {
     "syncbn": ["test_syncbn.py", "test_syncbn_inplace.py", "test_moments.py"],
-    "encoding": ["test_encoding_kernels.py::test_sizes", "test_encoding_values.py"],
-    "rectify": ["test_rectify.py"],
-    "correlation": ["test_correlation.py"],
-    "local_correlation": ["test_local_correlation.py"],
-    "resample2d": ["test_resample2d.py", "test_channelnorm.py"],
+    "encoding": [
+        "test_encoding_kernels.py::test_sizes",
+        "test_encoding_values.py",
+        "test_rectify.py",
+    ],
+    "correlation": [
+        "test_correlation.py",
+        "test_local_correlation.py",
+        "test_resample2d.py",
+        "test_channelnorm.py",
+    ],
     "detection": [
         "test_roi_poolers.py::test_channels",
         "test_roi_poolers.py::test_bins",
@@ -67,7 +73,7 @@ def test_every_public_operator_is_tested_wrapped_declared_and_documented():
 
 
 def test_kernels_include_no_torch_header():
-    sources = [path for path in ROOT.glob("kernels/*/*") if path.is_file()]
+    sources = [path for path in ROOT.glob("kernels/*/**/*") if path.is_file()]
     assert sources
     include = re.compile(r'#include\s*[<"](torch|ATen|c10|ops)/')
     assert [path for path in sources if include.search(path.read_text())] == []
@@ -124,7 +130,7 @@ def test_build_info():
 def test_portable_paths(device, family):
     """Baseline vectors on the CPU. On the GPU, little shared memory, no cooperative launch and no
     tensor cores."""
-    tests = [ROOT / "py_tests" / name for name in KERNEL_TESTS[family]]
+    tests = [ROOT / "py_tests/families" / family / name for name in KERNEL_TESTS[family]]
     selection = "cuda" if device == "cuda" else "not cuda"
     output = run_python(
         "-m", "pytest", "-q", "-m", selection, *tests, cwd=ROOT, ENCODING_OPS_PORTABLE="1"

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/encoding/fused/plan.h"
+#include "kernels/encoding/gpu/fused/plan.h"
 #include "kernels/encoding/rectify.h"
 
 namespace encoding_ops::kernels::encoding {

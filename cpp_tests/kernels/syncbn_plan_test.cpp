@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/syncbn/schedule.h"
-#include "kernels/syncbn/walk.h"
+#include "kernels/syncbn/gpu/schedule.h"
+#include "kernels/syncbn/gpu/walk.h"
 
 namespace encoding_ops::kernels::syncbn {
 namespace {

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "kernels/core/gpu_mismatch.h"
-#include "kernels/core/launch.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/mismatch.h"
 
 namespace encoding_ops::kernels {
 namespace {

@@ -2,8 +2,8 @@
 // team of adjacent lanes shares the pixels and takes the channels in turn.
 #include <algorithm>
 
+#include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/integer.h"
-#include "kernels/core/launch.cuh"
 #include "kernels/correlation/channelnorm.h"
 
 namespace encoding_ops::kernels::correlation {

@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "kernels/core/instruction_set.h"
+#include "kernels/core/cpu/instruction_set.h"
 #include "kernels/detection/cpu/box_columns.h"
 #include "kernels/detection/matching.h"
 

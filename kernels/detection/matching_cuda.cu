@@ -1,5 +1,5 @@
-#include "kernels/core/launch.cuh"
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/matching.h"
 
 namespace encoding_ops::kernels::detection {

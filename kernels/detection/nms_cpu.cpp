@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/core/instruction_set.h"
+#include "kernels/core/cpu/instruction_set.h"
 #include "kernels/detection/cpu/box_columns.h"
 #include "kernels/detection/spatial_hash.h"
 

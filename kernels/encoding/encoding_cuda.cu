@@ -1,5 +1,5 @@
-#include "kernels/encoding/fused/plan.h"
-#include "kernels/encoding/general/launch.cuh"
+#include "kernels/encoding/gpu/fused/plan.h"
+#include "kernels/encoding/gpu/general/launch.cuh"
 
 namespace encoding_ops::kernels::encoding {
 

@@ -1,5 +1,5 @@
 // A file for each dtype, so that they compile in parallel.
-#include "kernels/encoding/fused/launch.cuh"
+#include "kernels/encoding/gpu/fused/launch.cuh"
 
 namespace encoding_ops::kernels::encoding {
 

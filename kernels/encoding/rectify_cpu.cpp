@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "kernels/core/instruction_set.h"
+#include "kernels/core/cpu/instruction_set.h"
 #include "kernels/encoding/rectify.h"
 
 namespace encoding_ops::kernels::encoding {

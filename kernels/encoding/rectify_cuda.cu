@@ -1,9 +1,9 @@
 #include <numeric>
 
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/integer.h"
-#include "kernels/core/lanes.cuh"
-#include "kernels/core/launch.cuh"
-#include "kernels/core/memory_access.cuh"
 #include "kernels/encoding/rectify.h"
 
 namespace encoding_ops::kernels::encoding {

@@ -1,5 +1,5 @@
+#include "kernels/syncbn/cpu/sweep.h"
 #include "kernels/syncbn/moments.h"
-#include "kernels/syncbn/sweep_cpu.h"
 
 namespace encoding_ops::kernels::syncbn {
 

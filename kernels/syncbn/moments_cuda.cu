@@ -1,5 +1,5 @@
+#include "kernels/syncbn/gpu/sweep.cuh"
 #include "kernels/syncbn/moments.h"
-#include "kernels/syncbn/sweep_cuda.cuh"
 
 namespace encoding_ops::kernels::syncbn {
 

@@ -1,6 +1,6 @@
 // Every kernel of this family is a sweep over (N, C, L) tensors: total something per channel, then
 // map each element with coefficients that depend on its channel's total. Either half may be left
-// out. sweep_cpu.h and sweep_cuda.cuh move the data; a *pass* holds the arithmetic:
+// out. cpu/sweep.h and gpu/sweep.cuh move the data; a *pass* holds the arithmetic:
 //
 //   struct Pass : Sweep<T, inputs, summed inputs, outputs> {
 //     template <typename Real> using Total = ...;   Sums or Spread

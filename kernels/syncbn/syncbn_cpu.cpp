@@ -1,6 +1,6 @@
 #include "kernels/syncbn/backward_pass.h"
+#include "kernels/syncbn/cpu/sweep.h"
 #include "kernels/syncbn/forward_pass.h"
-#include "kernels/syncbn/sweep_cpu.h"
 
 namespace encoding_ops::kernels::syncbn {
 

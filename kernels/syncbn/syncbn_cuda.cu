@@ -1,6 +1,6 @@
 #include "kernels/syncbn/backward_pass.h"
 #include "kernels/syncbn/forward_pass.h"
-#include "kernels/syncbn/sweep_cuda.cuh"
+#include "kernels/syncbn/gpu/sweep.cuh"
 
 namespace encoding_ops::kernels::syncbn {
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import detection_references
-import references
+import encoding_references
 from legacy import assert_same_function, hook, randn
 from support import needs_torchscript
 
@@ -22,9 +22,11 @@ def test_functions(encoding, device):
     x, codewords = randn(2, 5, 4, device=device), randn(3, 4, device=device)
     scale, assignments = randn(3, device=device), randn(2, 5, 3, device=device)
     functions = encoding.functions
-    assert_same_function(functions.scaled_l2, references.scaled_l2, x, codewords, scale)
-    assert_same_function(functions.scaledL2, references.scaled_l2, x, codewords, scale)
-    assert_same_function(functions.aggregate, references.aggregate, assignments, x, codewords)
+    assert_same_function(functions.scaled_l2, encoding_references.scaled_l2, x, codewords, scale)
+    assert_same_function(functions.scaledL2, encoding_references.scaled_l2, x, codewords, scale)
+    assert_same_function(
+        functions.aggregate, encoding_references.aggregate, assignments, x, codewords
+    )
     assert_same_function(functions.pairwise_cosine, lambda x, c: x @ c.T, x, codewords)
     assert_same_function(
         partial(functions.pairwise_cosine, normalize=True),
@@ -37,7 +39,7 @@ def test_functions(encoding, device):
 def test_backward_uses_the_scales_of_its_forward(encoding):
     """A vendored EncodingDrop redraws them in between."""
     x, codewords, scale = randn(2, 5, 4).requires_grad_(), randn(3, 4), randn(3)
-    expected = torch.autograd.grad(references.scaled_l2(x, codewords, scale).sum(), x)
+    expected = torch.autograd.grad(encoding_references.scaled_l2(x, codewords, scale).sum(), x)
     logits = encoding.functions.scaled_l2(x, codewords, scale)
     scale.data.uniform_(-1, 0)
     torch.testing.assert_close(torch.autograd.grad(logits.sum(), x), expected)
@@ -55,7 +57,9 @@ def test_layers(device, generation, softmax_dim, name):
     assert layer.scale.eq(-0.5).all() == (name == "EncodingDrop")
     assert repr(layer).startswith(f"{name}(N x 4=>3x4")
     assert layer_class(4, 3, softmax_dim=3 - softmax_dim).softmax_dim == 3 - softmax_dim
-    torch.testing.assert_close(y, references.encode(x, layer.codewords, layer.scale, softmax_dim))
+    torch.testing.assert_close(
+        y, encoding_references.encode(x, layer.codewords, layer.scale, softmax_dim)
+    )
 
     del layer.softmax_dim  # as the original pickled it
     torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), y)
@@ -67,7 +71,7 @@ def test_rectify(old, device, module, average):
     x, options = randn(2, 3, 9, 8, device=device), ((3, 5), (2, 1), (1, 2), (1, 1), average)
     assert_same_function(
         lambda y: old(module).rectify(y, x, *options),
-        lambda y: references.rectify(y, (9, 8), *options),
+        lambda y: encoding_references.rectify(y, (9, 8), *options),
         randn(2, 4, 5, 8, device=device),
     )
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/core/cpu/instruction_set.h"
 #include "kernels/core/cpu/loops.h"
-#include "kernels/core/instruction_set.h"
 #include "kernels/core/view.h"
 
 namespace encoding_ops::kernels {

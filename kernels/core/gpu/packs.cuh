@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/core/any_view.h"
-#include "kernels/core/atomic_sum.cuh"
 #include "kernels/core/frame.h"
-#include "kernels/core/memory_access.cuh"
+#include "kernels/core/gpu/atomic_sum.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 
 namespace encoding_ops::kernels {
 

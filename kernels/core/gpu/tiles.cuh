@@ -6,8 +6,8 @@
 
 #include "kernels/core/any_view.h"
 #include "kernels/core/frame.h"
-#include "kernels/core/launch.cuh"
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/warp.cuh"
 
 namespace encoding_ops::kernels {
 

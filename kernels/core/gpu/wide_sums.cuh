@@ -1,8 +1,8 @@
 // Results that are summed atomically, which 16 bits would be too few for.
 #pragma once
 
+#include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/integer.h"
-#include "kernels/core/launch.cuh"
 #include "kernels/core/view.h"
 
 namespace encoding_ops::kernels {

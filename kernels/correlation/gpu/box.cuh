@@ -1,7 +1,7 @@
 // Rectangles of pixels.
 #pragma once
 
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/correlation/gpu/frame.h"
 
 namespace encoding_ops::kernels::correlation {

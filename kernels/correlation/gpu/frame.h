@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/core/frame.h"
-#include "kernels/core/gpu_limits.h"
+#include "kernels/core/gpu/limits.h"
 
 namespace encoding_ops::kernels::correlation {
 

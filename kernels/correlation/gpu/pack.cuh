@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "kernels/core/launch.cuh"
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/correlation/gpu/image.cuh"
 
 namespace encoding_ops::kernels::correlation {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/core/instruction_set.h"
+#include "kernels/core/cpu/instruction_set.h"
 #include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection::cpu {

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "kernels/core/launch.cuh"
+#include "kernels/core/gpu/launch.cuh"
 #include "kernels/detection/spatial_hash.h"
 
 namespace encoding_ops::kernels::detection {

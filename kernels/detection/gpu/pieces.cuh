@@ -2,10 +2,10 @@
 // channels share a bin's geometry, so neighbouring threads take neighbouring pieces.
 #pragma once
 
-#include "kernels/core/lanes.cuh"
-#include "kernels/core/launch.cuh"
-#include "kernels/core/memory_access.cuh"
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection {

@@ -3,9 +3,9 @@
 
 #include <cub/device/device_merge_sort.cuh>
 
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/core/integer.h"
-#include "kernels/core/launch.cuh"
-#include "kernels/core/warp.cuh"
 #include "kernels/detection/nms.h"
 
 namespace encoding_ops::kernels::detection {

@@ -1,7 +1,7 @@
 // Up to a block's worth of boxes in shared memory, which each thread compares its own box with.
 #pragma once
 
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/nms.h"
 
 namespace encoding_ops::kernels::detection {

@@ -1,7 +1,7 @@
 // A block works out the taps of its roi once. They cost more than the arithmetic that uses them.
 #pragma once
 
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/geometry/align.h"
 
 namespace encoding_ops::kernels::detection {

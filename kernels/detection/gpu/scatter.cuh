@@ -2,7 +2,7 @@
 // channel of one image in shared memory, so nothing has to be packed.
 #pragma once
 
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/gpu/pieces.cuh"
 
 namespace encoding_ops::kernels::detection {

@@ -1,8 +1,8 @@
 // Finds the regions that touch a tile of the map, through two layers of footprints.
 #pragma once
 
-#include "kernels/core/launch.cuh"
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/geometry/footprint.h"
 
 namespace encoding_ops::kernels::detection {

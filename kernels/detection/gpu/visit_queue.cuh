@@ -1,7 +1,7 @@
 // Holds a warp's visits back while their gradients are on the way into shared memory.
 #pragma once
 
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/gpu/pieces.cuh"
 
 namespace encoding_ops::kernels::detection {

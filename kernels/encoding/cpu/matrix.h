@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/core/cpu/simd.h"
 #include "kernels/core/integer.h"
-#include "kernels/core/simd.h"
 
 namespace encoding_ops::kernels::encoding {
 

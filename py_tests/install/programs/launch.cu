@@ -4,7 +4,7 @@
 #include <exception>
 #include <iostream>
 
-#include "kernels/core/launch.cuh"
+#include "kernels/core/gpu/launch.cuh"
 
 __global__ void do_nothing(int /*unused*/) {}
 

@@ -1,8 +1,8 @@
 // Fills the table with each member's dot products for a part of its window.
 #pragma once
 
-#include "kernels/core/lanes.cuh"
-#include "kernels/core/mma.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/mma.cuh"
 #include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
 

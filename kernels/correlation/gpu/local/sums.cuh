@@ -1,8 +1,8 @@
 // For each member and channel, a weighted sum of listed pixels.
 #pragma once
 
-#include "kernels/core/lanes.cuh"
-#include "kernels/core/mma.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/mma.cuh"
 #include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
 

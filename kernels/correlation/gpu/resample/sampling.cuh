@@ -4,7 +4,7 @@
 #include <bit>
 #include <type_traits>
 
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/correlation/gpu/frame.h"
 #include "kernels/correlation/resample.h"
 

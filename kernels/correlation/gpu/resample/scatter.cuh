@@ -2,7 +2,7 @@
 // their incoming gradients), which all lanes of a warp call together.
 #pragma once
 
-#include "kernels/core/atomic_sum.cuh"
+#include "kernels/core/gpu/atomic_sum.cuh"
 #include "kernels/correlation/gpu/resample/sampling.cuh"
 
 namespace encoding_ops::kernels::correlation {

@@ -1,8 +1,8 @@
 // A thread's place in its block, and the lists in shared memory. tiling.h explains the terms.
 #pragma once
 
-#include "kernels/core/memory_access.cuh"
-#include "kernels/core/warp.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/correlation/gpu/volume/tiling.h"
 
 namespace encoding_ops::kernels::correlation {

@@ -1,8 +1,8 @@
 // From the volume to a result with a kernel, stride or padding, and back.
 #pragma once
 
-#include "kernels/core/launch.cuh"
-#include "kernels/core/memory_access.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/correlation/correlation.h"
 #include "kernels/correlation/gpu/frame.h"
 

@@ -1,7 +1,7 @@
 // The volume and its gradients, for one part of the patch.
 #pragma once
 
-#include "kernels/core/launch.cuh"
+#include "kernels/core/gpu/launch.cuh"
 #include "kernels/correlation/gpu/volume/gather.cuh"
 #include "kernels/correlation/gpu/volume/table.cuh"
 

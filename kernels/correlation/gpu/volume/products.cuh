@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "kernels/core/lanes.cuh"
-#include "kernels/core/mma.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/mma.cuh"
 #include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/volume/block.cuh"
 

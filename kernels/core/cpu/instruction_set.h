@@ -1,0 +1,41 @@
+// Compiles a CPU loop once per instruction set and picks one at run time.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/core/context.h"
+#include "kernels/core/cpu/simd.h"
+
+namespace encoding_ops::kernels {
+namespace detail {
+
+// `flatten` inlines the whole body here, where it is compiled with this function's target.
+template <typename Real, typename Body>
+[[gnu::flatten]] void run_baseline(const Body& body) {
+  body(std::type_identity<Simd<Real, 16 / sizeof(Real)>>{});
+}
+
+#ifdef __x86_64__
+template <typename Real, typename Body>
+[[gnu::flatten, gnu::target("avx2,fma,f16c")]] void run_avx2(const Body& body) {
+  body(std::type_identity<Simd<Real, 32 / sizeof(Real)>>{});
+}
+#endif
+
+}  // namespace detail
+
+// Calls body(std::type_identity<Simd<Real, N>>) with the widest N that this CPU runs. Call it
+// inside parallel_for: code that is reached through a pointer is not compiled again.
+template <typename Real, typename Body>
+void for_best_instruction_set([[maybe_unused]] const CpuContext& context, const Body& body) {
+#ifdef __x86_64__
+  // Every CPU with these two also has F16C.
+  if (!context.portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    detail::run_avx2<Real>(body);
+    return;
+  }
+#endif
+  detail::run_baseline<Real>(body);
+}
+
+}  // namespace encoding_ops::kernels

@@ -1,0 +1,131 @@
+// The fused kernel's small matrices, whose columns are the codewords.
+#pragma once
+
+#include "kernels/core/gpu/square.cuh"
+#include "kernels/encoding/gpu/fused/plan.h"
+
+namespace encoding_ops::kernels::encoding {
+
+inline constexpr int kCodewordSquares = kFusedCodewords / Square::kSide;
+
+// A Square is kept for the tensor cores in one of three compact forms:
+//
+//   StoredSquare<float>     split at each use, since TF32 parts would be twice the size
+//   SplitSquare<BFloat16>   for any value that goes with 16-bit data
+//   StoredSquare<BFloat16>  for values that are bfloat16 already
+template <typename T, bool kExact = false>
+using Compact =
+    std::conditional_t<sizeof(T) == 2 && !kExact, SplitSquare<BFloat16>, StoredSquare<T>>;
+
+template <typename Form>
+__device__ __forceinline__ auto operand(const Form& compact) {
+  if constexpr (std::is_same_v<Form, StoredSquare<float>>) {
+    return SplitSquare<float>::of(compact.values());
+  } else {
+    return compact;
+  }
+}
+
+template <typename T, bool kExact>
+using Operand = decltype(operand(Compact<T, kExact>{}));
+
+// The compiler would otherwise work the values out once and keep them in registers that it lacks.
+template <typename Form>
+__device__ __forceinline__ Square values_afresh(Form compact) {
+  uint32_t words[sizeof(Form) / sizeof(uint32_t)];
+  memcpy(words, &compact, sizeof(words));
+#pragma unroll
+  for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  memcpy(&compact, words, sizeof(words));
+  return compact.values();
+}
+
+// Such operands in shared memory. A row of bfloat16 parts has the high ones first.
+template <typename T, bool kExact = false>
+class SharedTable {
+  using Part = PartOf<T>;
+  using Form = Compact<T, kExact>;
+  static constexpr bool kSplit = std::is_same_v<Form, SplitSquare<Part>>;
+
+ public:
+  __device__ explicit SharedTable(SharedAddress start) : matrix_{start} {}
+
+  template <bool kTransposed = false, Side kSide = Side::kLeft>
+  [[nodiscard]] __device__ __forceinline__ Form load(int row, int column) const {
+    if constexpr (kSplit) {
+      return {matrix_.template load<kTransposed, kSide>(row, column),
+              low_parts().template load<kTransposed, kSide>(row, column)};
+    } else {
+      return matrix_.template load<kTransposed, kSide>(row, column);
+    }
+  }
+
+  __device__ __forceinline__ void store(int row, int column, const Form& square) const {
+    if constexpr (kSplit) {
+      matrix_.store(row, column, square.high);
+      low_parts().store(row, column, square.low);
+    } else {
+      matrix_.store(row, column, square);
+    }
+  }
+
+  // Stores two neighbours, and returns what they were rounded to.
+  __device__ __forceinline__ float2 store_pair(int row, int column, float2 pair) const {
+    if constexpr (std::is_same_v<Part, float>) {
+      store_shared(matrix_.address(row, column), pair);
+      return pair;
+    } else {
+      const auto store_part = [&](const auto& matrix, float first, float second) {
+        const uint32_t bits = narrow_pair<Part>(first, second);
+        store_shared(matrix.address(row, column), bits);
+        return float2{widen_from_pair<Part>(bits, 0), widen_from_pair<Part>(bits, 1)};
+      };
+      const float2 high = store_part(matrix_, pair.x, pair.y);
+      const float2 low =
+          kSplit ? store_part(low_parts(), pair.x - high.x, pair.y - high.y) : float2{};
+      return {high.x + low.x, high.y + low.y};
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ SharedMatrix<Part, kTablePitch> low_parts() const {
+    return {matrix_.address(0, kFusedCodewords)};
+  }
+
+  SharedMatrix<Part, kTablePitch> matrix_;
+};
+
+// Each warp's part of the projections, (warps, positions, K) floats. Rows are not padded; their
+// columns are permuted so that four rows at once meet no bank twice.
+template <typename Shape>
+struct PartialProjections {
+  SharedAddress start;
+
+  [[nodiscard]] __device__ SharedAddress address(int warp, int position, int k) const {
+    const int permutation = position % 2 * 16 + position / 2 % 2 * 8;
+    return start + (warp * Shape::kPositions + position) * Shape::kRowBytes + 4 * (k ^ permutation);
+  }
+};
+
+// A value of a MixedView as it came from memory. Widening it at once would wait for the load.
+template <typename T>
+class Fetched {
+ public:
+  __device__ void set(float value) { bits_ = __float_as_uint(value); }
+  template <typename Narrow>
+  __device__ void set(Narrow value) {
+    bits_ = value.bits;
+  }
+
+  [[nodiscard]] __device__ float get(bool is_narrow) const {
+    if constexpr (sizeof(T) == 2) {
+      if (is_narrow) return widen_from_pair<T>(bits_, 0);
+    }
+    return __uint_as_float(bits_);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+}  // namespace encoding_ops::kernels::encoding

@@ -1,0 +1,66 @@
+// Allocates for the general kernels and launches those that a task needs.
+#pragma once
+
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/encoding/gpu/general/kernels.cuh"
+
+namespace encoding_ops::kernels::encoding {
+
+template <typename T>
+General<T> allocate_general(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p) {
+  using Real = Compute<T>;
+  const auto [images, positions, features, codewords] = p.sizes;
+  const Steps steps = Steps::of(p);
+  // Rounded down to fill one wave of two blocks per multiprocessor.
+  const int64_t per_image =
+      int64_t{2} * gpu.multiprocessors / (images * product_tiles(features, codewords));
+  General<T> g{p, steps, context.portable,
+               Parts<Real>(context, p, images * std::max<int64_t>(per_image, 1), 4 * kProductDepth),
+               Divisor(positions)};
+
+  const auto array = [&](bool needed, int64_t size) {
+    return needed ? context.scratch<Real>(size) : nullptr;
+  };
+  const int64_t cells = images * positions * codewords;
+  g.centre = array(true, features);
+  g.offsets = array(true, codewords * features);
+  g.gradient = array(steps.has_gradient, images * codewords * features);
+  g.constants = array(true, images * codewords);
+  g.projections = array(Steps::of(p.task).projects, cells);
+  g.weights = array(steps.has_weights, cells);
+  g.shares = p.task == Task::kEncode ? g.weights : array(steps.has_gradient, cells);
+  g.weight_sums = array(steps.spreads && steps.has_weights, images * positions);
+  g.weight_totals = array(steps.pools && steps.has_weights, g.parts.count * codewords);
+  g.share_totals = array(steps.pools && steps.has_gradient, g.parts.count * codewords);
+  return g;
+}
+
+template <typename T>
+void run_general(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p) {
+  const auto [images, positions, features, codewords] = p.sizes;
+  const General<T> g = allocate_general(context, gpu, p);
+  const Steps& steps = g.steps;
+  const auto with_threads = [&](auto kernel, int64_t threads, auto... more) {
+    launch(context, kernel, {ceil_div(threads, kGeneralThreads), kGeneralThreads}, g, more...);
+  };
+  const auto with_tiles = [&](auto kernel, int64_t tiles) {
+    launch(context, kernel, {tiles, kProductThreads, Product<Compute<T>>::kSharedBytes}, g);
+  };
+
+  const int64_t directions = (steps.has_gradient ? images : 1) * codewords;
+  with_threads(centre_kernel<T>, features * kLanesPerRow);
+  with_threads(directions_kernel<T>, directions * kWarpSize, directions);
+  if (steps.projects) {
+    with_tiles(steps.has_gradient ? project_kernel<T, false> : project_kernel<T, true>,
+               images * product_tiles(positions, codewords));
+  }
+  with_threads(weigh_kernel<T>, images * positions * kLanesPerRow);
+  if (steps.spreads) with_tiles(spread_kernel<T>, images * product_tiles(positions, features));
+  if (!steps.pools && !p.grad_scale) return;
+  with_threads(totals_kernel<T>, g.parts.count * ceil_div(codewords, kWarpSize) * kGeneralThreads);
+  if (steps.pools) with_tiles(pool_kernel<T>, g.parts.count * product_tiles(features, codewords));
+  const int64_t pooled = steps.pools ? (p.encoded ? images : 1) * codewords * features : 0;
+  with_threads(add_parts_kernel<T>, pooled + codewords, pooled);
+}
+
+}  // namespace encoding_ops::kernels::encoding

@@ -1,0 +1,347 @@
+"""Synchronization between real processes. On CUDA, gloo ranks share one GPU."""
+
+import copy
+import datetime
+import io
+import math
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import syncbn_references
+from encoding_ops import convert_sync_batchnorm, revert_sync_batchnorm
+from encoding_ops.functional import syncbn_forward, syncbn_forward_
+from encoding_ops.nn import SyncBatchNorm
+from ranks import Ranks
+from support import (
+    DTYPES,
+    HAS_TORCHSCRIPT,
+    LAYOUTS,
+    assert_rounded_from,
+    assert_values,
+    column,
+    needs_torchscript,
+)
+from syncbn_cases import SHAPES, assert_matches, random_arguments, run, safe_gradient
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
+
+
+def gathered(tensor):
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, tensor.cpu())
+    return torch.stack(everyones).to(tensor.device)
+
+
+def check_split(rank, function, arguments, sizes, **options):
+    """The ranks' results together must be those of one call on the whole batch."""
+    grad_output = safe_gradient(arguments, **options)
+    exact = run(syncbn_references.syncbn_forward, arguments, grad_output, torch.float64, **options)
+
+    def mine(tensor):
+        return tensor.split(sizes)[rank] if tensor.dim() > 1 else tensor
+
+    local = {name: mine(tensor) for name, tensor in arguments.items()}
+    got = run(function, local, mine(grad_output), group="default", **options)
+    for name in ("running_mean", "running_var"):
+        assert (gathered(got[name]) == got[name]).all()
+    for name in ("weight", "bias"):
+        assert sizes[rank] > 0 or not got[name].any()
+        got[name] = gathered(got[name]).sum(0)
+    assert_matches(got, exact, select=mine)
+
+
+def equals_one_call(rank, device, fractions):
+    for name in ("odd_channels", "odd_short_rows", "strips", "split_channels", "ragged_last_unit"):
+        shape = SHAPES[name]
+        sizes = [int(shape[0] * fraction) for fraction in fractions[:-1]]
+        sizes.append(shape[0] - sum(sizes))
+        for layout in LAYOUTS:
+            for dtype in DTYPES:
+                arguments = random_arguments(shape, dtype, device, layout, residual=True)
+                check_split(rank, syncbn_forward, arguments, sizes, activation="relu")
+            arguments = random_arguments(shape, torch.float32, device, layout)
+            check_split(rank, syncbn_forward_, arguments, sizes, activation="leaky_relu")
+
+
+@pytest.mark.parametrize("fractions", [(0.25, 0.75), (0, 1)], ids=["uneven", "empty_rank"])
+def test_two_ranks_equal_one_call(ranks, device, fractions):
+    ranks.run(2, equals_one_call, device, fractions)
+
+
+@pytest.mark.parametrize("fractions", [(0.5, 0, 0.5), (0.25, 0.25, 0, 0.5)], ids=["three", "four"])
+def test_more_ranks_equal_one_call(ranks, fractions):
+    ranks.run(len(fractions), equals_one_call, "cpu", fractions)
+
+
+def known_values(rank, device):
+    layer = SyncBatchNorm(1, device=device)
+    x = column([[0], [2, 4, 6]][rank], device).requires_grad_()
+    y = layer(x)
+    (y.sum() * (rank == 0)).backward()
+    assert_values(y, [[-1.3416], [-0.4472, 0.4472, 1.3416]][rank])
+    assert_values(x.grad, [[0.1342], [-0.1789, -0.0447, 0.0894]][rank])
+    assert_values(torch.cat([layer.running_mean, layer.running_var]), [0.3, 1.5667])
+    assert_values(layer.bias.grad, [[1], [0]][rank])  # local: DDP is the one to reduce it
+
+    layer = SyncBatchNorm(1, device=device)
+    assert_values(layer(column([[1], [3]][rank], device)), [[-1], [1]][rank])
+    assert_values(layer.running_var, [1.1])
+
+    layer = SyncBatchNorm(1, device=device)
+    assert_values(layer(column([[], [7]][rank], device)), [[], [0]][rank])
+    assert_values(layer.running_var, [0.9])
+
+    layer = SyncBatchNorm(1, device=device)
+    layer(column([], device).requires_grad_()).sum().backward()
+    state = [layer.running_mean, layer.running_var, layer.weight.grad, layer.bias.grad]
+    assert_values(torch.cat(state), [0, 1, 0, 0], atol=0)
+
+    # The ranks need not agree on trailing sizes or layout.
+    x = (
+        torch.arange(8.0, device=device).reshape(1, 2, 2, 2)
+        if rank
+        else torch.zeros(4, 2, device=device)
+    )
+    layer = SyncBatchNorm(2, momentum=1.0, device=device)
+    layer(x)
+    assert_values(layer.running_mean, [0.75, 2.75])
+
+    x = torch.tensor([[math.nan if rank else 0.0, rank]], device=device)
+    y = SyncBatchNorm(2, device=device)(x)
+    assert y[0, 0].isnan()
+    assert_values(y[0, 1], [[-1], [1]][rank])
+
+
+def test_known_values(ranks, device):
+    ranks.run(2, known_values, device)
+
+
+def large_mean(rank, device):
+    for dtype, mean, rtol in [(torch.float32, 1e4, 1e-4), (torch.float64, 1e8, 1e-8)]:
+        x = torch.randn(4000, 3, dtype=dtype, device=device) + mean
+        x[:, 2] = mean / 3
+        layer = SyncBatchNorm(3, momentum=1.0, device=device, dtype=dtype)
+        y = layer(x.split([1001, 2999])[rank])
+        expected = (x.double() - mean).var(0)
+        assert_close(layer.running_var.double(), expected, rtol=rtol, atol=rtol)
+        assert not y[:, 2].any()
+
+
+def test_variance_survives_a_large_mean(ranks, device):
+    ranks.run(2, large_mean, device)
+
+
+def collectives_in(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+
+
+def counts_collectives(rank):
+    layer = SyncBatchNorm(3, activation="relu")
+    x = torch.randn(4, 3, requires_grad=True)
+    assert collectives_in(lambda: layer(x)) == ["c10d::allreduce_"]
+    assert collectives_in(layer(x).sum().backward) == ["c10d::allreduce_"]
+    assert collectives_in(layer(x.detach()).sum().backward) == []
+    if rank == 0:
+        for alone in (layer, SyncBatchNorm(3, track_running_stats=False)):
+            assert collectives_in(lambda alone=alone: alone.eval()(x).sum().backward()) == []
+
+
+def test_one_all_reduce_per_direction_and_none_in_evaluation(ranks):
+    ranks.run(2, counts_collectives)
+
+
+def traced_collectives(rank):
+    def step(x, group):
+        y = syncbn_forward(x, None, None, None, None, activation="elu", group=group)
+        return y, torch.autograd.grad(y, x, x)
+
+    x = (torch.randn(4, 3) + rank).requires_grad_()
+    for group, visible in [(dist.group.WORLD.group_name, 2), ("default", 0)]:
+        graph = make_fx(step)(x, group)
+        assert graph.code.count("_c10d_functional.all_reduce") == visible
+        assert_close(graph(x, group), step(x, group), rtol=0, atol=0)
+
+
+def test_tracers_see_the_collectives_of_a_named_group(ranks):
+    ranks.run(2, traced_collectives)
+
+
+def subgroups(rank):
+    pair, _ = dist.new_group([0, 1]), dist.new_group([2, 3])
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(1)), pair)
+    if rank >= 2:
+        assert_values(model(column([5, 7], "cpu")), [-1, 1])
+        return
+    from_torch = convert_sync_batchnorm(nn.SyncBatchNorm(1, process_group=pair))
+    assert model[0].process_group is from_torch.process_group is pair
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    if HAS_TORCHSCRIPT:
+        copies.append(torch.jit.script(model))
+    for layer in (model, from_torch, *copies):
+        assert_values(layer(column([rank], "cpu")), [[-1], [1]][rank])
+
+
+def test_only_the_named_group_takes_part(ranks):
+    ranks.run(4, subgroups)
+
+
+def lost_peer(rank):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    layer = SyncBatchNorm(3, process_group=group, inplace=True)
+    if rank == 0:
+        x = torch.ones(4, 3)
+        with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+            layer(x)
+        assert (x == 1).all()
+        assert_close(layer.state_dict(), SyncBatchNorm(3).state_dict(), rtol=0, atol=0)
+
+
+def test_lost_peer_is_an_error_that_changes_nothing(ranks):
+    ranks.run(2, lost_peer)
+
+
+class TwoBranches(nn.Module):
+    """Nothing but the order of the calls tells which of its collectives is which."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.coarse = SyncBatchNorm(channels, affine=False)
+        self.fine = SyncBatchNorm(channels, activation="relu")
+
+    def forward(self, x):
+        return self.coarse(x.amax((2, 3), keepdim=True)) * self.fine(x, residual=x)
+
+
+def make_network(device):
+    return nn.Sequential(
+        nn.Conv2d(2, 5, 3),
+        SyncBatchNorm(5, activation="leaky_relu", inplace=True),
+        TwoBranches(5),
+        nn.Conv2d(5, 3, 1),
+        SyncBatchNorm(3, activation="silu"),
+    ).to(device, torch.float64)
+
+
+def trains_under_ddp(rank, device, mode):
+    world_size = dist.get_world_size()
+    network = make_network(device)
+    whole = revert_sync_batchnorm(copy.deepcopy(network))
+    if mode == "scripted":
+        network = torch.jit.script(network)
+    model = network
+    if mode == "compiled":
+        # Inductor's own convolutions fail on an empty batch if it may change their layout.
+        options = {"layout_optimization": False}
+        model = torch.compile(network, fullgraph=True, dynamic=True, options=options)
+    model = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD([*model.parameters(), *whole.parameters()], lr=0.01)
+
+    for first_size in (2, 4, 0):
+        sizes = [first_size] + [3] * (world_size - 1) if world_size > 1 else [first_size + 2]
+        x = torch.randn(sum(sizes), 2, 6, 6, dtype=torch.float64, device=device)
+        optimizer.zero_grad()
+        (model(x.split(sizes)[rank]).square().sum() * world_size).backward()  # DDP averages
+        whole(x).square().sum().backward()
+        optimizer.step()
+        assert_close(network.state_dict(), whole.state_dict(), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "mode", ["eager", pytest.param("scripted", marks=needs_torchscript), "compiled"]
+)
+def test_ddp_on_two_ranks(ranks, device, mode):
+    ranks.run(2, trains_under_ddp, device, mode)
+
+
+@pytest.mark.parametrize("world_size", [3, 4])
+def test_ddp_on_more_ranks(ranks, world_size):
+    ranks.run(world_size, trains_under_ddp, "cpu", "eager")
+
+
+def compiled_functions(rank):
+    for group in ("default", dist.group.WORLD.group_name):
+        for function in (syncbn_forward, syncbn_forward_):
+            compiled = torch.compile(function, fullgraph=True)
+            x = column([2 * rank], "cpu")
+            with torch.inference_mode():
+                assert_values(
+                    compiled(x.clone(), None, None, None, None, group=group), [2 * rank - 1]
+                )
+
+
+def test_compiled_in_inference_mode(ranks):
+    ranks.run(2, compiled_functions)
+
+
+def made_before_the_group(rank, saved):
+    exported, *scripted = (io.BytesIO(data) for data in saved)
+    compiled = torch.compile(SyncBatchNorm(1), fullgraph=True)
+    models = [torch.export.load(exported).module(), *(torch.jit.load(file) for file in scripted)]
+    for model in (*models, compiled):
+        assert_values(model(column([2 * rank] * 2, "cpu")), [2 * rank - 1] * 2)
+
+
+def test_model_made_before_the_group_still_synchronizes(ranks):
+    layer, x = SyncBatchNorm(1), column([1, 2], "cpu")
+    files = [io.BytesIO() for _ in range(3 if HAS_TORCHSCRIPT else 1)]
+    torch.export.save(torch.export.export(layer, (x,)), files[0])
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(torch.jit.script(layer), files[1])
+        torch.jit.save(torch.jit.trace(layer, x, check_trace=False), files[2])
+    torch.compile(layer, fullgraph=True)(x)  # leaves a graph in the cache that the ranks share
+    ranks.run(2, made_before_the_group, [file.getvalue() for file in files])
+
+
+def exported_within_the_group(rank, folder, strict):
+    program = torch.export.export(SyncBatchNorm(1), (column([1, 2], "cpu"),), strict=strict)
+    assert_values(program.module()(column([2 * rank] * 2, "cpu")), [2 * rank - 1] * 2)
+    torch.export.save(program, folder / f"{rank}.pt2")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_model_exported_within_a_group_also_runs_without_one(ranks, tmp_path, strict):
+    ranks.run(2, exported_within_the_group, tmp_path, strict)
+    model = torch.export.load(tmp_path / "0.pt2").module()
+    assert_values(model(column([0, 2], "cpu")), [-1, 1])
+
+
+def on_nccl(rank):
+    equals_one_call(rank, "cuda", (1,))
+    trains_under_ddp(rank, "cuda", "eager")
+
+    layer = SyncBatchNorm(8, momentum=None, activation="relu", device="cuda")
+    inputs = [torch.randn(n, 8, 90, 90, device="cuda", requires_grad=True) for n in (4, 0)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for x in inputs:
+            layer(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    x, graph = inputs[0].detach(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), torch.no_grad():
+        y = layer(x)
+    x.normal_()
+    graph.replay()
+    assert_rounded_from(
+        y, syncbn_references.syncbn_forward(x, None, None, None, None, activation="relu")
+    )
+
+
+@pytest.mark.cuda
+def test_one_nccl_rank_never_waits_and_can_be_captured(ranks):
+    ranks.run(1, on_nccl, backend="nccl")
