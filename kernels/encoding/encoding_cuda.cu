@@ -9,7 +9,8 @@ void run(const CudaContext& context, const Params<T>& params) {
   if constexpr (!std::is_same_v<T, double>) {
     if (run_fused(context, gpu, params)) return;
   }
-  run_general(context, gpu, params);
+  params.planar() ? run_general<true>(context, gpu, params)
+                  : run_general<false>(context, gpu, params);
 }
 
 #define INSTANTIATE(T) template void run(const CudaContext&, const Params<T>&);

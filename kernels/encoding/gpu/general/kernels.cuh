@@ -1,65 +1,24 @@
-// The steps of encoding.h as separate kernels, for any sizes, dtype and GPU. They pass (B, N, K)
-// tables through global memory. With offset = centre - c, a residual is (x - centre) + offset.
+// The general kernels (general.cuh) around the three products.
 #pragma once
 
-#include "kernels/encoding/gpu/general/product.cuh"
-#include "kernels/encoding/parts.h"
-#include "kernels/encoding/weights.h"
+#include "kernels/encoding/gpu/general/general.cuh"
 
 namespace encoding_ops::kernels::encoding {
 
-inline constexpr int kGeneralThreads = kProductThreads;
-inline constexpr int kGeneralWarps = kGeneralThreads / kWarpSize;
-inline constexpr int kLanesPerRow = 8;  // in weighing
+inline constexpr int kLanesPerFeature = 8;
 
-// Scratch memory that a task has no use for is null.
-template <typename T>
-struct General {
-  using Real = Compute<T>;
-
-  Params<T> p;
-  Steps steps;
-  bool portable;
-  Parts<Real> parts;
-  Divisor by_positions;
-
-  Real* centre = nullptr;     // (D)
-  Real* offsets = nullptr;    // (K, D)
-  Real* gradient = nullptr;   // (B, K, D): G, widened
-  Real* constants = nullptr;  // (B, K) with G, else (K): the projections of the centre
-  // (B, N, K). Weighing replaces the projections with the terms of the scale's gradient.
-  Real* projections = nullptr;
-  Real* shares = nullptr;
-  Real* weights = nullptr;
-  Real* weight_sums = nullptr;    // (B, N)
-  Real* weight_totals = nullptr;  // (parts, K)
-  Real* share_totals = nullptr;   // (parts, K)
-
-  [[nodiscard]] __device__ int64_t row_start(int64_t image, int64_t position) const {
-    return (image * p.sizes.positions + position) * p.sizes.codewords;
-  }
-  // The number of the image's first (K, D) matrix row among the directions.
-  [[nodiscard]] __device__ int64_t first_direction(int64_t image) const {
-    return steps.has_gradient ? image * p.sizes.codewords : 0;
-  }
-};
-
-__device__ __forceinline__ int64_t thread_in_grid() {
-  return int64_t{blockIdx.x} * kGeneralThreads + threadIdx.x;
-}
-
-// A few lanes for each feature.
 template <typename T>
 __global__ void __launch_bounds__(kGeneralThreads) centre_kernel(const General<T> g) {
   using Real = Compute<T>;
   const auto [images, positions, features, codewords] = g.p.sizes;
-  const int64_t d = thread_in_grid() / kLanesPerRow;
-  const int64_t first = d < features ? threadIdx.x % kLanesPerRow : codewords;
+  const int64_t d = thread_in_grid() / kLanesPerFeature;
+  const int64_t first = d < features ? threadIdx.x % kLanesPerFeature : codewords;
   Real sum = 0;
-  for (int64_t k = first; k < codewords; k += kLanesPerRow) sum += g.p.codewords.get(k, d);
-  const Real centre = centre_from(sum_lanes<1, kLanesPerRow>(sum) / static_cast<Real>(codewords));
-  if (d < features) g.centre[d] = centre;
-  for (int64_t k = first; k < codewords; k += kLanesPerRow) {
+  for (int64_t k = first; k < codewords; k += kLanesPerFeature) sum += g.p.codewords.get(k, d);
+  const Real centre =
+      centre_from(sum_lanes<1, kLanesPerFeature>(sum) / static_cast<Real>(codewords));
+  if (d < g.padded_features()) g.centre[d] = centre;
+  for (int64_t k = first; k < codewords; k += kLanesPerFeature) {
     g.offsets[k * features + d] = centre - g.p.codewords.get(k, d);
   }
 }
@@ -84,121 +43,34 @@ __global__ void __launch_bounds__(kGeneralThreads)
   g.constants[row] = sum_lanes<1, kWarpSize>(sum);
 }
 
-template <typename T, bool kDistances>
+template <typename T, bool kPlanar, bool kDistances>
 __global__ void __launch_bounds__(kGeneralThreads, 8 / sizeof(Compute<T>))
     project_kernel(const General<T> g) {
   using Real = Compute<T>;
-  const auto [images, positions, features, codewords] = g.p.sizes;
-  Product<Real> product(positions, codewords, g.portable);
+  using Features = CentredFactor<T, kPlanar ? Along::kLines : Along::kSteps, Along::kSteps>;
+  const int64_t features = g.p.sizes.features;
+  const int64_t codewords = g.p.sizes.codewords;
+  Product<Real> product(g.p.sizes.positions, codewords, g.portable);
   const int64_t image = product.batch();
   const int64_t first = g.first_direction(image);
-  const Factor<T, true> x{{&g.p.x(image, 0, 0), g.p.x.strides[1], g.p.x.strides[2]},
-                          {g.centre, 0, 1}};
-  product.template add<kDistances>(
-      x, {{kDistances ? g.offsets : g.gradient + first * features, features, 1}}, features);
-  Real* const table = g.projections + g.row_start(image, 0);
-  product.write(
-      [&](int64_t, int64_t k, Real sum) {
-        return (kDistances ? 2 : 1) * sum + g.constants[first + k];
-      },
-      [&, pitch = codewords](int64_t i, int64_t k, Real value) { table[i * pitch + k] = value; });
+  const Real* const directions = kDistances ? g.offsets : g.gradient + first * features;
+  product.template add<kDistances>(Features{{&g.p.x(image, 0, 0), g.pitch()}, g.centre},
+                                   Factor<Real, Along::kSteps>{directions, features}, features);
+
+  product.for_each_quad([&](int64_t /*i*/, int64_t k, int count, Quad<Real>& sums) {
+    const Quad<Real> constant = load_quad(g.constants + first + k, count);
+#pragma unroll
+    for (int n = 0; n < kQuad; ++n) sums.at[n] = (kDistances ? 2 : 1) * sums.at[n] + constant.at[n];
+  });
+  const Rows<Real> table(g.projections + g.row_start(image, 0), codewords, codewords);
+  product.for_each_quad([&](auto... quad) { table.store(quad...); });
 }
 
-// The row of weights.h for a few adjacent lanes.
-template <typename T>
-class GeneralRow {
- public:
-  using Value = Compute<T>;
-
-  // One beyond the last is empty, and only keeps the warp's other rows company.
-  __device__ GeneralRow(const General<T>& g, int64_t row)
-      : g_(g),
-        image_(row / g.by_positions),
-        position_(row - image_ * g.p.sizes.positions),
-        start_(row * g.p.sizes.codewords),
-        size_(image_ < g.p.sizes.images ? g.p.sizes.codewords : 0) {}
-
-  [[nodiscard]] __device__ bool exists() const { return size_ > 0; }
-
-  template <typename Function>
-  __device__ void each(const Function& function) {
-    for (int64_t k = threadIdx.x % kLanesPerRow; k < size_; k += kLanesPerRow) function(k);
-  }
-  template <typename Function>
-  __device__ Value sum(const Function& function) {
-    return reduce(function, 0, [](Value a, Value b) { return a + b; });
-  }
-  template <typename Function>
-  __device__ Value max(const Function& function) {
-    return reduce(function, -INFINITY, [](Value a, Value b) { return fmax(a, b); });
-  }
-
-  __device__ Value projection(int64_t k) const { return g_.projections[start_ + k]; }
-  __device__ Value given(int64_t k) const { return g_.p.given_table.get(image_, position_, k); }
-  __device__ Value scale(int64_t k) const { return g_.p.scale.get(k); }
-  __device__ void put(int64_t k, Value value) {
-    g_.p.result_table.set(value, image_, position_, k);
-  }
-  __device__ Value& share(int64_t k) { return g_.shares[start_ + k]; }
-  __device__ Value& weight(int64_t k) { return g_.weights[start_ + k]; }
-  __device__ Value& grad_scale(int64_t k) { return g_.projections[start_ + k]; }
-
- private:
-  template <typename Function, typename Combine>
-  __device__ Value reduce(const Function& function, Value total, const Combine& combine) {
-    each([&](int64_t k) { total = combine(total, function(k)); });
-    return reduce_lanes<1, kLanesPerRow>(total, combine);
-  }
-
-  const General<T>& g_;
-  int64_t image_;
-  int64_t position_;
-  int64_t start_;
-  int64_t size_;
-};
-
-template <typename T>
-__global__ void __launch_bounds__(kGeneralThreads) weigh_kernel(const General<T> g) {
-  const int64_t index = thread_in_grid() / kLanesPerRow;
-  GeneralRow<T> row(g, index);
-  weigh(g.p.task, row);
-  if (g.weight_sums == nullptr) return;
-  const auto sum = row.sum([&](int64_t k) { return row.weight(k); });
-  if (row.exists()) g.weight_sums[index] = sum;
-}
-
-// Sums the tables' columns. A block takes a warp's width of them over one part.
-template <typename T>
-__global__ void __launch_bounds__(kGeneralThreads) totals_kernel(const General<T> g) {
-  using Real = Compute<T>;
-  __shared__ Real of_warps[kGeneralWarps][kWarpSize];
-  const int64_t codewords = g.p.sizes.codewords;
-  const int64_t part = blockIdx.x / ceil_div(codewords, kWarpSize);
-  const int64_t k = (blockIdx.x - part * ceil_div(codewords, kWarpSize)) * kWarpSize + lane_index();
-  const int64_t first = g.parts.begin(part) + warp_index();
-  const int64_t count =
-      k < codewords ? ceil_div(g.parts.end(part, g.p.sizes) - first, kGeneralWarps) : 0;
-  const int64_t start = g.row_start(g.parts.image(part), first) + k;
-  const auto total = [&](const Real* table, Real* totals) {
-    if (totals == nullptr) return;
-    const Real sum = add_in_runs<Real>(
-        count, [&](int64_t n) { return table[start + n * kGeneralWarps * codewords]; });
-    __syncthreads();
-    of_warps[warp_index()][lane_index()] = sum;
-    __syncthreads();
-    if (warp_index() > 0 || k >= codewords) return;
-    totals[part * codewords + k] = add_in_runs<Real>(
-        kGeneralWarps, [&](int64_t warp) { return of_warps[warp][lane_index()]; });
-  };
-  total(g.weights, g.weight_totals);
-  total(g.shares, g.share_totals);
-  total(g.projections, g.p.grad_scale ? g.parts.grad_scale : nullptr);
-}
-
-template <typename T>
+template <typename T, bool kPlanar>
 __global__ void __launch_bounds__(kGeneralThreads, 8 / sizeof(Compute<T>))
     pool_kernel(const General<T> g) {
   using Real = Compute<T>;
+  using Features = CentredFactor<T, kPlanar ? Along::kSteps : Along::kLines, Along::kLines>;
   const int64_t features = g.p.sizes.features;
   const int64_t codewords = g.p.sizes.codewords;
   Product<Real> product(features, codewords, g.portable);
@@ -206,45 +78,79 @@ __global__ void __launch_bounds__(kGeneralThreads, 8 / sizeof(Compute<T>))
   const int64_t image = g.parts.image(part);
   const int64_t begin = g.parts.begin(part);
   if (g.steps.has_weights) {
-    const Factor<T, true> x{{&g.p.x(image, begin, 0), g.p.x.strides[2], g.p.x.strides[1]},
-                            {g.centre, 1, 0}};
-    product.add(x, {{g.weights + g.row_start(image, begin), 1, codewords}},
+    product.add(Features{{&g.p.x(image, begin, 0), g.pitch()}, g.centre},
+                Factor<Real, Along::kLines>{g.weights + g.row_start(image, begin), codewords},
                 g.parts.end(part, g.p.sizes) - begin);
   }
-  const auto complete = [&](int64_t d, int64_t k, Real sum) {
-    if (g.steps.has_weights)
-      sum += g.weight_totals[part * codewords + k] * g.offsets[k * features + d];
-    if (g.steps.has_gradient) {
-      sum +=
-          g.share_totals[part * codewords + k] * g.gradient[(image * codewords + k) * features + d];
-    }
-    return sum;
+
+  const auto add_multiples = [&](const Real* totals, const Real* matrix) {
+    product.template for_each_quad<true>([&](int64_t d, int64_t k, int count, Quad<Real>& sums) {
+      const Real total = load_or_zero(count > 0, totals + part * codewords + k);
+      const Quad<Real> vector = load_quad(matrix + k * features + d, count);
+#pragma unroll
+      for (int n = 0; n < kQuad; ++n) sums.at[n] += total * vector.at[n];
+    });
   };
-  Real* const pooled = g.parts.pooled + part * codewords * features;
-  product.write(complete, [&](int64_t d, int64_t k, Real sum) { pooled[k * features + d] = sum; });
+  if (g.steps.has_weights) add_multiples(g.weight_totals, g.offsets);
+  if (g.steps.has_gradient)
+    add_multiples(g.share_totals, g.gradient + image * codewords * features);
+  const Rows<Real> pooled(g.parts.pooled + part * codewords * features, features, features);
+  product.template for_each_quad<true>(
+      [&](int64_t d, int64_t k, int count, const Quad<Real>& sums) {
+        pooled.store(k, d, count, sums);
+      });
 }
 
-template <typename T>
+// Its product has the orientation of x in memory.
+template <typename T, bool kPlanar>
 __global__ void __launch_bounds__(kGeneralThreads, 8 / sizeof(Compute<T>))
     spread_kernel(const General<T> g) {
   using Real = Compute<T>;
-  const auto [images, positions, features, codewords] = g.p.sizes;
-  Product<Real> product(positions, features, g.portable);
+  const int64_t positions = g.p.sizes.positions;
+  const int64_t features = g.p.sizes.features;
+  const int64_t codewords = g.p.sizes.codewords;
+  const int64_t width = kPlanar ? positions : features;
+  Product<Real> product(kPlanar ? features : positions, width, g.portable);
   const int64_t image = product.batch();
+  const Rows<const T> x(&g.p.x(image, 0, 0), g.pitch(), width);
+  if (g.steps.has_weights) {
+    product.for_each_quad([&](int64_t row, int64_t column, int count, const auto&) {
+      if (count > 0) prefetch_to_l2(x.at(row, column));
+    });
+  }
 #pragma unroll 1
   for (int term = g.steps.has_weights ? 0 : 1; term < (g.steps.has_gradient ? 2 : 1); ++term) {
-    const Real* const table = term == 0 ? g.weights : g.shares;
-    const Real* const vectors =
-        term == 0 ? g.offsets : g.gradient + g.first_direction(image) * features;
-    product.add(Factor<Real>{{table + g.row_start(image, 0), codewords, 1}},
-                {{vectors, 1, features}}, codewords);
+    const Factor<Real, Along::kSteps> table{
+        (term == 0 ? g.weights : g.shares) + g.row_start(image, 0), codewords};
+    const Factor<Real, Along::kLines> vectors{
+        term == 0 ? g.offsets : g.gradient + g.first_direction(image) * features, features};
+    if constexpr (kPlanar) {
+      product.add(vectors, table, codewords);
+    } else {
+      product.add(table, vectors, codewords);
+    }
   }
-  const auto complete = [&, first = image * positions](int64_t i, int64_t d, Real sum) {
-    if (!g.steps.has_weights) return sum;
-    return sum + g.weight_sums[first + i] * (widen(g.p.x(image, i, d)) - g.centre[d]);
+
+  const Real* const weight_sums = g.weight_sums + image * positions;
+  const auto add_multiples_of_x = [&](auto whole) {
+    constexpr bool kWhole = decltype(whole)::value;
+    product.for_each_quad([&](int64_t row, int64_t column, int count, Quad<Real>& sums) {
+      const Quad<Real> values = load_quad<kWhole>(x.at(row, column), count);
+      const Quad<Real> of_columns =
+          load_quad<kWhole>((kPlanar ? weight_sums : g.centre) + column, count);
+      const Real of_row = load_or_zero(count > 0, (kPlanar ? g.centre : weight_sums) + row);
+#pragma unroll
+      for (int n = 0; n < kQuad; ++n) {
+        sums.at[n] += kPlanar ? of_columns.at[n] * (values.at[n] - of_row)
+                              : of_row * (values.at[n] - of_columns.at[n]);
+      }
+    });
   };
-  product.write(complete,
-                [&](int64_t i, int64_t d, Real sum) { g.p.grad_x(image, i, d) = narrow<T>(sum); });
+  if (g.steps.has_weights) {
+    x.whole_quads ? add_multiples_of_x(std::true_type{}) : add_multiples_of_x(std::false_type{});
+  }
+  const Rows<T> grad_x(&g.p.grad_x(image, 0, 0), g.pitch(), width);
+  product.for_each_quad([&](auto... quad) { grad_x.store(quad...); });
 }
 
 // A thread for each pooled result, and then one for each codeword's scale.

@@ -3,6 +3,7 @@
 
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/encoding/gpu/general/kernels.cuh"
+#include "kernels/encoding/gpu/general/weighing.cuh"
 
 namespace encoding_ops::kernels::encoding {
 
@@ -15,14 +16,14 @@ General<T> allocate_general(const CudaContext& context, const GpuLimits& gpu, co
   const int64_t per_image =
       int64_t{2} * gpu.multiprocessors / (images * product_tiles(features, codewords));
   General<T> g{p, steps, context.portable,
-               Parts<Real>(context, p, images * std::max<int64_t>(per_image, 1), 4 * kProductDepth),
+               Parts<Real>(context, p, images * std::max<int64_t>(per_image, 1), 4 * kStageSteps),
                Divisor(positions)};
 
   const auto array = [&](bool needed, int64_t size) {
     return needed ? context.scratch<Real>(size) : nullptr;
   };
   const int64_t cells = images * positions * codewords;
-  g.centre = array(true, features);
+  g.centre = array(true, g.padded_features());
   g.offsets = array(true, codewords * features);
   g.gradient = array(steps.has_gradient, images * codewords * features);
   g.constants = array(true, images * codewords);
@@ -35,7 +36,7 @@ General<T> allocate_general(const CudaContext& context, const GpuLimits& gpu, co
   return g;
 }
 
-template <typename T>
+template <bool kPlanar, typename T>
 void run_general(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p) {
   const auto [images, positions, features, codewords] = p.sizes;
   const General<T> g = allocate_general(context, gpu, p);
@@ -48,17 +49,30 @@ void run_general(const CudaContext& context, const GpuLimits& gpu, const Params<
   };
 
   const int64_t directions = (steps.has_gradient ? images : 1) * codewords;
-  with_threads(centre_kernel<T>, features * kLanesPerRow);
+  with_threads(centre_kernel<T>, g.padded_features() * kLanesPerFeature);
   with_threads(directions_kernel<T>, directions * kWarpSize, directions);
   if (steps.projects) {
-    with_tiles(steps.has_gradient ? project_kernel<T, false> : project_kernel<T, true>,
-               images * product_tiles(positions, codewords));
+    with_tiles(
+        steps.has_gradient ? project_kernel<T, kPlanar, false> : project_kernel<T, kPlanar, true>,
+        images * product_tiles(positions, codewords));
   }
-  with_threads(weigh_kernel<T>, images * positions * kLanesPerRow);
-  if (steps.spreads) with_tiles(spread_kernel<T>, images * product_tiles(positions, features));
+  constexpr int kFewLanes = 8;
+  if (codewords <= kFewLanes * kHeldEntries) {
+    with_threads(weigh_kernel<T, kFewLanes, true>, images * positions * kFewLanes);
+  } else {
+    with_threads(codewords <= kWarpSize * kHeldEntries ? weigh_kernel<T, kWarpSize, true>
+                                                       : weigh_kernel<T, kWarpSize, false>,
+                 images * positions * kWarpSize);
+  }
+  if (steps.spreads) {
+    with_tiles(spread_kernel<T, kPlanar>, images * (kPlanar ? product_tiles(features, positions)
+                                                            : product_tiles(positions, features)));
+  }
   if (!steps.pools && !p.grad_scale) return;
-  with_threads(totals_kernel<T>, g.parts.count * ceil_div(codewords, kWarpSize) * kGeneralThreads);
-  if (steps.pools) with_tiles(pool_kernel<T>, g.parts.count * product_tiles(features, codewords));
+  launch(context, totals_kernel<T>,
+         {g.parts.count * ceil_div(codewords, kWarpSize), kTotalsWarps * kWarpSize}, g);
+  if (steps.pools)
+    with_tiles(pool_kernel<T, kPlanar>, g.parts.count * product_tiles(features, codewords));
   const int64_t pooled = steps.pools ? (p.encoded ? images : 1) * codewords * features : 0;
   with_threads(add_parts_kernel<T>, pooled + codewords, pooled);
 }
