@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/core/gpu/warp.cuh"
-#include "kernels/correlation/gpu/frame.h"
+#include "kernels/correlation/gpu/block_sizes.h"
 
 namespace encoding_ops::kernels::correlation {
 

@@ -4,7 +4,7 @@
 #include "kernels/core/bilinear.h"
 #include "kernels/core/dtypes.h"
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/frame.h"
+#include "kernels/correlation/gpu/block_sizes.h"
 
 namespace encoding_ops::kernels::correlation {
 

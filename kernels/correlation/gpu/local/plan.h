@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "kernels/core/dtypes.h"
-#include "kernels/correlation/gpu/frame.h"
+#include "kernels/correlation/gpu/block_sizes.h"
 
 namespace encoding_ops::kernels::correlation {
 

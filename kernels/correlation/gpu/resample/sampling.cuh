@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "kernels/core/gpu/warp.cuh"
-#include "kernels/correlation/gpu/frame.h"
+#include "kernels/correlation/gpu/block_sizes.h"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation {

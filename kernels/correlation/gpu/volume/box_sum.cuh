@@ -4,7 +4,7 @@
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/frame.h"
+#include "kernels/correlation/gpu/block_sizes.h"
 
 namespace encoding_ops::kernels::correlation {
 

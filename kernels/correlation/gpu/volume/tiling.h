@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "kernels/correlation/gpu/frame.h"
+#include "kernels/correlation/gpu/block_sizes.h"
 
 namespace encoding_ops::kernels::correlation {
 
