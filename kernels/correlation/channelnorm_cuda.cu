@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/warp.cuh"
 #include "kernels/core/integer.h"
 #include "kernels/correlation/channelnorm.h"
 
@@ -63,7 +65,7 @@ class TeamNorms {
     });
 #pragma unroll
     for (Real& sum : norms) {
-      for (int bit = 1; bit < team_; bit *= 2) sum += __shfl_xor_sync(~0U, sum, bit);
+      sum_over_team(team_, sum);
       sum = is_euclidean_ ? sqrt(sum) : norm.of_sum(sum);
     }
   }
@@ -140,13 +142,8 @@ constexpr int kVector = 16 / sizeof(T);
 
 // The last dimension is that of the pixels.
 template <typename T, int kRank>
-bool has_vectors(const View<T, kRank>& view) {
-  bool holds = view.strides[kRank - 1] == 1 && view.sizes[kRank - 1] % kVector<T> == 0 &&
-               is_aligned(view.data);
-  for (int dim = 0; dim < kRank - 1; ++dim) {
-    holds &= view.sizes[dim] == 1 || view.strides[dim] % kVector<T> == 0;
-  }
-  return holds;
+bool has_pixel_vectors(const View<T, kRank>& view) {
+  return has_vectors(view, kRank - 1, kVector<T>);
 }
 
 // A channels-last image or flow has too little in a pixel for a thread.
@@ -175,8 +172,8 @@ void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params), i
 
 template <typename T>
 void channel_norm(const CudaContext& context, const NormParams<T>& p) {
-  const bool takes_vectors = p.degree == 2 && has_vectors(p.output);
-  if (takes_vectors && has_vectors(p.input)) {
+  const bool takes_vectors = p.degree == 2 && has_pixel_vectors(p.output);
+  if (takes_vectors && has_pixel_vectors(p.input)) {
     launch_norm(context, norm_kernel<T, kVector<T>, false>, kVector<T>, p);
   } else if (takes_vectors && is_worth_gathering(p.input)) {
     launch_norm(context, norm_kernel<T, kVector<T>, true>, kVector<T>, p);
@@ -188,8 +185,8 @@ void channel_norm(const CudaContext& context, const NormParams<T>& p) {
 template <typename T>
 void channel_norm_backward(const CudaContext& context, const NormBackwardParams<T>& p) {
   const bool takes_vectors =
-      p.degree == 2 && has_vectors(p.grad_output) && has_vectors(p.grad_input);
-  if (takes_vectors && has_vectors(p.input)) {
+      p.degree == 2 && has_pixel_vectors(p.grad_output) && has_pixel_vectors(p.grad_input);
+  if (takes_vectors && has_pixel_vectors(p.input)) {
     launch_norm(context, norm_backward_kernel<T, kVector<T>, false>, kVector<T>, p);
   } else if (takes_vectors && is_worth_gathering(p.input)) {
     launch_norm(context, norm_backward_kernel<T, kVector<T>, true>, kVector<T>, p);

@@ -1,6 +1,6 @@
 // Cuts a correlation into launches. Usually that is one for each direction.
 #include "kernels/correlation/correlation.h"
-#include "kernels/correlation/gpu/pack.cuh"
+#include "kernels/correlation/gpu/packed_image.cuh"
 #include "kernels/correlation/gpu/volume/box_sum.cuh"
 #include "kernels/correlation/gpu/volume/kernels.cuh"
 
@@ -147,7 +147,7 @@ class Schedule {
   }
 
   VolumePlan plan() {
-    sizes_.packed = is_packed(first_) && is_packed(second_);
+    sizes_.packed = is_closely_packed(first_) && is_closely_packed(second_);
     if (!sizes_.packed && should_pack()) {
       pack(context_, &first_, &second_);
       sizes_.packed = true;

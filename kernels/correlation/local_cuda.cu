@@ -1,6 +1,6 @@
 #include "kernels/correlation/gpu/local/gradients.cuh"
 #include "kernels/correlation/gpu/local/lookup.cuh"
-#include "kernels/correlation/gpu/pack.cuh"
+#include "kernels/correlation/gpu/packed_image.cuh"
 #include "kernels/correlation/local.h"
 
 namespace encoding_ops::kernels::correlation {
@@ -22,7 +22,7 @@ void launch_dots(const CudaContext& context, const GpuLimits& gpu, const LocalIn
   const auto plan =
       DotsPlan<T>::of(gpu, first.sizes[0], frame_of(first), first.sizes[1], inputs.window());
   launch_tiles<kKernel>(context, gpu, first.sizes[0] * plan.tiles.per_image(), plan.shared_bytes(),
-                        DotsJob<T>{plan, inputs, is_packed(first)}, results);
+                        DotsJob<T>{plan, inputs, is_closely_packed(first)}, results);
 }
 
 template <typename T>

@@ -95,10 +95,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     for_sampling(inputs, run);
   }
 
-  for (int bit = 1; bit < thread.team; bit *= 2) {
-    grad_x += __shfl_xor_sync(~0U, grad_x, bit);
-    grad_y += __shfl_xor_sync(~0U, grad_y, bit);
-  }
+  sum_over_team(thread.team, grad_x, grad_y);
   if (!thread.has_pixel || thread.first_channel != 0) return;
   gradients.of_flow.set(grad_x, thread.image, 0, pixel.y, pixel.x);
   gradients.of_flow.set(grad_y, thread.image, 1, pixel.y, pixel.x);

@@ -1,3 +1,4 @@
+#include "kernels/core/gpu/repack.cuh"
 #include "kernels/detection/gpu/forward.cuh"
 #include "kernels/detection/gpu/gather.cuh"
 #include "kernels/detection/gpu/grid_gradient.cuh"
@@ -13,7 +14,7 @@ constexpr int kTypicalSamplingRatio = 2;
 constexpr int kTypicalPixelsPerBin = 8;
 
 template <typename T>
-double pixels_of(const View<T, 4>& tensor) {
+double pixels_in_batch(const View<T, 4>& tensor) {
   return static_cast<double>(tensor.sizes[0] * tensor.sizes[2] * tensor.sizes[3]);
 }
 
@@ -23,11 +24,12 @@ template <typename T>
 void roi_align(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
                const Pyramid<const T>& maps, const View<T, 4>& output) {
   const int ratio = pooler.sampling_ratio > 0 ? pooler.sampling_ratio : kTypicalSamplingRatio;
-  const double reads_per_level = pixels_of(output) * ratio * ratio * kTapsPerSample / maps.count;
+  const double reads_per_level =
+      pixels_in_batch(output) * ratio * ratio * kTapsPerSample / maps.count;
   AlignReader<T> reader{pooler, {}};
   for (int level = 0; level < maps.count; ++level) {
     const View<const T, 4>& map = maps.levels[level];
-    reader.maps[level] = source_map(context, map, reads_per_level / pixels_of(map));
+    reader.maps[level] = source_map(context, map, reads_per_level / pixels_in_batch(map));
   }
   launch_forward(context, reader, output);
 }
@@ -42,8 +44,8 @@ void roi_align_backward(const CudaContext& context, const RoiAlign<Compute<T>>& 
 template <typename T>
 void roi_pool(const CudaContext& context, const RoiPool& pooler, const View<const T, 4>& map,
               const View<T, 4>& output, const View<int32_t, 4>& argmax) {
-  const double reads = pixels_of(output) * kTypicalPixelsPerBin;
-  const MaxReader<T> reader{pooler, source_map(context, map, reads / pixels_of(map))};
+  const double reads = pixels_in_batch(output) * kTypicalPixelsPerBin;
+  const MaxReader<T> reader{pooler, source_map(context, map, reads / pixels_in_batch(map))};
   launch_forward(context, reader, output, argmax.data);
 }
 
@@ -64,8 +66,8 @@ void roi_pool_backward(const CudaContext& context, const RoiPool& pooler,
 template <typename T>
 void roi_crop(const CudaContext& context, const RoiCrop<Compute<T>>& pooler,
               const View<const T, 4>& map, const View<T, 4>& output) {
-  const double reads = pixels_of(output) * kTapsPerSample;
-  const CropReader<T> reader{pooler, source_map(context, map, reads / pixels_of(map))};
+  const double reads = pixels_in_batch(output) * kTapsPerSample;
+  const CropReader<T> reader{pooler, source_map(context, map, reads / pixels_in_batch(map))};
   launch_forward(context, reader, output);
 }
 
@@ -78,9 +80,9 @@ void roi_crop_backward(const CudaContext& context, const RoiCrop<Compute<T>>& po
                   Pyramid<T>{{gradients.of_map}});
   }
   if (gradients.of_grid) {
-    const double reads = pixels_of(grad_output) * kTapsPerSample;
-    grid_gradient(context, pooler, source_map(context, map, reads / pixels_of(map)), grad_output,
-                  gradients.of_grid);
+    const double reads = pixels_in_batch(grad_output) * kTapsPerSample;
+    grid_gradient(context, pooler, source_map(context, map, reads / pixels_in_batch(map)),
+                  grad_output, gradients.of_grid);
   }
 }
 

@@ -1,4 +1,5 @@
-#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/maps.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/tiles.cuh"
 #include "kernels/interpolation/centroid.h"
 
@@ -94,10 +95,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
   filter.with_pointer(add_taps, thread.image, thread.first_tap, thread.pixel.y, thread.pixel.x);
-  for (int bit = 1; bit < thread.team; bit *= 2) {
-    moment += __shfl_xor_sync(kAllLanes, moment, bit);
-    sum += __shfl_xor_sync(kAllLanes, sum, bit);
-  }
+  sum_over_team(thread.team, moment, sum);
   if (!thread.has_pixel || thread.first_tap != 0) return;
   const Real mean = moment / sum;
   const Real centre = static_cast<Real>(taps - 1) / 2;

@@ -8,6 +8,7 @@
 
 #include "kernels/core/context.h"
 #include "kernels/core/integer.h"
+#include "kernels/core/unrolled.h"
 
 namespace encoding_ops::kernels {
 
@@ -32,14 +33,6 @@ inline Span steps_within(Span bounds, int64_t start, int64_t step, int64_t count
     return start + (count - 1) * step < bound ? count : ceil_div(bound - start, step);
   };
   return {first_to_reach(bounds.begin), first_to_reach(bounds.end)};
-}
-
-// Calls body(0) to body(kCount - 1) without a loop, so that arrays of vectors stay in registers.
-template <int kCount, typename Body>
-void unrolled(const Body& body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body(kIndex), ...);
-  }(std::make_integer_sequence<int, kCount>{});
 }
 
 // Splits a span evenly into blocks of at most kMost, and calls body.operator()<size>(begin) on

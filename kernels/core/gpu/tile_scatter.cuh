@@ -7,7 +7,8 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/bounding_box.cuh"
+#include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/core/gpu/tiles.cuh"
 
 namespace encoding_ops::kernels {

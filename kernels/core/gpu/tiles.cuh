@@ -2,28 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
 
-#include "kernels/core/any_view.h"
 #include "kernels/core/frame.h"
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/warp.cuh"
 
 namespace encoding_ops::kernels {
-
-template <typename Real>
-ENCODING_HOST_DEVICE Point frame_of(const AnyMap<Real>& map) {
-  return {static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
-}
-
-// Contiguous, and not initialised.
-template <typename T>
-View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t channels, Point frame) {
-  const int64_t pixels = int64_t{frame.y} * frame.x;
-  return {context.scratch<T>(images * channels * pixels),
-          {images, channels, frame.y, frame.x},
-          {channels * pixels, pixels, frame.x, 1}};
-}
 
 struct BlockTile {
   int image;
@@ -135,27 +119,6 @@ class PixelTiles {
   BlockTiles tiles_;
   int channels_;
   int per_block_;
-};
-
-struct BoundingBox {
-  Point corner;
-  Point size;  // zero if it holds nothing
-
-  // Of the squares at each thread's `origin`, for those that `count`. It is a barrier, and a kernel
-  // may call it once.
-  __device__ __forceinline__ static BoundingBox in_tile(Point origin, int side, bool counts) {
-    __shared__ int4 of_warps[kTileWarps];
-    const auto least = [](int4 v) {
-      return int4{least_in_warp(v.x), least_in_warp(v.y), least_in_warp(v.z), least_in_warp(v.w)};
-    };
-    const int4 own = least(counts ? int4{origin.y, origin.x, -origin.y, -origin.x}
-                                  : int4{INT_MAX, INT_MAX, INT_MAX, INT_MAX});
-    if (lane_index() == 0) of_warps[warp_index()] = own;
-    __syncthreads();
-    const int4 all = least(of_warps[lane_index() % kTileWarps]);
-    if (all.x == INT_MAX) return {};
-    return {{all.x, all.y}, {side - all.z - all.x, side - all.w - all.y}};
-  }
 };
 
 }  // namespace encoding_ops::kernels

@@ -42,6 +42,13 @@ __device__ __forceinline__ Value sum_lanes(Value value) {
   return reduce_lanes<kFirstBit, kEndBit>(value, [](Value a, Value b) { return a + b; });
 }
 
+// Sums each value over a *team*: adjacent lanes, as many as some power of two.
+template <typename... Values>
+__device__ __forceinline__ void sum_over_team(int team, Values&... values) {
+  for (int bit = 1; bit < team; bit *= 2)
+    ((values += __shfl_xor_sync(kAllLanes, values, bit)), ...);
+}
+
 __device__ __forceinline__ int least_in_warp(int value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(kAllLanes, value);

@@ -5,18 +5,16 @@
 
 #include "kernels/core/frame.h"
 #include "kernels/core/gpu/limits.h"
+#include "kernels/core/gpu/pieces.h"
 
 namespace encoding_ops::kernels::correlation {
 
 inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * kWarpSize;
 
-// A pixel's channels are moved in *pieces*, and multiplied in *steps*.
-inline constexpr int kPieceBytes = 16;
+// A pixel's channels are multiplied in *steps* of a few pieces.
 inline constexpr int kStepPieces = 4;
 inline constexpr int kStepBytes = kStepPieces * kPieceBytes;
-template <typename T>
-inline constexpr int kPieceChannels = kPieceBytes / sizeof(T);
 template <typename T>
 inline constexpr int kStepChannels = kStepBytes / sizeof(T);
 

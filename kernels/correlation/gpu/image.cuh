@@ -56,35 +56,4 @@ struct Image {
   }
 };
 
-// A *packed* map loads fastest: each pixel's channels are adjacent, and whole aligned pieces.
-template <typename T>
-bool is_packed(const FeatureMap<T>& map) {
-  const auto is_whole = [](int64_t count) { return count % kPieceChannels<T> == 0; };
-  return map.strides[1] == 1 && is_aligned(map.data) && is_whole(map.sizes[1]) &&
-         is_whole(map.strides[0]) && is_whole(map.strides[3]) && map.strides[3] <= kMaxSide;
-}
-
-// One image of a packed map.
-template <typename T>
-class PackedImage {
- public:
-  __device__ PackedImage(const FeatureMap<T>& map, int64_t image)
-      : data_(&map(image, 0, 0, 0)), pitch_(static_cast<unsigned>(map.strides[3] * sizeof(T))) {}
-
-  // Bits is a vector type, to whose size the channel is aligned.
-  template <typename Bits = uint4>
-  [[nodiscard]] __device__ __forceinline__ Bits read(unsigned pixel, int channel) const {
-    const Bits* address;
-    // Or a loop over the channels would keep each pixel's offset in two registers.
-    asm("mad.wide.u32 %0, %1, %2, %3;"
-        : "=l"(address)
-        : "r"(pixel), "r"(pitch_), "l"(data_ + channel));
-    return __ldg(address);
-  }
-
- private:
-  const T* data_;
-  unsigned pitch_;
-};
-
 }  // namespace encoding_ops::kernels::correlation

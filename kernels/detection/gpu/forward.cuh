@@ -1,4 +1,5 @@
 // The forward kernel of all poolers. A block takes a run of one roi's bins, for a few pieces.
+// All channels share a bin's geometry, so neighbouring threads take neighbouring pieces.
 //
 // A Reader has `pooler`, kHasArgmax, reads_strided(), and for_roi(roi, use), which the whole block
 // calls. That calls `use` with the image's first PiecePlane, and a function
@@ -7,7 +8,10 @@
 
 #include <bit>
 
-#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/detection/gpu/indices.cuh"
 
 namespace encoding_ops::kernels::detection {
 

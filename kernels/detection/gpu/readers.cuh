@@ -1,6 +1,7 @@
 // What each pooler makes of one bin. forward.cuh defines a Reader.
 #pragma once
 
+#include "kernels/detection/gpu/indices.cuh"
 #include "kernels/detection/gpu/sample_table.cuh"
 #include "kernels/detection/gpu/source_map.cuh"
 

@@ -2,8 +2,10 @@
 // channel of one image in shared memory, so nothing has to be packed.
 #pragma once
 
+#include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/warp.cuh"
-#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection {
 

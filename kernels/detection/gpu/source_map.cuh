@@ -1,7 +1,9 @@
 // How the kernels read a map: in whole pieces if it is packed, and otherwise through its strides.
 #pragma once
 
-#include "kernels/detection/gpu/pack.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/repack.cuh"
+#include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection {
 

@@ -1,7 +1,10 @@
 // The gradient of a few pixels, which a warp sums in registers. Each lane has one piece of them.
 #pragma once
 
-#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/warp.cuh"
+#include "kernels/detection/gpu/indices.cuh"
 #include "kernels/detection/gpu/regions.cuh"
 
 namespace encoding_ops::kernels::detection {

@@ -1,8 +1,10 @@
 // Holds a warp's visits back while their gradients are on the way into shared memory.
 #pragma once
 
+#include "kernels/core/gpu/lanes.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/warp.cuh"
-#include "kernels/detection/gpu/pieces.cuh"
+#include "kernels/detection/gpu/indices.cuh"
 
 namespace encoding_ops::kernels::detection {
 

@@ -1,6 +1,7 @@
 // The backward pass of hole filling.
 #pragma once
 
+#include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/interpolation/gpu/holes.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {

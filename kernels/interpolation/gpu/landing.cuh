@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/core/bilinear.h"
-#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/core/gpu/tiles.cuh"
 #include "kernels/interpolation/domain.h"
 

@@ -2,8 +2,10 @@
 // is one word of bits. A warp takes four of the rows.
 #pragma once
 
-#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/maps.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/tiles.cuh"
+#include "kernels/core/unrolled.h"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
@@ -89,8 +91,7 @@ struct PatchThread {
 
 template <typename Visit>
 __device__ __forceinline__ void for_each_row(const Visit& visit) {
-#pragma unroll
-  for (int n = 0; n < kPatchRows; ++n) visit(n);
+  unrolled<kPatchRows>(visit);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

@@ -2,6 +2,7 @@
 // all into shared memory, where a tap of a whole pack is one access.
 #pragma once
 
+#include "kernels/core/gpu/bounding_box.cuh"
 #include "kernels/core/gpu/tile_scatter.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {

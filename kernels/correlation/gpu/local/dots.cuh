@@ -3,8 +3,8 @@
 
 #include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/mma.cuh"
-#include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
+#include "kernels/correlation/gpu/packed_image.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
@@ -134,8 +134,8 @@ class DotsTable {
       Point first_entries[kTileHeight];
 #pragma unroll
       for (int row = 0; row < kTileHeight; ++row) {
-        first_entries[row] = {__shfl_sync(~0U, first_entry.y, Tile::in_lane_column(row)),
-                              __shfl_sync(~0U, first_entry.x, Tile::in_lane_column(row))};
+        first_entries[row] = {__shfl_sync(kAllLanes, first_entry.y, Tile::in_lane_column(row)),
+                              __shfl_sync(kAllLanes, first_entry.x, Tile::in_lane_column(row))};
       }
       return [=, this](int strip, const StripDots& dots) {
 #pragma unroll
@@ -156,7 +156,7 @@ class DotsTable {
     if constexpr (kUsesTensorCores<T>) {
       StripDots dots[kMostStrips] = {};
       // Splitting a float, or padding, turns an infinity into NaN.
-      if (__all_sync(~0U, isfinite(multiply_strips(dots, strips, pixel_at, some)))) {
+      if (__all_sync(kAllLanes, isfinite(multiply_strips(dots, strips, pixel_at, some)))) {
         const auto record = recorder();
 #pragma unroll
         for (int strip = 0; strip < kMostStrips; ++strip) {

@@ -3,8 +3,8 @@
 
 #include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/mma.cuh"
-#include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
+#include "kernels/correlation/gpu/packed_image.cuh"
 
 namespace encoding_ops::kernels::correlation {
 

@@ -57,12 +57,12 @@ template <typename Visit>
 __device__ __forceinline__ void cover(const Box& window, int side, int most_pixels,
                                       const Visit& visit) {
   constexpr int kReach = 8;
-  for (bool waits = !window.is_empty(); const unsigned waiting = __ballot_sync(~0U, waits);) {
+  for (bool waits = !window.is_empty(); const unsigned waiting = lanes_where(waits);) {
     bool serves = waits;
     Box cluster = window.merged_over_warp(serves);
     if (cluster.area() / 2 > (side + kReach) * (side + kReach)) {
       const auto is_near_first = [&](int place) {
-        return abs(place - __shfl_sync(~0U, place, __ffs(waiting) - 1)) <= kReach;
+        return abs(place - __shfl_sync(kAllLanes, place, __ffs(waiting) - 1)) <= kReach;
       };
       serves = is_near_first(window.top) & is_near_first(window.left) & waits;
       cluster = window.merged_over_warp(serves);

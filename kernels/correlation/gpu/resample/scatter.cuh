@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/core/gpu/atomic_sum.cuh"
+#include "kernels/core/gpu/fixed_point_sum.cuh"
 #include "kernels/correlation/gpu/resample/sampling.cuh"
 
 namespace encoding_ops::kernels::correlation {
@@ -112,11 +113,11 @@ struct WindowedScatter {
   // How many lanes before this one have the same key.
   __device__ static int turn_among_equals(int key) {
 #if __CUDA_ARCH__ >= 700
-    return __popc(__match_any_sync(~0U, key) & ((1U << lane_index()) - 1));
+    return count_before_lane(__match_any_sync(kAllLanes, key));
 #else
     int turn = 0;
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      turn += (__shfl_sync(~0U, key, lane) == key) & (lane < lane_index());
+      turn += (__shfl_sync(kAllLanes, key, lane) == key) & (lane < lane_index());
     }
     return turn;
 #endif

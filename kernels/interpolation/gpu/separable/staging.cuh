@@ -3,8 +3,9 @@
 // times.
 #pragma once
 
-#include "kernels/core/gpu/packs.cuh"
+#include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/core/gpu/tiles.cuh"
+#include "kernels/core/unrolled.h"
 #include "kernels/interpolation/separable.h"
 
 namespace encoding_ops::kernels::interpolation::gpu {
@@ -12,12 +13,6 @@ namespace encoding_ops::kernels::interpolation::gpu {
 // Four of them hold SepConv's 51 taps, and registers would not hold much more.
 inline constexpr int kPanelTaps = 13;
 inline constexpr int kColours = 3;  // channels at a time
-
-template <int kCount, typename Visit>
-__device__ __forceinline__ void unrolled(const Visit& visit) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) visit(i);
-}
 
 // Calls run(has(tap)), and compiles it a second time for a panel that lacks one tap at most. A tap
 // that is missing cannot just have weight zero, which would spread a NaN from outside the window.

@@ -1,16 +1,17 @@
-// A thread's access to the channels of one pixel, a *pack* at a time, with any strides.
+// A thread's access to the channels of one pixel, with any strides. It takes a *pack* at a time: as
+// many channels as fill a piece once they are widened.
 #pragma once
 
-#include "kernels/core/any_view.h"
-#include "kernels/core/frame.h"
 #include "kernels/core/gpu/atomic_sum.cuh"
+#include "kernels/core/gpu/maps.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/pieces.h"
 
 namespace encoding_ops::kernels {
 
 // One access to shared memory moves a pack.
 template <typename T>
-inline constexpr int kPackLanes = 16 / sizeof(Compute<T>);
+inline constexpr int kPackLanes = kPieceChannels<Compute<T>>;
 
 template <typename T, int kLanes = kPackLanes<T>>
 struct alignas(kLanes * sizeof(T)) ChannelPack {
@@ -38,29 +39,19 @@ struct alignas(kLanes * sizeof(T)) ChannelPack {
   }
 };
 
-// An index that is not negative multiplies a 64-bit stride in half the instructions.
-__device__ __forceinline__ unsigned as_index(int value) { return static_cast<unsigned>(value); }
-
 template <typename T>
 __device__ __forceinline__ T* plus_bytes(T* pointer, uint64_t bytes) {
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + bytes);
 }
 
-// Whether each of a pixel's packs is one aligned vector. An absent map does not object.
-template <typename T>
-bool has_vectors(const View<T, 4>& map) {
-  const auto is_whole = [](int64_t count) { return count % kPackLanes<T> == 0; };
-  return !map || (map.strides[1] == 1 && is_aligned(map.data, kPackLanes<T> * sizeof(T)) &&
-                  is_whole(map.sizes[1]) && is_whole(map.strides[0]) && is_whole(map.strides[2]) &&
-                  is_whole(map.strides[3]));
-}
-
-// Calls run.operator()<kVectors>(). Doubles are not worth a second kernel, nor is a single pack.
+// Calls run.operator()<kVectors>(): whether each pack is one aligned vector in all maps that are
+// present. Doubles are not worth a second kernel, nor is a single pack.
 template <typename Run, typename T, typename... Others>
 void for_layout(const Run& run, const View<T, 4>& first, const Others&... others) {
   if constexpr (sizeof(T) < 8) {
-    if (first.sizes[1] > kPackLanes<T> && has_vectors(first) && (has_vectors(others) && ...))
+    const auto allows = [](const auto& map) { return !map || has_vectors(map, 1, kPackLanes<T>); };
+    if (first.sizes[1] > kPackLanes<T> && allows(first) && (allows(others) && ...))
       return run.template operator()<true>();
   }
   run.template operator()<false>();
@@ -146,44 +137,5 @@ class PackMap {
   T* data_;
   uint64_t bytes_[4];
 };
-
-// Calls use(pointer to the element) with its stored type, unless the map is absent.
-template <typename Real, typename Use>
-__device__ __forceinline__ void with_element(const AnyMap<Real>& map, int image, int channel,
-                                             Point at, const Use& use) {
-  map.with_pointer(use, as_index(image), as_index(channel), as_index(at.y), as_index(at.x));
-}
-
-// How far a pixel is from the first one of its plane.
-template <typename Real>
-__device__ __forceinline__ int64_t offset_in_plane(const AnyMap<Real>& map, Point at) {
-  return as_index(at.y) * map.stride(2) + as_index(at.x) * map.stride(3);
-}
-
-// The first channels of a pixel. An absent map leaves `values` as they are.
-template <typename Real, int kCount>
-__device__ __forceinline__ void load_pixel(const AnyMap<const Real>& map, int image, Point at,
-                                           Real (&values)[kCount]) {
-  with_element(map, image, 0, at, [&](const auto* from) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = widen(from[i * map.stride(1)]);
-  });
-}
-
-// An absent map takes nothing.
-template <typename Real, int kCount>
-__device__ __forceinline__ void store_pixel(const AnyMap<Real>& map, int image, Point at,
-                                            const Real (&values)[kCount]) {
-  with_element(map, image, 0, at, [&]<typename T>(T* to) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) to[i * map.stride(1)] = narrow<T>(values[i]);
-  });
-}
-
-// Of a contiguous map.
-template <typename T>
-__device__ __forceinline__ T* plane_of(const View<T, 4>& map, int image, int channel = 0) {
-  return map.data + as_index(image) * map.strides[0] + as_index(channel) * map.strides[1];
-}
 
 }  // namespace encoding_ops::kernels

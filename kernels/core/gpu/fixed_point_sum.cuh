@@ -1,0 +1,82 @@
+// Sums that many threads add to, and whose bits do not depend on their order.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace encoding_ops::kernels {
+
+// The largest finite magnitude among some values. It starts as zero bytes.
+template <typename Real>
+struct Largest {
+  using Bits = std::conditional_t<sizeof(Real) == 8, unsigned long long, unsigned>;
+
+  Bits bits;  // magnitudes are ordered like their bits
+
+  __device__ void include(Real value) {
+    const Real magnitude = isfinite(value) ? fabs(value) : 0;
+    Bits candidate;
+    memcpy(&candidate, &magnitude, sizeof(candidate));
+    if (candidate > bits) atomicMax(&bits, candidate);
+  }
+
+  // Every value is below two to this power.
+  [[nodiscard]] __device__ int exponent() const {
+    Real magnitude;
+    memcpy(&magnitude, &bits, sizeof(magnitude));
+    return bits == 0 ? 0 : ilogb(magnitude) + 1;
+  }
+};
+
+// Integer addition is associative, so this sum has the same bits in any order. It starts as zero
+// bytes. Of the largest possible term it keeps 60 - log2_terms bits, and twice as many for double.
+template <typename Real>
+class FixedPointSum {
+ public:
+  struct Format {
+    int exponent;  // no term reaches two to this power
+    int log2_terms;
+
+    [[nodiscard]] __device__ int bits() const { return 60 - log2_terms; }
+  };
+
+  __device__ void add(Real value, Format format) {
+    if (!isfinite(value)) {
+      atomicOr(words_, (value < 0 ? 0 : kPositiveInfinity) | (value > 0 ? 0 : kNegativeInfinity));
+      return;
+    }
+    value = scalbn(value, format.bits() - format.exponent);
+#pragma unroll
+    for (Word& word : words_) {
+      const Real whole = rint(value);
+      atomicAdd(&word, static_cast<Word>(static_cast<int64_t>(whole) * kUnit));
+      value = scalbn(value - whole, format.bits());
+    }
+  }
+
+  [[nodiscard]] __device__ Real value(Format format) const {
+    if (const Word flags = words_[0] % kUnit) {
+      return flags == kPositiveInfinity ? INFINITY : flags == kNegativeInfinity ? -INFINITY : NAN;
+    }
+    Real sum = 0;
+#pragma unroll
+    for (int i = kWords - 1; i >= 0; --i) {
+      sum =
+          scalbn(sum, -format.bits()) + static_cast<Real>(static_cast<int64_t>(words_[i]) / kUnit);
+    }
+    return scalbn(sum, format.exponent - format.bits());
+  }
+
+ private:
+  using Word = unsigned long long;
+  static constexpr int kWords = sizeof(Real) / 4;
+  // The two lowest bits record terms that were not finite. NaN sets both.
+  static constexpr int kPositiveInfinity = 1;
+  static constexpr int kNegativeInfinity = 2;
+  static constexpr int kUnit = 4;
+
+  Word words_[kWords];
+};
+
+}  // namespace encoding_ops::kernels

@@ -1,0 +1,66 @@
+// The planes and single pixels of (B, C, H, W) maps.
+#pragma once
+
+#include "kernels/core/any_view.h"
+#include "kernels/core/context.h"
+#include "kernels/core/frame.h"
+
+namespace encoding_ops::kernels {
+
+template <typename Real>
+ENCODING_HOST_DEVICE Point frame_of(const AnyMap<Real>& map) {
+  return {static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
+}
+
+// Contiguous, and not initialised.
+template <typename T>
+View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t channels, Point frame) {
+  const int64_t pixels = int64_t{frame.y} * frame.x;
+  return {context.scratch<T>(images * channels * pixels),
+          {images, channels, frame.y, frame.x},
+          {channels * pixels, pixels, frame.x, 1}};
+}
+
+// An index that is not negative multiplies a 64-bit stride in half the instructions.
+__device__ __forceinline__ unsigned as_index(int value) { return static_cast<unsigned>(value); }
+
+// Calls use(pointer to the element) with its stored type, unless the map is absent.
+template <typename Real, typename Use>
+__device__ __forceinline__ void with_element(const AnyMap<Real>& map, int image, int channel,
+                                             Point at, const Use& use) {
+  map.with_pointer(use, as_index(image), as_index(channel), as_index(at.y), as_index(at.x));
+}
+
+// How far a pixel is from the first one of its plane.
+template <typename Real>
+__device__ __forceinline__ int64_t offset_in_plane(const AnyMap<Real>& map, Point at) {
+  return as_index(at.y) * map.stride(2) + as_index(at.x) * map.stride(3);
+}
+
+// The first channels of a pixel. An absent map leaves `values` as they are.
+template <typename Real, int kCount>
+__device__ __forceinline__ void load_pixel(const AnyMap<const Real>& map, int image, Point at,
+                                           Real (&values)[kCount]) {
+  with_element(map, image, 0, at, [&](const auto* from) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = widen(from[i * map.stride(1)]);
+  });
+}
+
+// An absent map takes nothing.
+template <typename Real, int kCount>
+__device__ __forceinline__ void store_pixel(const AnyMap<Real>& map, int image, Point at,
+                                            const Real (&values)[kCount]) {
+  with_element(map, image, 0, at, [&]<typename T>(T* to) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) to[i * map.stride(1)] = narrow<T>(values[i]);
+  });
+}
+
+// Of a contiguous map.
+template <typename T>
+__device__ __forceinline__ T* plane_of(const View<T, 4>& map, int image, int channel = 0) {
+  return map.data + as_index(image) * map.strides[0] + as_index(channel) * map.strides[1];
+}
+
+}  // namespace encoding_ops::kernels
