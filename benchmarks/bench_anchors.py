@@ -3,14 +3,15 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 import timing
 from boxes import CLASSES, HEIGHT, WIDTH, clipped, random_boxes, ssd300_anchors
 from encoding_ops.functional import match_anchors
 from poolers import ENCODING
-from report import OURS, Row, Table
 from rows import synchronised_row
 from stock_detection import match_batch
+from table import OURS, Row, Table
 
 STOCK = "torch"
 THRESHOLD = 0.5
@@ -19,12 +20,17 @@ RECORDED = {(32, 8): 0.288, (128, 8): 0.301, (32, 60): 1.49}
 TARGET_SPEEDUP = 3  # over that kernel
 
 
-def match_anchors_row(images: int, per_image: int, device: str) -> Row:
+def ground_truth(images: int, per_image: int, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Boxes, labels and offsets."""
     count = images * per_image
     boxes = clipped(random_boxes(count, (32, 640), device))
     boxes /= boxes.new_tensor([WIDTH, HEIGHT] * 2)
     labels = 1 + torch.randint(CLASSES, (count,), device=device)
-    offsets = per_image * torch.arange(images + 1, device=device)
+    return boxes, labels, per_image * torch.arange(images + 1, device=device)
+
+
+def match_anchors_row(images: int, per_image: int, device: str) -> Row:
+    boxes, labels, offsets = ground_truth(images, per_image, device)
     anchors = ssd300_anchors(device)
     batch = boxes.view(images, -1, 4), labels.view(images, -1)
     calls = {

@@ -14,9 +14,9 @@ import timing
 from encoding_ops import functional
 from formats import BFLOAT_LAST, BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, HALF_NCHW, Format, Shape
 from peers import Notes, Peer
-from report import OURS, Row, Table
 from rows import compiled, cpu_row, device_row
 from stock_correlation import shifted_products
+from table import OURS, Row, Table
 from timing import Sample
 
 EAGER, SAMPLER = "torch", "spatial-correlation-sampler"
@@ -146,7 +146,8 @@ def memory() -> Table:
         peaks = {name: sample.peak_of_a_pass(call) / 1e6 for name, call in functions.items()}
         limit = sample.grad_output.nbytes + 2 * sum(tensor.nbytes for tensor in sample.inputs)
         rows.append(Row(workload.name, peaks, {"target": limit / 1e6}))
-    return Table(f"correlation, {FLOAT_NCHW.name}: peak extra memory of a pass (MB)", rows)
+    title = f"correlation, {FLOAT_NCHW.name}: peak extra memory of a pass (MB)"
+    return Table(title, rows, quantity="memory")
 
 
 def on_cpu() -> Table:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import bench_anchors
 import bench_nms
 import bench_pooling
-from report import Table
+from table import Table
 
 
 def tables(device: str) -> Iterator[Table]:

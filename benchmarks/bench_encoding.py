@@ -13,8 +13,8 @@ import timing
 from encoding_ops import functional
 from encoding_ops.nn import Encoding
 from formats import BFLOAT_LAST, BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, Format, Shape, label
-from report import OURS, Row, Table
 from rows import compiled, cpu_row, device_row, layer_rows
+from table import OURS, Row, Table
 from timing import Function, Sample
 
 # EncNet, EncNet at a 769 crop, and Deep-TEN.
@@ -135,7 +135,7 @@ def memory() -> Table:
             if form == FLOAT_NCHW:
                 row.context["original (recorded)"] = recorded
             rows.append(row)
-    return Table("encode, peak extra memory over both passes (MB)", rows)
+    return Table("encode, peak extra memory over both passes (MB)", rows, quantity="memory")
 
 
 class StockEncoding(Encoding):

@@ -1,10 +1,7 @@
 """The interpolation family."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-
-import torch
 
 import interpolation_workloads as workloads
 import timing
@@ -20,9 +17,9 @@ from interpolation_workloads import (
     Frames,
     Workload,
 )
-from report import OURS, Row, Table
 from rows import compiled, cpu_row, device_row
 from stock_correlation import sample_with_border
+from table import OURS, Row, Table
 from timing import Sample
 
 CPU_SPEEDUP = 5
@@ -45,17 +42,6 @@ RECORDED_CENTROIDS = dict(zip(SEPARABLE, (195, 79.8), strict=True))
 OTHER_FORMATS = [BFLOAT_NCHW, FLOAT_LAST]
 
 
-@contextmanager
-def deterministic_algorithms() -> Iterator[None]:
-    """Without torch's filling of new tensors, which is no part of a kernel."""
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def checked_samples(workload: Workload) -> list[Sample]:
     workload.check(workload.sample("cuda"))
     return timing.rotation(partial(workload.sample, "cuda"))
@@ -64,7 +50,7 @@ def checked_samples(workload: Workload) -> list[Sample]:
 def our_row(workload: Workload, samples: list[Sample]) -> Row:
     row = device_row(workload.label, {OURS: workload.ours}, samples)
     if workload.scatters:
-        with deterministic_algorithms():
+        with timing.deterministic_algorithms():
             row.context["deterministic"] = sum(timing.device_time(workload.ours, samples, 5))
     row.context["floor"] = samples[0].traffic_floor()
     return row

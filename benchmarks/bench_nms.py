@@ -13,8 +13,8 @@ import timing
 from boxes import detections, distinct_scores, random_boxes
 from encoding_ops.functional import nms, nms_mask
 from poolers import DETECTRON, ENCODING
-from report import OURS, Row, Table
 from rows import synchronised_row
+from table import OURS, Row, Table
 
 TORCHVISION, SORT = "torchvision", "torch.sort alone"
 THRESHOLD, PROPOSAL_THRESHOLD = 0.5, 0.7
@@ -39,6 +39,11 @@ class Proposals:
     # On an H100, in ms.
     target: float
     recorded: dict[str, float]
+
+    def boxes_and_scores(self, device: str) -> tuple[Tensor, Tensor]:
+        images = [detections(self.count, device) for _ in range(self.images)]
+        boxes, scores, _ = map(torch.stack, zip(*images, strict=True))
+        return boxes, scores
 
 
 PROPOSALS = [
@@ -108,7 +113,7 @@ def nms_memory_table() -> Table:
         calls = checked_calls(LARGEST, with_labels, "cuda")
         peaks = {name: timing.peak_extra_bytes(calls[name]) / 1e6 for name in (OURS, TORCHVISION)}
         rows.append(Row(nms_label(LARGEST, with_labels), peaks, {"target": TARGET_MEGABYTES}))
-    return Table("nms: peak extra memory (MB)", rows)
+    return Table("nms: peak extra memory (MB)", rows, quantity="memory")
 
 
 def check_a_corner(kept: Tensor, boxes: Tensor, scores: Tensor) -> None:
@@ -120,10 +125,15 @@ def check_a_corner(kept: Tensor, boxes: Tensor, scores: Tensor) -> None:
     check_kept(kept[reach[kept] < side], expected[reach[expected] < side])
 
 
-def scattered_row(count: int, device: str) -> Row:
+def scattered(count: int, device: str) -> tuple[Tensor, Tensor]:
+    """Boxes and scores. The frame grows with the count."""
     side = SCATTERED_SPACING * math.sqrt(count)
     boxes = random_boxes(count, SCATTERED_SIDES, device, frame=(side, side))
-    scores = distinct_scores(count, device)
+    return boxes, distinct_scores(count, device)
+
+
+def scattered_row(count: int, device: str) -> Row:
+    boxes, scores = scattered(count, device)
     calls = {OURS: partial(nms, boxes, scores, THRESHOLD)}
     kept = calls[OURS]()
     check_descending(scores[kept])
@@ -148,8 +158,7 @@ def image_by_image(boxes: Tensor, scores: Tensor) -> list[Tensor]:
 
 
 def nms_mask_row(workload: Proposals, device: str) -> Row:
-    images = [detections(workload.count, device) for _ in range(workload.images)]
-    boxes, scores, _ = map(torch.stack, zip(*images, strict=True))
+    boxes, scores = workload.boxes_and_scores(device)
     calls = {
         OURS: partial(nms_mask, boxes, scores, PROPOSAL_THRESHOLD),
         TORCHVISION: partial(image_by_image, boxes, scores),

@@ -21,8 +21,8 @@ from poolers import (
     MultiScaleAlign,
     Pooling,
 )
-from report import OURS, Row, Table
 from rows import cpu_row, device_row
+from table import OURS, Row, Table
 from timing import Function, Sample
 
 # The results pass through the L2 cache too, so four sets exceed it four times.

@@ -13,9 +13,9 @@ from encoding_ops.nn import CorrelationPyramid
 from flows import pixel_grid, smooth_flow
 from formats import BFLOAT_LAST, BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, HALF_LAST, Format, Shape
 from peers import Notes, Peer
-from report import OURS, Row, Table
 from rows import cpu_row, device_row
 from stock_correlation import AllPairs
+from table import OURS, Row, Table
 from timing import Function, Sample
 
 CHANNELS, RADIUS, LEVELS, LOOKUPS = 256, 4, 4, 12
@@ -149,7 +149,7 @@ def inference() -> Iterator[Table]:
     times, peaks = zip(*(inference_rows(workload, notes) for workload in WORKLOADS), strict=True)
     title = f"RAFT inference, {LEVELS} levels × {LOOKUPS} lookups, {FLOAT_NCHW.name}"
     yield Table(f"{title}: eager wall time (ms)", list(times), notes)
-    yield Table(f"{title}: peak extra memory (MB)", list(peaks))
+    yield Table(f"{title}: peak extra memory (MB)", list(peaks), quantity="memory")
 
 
 def on_cpu() -> Table:

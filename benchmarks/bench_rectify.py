@@ -10,8 +10,8 @@ from torch import Tensor
 import timing
 from encoding_ops.functional import rectify
 from formats import BFLOAT_LAST, FLOAT_NCHW, Format, Shape, label
-from report import OURS, Row, Table
 from rows import cpu_row, device_row
+from table import OURS, Row, Table
 from timing import Function, Sample
 
 FORMATS = [FLOAT_NCHW, BFLOAT_LAST]

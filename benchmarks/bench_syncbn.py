@@ -16,8 +16,8 @@ import timing
 from encoding_ops.functional import moments, syncbn_forward, syncbn_forward_
 from encoding_ops.nn import SyncBatchNorm
 from formats import BFLOAT_LAST, BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, Format, Shape, label
-from report import OURS, Row, Table
 from rows import compiled, cpu_row, device_row, layer_rows
+from table import OURS, Row, Table
 from timing import Function, Sample
 
 # ResNet-50's stem, stage 1 and stage 4; PSPNet's head and stem at a 769 crop.
@@ -105,20 +105,22 @@ def in_group(form: Format) -> Table:
     return Table(f"The kernels used with a group, {form.name} (µs)", rows)
 
 
-def moments_table() -> Table:
-    def our_moments(x: Tensor) -> Tensor:
-        return torch.stack(moments(x))
+def our_moments(x: Tensor) -> Tensor:
+    return torch.stack(moments(x))
 
+
+def moments_sample(shape: Shape, device: str) -> Sample:
+    x = FLOAT_NCHW.random(shape, device).requires_grad_()
+    return Sample([x], torch.randn(2, shape[1], device=device))
+
+
+def moments_table() -> Table:
     def stock_moments(x: Tensor) -> Tensor:
         return torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
 
-    def sample(shape: Shape) -> Sample:
-        x = FLOAT_NCHW.random(shape, "cuda").requires_grad_()
-        return Sample([x], torch.randn(2, shape[1], device="cuda"))
-
     rows = []
     for shape, recorded in zip(SHAPES, RECORDED_ORIGINAL_MOMENTS, strict=True):
-        samples = timing.rotation(partial(sample, shape))
+        samples = timing.rotation(partial(moments_sample, shape, "cuda"))
         functions = {
             OURS: our_moments,
             "torch": stock_moments,
@@ -183,7 +185,7 @@ def memory() -> Table:
         )
         for name, (mine, theirs) in variants.items()
     ]
-    return Table("Memory kept for backward (multiples of the input)", rows)
+    return Table("Memory kept for backward (multiples of the input)", rows, quantity="memory")
 
 
 def on_cpu(form: Format) -> Table:
@@ -205,4 +207,4 @@ def tables(device: str) -> Iterator[Table]:
     yield moments_table()
     yield small_layer(device)
     yield memory()
-    yield resnet.training_step()
+    yield from resnet.training_step()

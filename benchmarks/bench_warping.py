@@ -19,9 +19,9 @@ from formats import (
     Shape,
     label,
 )
-from report import OURS, Row, Table
 from rows import cpu_row, device_row, steps_row
 from stock_correlation import sample_with_border, sampling_grid
+from table import OURS, Row, Table
 from timing import Function, Sample
 
 IMAGES: Shape = (8, 3, 384, 512)  # FlowNet2 in training

@@ -9,15 +9,14 @@ HEIGHT, WIDTH = 800, 1216
 BOXES_PER_OBJECT, CLASSES = 50, 80
 
 Sides = tuple[float, float]  # the least and the greatest √area
+Frame = tuple[float, float]  # width and height
 
 
 def _log_uniform(count: int, low: float, high: float, device: str) -> Tensor:
     return torch.empty(count, device=device).uniform_(math.log(low), math.log(high)).exp()
 
 
-def random_boxes(
-    count: int, sides: Sides, device: str, frame: tuple[float, float] = (WIDTH, HEIGHT)
-) -> Tensor:
+def random_boxes(count: int, sides: Sides, device: str, frame: Frame = (WIDTH, HEIGHT)) -> Tensor:
     """Their centres are in the frame, but they may reach past it."""
     side = _log_uniform(count, *sides, device)
     stretch = _log_uniform(count, 1 / 2, 2, device).sqrt()
@@ -31,8 +30,8 @@ def jittered(boxes: Tensor) -> Tensor:
     return boxes + 0.1 * sizes * torch.randn_like(boxes)
 
 
-def clipped(boxes: Tensor) -> Tensor:
-    return boxes.clamp(min=0).minimum(boxes.new_tensor([WIDTH, HEIGHT] * 2))
+def clipped(boxes: Tensor, frame: Frame = (WIDTH, HEIGHT)) -> Tensor:
+    return boxes.clamp(min=0).minimum(boxes.new_tensor(frame * 2))
 
 
 def distinct_scores(count: int, device: str) -> Tensor:

@@ -13,7 +13,7 @@ import timing
 from encoding_ops import functional
 from flows import between_pixels
 from formats import FLOAT_NCHW, Format, Shape, label
-from report import OURS
+from table import OURS
 from timing import Function, Sample
 
 Frames = tuple[int, int, int]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import timing
-from report import Row
+from table import Row
 from timing import Function, Sample
 
 

@@ -39,6 +39,8 @@ class Pooling(ABC):
     recorded: dict[str, int] = field(default_factory=dict)
     sampling_ratio: int = -1
     objects: int | None = None  # if set, the rois crowd on so many
+    height: int = HEIGHT  # of an image
+    width: int = WIDTH
 
     @abstractmethod
     def ours(self, *inputs: Tensor) -> Tensor: ...
@@ -55,17 +57,19 @@ class Pooling(ABC):
 
     def coordinates(self, device: str) -> Tensor:
         """Rois, an equal block for each image."""
-        boxes = random_boxes(self.objects or self.count, self.sides, device)
+        frame = (self.width, self.height)
+        boxes = random_boxes(self.objects or self.count, self.sides, device, frame)
         if self.objects:
             by_image = boxes.view(IMAGES, -1, 4).repeat(1, self.count // self.objects, 1)
             boxes = jittered(by_image.flatten(0, 1))
         images = torch.arange(self.count, device=device) // (self.count // IMAGES)
-        return torch.cat([images.float().unsqueeze(1), clipped(boxes)], 1)
+        return torch.cat([images.float().unsqueeze(1), clipped(boxes, frame)], 1)
 
     def sample(self, form: Format, coordinates: Tensor) -> Sample:
         device = coordinates.device.type
-        shapes = [(IMAGES, self.channels, HEIGHT // step, WIDTH // step) for step in self.strides]
-        maps = [form.random(shape, device).requires_grad_() for shape in shapes]
+        sizes = [(self.height // step, self.width // step) for step in self.strides]
+        maps = [form.random((IMAGES, self.channels, *size), device) for size in sizes]
+        maps = [tensor.requires_grad_() for tensor in maps]
         grad_output = form.random((self.count, self.channels, self.size, self.size), device)
         return Sample([*maps, coordinates], grad_output)
 
@@ -94,7 +98,8 @@ class MultiScaleAlign(Pooling):
         def call(*inputs: Tensor) -> Tensor:
             *maps, rois = inputs
             boxes = list(rois[:, 1:].chunk(IMAGES))
-            return layer(dict(zip(names, maps, strict=True)), boxes, [(HEIGHT, WIDTH)] * IMAGES)
+            sizes = [(self.height, self.width)] * IMAGES
+            return layer(dict(zip(names, maps, strict=True)), boxes, sizes)
 
         return call
 
@@ -140,8 +145,8 @@ class Crop(Pooling):
         """Regular grids that span the rois."""
         x1, y1, x2, y2 = (self.scale * super().coordinates(device)[:, 1:, None]).unbind(1)
         steps = torch.linspace(0, 1, self.size, device=device)
-        ys = (y1 + steps * (y2 - y1)) * (2 / (self.scale * HEIGHT - 1)) - 1
-        xs = (x1 + steps * (x2 - x1)) * (2 / (self.scale * WIDTH - 1)) - 1
+        ys = (y1 + steps * (y2 - y1)) * (2 / (self.scale * self.height - 1)) - 1
+        xs = (x1 + steps * (x2 - x1)) * (2 / (self.scale * self.width - 1)) - 1
         return stock_detection.lattice(ys, xs)
 
     def ours(self, input: Tensor, grid: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """One whole ResNet-50 training step, with torch's batch norm and with ours."""
 
 import copy
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 import encoding_ops
 import timing
-from report import OURS, Row, Table
+from table import OURS, Row, Table
 
 BATCH = 128
 
@@ -40,7 +41,7 @@ def fused_copy(stock: ResNet) -> nn.Module:
     return model
 
 
-def training_step() -> Table:
+def training_step() -> Iterator[Table]:
     stock = resnet50().to("cuda", memory_format=torch.channels_last)
     models = {OURS: fused_copy(stock), "torch": stock}
     images = torch.randn(BATCH, 3, 224, 224).to("cuda", memory_format=torch.channels_last)
@@ -61,10 +62,8 @@ def training_step() -> Table:
     torch.testing.assert_close(steps[OURS](), steps["torch"](), rtol=0.02, atol=0)
     times = timing.wall_times(steps, "cuda", calls=5, rounds=7)
     peaks = {name: timing.peak_extra_bytes(step) / 1e9 for name, step in steps.items()}
-    return Table(
-        f"ResNet-50 training step: batch {BATCH}, bfloat16 autocast, channels-last, eager",
-        [
-            Row("wall time (ms)", {name: time / 1000 for name, time in times.items()}),
-            Row("extra peak memory (GB)", peaks),
-        ],
-    )
+    title = f"ResNet-50 training step, batch {BATCH}"
+    setting = "bfloat16 autocast, channels-last"
+    milliseconds = {name: time / 1000 for name, time in times.items()}
+    yield Table(f"{title}: eager wall time (ms)", [Row(setting, milliseconds)])
+    yield Table(f"{title}: peak extra memory (GB)", [Row(setting, peaks)], quantity="memory")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import timing
-from report import OURS, Row
+from table import OURS, Row
 from timing import Function, Sample
 
 

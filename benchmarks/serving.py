@@ -1,7 +1,6 @@
 """Measures encoding-server on loopback. docs/serving.md describes the method."""
 
 import argparse
-import json
 import multiprocessing
 import os
 import re
@@ -11,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -21,8 +20,9 @@ from torch import Tensor, nn
 
 import encoding_ops
 from encoding_ops.nn import Encoding, SyncBatchNorm
-from report import Row, Table
+from saved import Results, add_saving_arguments, cpu_model
 from server_process import Request, Response, Server, connect, infer_request, serving
+from table import Row, Table
 
 IMAGE = (1, 3, 224, 224)
 CLIENTS = 8
@@ -122,7 +122,7 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
         rows.append(Row(label, {}, summary(times) | {"added, ms": added}))
     together = summary(*concurrent_times(server.address, binary, seconds))
     rows.insert(3, Row(f"binary tensors, {CLIENTS} clients", {}, together))
-    return Table(f"`{name}`", rows)
+    return Table(f"`{name}`", rows, quantity="other")
 
 
 def soak_cases(server: Server, model: nn.Module, device: str) -> list[tuple[Request, bytes | None]]:
@@ -175,7 +175,8 @@ def soak(server: Server, model: nn.Module, device: str) -> Table:
             if device == "cuda":
                 figures["on the GPU, MB"] = gpu_megabytes()
             rows.append(Row(f"after {starts[-1] + share:,}", {}, figures))
-    return Table(f"{SOAK_REQUESTS:,} requests, a tenth of them bad", rows[:1] + rows[1::2])
+    title = f"{SOAK_REQUESTS:,} requests, a tenth of them bad"
+    return Table(title, rows[:1] + rows[1::2], quantity="other")
 
 
 def measure(device: str, seconds: float, folder: Path) -> list[Table]:
@@ -194,8 +195,7 @@ def measure(device: str, seconds: float, folder: Path) -> list[Table]:
 
 
 def describe_host(device: str) -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    host = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'a CPU'}"
+    host = f"{len(os.sched_getaffinity(0))} cores of {cpu_model()}"
     gpu = f"{torch.cuda.get_device_name()} and " if device == "cuda" else ""
     return f"{gpu}{host}, torch {torch.__version__}"
 
@@ -204,17 +204,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=3, help="for each row")
-    parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
+    add_saving_arguments(parser)
     args = parser.parse_args()
 
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         tables = measure(args.device, args.seconds, Path(folder))
-    machine = describe_host(args.device)
-    print(machine, *(table.markdown() for table in tables), sep="\n\n")
-    args.output.mkdir(parents=True, exist_ok=True)
-    results = {"machine": machine, "tables": [asdict(table) for table in tables]}
-    (args.output / f"serving-{args.device}.json").write_text(json.dumps(results, indent=1) + "\n")
+    results = Results(describe_host(args.device), args.commit, tables)
+    print(results.markdown())
+    results.save(args.output / f"serving-{args.device}.json")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -40,6 +41,17 @@ class Sample:
         """In bytes, with the results of that pass."""
         forward = partial(function, *self.inputs)
         return max(peak_extra_bytes(forward), peak_extra_bytes(partial(self.backward, forward())))
+
+
+@contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """Without torch's filling of new tensors, which is no part of a kernel."""
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def rotation(make_sample: Callable[[], Sample]) -> list[Sample]:

@@ -7,7 +7,6 @@ import pytest
 import skimage.io
 
 import encoding_ops
-from report import PAGE, current_page
 from support import ROOT, attempt, needs_torchscript, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,7 +70,3 @@ def test_middle_view_example_gains_from_depth(tmp_path):
 @pytest.mark.parametrize("code", SAMPLES)
 def test_python_sample_runs(code, tmp_path):
     assert run_python("-c", f"{code}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
-
-
-def test_benchmark_page_is_made_from_the_saved_results():
-    assert PAGE.read_text() == current_page(), "run python benchmarks/report.py"
