@@ -5,26 +5,11 @@
 #include <array>
 
 #include "kernels/core/gpu/launch.cuh"
-#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/strided_pieces.cuh"
 #include "kernels/core/gpu/warp.cuh"
 
 namespace encoding_ops::kernels {
-
-// Channels that the tensor does not have read as zero.
-template <typename T>
-__device__ __forceinline__ uint4 read_strided_piece(const T* first, int64_t stride, int channels) {
-  T values[kPieceChannels<T>];
-#pragma unroll
-  for (int i = 0; i < kPieceChannels<T>; ++i) {
-    values[i] = load_or_zero(i < channels, first);
-    first += stride;
-    asm("" : "+l"(first));  // or each multiple of the stride gets registers of its own
-  }
-  uint4 bits;
-  memcpy(&bits, values, sizeof(bits));
-  return bits;
-}
 
 // A default-constructed job has nothing to copy.
 template <typename T>
@@ -62,15 +47,12 @@ __global__ void __launch_bounds__(kRepackWarps* kWarpSize)
       const int64_t pixel = min(first_pixel + lane_index(), job.pixels - 1);
       const int64_t row = pixel / job.by_width;
       const int64_t image = row / job.by_height;
-      const T* const source =
-          &job.from(image, 0, row - image * job.from.sizes[2], pixel - row * job.from.sizes[3]);
+      const int channel = (first_piece + mine) * kPieceChannels<T>;
+      const T* const source = &job.from(image, channel, row - image * job.from.sizes[2],
+                                        pixel - row * job.from.sizes[3]);
       uint4 pieces[kPerThread];
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) {
-        const int channel = (first_piece + mine + i) * kPieceChannels<T>;
-        pieces[i] = read_strided_piece(source + channel * job.from.strides[1], job.from.strides[1],
-                                       static_cast<int>(job.from.sizes[1]) - channel);
-      }
+      read_strided_pieces(pieces, source, job.from.strides[1],
+                          static_cast<int>(job.from.sizes[1]) - channel);
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) turned[lane_index()][mine + i] = pieces[i];
     }

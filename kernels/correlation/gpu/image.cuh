@@ -3,6 +3,7 @@
 
 #include "kernels/core/bilinear.h"
 #include "kernels/core/dtypes.h"
+#include "kernels/core/gpu/strided_pieces.cuh"
 #include "kernels/correlation/correlation.h"
 #include "kernels/correlation/gpu/block_sizes.h"
 
@@ -40,19 +41,7 @@ struct Image {
   template <int kPieces>
   __device__ __forceinline__ void read(uint4 (&pieces)[kPieces], int pixel, int first,
                                        int end) const {
-    constexpr int kCount = kPieces * kPieceChannels<T>;
-    const T* from = address(pixel, first);
-    T values[kCount];
-    if (end - first >= kCount) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i, from += channel_stride) values[i] = *from;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i, from += channel_stride) {
-        values[i] = i < end - first ? *from : T{};
-      }
-    }
-    memcpy(pieces, values, sizeof(values));
+    read_strided_pieces(pieces, address(pixel, first), channel_stride, end - first);
   }
 };
 

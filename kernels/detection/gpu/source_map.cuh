@@ -3,6 +3,7 @@
 
 #include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/repack.cuh"
+#include "kernels/core/gpu/strided_pieces.cuh"
 #include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection {
