@@ -7,6 +7,8 @@ namespace encoding_ops::kernels::encoding {
 namespace {
 
 constexpr int64_t kElementsPerThread = int64_t{1} << 15;
+// Together with its source, a larger result would not stay in the caches anyway.
+constexpr int64_t kMostCachedBytes = int64_t{16} << 20;
 
 // The factor is factors[i], or with kUniform factors[0].
 template <typename Pack, bool kUniform, typename T>
@@ -17,6 +19,32 @@ void multiply(const T* source, const Compute<T>* factors, T* result, int64_t cou
         .store(result + i);
   }
   for (; i < count; ++i) result[i] = narrow<T>(widen(source[i]) * factors[kUniform ? 0 : i]);
+}
+
+// The same, but whole cache lines go straight to memory, which saves reading them first.
+template <typename Pack, typename T>
+void multiply_past_caches(const T* source, const Compute<T>* factors, T* result, int64_t count) {
+  int64_t done = 0;
+#ifdef __x86_64__
+  constexpr int kLineBytes = 64;
+  constexpr int64_t kLine = kLineBytes / sizeof(T);
+  done = std::min<int64_t>((kLineBytes - misalignment(result, kLineBytes)) % kLineBytes / sizeof(T),
+                           count);
+  multiply<Pack, false>(source, factors, result, done);
+  for (; done + kLine <= count; done += kLine) {
+    alignas(kLineBytes) T line[kLine];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLine; i += Pack::kLanes) {
+      (Pack::load(source + done + i) * Pack::load(factors + done + i)).store(line + i);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kLineBytes / 16; ++i) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(result + done) + i,
+                       _mm_load_si128(reinterpret_cast<const __m128i*>(line) + i));
+    }
+  }
+#endif
+  multiply<Pack, false>(source + done, factors + done, result + done, count - done);
 }
 
 }  // namespace
@@ -35,6 +63,8 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
 
   const int64_t depth = params.depth();
   const int64_t row_size = width * depth;
+  const bool streams = params.source != params.result.data &&
+                       params.elements() * int64_t{sizeof(T)} > kMostCachedBytes;
   const auto scale_rows = [&](int64_t first, int64_t last) {
     for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
       while (first < last) {
@@ -42,7 +72,10 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
         const int64_t pixels = std::min(height - y, last - first) * width;
         const T* const source = params.source + first * row_size;
         T* const result = params.result.data + first * row_size;
-        if (depth == 1) multiply<Pack, false>(source, &factors[y * width], result, pixels);
+        if (depth == 1) {
+          streams ? multiply_past_caches<Pack>(source, &factors[y * width], result, pixels)
+                  : multiply<Pack, false>(source, &factors[y * width], result, pixels);
+        }
         for (int64_t i = 0; i < pixels && depth > 1; ++i) {
           multiply<Pack, true>(source + i * depth, &factors[y * width + i], result + i * depth,
                                depth);
@@ -50,6 +83,9 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
         first += height - y;
       }
     });
+#ifdef __x86_64__
+    if (streams) _mm_sfence();  // those stores are not ordered with later ones
+#endif
   };
   context.parallel_for(params.elements() / row_size, ceil_div(kElementsPerThread, row_size),
                        scale_rows);

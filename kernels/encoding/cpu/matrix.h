@@ -3,12 +3,34 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <new>
 #include <vector>
 
 #include "kernels/core/cpu/simd.h"
 #include "kernels/core/integer.h"
 
 namespace encoding_ops::kernels::encoding {
+
+// So that no vector straddles two cache lines.
+template <typename Value>
+struct CacheLineAllocator {
+  using value_type = Value;  // NOLINT(readability-identifier-naming)
+  static constexpr std::align_val_t kAlignment{64};
+
+  Value* allocate(size_t count) {
+    return static_cast<Value*>(operator new(count * sizeof(Value), kAlignment));
+  }
+  void deallocate(Value* values, size_t /*count*/) { operator delete(values, kAlignment); }
+  bool operator==(const CacheLineAllocator&) const = default;
+};
+
+template <typename Stored>
+struct Pitched {
+  Stored* data;
+  int64_t pitch;
+
+  Stored* operator[](int64_t row) const { return data + row * pitch; }
+};
 
 // Zeros at first. Both sizes are padded, so that loops may run over whole blocks and vectors.
 template <typename Real>
@@ -23,12 +45,13 @@ class Matrix {
 
   Real* operator[](int64_t row) { return values_.data() + row * pitch_; }
   const Real* operator[](int64_t row) const { return values_.data() + row * pitch_; }
+  [[nodiscard]] Pitched<Real> pitched() { return {values_.data(), pitch_}; }
   [[nodiscard]] int64_t pitch() const { return pitch_; }
   void clear() { std::ranges::fill(values_, Real{0}); }
 
  private:
   int64_t pitch_;
-  std::vector<Real> values_;
+  std::vector<Real, CacheLineAllocator<Real>> values_;
 };
 
 // The part of a product that stays in registers.
@@ -80,35 +103,32 @@ void convert(const From* from, To* to, int64_t count) {
   for (; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
 }
 
-// The lanes of `second` are numbered after those of `first`.
-template <int... kLane, typename Vector>
-Vector shuffle(const Vector& first, const Vector& second) {
-#if __has_builtin(__builtin_shufflevector)
-  return __builtin_shufflevector(first, second, kLane...);
-#else  // g++ 11
-  return __builtin_shuffle(first, second, decltype(first < second){kLane...});
-#endif
-}
-
-template <typename Real>
-void transpose(const Matrix<Real>& from, Matrix<Real>& to, int64_t rows, int64_t columns) {
-  using Quad = detail::VectorOf<Real, 4>::Type;
-  for (int64_t column = 0; column < columns; column += 4) {
-    for (int64_t row = 0; row < rows; row += 4) {
-      Quad in[4];
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) std::memcpy(&in[i], from[row + i] + column, sizeof(Quad));
-      const Quad left_top = shuffle<0, 4, 1, 5>(in[0], in[1]);
-      const Quad right_top = shuffle<2, 6, 3, 7>(in[0], in[1]);
-      const Quad left_bottom = shuffle<0, 4, 1, 5>(in[2], in[3]);
-      const Quad right_bottom = shuffle<2, 6, 3, 7>(in[2], in[3]);
-      const auto put = [&](int i, const Quad& values) {
-        std::memcpy(to[column + i] + row, &values, sizeof(Quad));
-      };
-      put(0, shuffle<0, 1, 4, 5>(left_top, left_bottom));
-      put(1, shuffle<2, 3, 6, 7>(left_top, left_bottom));
-      put(2, shuffle<0, 1, 4, 5>(right_top, right_bottom));
-      put(3, shuffle<2, 3, 6, 7>(right_top, right_bottom));
+// to[j][i] = from[i][j], minus subtrahends[j] if there are any.
+template <typename Pack, typename From, typename To>
+void transpose(Pitched<From> from, Pitched<To> to, int64_t rows, int64_t columns,
+               const typename Pack::Scalar* subtrahends = nullptr) {
+  constexpr int kSide = Pack::kLanes;
+  if (rows < kSide || columns < kSide) {
+    for (int64_t j = 0; j < columns; ++j) {
+      const auto subtrahend = subtrahends != nullptr ? subtrahends[j] : 0;
+      for (int64_t i = 0; i < rows; ++i) to[j][i] = narrow<To>(widen(from[i][j]) - subtrahend);
+    }
+    return;
+  }
+  // The last square of a row or column overlaps the one before it.
+  for (int64_t down = 0; down < rows; down += kSide) {
+    const int64_t i = std::min(down, rows - kSide);
+    for (int64_t across = 0; across < columns; across += kSide) {
+      const int64_t j = std::min(across, columns - kSide);
+      Pack square[kSide];
+#pragma GCC unroll 8
+      for (int n = 0; n < kSide; ++n) {
+        square[n] = Pack::load(from[i + n] + j);
+        if (subtrahends != nullptr) square[n] = square[n] - Pack::load(subtrahends + j);
+      }
+      Pack::transpose(square);
+#pragma GCC unroll 8
+      for (int n = 0; n < kSide; ++n) square[n].store(to[j + n] + i);
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 #include <vector>
 
 #include "kernels/encoding/cpu/matrix.h"
@@ -37,6 +38,7 @@ class CpuTile {
   using Real = Compute<T>;
   using Product = Block<Pack>;
   static constexpr int kLanes = Pack::kLanes;
+  static constexpr int kPerCacheLine = 64 / sizeof(T);
 
  public:
   CpuTile(const Params<T>& params, const CentredCodewords<Real>& codewords)
@@ -47,7 +49,7 @@ class CpuTile {
   // Starts a run of tiles from one image.
   void begin(int64_t image) {
     image_ = image;
-    pooled_.clear();
+    if (steps_.has_weights) pooled_.clear();
     for (int64_t k = 0; k < codewords_; ++k) {
       p_.grad_encoded.with_pointer(
           [&](const auto* row) { convert<Pack>(row, gradient_[k], features_); }, image, k, 0);
@@ -60,6 +62,7 @@ class CpuTile {
   void process(int64_t first_position) {
     first_ = first_position;
     size_ = std::min<int64_t>(kCpuTile, p_.sizes.positions - first_);
+    if (!p_.planar()) plan_prefetching();
     if (steps_.reads_x()) load_x();
     if (steps_.projects) project();
     weigh_tile();
@@ -72,15 +75,18 @@ class CpuTile {
 
   // The run's part of the pooled (K, D) sum, and of the scale's gradient.
   void end(Real* pooled, Real* grad_scale) {
-    transpose(pooled_, flipped_, features_, codewords_);
+    if (steps_.pools && steps_.has_weights) {
+      transpose<Pack>(pooled_.pitched(), flipped_.pitched(), features_, codewords_);
+    }
     for (int64_t k = 0; k < codewords_; ++k) {
       grad_scale[k] = entries_[k].grad_scale_total.sum();
       if (!steps_.pools) continue;
       const Pack weight = entries_[k].weight_total.sum();
       const Pack share = entries_[k].share_total.sum();
       for (int64_t d = 0; d < features_; d += kLanes) {
-        Pack sum = Pack::load(flipped_[k] + d);
-        if (steps_.has_weights) sum = multiply_add(weight, Pack::load(offsets_[k] + d), sum);
+        Pack sum = 0;
+        if (steps_.has_weights)
+          sum = multiply_add(weight, Pack::load(offsets_[k] + d), Pack::load(flipped_[k] + d));
         if (steps_.has_gradient) sum = multiply_add(share, Pack::load(gradient_[k] + d), sum);
         sum.store(flipped_[k] + d);
       }
@@ -149,17 +155,13 @@ class CpuTile {
 
   void load_x() {
     if (!p_.planar()) {
-      for (int64_t i = 0; i < size_; ++i) {
-        convert<Pack>(&p_.x(image_, first_ + i, 0), flipped_[i], features_);
-      }
-      transpose(flipped_, x_, size_, features_);
+      return transpose<Pack>(Pitched<const T>{&p_.x(image_, first_, 0), features_}, x_.pitched(),
+                             size_, features_, centre_.data());
     }
     for (int64_t d = 0; d < features_; ++d) {
-      if (p_.planar()) {
-        const T* const row = &p_.x(image_, first_, d);
-        prefetch_next_tile(row);
-        convert<Pack>(row, x_[d], size_);
-      }
+      const T* const row = &p_.x(image_, first_, d);
+      prefetch_next_tile(row);
+      convert<Pack>(row, x_[d], size_);
       for (int i = 0; i < kCpuTile; i += kLanes) {
         (Pack::load(x_[d] + i) - centre_[d]).store(x_[d] + i);
       }
@@ -168,10 +170,29 @@ class CpuTile {
 
   // The hardware does not follow hundreds of rows at once.
   void prefetch_next_tile(const T* row) const {
-    constexpr int kPerCacheLine = 64 / sizeof(T);
     if (first_ + int64_t{2} * kCpuTile >= p_.sizes.positions) return;
     for (int i = kPerCacheLine; i <= kCpuTile; i += kPerCacheLine) {
       __builtin_prefetch(row + kCpuTile + i - 1, 0, 2);
+    }
+  }
+
+  // With adjacent features, a tile is one run of memory. The products ask for it bit by bit, so
+  // that it arrives while they compute: the next tile of x, and this one of its gradient.
+  void plan_prefetching() {
+    const int64_t start = (image_ * p_.sizes.positions + first_) * features_;
+    const int64_t next = start + size_ * features_;
+    const int64_t end = p_.sizes.images * p_.sizes.positions * features_;
+    wanted_[0] = {p_.x.data + next, p_.x.data + std::min(next + kCpuTile * features_, end)};
+    if (steps_.spreads) wanted_[1] = {p_.grad_x.data + start, p_.grad_x.data + next};
+  }
+
+  void prefetch_ahead() {
+    constexpr int kLinesAtOnce = 4;
+    for (auto& wanted : wanted_) {
+      for (int line = 0; line < kLinesAtOnce && wanted.size() >= kPerCacheLine; ++line) {
+        __builtin_prefetch(wanted.data(), 0, 2);
+        wanted = wanted.subspan(kPerCacheLine);
+      }
     }
   }
 
@@ -183,6 +204,7 @@ class CpuTile {
       const int64_t depth = std::min(kDepth, features_ - d);
       for (int i = 0; i < kCpuTile; i += Product::kColumns) {
         for (int64_t k = 0; k < codewords_; k += Product::kRows) {
+          prefetch_ahead();
           Product block;
           block.add_product(directions()[k] + d, offsets_.pitch(), 1, x_[d] + i, x_.pitch(), depth);
           block.add_to(products_, k, i);
@@ -227,26 +249,26 @@ class CpuTile {
   template <typename Stored>
   void load_table(const Stored* table) {
     const int64_t stride = p_.given_table.stride(2);
-    for (int64_t i = 0; i < size_; ++i, table += p_.given_table.stride(1)) {
-      if (stride == 1) convert<Pack>(table, table_[i], codewords_);
-      for (int64_t k = 0; k < codewords_ && stride != 1; ++k) {
-        table_[i][k] = widen(table[k * stride]);
-      }
+    const int64_t pitch = p_.given_table.stride(1);
+    if (stride == 1) {
+      return transpose<Pack>(Pitched<const Stored>{table, pitch}, given_.pitched(), size_,
+                             codewords_);
     }
-    transpose(table_, given_, size_, codewords_);
+    for (int64_t k = 0; k < codewords_; ++k) {
+      for (int64_t i = 0; i < size_; ++i) given_[k][i] = widen(table[i * pitch + k * stride]);
+    }
   }
 
   template <typename Stored>
   void store_table(Stored* table) {
-    transpose(results_, table_, codewords_, size_);
-    for (int64_t i = 0; i < size_; ++i)
-      convert<Pack>(table_[i], table + i * codewords_, codewords_);
+    transpose<Pack>(results_.pitched(), Pitched<Stored>{table, codewords_}, codewords_, size_);
   }
 
   void pool() {
-    transpose(weights_, table_, codewords_, size_);
+    transpose<Pack>(weights_.pitched(), table_.pitched(), codewords_, size_);
     for (int64_t d = 0; d < features_; d += Product::kRows) {
       for (int64_t k = 0; k < codewords_; k += Product::kColumns) {
+        prefetch_ahead();
         Product block;
         block.add_product(x_[d], x_.pitch(), 1, table_[0] + k, table_.pitch(), size_);
         block.add_to(pooled_, d, k);
@@ -258,6 +280,7 @@ class CpuTile {
   void spread() {
     for (int64_t d = 0; d < features_; d += Product::kRows) {
       for (int i = 0; i < size_; i += Product::kColumns) {
+        prefetch_ahead();
         Product block;
         const auto add = [&](const Matrix<Real>& vectors, const Matrix<Real>& factors) {
           block.add_product(vectors[0] + d, 1, vectors.pitch(), factors[0] + i, factors.pitch(),
@@ -285,10 +308,8 @@ class CpuTile {
       }
       return;
     }
-    transpose(x_, flipped_, features_, size_);
-    for (int64_t i = 0; i < size_; ++i) {
-      convert<Pack>(flipped_[i], &p_.grad_x(image_, first_ + i, 0), features_);
-    }
+    transpose<Pack>(x_.pitched(), Pitched<T>{&p_.grad_x(image_, first_, 0), features_}, features_,
+                    size_);
   }
 
   const Params<T>& p_;
@@ -306,6 +327,7 @@ class CpuTile {
   // Of the tile. Padding and the columns from size_ on hold anything, and reach no result.
   int64_t first_ = 0;
   int64_t size_ = 0;
+  std::span<const T> wanted_[2];         // what is left to prefetch
   Matrix<Real> x_{features_, kCpuTile};  // centred
   Matrix<Real> squared_norms_{1, kCpuTile};
   Matrix<Real> weight_sums_{1, kCpuTile};
@@ -316,7 +338,7 @@ class CpuTile {
   Matrix<Real> weights_{codewords_, kCpuTile};
   // Two workspaces for transposing.
   Matrix<Real> table_{kCpuTile, codewords_};
-  Matrix<Real> flipped_{std::max<int64_t>(kCpuTile, codewords_), features_};
+  Matrix<Real> flipped_{codewords_, features_};
 };
 
 }  // namespace encoding_ops::kernels::encoding

@@ -122,6 +122,14 @@ def test_sizes(device, planes, input_size, dtype, function):
             check_bit_for_bit(function, in_layout(output.detach(), layout), convolution, average)
 
 
+@each_dtype
+def test_a_result_that_bypasses_the_cpu_caches(dtype):
+    convolution = Convolution((61, 67))
+    output = convolution.random_output("cpu", dtype, planes=(2, 2100 // dtype.itemsize))
+    assert output.nbytes > 16 << 20
+    check_bit_for_bit(out_of_place, output, convolution, average=False)
+
+
 @pytest.mark.parametrize("convolution", EXACT.values(), ids=EXACT)
 @each_form
 def test_average_divides_by_the_taps_inside_the_input(device, convolution, function):
