@@ -48,6 +48,8 @@ SIZES = {
     "general_33_codewords": Size(2, 45, 40, 33),
     "general_513_features": Size(2, 35, 513, 6),
     "general_several_tiles": Size(2, 70, 70, 130),
+    "general_whole_quads": Size(2, 148, 132, 64),
+    "general_rows_beyond_registers": Size(2, 21, 12, 260),
 }
 # Many tiles for each block, and slow on a CPU.
 GPU_SIZES = {
@@ -58,6 +60,7 @@ GPU_SIZES = {
     "long_runs_256": Size(9, 2504, 256, 20),
     "several_images_per_block": Size(450, 49, 250, 32),
     "general_large": Size(3, 2001, 1030, 70),
+    "general_large_whole_quads": Size(3, 2000, 1028, 72),
 }
 # One for each kernel, with partial tiles, and rows that are aligned unless the tensor is not.
 KERNEL_SIZES = {
