@@ -49,6 +49,11 @@ struct BoxAxis {
     const int64_t element = tap / by_spacing;
     return element * spacing == tap ? element : -1;
   }
+  // The next one that may lie on an element. A huge stride would leave 2^29 taps in between.
+  [[nodiscard]] __device__ int64_t tap_after(int64_t tap) const {
+    const int64_t gap = (tap / by_spacing + 1) * spacing - tap;
+    return tap + (gap + dilation - 1) / by_dilation * dilation;
+  }
 };
 
 // A thread takes the same place in several planes, which share all the indexing. So that it needs
@@ -135,10 +140,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
     }
   } else {
 #pragma unroll 1
-    for (int64_t i = down.first; i < down.end; i += job.y.dilation) {
+    for (int64_t i = down.first; i < down.end; i = job.y.tap_after(i)) {
       const int64_t source_y = job.y.element_at(i);
 #pragma unroll 1
-      for (int64_t j = across.first; j < across.end && source_y >= 0; j += job.x.dilation) {
+      for (int64_t j = across.first; j < across.end && source_y >= 0; j = job.x.tap_after(j)) {
         const int64_t source_x = job.x.element_at(j);
         if (source_x < 0) continue;
         const From* const from =
