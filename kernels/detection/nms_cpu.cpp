@@ -80,8 +80,10 @@ class KeptBoxes {
       }
       return false;
     };
-    return hash_.search(candidate, occupied_, static_cast<int>(all_.size()) / kScannedPerStep,
-                        walk);
+    int budget = static_cast<int>(all_.size()) / kScannedPerStep;
+    // Most boxes lose, and to one much like themselves.
+    if (walk(hash_.bucket_of(candidate), budget)) return Verdict::kConflict;
+    return hash_.search(candidate, occupied_, budget, walk);
   }
 
   NmsRule<Real> rule_;

@@ -1,6 +1,6 @@
-// Spares NMS most comparisons when many boxes are kept. A box belongs to the level whose cells are
-// just larger than itself, and there to the cell of its top left corner. The buckets and their
-// chains are each device's own.
+// Spares NMS most comparisons when many boxes are kept. A box belongs to the level whose *side* is
+// just larger than itself, and there to the cell of its top left corner. A cell is half a side. The
+// buckets and their chains are each device's own.
 #pragma once
 
 #include "kernels/core/bilinear.h"
@@ -43,14 +43,16 @@ class SpatialHash {
     const bool bounds_sizes =
         rule_.iou_threshold > Real{0x1p-10} && box.area(rule_.offset) > Real{0x1p-100};
     const Real ratio = rule_.iou_threshold * Real(0.99);
+    // Of two boxes in conflict, one starts at most this share of the other's side after it.
+    const Real slack = Real(1.001) - (bounds_sizes ? std::fmin(ratio, Real{1}) : 0);
     const int last = bounds_sizes ? level_of(side / ratio) : kTopLevel;
     for (int level = bounds_sizes ? level_of(side * ratio) : 0; level <= last; ++level) {
       if ((occupied >> level & 1) == 0) continue;
-      const Real reach = std::ldexp(Real(1.001), level - kUnitLevel);
-      const int left = cell_of(box.x1 - reach, level);
-      const int right = cell_of(box.x2 + rule_.offset, level);
-      const int bottom = cell_of(box.y2 + rule_.offset, level);
-      for (int y = cell_of(box.y1 - reach, level); y <= bottom; ++y) {
+      const Real before = slack * std::ldexp(Real{1}, level - kUnitLevel);
+      const int left = cell_of(box.x1 - before, level);
+      const int right = cell_of(box.x1 + slack * side, level);
+      const int bottom = cell_of(box.y1 + slack * side, level);
+      for (int y = cell_of(box.y1 - before, level); y <= bottom; ++y) {
         for (int x = left; x <= right; ++x) {
           if (walk(bucket(level, y, x, candidate.label), budget)) return Verdict::kConflict;
           if (--budget < 0) return Verdict::kOverBudget;
@@ -61,7 +63,7 @@ class SpatialHash {
   }
 
  private:
-  static constexpr int kUnitLevel = 32;  // its cells have side 1
+  static constexpr int kUnitLevel = 32;  // its side is 1
   static constexpr int kTopLevel = 63;   // a single cell, for all that is too large for the others
 
   // At least `offset`, so that its rounding error is small beside it.
@@ -76,7 +78,7 @@ class SpatialHash {
 
   ENCODING_HOST_DEVICE static int cell_of(Real coordinate, int level) {
     if (level == kTopLevel) return 0;
-    return locate(std::ldexp(coordinate, kUnitLevel - level), -kMaxSide, kMaxSide).cell;
+    return locate(std::ldexp(coordinate, kUnitLevel + 1 - level), -kMaxSide, kMaxSide).cell;
   }
 
   // Multiplicative hashing, with odd constants whose bits look random.
