@@ -15,11 +15,21 @@ std::string dtype_name(at::ScalarType dtype) { return c10::str(c10::getDtypeName
 
 TensorCheck Checks::operator()(std::string_view name, const Tensor& tensor) const {
   require(tensor.defined(), name, "a tensor", "None");
+  countable(name, tensor.sym_sizes());
   return {op_, name, &tensor};
 }
 
 TensorCheck Checks::operator()(std::string_view name, const OptionalTensor& tensor) const {
-  return {op_, name, tensor && tensor->defined() ? &*tensor : nullptr};
+  return tensor && tensor->defined() ? (*this)(name, *tensor) : TensorCheck(op_, name, nullptr);
+}
+
+void Checks::countable(std::string_view name, c10::SymIntArrayRef sizes) const {
+  double elements = 1;
+  for (const c10::SymInt& size : sizes) {
+    elements *= static_cast<double>(std::max<int64_t>(size.maybe_as_int().value_or(1), 1));
+  }
+  require(elements < 0x1p48, name, "of fewer than 2^48 elements, with a size of 0 counted as 1",
+          "shape ", sizes);
 }
 
 TensorCheck& TensorCheck::floating() {

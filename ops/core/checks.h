@@ -47,6 +47,10 @@ class Checks {
   TensorCheck operator()(std::string_view name, const Tensor& tensor) const;
   TensorCheck operator()(std::string_view name, const OptionalTensor& tensor) const;
 
+  // Refuses sizes that no memory could hold, and that only an empty, expanded or meta tensor can
+  // have. No product of the rest overflows. Every tensor argument gets this check.
+  void countable(std::string_view name, c10::SymIntArrayRef sizes) const;
+
   // "<op>: expected <name> to be <expected>, got <got...>"
   template <typename... Got>
   void require(bool holds, std::string_view name, std::string_view expected,

@@ -17,7 +17,7 @@ namespace correlation = kernels::correlation;
 constexpr Checks kCheck("channelnorm");
 
 std::array<c10::SymInt, 4> checked_output_sizes(const Tensor& input, int64_t norm_deg) {
-  kCheck("input", input).floating().rank(4);
+  check_feature_map(kCheck, "input", input);
   kCheck.require(norm_deg >= 1, "norm_deg", "at least 1", norm_deg);
   return {input.sym_size(0), 1, input.sym_size(2), input.sym_size(3)};
 }

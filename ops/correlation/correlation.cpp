@@ -101,6 +101,7 @@ class CostVolume {
     if (!settings.flat_patch) output_sizes_ = {input1.sym_size(0), y.patch, x.patch};
     output_sizes_.append({output_size(0), output_size(1)});
     check_frame(check, "the output", output_sizes_);
+    check.countable("the output", output_sizes_);
   }
 
   template <typename Backend>

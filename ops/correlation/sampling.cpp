@@ -66,7 +66,10 @@ Positions check_local(const Tensor& fmap1, const Tensor& fmap2, const Tensor& co
 
 std::array<c10::SymInt, 4> local_output_sizes(const Tensor& fmap1, int64_t radius) {
   const int64_t diameter = 2 * radius + 1;
-  return {fmap1.sym_size(0), diameter * diameter, fmap1.sym_size(2), fmap1.sym_size(3)};
+  std::array<c10::SymInt, 4> sizes{fmap1.sym_size(0), diameter * diameter, fmap1.sym_size(2),
+                                   fmap1.sym_size(3)};
+  kCheckLocal.countable("the output", sizes);
+  return sizes;
 }
 
 // Calls launch(context, LocalInputs<T>).
@@ -168,8 +171,10 @@ struct LocalCorrelation {
 };
 
 Positions check_resample(const Tensor& input, const Tensor& flow, int64_t kernel_size) {
+  // Each output reads the square of this many pixels, however small the frame is.
+  constexpr int64_t kLargestKernel = 1024;
   check_feature_map(kCheckResample, "input", input);
-  check_range(kCheckResample, "kernel_size", kernel_size, 1, kernels::kMaxSide);
+  check_range(kCheckResample, "kernel_size", kernel_size, 1, kLargestKernel);
   return {kCheckResample, "flow", flow, input};
 }
 

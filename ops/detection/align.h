@@ -69,7 +69,8 @@ struct RoiAlignBackward {
       const c10::SymIntArrayRef size = input_sizes.slice(3 * level, 3);
       kCheck.require(expect(size[0].sym_eq(input_sizes[0])), "input_sizes", "of one batch size",
                      input_sizes);
-      gradients.push_back(empty_map_gradient(kCheck, grad_output, size, channels_last, 0));
+      gradients.push_back(
+          empty_map_gradient(kCheck, "input_sizes", size, grad_output, channels_last, 0));
     }
     fill_sampled_gradients<Backend>(grad_output, bins, sampling, gradients);
     return gradients;
@@ -195,8 +196,8 @@ struct RoiSampleBackward {
                     bool channels_last, double spatial_scale) {
     const Bins bins = Bins::of_gradient(kCheckSample, rois, grad_output, kLeastLatticeSide);
     check_positive(kCheckSample, "spatial_scale", spatial_scale);
-    Tensor gradient =
-        empty_map_gradient(kCheckSample, grad_output, input_size, channels_last, kLeastLatticeSide);
+    Tensor gradient = empty_map_gradient(kCheckSample, "input_size", input_size, grad_output,
+                                         channels_last, kLeastLatticeSide);
     fill_sampled_gradients<Backend>(grad_output, bins,
                                     {spatial_scale, detection::Lattice::kCorners, 1}, gradient);
     return gradient;

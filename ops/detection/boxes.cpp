@@ -1,4 +1,5 @@
 // The operators that compare boxes: nms, nms_mask and match_anchors.
+#include <array>
 #include <cmath>
 
 #include "encoding_ops/detection.h"
@@ -174,9 +175,10 @@ struct MatchAnchors {
                    iou_threshold);
 
     const c10::SymInt images = offsets.sym_size(0) - 1;
+    const std::array<c10::SymInt, 3> sizes{images, anchors.sym_size(0), 4};
+    kCheck.countable("the output", sizes);
     const at::ScalarType wide = compute_dtype(anchors);
-    const Tensor target_boxes =
-        empty_output({images, anchors.sym_size(0), 4}, anchors.options().dtype(wide));
+    const Tensor target_boxes = empty_output(sizes, anchors.options().dtype(wide));
     const Tensor target_labels =
         empty_output({images, anchors.sym_size(0)}, anchors.options().dtype(at::kLong));
     if constexpr (kComputes<Backend>) {

@@ -34,14 +34,21 @@ inline bool is_channels_last(const Tensor& map) {
   return map.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
 }
 
-inline void check_map_sizes(const Checks& check, std::string_view name, c10::SymIntArrayRef sizes,
-                            int64_t least_side) {
-  check_frame(check, name, sizes);
-  check.require(sizes[0].maybe_as_int().value_or(0) <= detection::kMaxImages, name,
-                "of fewer than 2^28 images", "shape ", sizes);
+inline void check_least_side(const Checks& check, std::string_view name, c10::SymIntArrayRef sizes,
+                             int64_t least_side) {
   if (!expect(sizes[2].sym_ge(least_side)) || !expect(sizes[3].sym_ge(least_side))) {
     check.fail(name, c10::str("at least ", least_side, " high and wide"), "shape ", sizes);
   }
+}
+
+// A backward operator is given these sizes as integers, so they may even be negative.
+inline void check_map_sizes(const Checks& check, std::string_view name, c10::SymIntArrayRef sizes,
+                            int64_t least_side) {
+  check_least_side(check, name, sizes, least_side);
+  check_frame(check, name, sizes);
+  const int64_t images = sizes[0].maybe_as_int().value_or(0);
+  check.require(images >= 0 && images <= detection::kMaxImages, name, "of 0 to 2^28 - 1 images",
+                "shape ", sizes);
 }
 
 inline void check_map(const Checks& check, std::string_view name, const Tensor& map,
@@ -57,6 +64,7 @@ inline void check_bin_count(const Checks& check, std::string_view name, const Si
   check.require(std::max(known(output[0]), 1.0) * known(output[2]) * known(output[3]) < 0x1p31,
                 name, "of fewer than 2^31 bins in all", output[0], " x ", output[2], " x ",
                 output[3]);
+  check.countable("the output", output);
 }
 
 inline void check_positive(const Checks& check, std::string_view name, double value) {
@@ -64,11 +72,13 @@ inline void check_positive(const Checks& check, std::string_view name, double va
 }
 
 // `size` is (B, H, W).
-inline Tensor empty_map_gradient(const Checks& check, const Tensor& grad_output,
-                                 c10::SymIntArrayRef size, bool channels_last, int64_t least_side) {
-  check.require(size.size() == 3, "input_size", "(B, H, W)", size);
+inline Tensor empty_map_gradient(const Checks& check, std::string_view name,
+                                 c10::SymIntArrayRef size, const Tensor& grad_output,
+                                 bool channels_last, int64_t least_side) {
+  check.require(size.size() == 3, name, "(B, H, W)", size);
   const Sizes sizes{size[0], grad_output.sym_size(1), size[1], size[2]};
-  check_map_sizes(check, "input_size", sizes, least_side);
+  check_map_sizes(check, name, sizes, least_side);
+  check.countable(name, sizes);
   return empty_output(sizes, grad_output.options(), format_of(channels_last));
 }
 
@@ -97,6 +107,12 @@ class Bins {
   static Bins of_gradient(const Checks& check, const Tensor& rois, const Tensor& grad_output,
                           int64_t least_side = 1) {
     check_feature_map(check, "grad_output", grad_output);
+    check_least_side(check, "grad_output", grad_output.sym_sizes(), least_side);
+    const auto known = [&](int dim) {
+      return grad_output.sym_size(dim).maybe_as_int().value_or(1);
+    };
+    check.require(known(2) * known(3) <= detection::kMaxBinsPerRoi, "grad_output",
+                  "of at most 2^24 bins a roi", "shape ", grad_output.sym_sizes());
     Bins bins(check, rois, grad_output, grad_output.sym_size(2), grad_output.sym_size(3),
               least_side);
     check("grad_output", grad_output).shape(bins.sizes_);

@@ -21,7 +21,8 @@ struct RoiPoolBackward {
     const Bins bins = Bins::of_gradient(kCheckPool, rois, grad_output);
     kCheckPool("argmax", argmax).dtype(at::kInt).device_of(rois).shape(grad_output.sym_sizes());
     check_positive(kCheckPool, "spatial_scale", spatial_scale);
-    Tensor gradient = empty_map_gradient(kCheckPool, grad_output, input_size, channels_last, 1);
+    Tensor gradient =
+        empty_map_gradient(kCheckPool, "input_size", input_size, grad_output, channels_last, 1);
     if constexpr (kComputes<Backend>) {
       if (!need_kernel(grad_output.numel() == 0 || gradient.numel() == 0, gradient))
         return gradient;

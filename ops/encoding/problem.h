@@ -61,6 +61,7 @@ class Problem {
 
   // Of x's dtype, or with `wide` of the one that x is computed in.
   [[nodiscard]] Tensor empty(c10::SymIntArrayRef sizes, bool wide) const {
+    check_.countable("the output", sizes);
     return empty_output(sizes, x_.options().dtype(wide ? compute_dtype(x_) : x_.scalar_type()));
   }
   [[nodiscard]] Tensor gradient_for_x(bool wanted) const {

@@ -46,7 +46,7 @@ BAD_VALUES = {
         "coords": OTHER_POSITIONS,
         "radius": [-1, 2**40],
     },
-    "resample2d": {"flow": OTHER_POSITIONS, "kernel_size": [0, -1]},
+    "resample2d": {"flow": OTHER_POSITIONS, "kernel_size": [0, -1, 1025]},
     "channelnorm": {"norm_deg": [0, -2]},
 }
 # Changes that leave the result without a pixel, or its mean without a channel.
@@ -101,6 +101,11 @@ def test_bad_tensor(device, name):
 def test_too_large_to_index(shape):
     huge = ones().expand(shape)
     assert_refused("correlation", {"input1": huge, "input2": huge}, "cpu", "input1", as_shown(huge))
+    assert_refused("channelnorm", {"input": huge}, "cpu", "input", as_shown(huge))
+
+
+def test_result_too_large_to_count(device):
+    assert_refused("correlation", {"patch_size": 2**28}, device, "the output", str(2**28))
 
 
 @pytest.mark.parametrize(("name", "changes"), NOTHING_TO_COMPUTE)

@@ -192,3 +192,9 @@ def test_too_many_boxes(name, shape):
     assert_refused(
         name, {"boxes": huge(*shape, 4), "scores": huge(*shape), "labels": None}, "cpu", "boxes"
     )
+
+
+@pytest.mark.parametrize("size", [(-1, 4, 4), (2, -(2**62), 4), (2**27, 2**15, 2**15)], ids=str)
+def test_backward_checks_the_size_that_it_is_told(size):
+    with pytest.raises(RuntimeError, match="roi_sample: expected input_size to be"):
+        torch.ops.encoding._roi_sample_backward(ones(1, 3, 2, 2), ones(1, 5), size, False, 1.0)

@@ -101,3 +101,9 @@ def test_backward_operator_checks_its_shapes(device, wrong):
     }
     with pytest.raises(RuntimeError, match=f"_syncbn_backward: expected {wrong} to be of shape"):
         torch.ops.encoding._syncbn_backward(**tensors, **options, output_mask=[True] + [False] * 3)
+
+
+def test_empty_input_whose_other_sizes_overflow(device):
+    empty = torch.ones((), device=device).expand(0, 4, 2**31, 2**31)
+    with pytest.raises(RuntimeError, match=r"syncbn_forward: expected input to be of fewer than 2"):
+        torch.ops.encoding.syncbn_forward(empty, None, None, None, None)
