@@ -2,6 +2,7 @@ import os
 import tempfile
 from contextlib import nullcontext
 
+import hypothesis
 import pytest
 import torch
 
@@ -12,10 +13,30 @@ from support import deterministic_algorithms
 # Inductor's cache would outlive a rebuild of the library.
 _inductor_cache = tempfile.TemporaryDirectory(prefix="encoding-ops-inductor-")
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _inductor_cache.name
+_hypothesis_cache = tempfile.TemporaryDirectory(prefix="encoding-ops-hypothesis-")
+hypothesis.configuration.set_hypothesis_home_dir(_hypothesis_cache.name)
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also install into fresh environments")
+    parser.addoption("--examples", type=int, default=10, help="how many each property test draws")
+    parser.addoption("--thorough", action="store_true", help="draw 300, and shrink what fails")
+
+
+def pytest_configure(config):
+    thorough = config.getoption("thorough")
+    hypothesis.settings.register_profile(
+        "seeded",
+        max_examples=300 if thorough else config.getoption("examples"),
+        phases=["explicit", "generate", *["shrink"] * thorough],
+        derandomize=True,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        # The first depends on the machine's load, and no fixture holds state between examples.
+        suppress_health_check=["too_slow", "function_scoped_fixture"],
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
