@@ -4,6 +4,7 @@ project(EncodingOps VERSION 0.1.0 LANGUAGES CXX)
 option(ENCODING_OPS_BUILD_TESTS "Build the GoogleTest suite" OFF)
 option(ENCODING_OPS_BUILD_EXAMPLES "Build the C++ example" OFF)
 option(ENCODING_OPS_WERROR "Treat compiler warnings as errors" OFF)
+option(ENCODING_OPS_SANITIZE "Check the host code with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

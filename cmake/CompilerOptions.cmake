@@ -19,6 +19,22 @@ add_compile_options(
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--threads=0>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Wno-deprecated-gpu-targets>")
 
+if(ENCODING_OPS_SANITIZE)
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    encoding_ops_stop("ENCODING_OPS_SANITIZE needs g++, but the compiler is ${CMAKE_CXX_COMPILER}.")
+  endif()
+  # GCC leaves float-cast-overflow out of `undefined`, and positions are cast to indices everywhere.
+  # vptr would check torch's class hierarchies rather than our code.
+  set(_sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:${_sanitizers};-fno-sanitize-recover=all>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-Og;-g1;-fno-omit-frame-pointer>"
+    # Checks as calls instead of inline code, which shortens the build.
+    "$<$<COMPILE_LANGUAGE:CXX>:--param=asan-instrumentation-with-call-threshold=0>")
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(${_sanitizers})
+endif()
+
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # ccache skips files that use a precompiled header unless it is given these two.

@@ -9,18 +9,29 @@
 namespace encoding_ops::kernels {
 namespace detail {
 
-// `flatten` inlines the whole body here, where it is compiled with this function's target.
+// `flatten` inlines the whole body here, where it is compiled with this function's target. With
+// sanitizers that takes minutes a file, so they check the same vectors in baseline instructions.
+#ifdef __SANITIZE_ADDRESS__
+#define ENCODING_COMPILED_WITH(...)
+#else
+#define ENCODING_COMPILED_WITH(...) [[__VA_ARGS__]]
+#endif
+
 template <typename Real, typename Body>
-[[gnu::flatten]] void run_baseline(const Body& body) {
+ENCODING_COMPILED_WITH(gnu::flatten)
+void run_baseline(const Body& body) {
   body(std::type_identity<Simd<Real, 16 / sizeof(Real)>>{});
 }
 
 #ifdef __x86_64__
 template <typename Real, typename Body>
-[[gnu::flatten, gnu::target("avx2,fma,f16c")]] void run_avx2(const Body& body) {
+ENCODING_COMPILED_WITH(gnu::flatten, gnu::target("avx2,fma,f16c"))
+void run_avx2(const Body& body) {
   body(std::type_identity<Simd<Real, 32 / sizeof(Real)>>{});
 }
 #endif
+
+#undef ENCODING_COMPILED_WITH
 
 }  // namespace detail
 
