@@ -11,8 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
-from calls import OPERATORS, assert_like_meta, each_operator, each_sample, public_call, valid_calls
+from calls import OPERATORS, OursOn, assert_like_meta, each_operator
+from recording import each_sample, public_call, valid_calls
+from support import assert_values
 
 INTEGERS = [0, -1, 2**29 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 5e-324, 1e-30, 1e30, 1e300, math.inf, -math.inf, math.nan]
@@ -96,8 +99,23 @@ def test_large_options_together(device, name, data, batch):
         valid = call.arguments[key]
         values = st.lists(large, min_size=2, max_size=2) if isinstance(valid, list) else large
         call = call.with_({key: data.draw(st.just(valid) | values, label=key)})
-    if not is_merely_large(call):
-        assert_like_meta(call, device)
+    if is_merely_large(call) or assert_like_meta(call, device) is None:
+        return
+    call = call.on("cpu")
+    leaf = next(iter(call.tensors.values())).requires_grad_()
+    with OursOn(device):
+        output = tree_leaves(call.op(**call.arguments))[0]
+        assert not torch.autograd.grad(output, leaf, torch.ones_like(output))[0].isnan().any()
+
+
+def test_time_does_not_grow_with_a_kernel_that_lies_in_the_padding(device):
+    """Along each axis, the three windows hold none, five and four of the pixels."""
+    ones = torch.ones(1, 1, 5, 5, device=device, requires_grad=True)
+    window = {"kernel_size": 2**29 - 1, "padding": 2**29 - 1, "stride": 2**28}
+    output = torch.ops.encoding.correlation(ones, ones.detach(), **window)
+    output.sum().backward()
+    assert_values(output, [0, 0, 0, 0, 25, 20, 0, 20, 16])
+    assert output.sum() == ones.grad.sum()
 
 
 def with_sizes(call, sizes):

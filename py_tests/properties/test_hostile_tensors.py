@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from calls import assert_like_meta, each_operator, valid_calls
+from calls import assert_like_meta, each_operator
+from recording import valid_calls
 from strategies import stridings
 
 WRONG_DTYPES = [torch.bool, torch.complex64, torch.float8_e4m3fn]

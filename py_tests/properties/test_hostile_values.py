@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from calls import calls_of, each_sample
+from recording import calls_of, each_sample
 from strategies import dense_layouts, dtypes, hostile_values, seeds, spoilt
 from support import compute_dtype
 

@@ -105,5 +105,5 @@ def test_backward_operator_checks_its_shapes(device, wrong):
 
 def test_empty_input_whose_other_sizes_overflow(device):
     empty = torch.ones((), device=device).expand(0, 4, 2**31, 2**31)
-    with pytest.raises(RuntimeError, match=r"syncbn_forward: expected input to be of fewer than 2"):
-        torch.ops.encoding.syncbn_forward(empty, None, None, None, None)
+    with pytest.raises(RuntimeError, match=r"moments: expected input to be of fewer than 2\^48"):
+        torch.ops.encoding.moments(empty)

@@ -1,0 +1,74 @@
+"""Valid calls of every operator, recorded while the rows of operator_table.py run."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from calls import Call
+from operator_table import SAMPLES
+
+each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "encoding":
+            self.calls.append(Call.of(op, args, kwargs).on("cpu"))
+        return op(*args, **kwargs or {})
+
+
+def _around_an_exchange(call):
+    """What a compiler makes of a training call that names its process group."""
+    arguments = call.arguments
+    if call.name in ("_syncbn_train", "_syncbn_train_inplace"):
+        before = Call.of(torch.ops.encoding._syncbn_totals.default, keywords=arguments)
+        return [before, call.with_({"totals": before.run("cpu")[0]})]
+    if call.name == "_syncbn_backward" and arguments["training"]:
+        keywords = arguments | {"output_mask": [True, True]}
+        before = Call.of(torch.ops.encoding._syncbn_backward_totals.default, keywords=keywords)
+        after = {"totals": before.run("cpu")[0], "output_mask": [True, False, False, False]}
+        return [before, call.with_(after)]
+    return []
+
+
+def public_call(sample, tensors):
+    return Call.of(sample.op, keywords=sample.arguments(tensors)).on("cpu")
+
+
+def calls_of(sample, dtype=torch.float32, **sizes):
+    """The sample's own call, and then those of the inner operators that it comes down to."""
+    tensors = sample.make("cpu", dtype, **sizes)
+    own = public_call(sample, tensors)
+    with _Recorder() as recorder:
+        outputs = [out for out in sample.bind(sample.op)(**tensors) if out.requires_grad]
+        torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
+        if sample.has_products:
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                sample.bind(sample.op)(**tensors)
+    inner = [call for call in recorder.calls if call.name.startswith("_") and call.op != own.op]
+    return [own, *inner, *(part for call in inner for part in _around_an_exchange(call))]
+
+
+@cache
+def _distinct_calls(dtype, batch):
+    calls = {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for sample in SAMPLES:
+            for call in calls_of(sample, dtype, batch=batch, side=7):
+                signature = (call.name, *((key, t.dtype) for key, t in call.tensors.items()))
+                calls.setdefault(signature, call)
+    return calls.values()
+
+
+def valid_calls(name, dtype=torch.float32, batch=6):
+    """One for each set of tensors that the operator takes. Unrelated sizes mostly differ."""
+    calls = [call for call in _distinct_calls(dtype, batch) if call.name == name]
+    assert calls, f"no row of operator_table.py reaches {name}"
+    return calls
