@@ -79,6 +79,11 @@ def whole(shape, **options):
     return torch.randint(-3, 4, shape, **options)
 
 
+def incoming_gradient(output):
+    values = torch.arange(output.numel(), device=output.device) % 7 / 4 - 0.5  # exact in 16 bits
+    return values.reshape(output.shape).to(output.dtype)
+
+
 def evaluate(function, arguments, grad_output, wanted=None, dtype=None):
     """The output, and the gradients of the `wanted` arguments (by default all), by name."""
     tensors = {key: tensor.detach().to(dtype) for key, tensor in arguments.items()}
@@ -174,7 +179,13 @@ def saved_and_loaded(scripted):
     return torch.jit.load(io.BytesIO(buffer.getvalue()))
 
 
-def attempt(*command, cwd=None, **environment):
+def program_saved_and_loaded(program):
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
+    return torch.export.load(io.BytesIO(buffer.getvalue()))
+
+
+def attempt(*command, cwd=None, timeout=1800, **environment):
     """Runs a command. A variable that is None is taken out of its environment."""
     variables = os.environ | environment
     return subprocess.run(
@@ -183,7 +194,7 @@ def attempt(*command, cwd=None, **environment):
         env={name: str(value) for name, value in variables.items() if value is not None},
         capture_output=True,
         text=True,
-        timeout=1800,
+        timeout=timeout,
     )
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from encoding_ops.nn import ContextEncoding, Encoding, EncodingCosine, EncodingDrop, RFConv2d
-from support import needs_torchscript, run_python, saved_and_loaded
+from support import needs_torchscript, program_saved_and_loaded, run_python, saved_and_loaded
 
 LAYERS = {
     "Encoding": partial(Encoding, 4, 5),
@@ -99,11 +99,12 @@ def test_trace_does_not_freeze_sizes(make_layer):
 @pytest.mark.parametrize("strict", [False, True], ids=["nonstrict", "strict"])
 def test_export_does_not_freeze_sizes(make_layer, training, strict):
     layer = make_layer(dtype=torch.float64).train(training)
+    layer(features(SHAPE))  # EncodingDrop stores its scales for evaluation only here
     any_size = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
     program = torch.export.export(
         copy.deepcopy(layer), (features(SHAPE),), dynamic_shapes=(any_size,), strict=strict
     )
-    assert_like_eager(program.module(), layer, OTHER_SHAPE)
+    assert_like_eager(program_saved_and_loaded(program).module(), layer, OTHER_SHAPE)
 
 
 @each_layer

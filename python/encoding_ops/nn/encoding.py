@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from encoding_ops._torch_compat import is_exporting
 from encoding_ops.functional import aggregate, encode, scaled_l2
 
 
@@ -92,17 +93,26 @@ class EncodingDrop(Encoding):
     """:class:`Encoding` with random scales, as a regularizer.
 
     Every call first overwrites ``scale``: uniformly in (−1, 0) in training, and with −0.5 in
-    evaluation.
+    evaluation. An export for evaluation uses −0.5 without storing it.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.no_grad():  # tracing drops this, and freezing drops detach()
-            if self.training:
-                self.scale.detach().uniform_(-1.0, 0.0)
-            else:
-                self.scale.detach().fill_(-0.5)
+        if torch.jit.is_scripting():
+            with torch.no_grad():  # freezing drops detach()
+                self._overwrite_scale()
+        elif is_exporting() and not self.training:
+            # A package that writes to a parameter returns it too, and then no loader can run it.
+            return self._encode(x, self.scale - self.scale.detach() - 0.5)
+        else:  # torch cannot load an exported program whose no_grad block gives no result
+            self._overwrite_scale()
         # A copy, since the next call may come before this one's backward.
         return self._encode(x, self.scale.clone())
+
+    def _overwrite_scale(self) -> None:
+        if self.training:
+            self.scale.detach().uniform_(-1.0, 0.0)
+        else:
+            self.scale.detach().fill_(-0.5)
 
 
 class EncodingCosine(_Codebook):
