@@ -21,7 +21,8 @@ add_executable(operator_tests ${operator_sources})
 target_link_libraries(operator_tests PRIVATE EncodingOps::encoding_ops GTest::gtest_main)
 target_precompile_headers(operator_tests PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
 target_compile_options(operator_tests PRIVATE -O0)  # it only calls libraries
-gtest_discover_tests(operator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120)
+gtest_discover_tests(operator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 if(ENCODING_OPS_WITH_CUDA)
   target_compile_definitions(operator_tests PRIVATE ENCODING_OPS_WITH_CUDA)
 endif()
