@@ -8,9 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import encoding_references
+import interpolation_references
 from correlation_cases import (
     POSITION_ARGUMENTS,
     correlation_problem,
+    flownet_options,
+    flownet_problem,
     local_problem,
     norm_problem,
     resample_problem,
@@ -27,8 +30,9 @@ from interpolation_cases import (
     splat_problem,
     warp_problem,
 )
+from operator_table import SAMPLES
 from roi_cases import POOLERS
-from support import assert_rounded_from, assert_values, each_case, each_layout
+from support import assert_rounded_from, assert_values, each_case, each_layout, incoming_gradient
 
 NEEDED_BYTES = 15e9
 
@@ -168,6 +172,11 @@ def assert_zero_but_for_last_corner(tensor, exact):
             (1, 2, 3300, 2**13),
             "contiguous",
         ),
+        "flownet_correlation": (
+            partial(flownet_problem, **flownet_options(1, 1, 1, 1, 1)),
+            MANY_IMAGES,
+            "contiguous",
+        ),
         "local_correlation": (partial(nearby, radius=1), ONE_IMAGE, "channels_last"),
         "local_correlation_result": (partial(nearby, radius=3), (2700, 2, 128, 128), "contiguous"),
         "resample2d": (warp, MANY_IMAGES, "contiguous"),
@@ -262,18 +271,47 @@ def test_pooling_from_the_last_of_many_images(device, case):
         assert len(got) == 1 or extremes(got[:-1]) == [0, 0]
 
 
+def spread_out(tensor, dim):
+    """A copy whose first and last slices along `dim` are far apart, in untouched memory."""
+    strides = list(tensor.stride())
+    strides[dim] += 2**31 // max(tensor.shape[dim] - 1, 1)
+    spread = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    return spread.copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if not hasattr(interpolation_references, s.name)], ids=str
+)
+def test_reads_at_offsets_beyond_32_bits(device, sample):
+    """Each dimension of each tensor in turn. The interpolation family has its own test below."""
+    tensors = {name: t.detach() for name, t in sample.make(device, torch.bfloat16).items()}
+
+    def results(changed):
+        arguments = {name: t.clone() for name, t in tensors.items()} | changed
+        leaves = [arguments[name].requires_grad_() for name in sample.differentiable]
+        outputs = sample.bind(sample.op)(**arguments)
+        floating = [output for output in outputs if output.requires_grad]
+        incoming = [incoming_gradient(output) for output in floating]
+        gradients = torch.autograd.grad(floating, leaves, incoming) if leaves else ()
+        return [tensor.detach() for tensor in (*outputs, *gradients)]
+
+    expected = results({})
+    for name, tensor in tensors.items():
+        if tensor.itemsize * 2**31 > NEEDED_BYTES:
+            continue
+        for dim in range(tensor.dim()):
+            # Other strides may take another kernel, whose sums round to the next bfloat16.
+            got = results({name: spread_out(tensor, dim)})
+            assert_close(got, expected, rtol=2**-7, atol=2**-12)
+
+
 @each_of(PROBLEMS)
 def test_interpolation_reads_at_offsets_beyond_32_bits(device, make):
     """Each tensor in turn has its images, channels or rows far apart, in untouched memory."""
     problem = make((2, 3, 3, 9), device, torch.bfloat16)
     for key in [*problem.tensors, "grad_output"]:
-        tensor = problem.tensor(key)
         for dim in (0, 1, 2):
-            strides = list(tensor.stride())
-            strides[dim] += 2**31 // max(tensor.shape[dim] - 1, 1)
-            spread = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
-            problem.check({key: spread.copy_(tensor)})
-            del spread
+            problem.check({key: spread_out(problem.tensor(key), dim)})
 
 
 @each_case(

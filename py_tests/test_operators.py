@@ -2,6 +2,8 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import product
 
 import pytest
 import torch
@@ -9,16 +11,22 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import encoding_ops
+from flows import pixel_grid
 from operator_table import SAMPLES
 from support import (
+    DTYPES,
     assert_rounded_from,
     deterministic_algorithms,
     each_dtype,
     each_layout,
     in_layout,
+    incoming_gradient,
     needs_torchscript,
+    peak_bytes,
     saved_and_loaded,
 )
+
+ONE_OF_EACH = {s.name: s for s in SAMPLES if s.name == s.public_name}.values()
 
 
 def as_parameters(samples):
@@ -64,11 +72,6 @@ def copies(tensors, change=torch.clone):
     return {name: change(t.detach()).requires_grad_(t.requires_grad) for name, t in tensors.items()}
 
 
-def incoming_gradient(output):
-    values = torch.arange(output.numel(), device=output.device) % 7 / 4 - 0.5  # exact in 16 bits
-    return values.reshape(output.shape).to(output.dtype)
-
-
 def step(function, tensors):
     """The outputs, the gradients, and the arguments as the call left them."""
     outputs = function(**tensors)
@@ -82,10 +85,16 @@ def assert_like_eager(sample, function, tensors):
     assert_close(step(function, copies(tensors)), step(sample.bind(sample.op), copies(tensors)))
 
 
+def bind_function(sample, function):
+    """For one of encoding_ops.functional, whose arguments may differ from the operator's."""
+    return sample.bind(lambda **arguments: function(**sample.function_arguments(**arguments)))
+
+
 class Model(torch.nn.Module):
-    def __init__(self, sample, names):
+    def __init__(self, sample, names, function=None):
         super().__init__()
-        self.call, self.names = sample.bind(sample.op), list(names)
+        self.call = bind_function(sample, function) if function else sample.bind(sample.op)
+        self.names = list(names)
 
     def forward(self, *tensors):
         return self.call(**dict(zip(self.names, tensors, strict=True)))
@@ -95,16 +104,30 @@ def by_position(model):
     return lambda **tensors: model(*tensors.values())
 
 
-@each_dtype
-def test_output_matches_reference(sample, device, dtype):
-    tensors = sample.make(device, dtype)
-    expected = sample.bind(sample.reference)(**copies(tensors, widened))
-    for got, exact in zip(sample.bind(sample.op)(**tensors), expected, strict=True):
+@contextmanager
+def unless_refused(pattern):
+    """Lets only an error that matches end the block."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search(pattern, str(error)):
+            raise
+
+
+def assert_like_reference(sample, outputs, expected, dtype=torch.float32):
+    for got, exact in zip(outputs, expected, strict=True):
         if not exact.is_floating_point():
             assert_close(got, exact)
             continue
         split = sample.has_products and dtype.itemsize == 2
         assert_rounded_from(got, exact, allowance=2**-16 * exact.abs().max().item() if split else 0)
+
+
+@each_dtype
+def test_output_matches_reference(sample, device, dtype):
+    tensors = sample.make(device, dtype)
+    expected = sample.bind(sample.reference)(**copies(tensors, widened))
+    assert_like_reference(sample, sample.bind(sample.op)(**tensors), expected, dtype)
 
 
 @each_differentiable
@@ -222,6 +245,51 @@ def test_overwriting_a_saved_tensor_raises(sample, device):
         outputs[0].sum().backward()
 
 
+@each_differentiable
+def test_overwriting_any_tensor_raises_or_leaves_the_gradients_alone(sample, device):
+    tensors, call = sample.make(device), sample.bind(sample.op)
+
+    def gradients(overwritten=None):
+        arguments = copies(tensors)
+        outputs = call(**arguments)
+        if overwritten is not None:
+            [*arguments.values(), *outputs][overwritten].detach().add_(1)
+        leaves = [arguments[name] for name in sample.differentiable]
+        incoming = [incoming_gradient(output) for output in floating(outputs)]
+        return torch.autograd.grad(floating(outputs), leaves, incoming)
+
+    expected = gradients()
+    for position in range(len(tensors) + len(call(**copies(tensors)))):
+        with unless_refused("modified by an inplace operation"):
+            assert_close(gradients(position), expected)
+
+
+@only(lambda sample: len(sample.make("cpu")) > 1)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_tensor_of_another_dtype_is_refused_or_read_as_it_is(sample, device, dtype):
+    tensors = sample.make(device, dtype)
+    names = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
+    for name, other in product(names, DTYPES):
+        mixed = copies(tensors | {name: tensors[name].to(other)})
+        expected = sample.bind(sample.reference)(**copies(mixed, widened))
+        with unless_refused(f"^{sample.public_name}: expected "):
+            got = sample.bind(sample.op)(**mixed)
+            # A result in float64 may come from float32 arithmetic.
+            got = [t.float() if t.dtype == torch.float64 else t for t in got]
+            assert_like_reference(sample, got, expected, other if other.itemsize == 2 else dtype)
+
+
+def test_one_size_too_small_is_refused_or_computed(sample, device):
+    tensors = sample.make(device)
+    for name, tensor in tensors.items():
+        for dim in range(tensor.dim()):
+            cut = copies(tensors | {name: tensor.narrow(dim, 0, tensor.shape[dim] - 1)})
+            wide = copies(cut, widened)
+            with unless_refused(f"^{sample.public_name}: expected "):
+                got = sample.bind(sample.op)(**cut)
+                assert_like_reference(sample, got, sample.bind(sample.reference)(**wide))
+
+
 def test_integers_for_floats_and_floats_for_integers_are_refused_by_name(sample, device):
     for name in sample.make(device):
         tensors = sample.make(device)
@@ -270,11 +338,29 @@ def test_results_repeat_bit_for_bit(sample, device, unwritten_memory_is_nan):
     assert_close(others, [first] * len(others), rtol=0, atol=0)
 
 
+@only(lambda sample: "flow" in sample.varying)
+def test_all_pixels_to_one_repeats_bit_for_bit(sample, device):
+    tensors = sample.make(device, side=90)
+    # A filter leaves a pixel alone whose flow is over half the frame.
+    tensors["flow"].detach().copy_(44.25 - pixel_grid(2, 90, 90, device))
+    with deterministic_algorithms():
+        first, *others = (step(sample.bind(sample.op), copies(tensors)) for _ in range(20))
+    assert_close(others, [first] * len(others), rtol=0, atol=0)
+
+
+def test_repeatable_results_need_memory_of_the_order_of_the_tensors(sample, device):
+    tensors, call = sample.make(device, batch=8, side=150), sample.bind(sample.op)
+    held = sum(tensor.nbytes for tensor in step(call, tensors))
+    with deterministic_algorithms():
+        peak = peak_bytes(lambda: step(call, tensors), device)
+    assert peak <= 4 * held + 2**22  # some scratch memory does not depend on the sizes
+
+
 @only(lambda sample: sample.name == sample.public_name)
 @needs_torchscript
 def test_scripted_function(sample, device):
     scripted = torch.jit.script(getattr(encoding_ops.functional, sample.name))
-    function = sample.bind(lambda **arguments: scripted(**sample.function_arguments(**arguments)))
+    function = bind_function(sample, scripted)
 
     def eager(**tensors):
         return sample.bind(sample.op)(**tensors)[: sample.function_outputs]
@@ -284,7 +370,7 @@ def test_scripted_function(sample, device):
         assert_close(step(function, copies(tensors)), step(eager, copies(tensors)))
 
 
-@only(lambda sample: not sample.size_options)  # a trace records those as constants
+@only(lambda sample: not sample.size_options)  # test_whole_model.py traces rectify's function
 @needs_torchscript
 def test_trace_does_not_freeze_sizes(sample, device):
     tensors = sample.make(device)
@@ -306,6 +392,25 @@ def test_export_does_not_freeze_sizes(sample, device):
         ours, eager = copies(other), copies(other)
         got = program.run_decompositions().module()(*ours.values())
         assert_close((got, ours), (sample.bind(sample.op)(**eager), eager))
+
+
+@pytest.mark.parametrize(
+    "dynamo", [pytest.param(False, marks=needs_torchscript), True], ids=["by_trace", "by_export"]
+)
+@pytest.mark.parametrize("sample", as_parameters(ONE_OF_EACH))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_onnx_export_names_the_operator_that_it_lacks(sample, dynamo, compilable, tmp_path):
+    """An exporter that did not see the operator would write its result as a constant."""
+    if dynamo:
+        pytest.importorskip("onnxscript")
+    tensors = {name: tensor.detach() for name, tensor in sample.make("cpu").items()}
+    model = Model(sample, tensors, getattr(encoding_ops.functional, sample.name)).eval()
+    # An export may name an inner operator instead, and a trace the one that is not in place.
+    message = r"encoding(\.|::)\w+" if dynamo else f"encoding::{sample.name.rstrip('_')}"
+    with pytest.raises(RuntimeError, match=message):
+        torch.onnx.export(
+            model, tuple(tensors.values()), tmp_path / "model.onnx", dynamo=dynamo, verbose=False
+        )
 
 
 def test_compiles_once_for_all_sizes(sample, device, compilable):

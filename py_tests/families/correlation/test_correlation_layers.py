@@ -183,11 +183,3 @@ with torch.inference_mode():
 print("same")
 """
     assert run_python("-c", code, cwd=tmp_path) == "same\n"
-
-
-@needs_torchscript
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_onnx_export_names_the_operator_that_it_lacks(tmp_path):
-    maps = frames_and_flow(SHAPE)[:2]
-    with pytest.raises(RuntimeError, match="encoding::correlation"):
-        torch.onnx.export(SpatialCorrelationSampler(), maps, tmp_path / "model.onnx", dynamo=False)

@@ -55,6 +55,14 @@ def test_a_pass_needs_at_most_the_output_and_two_copies_of_the_inputs(
         assert max(peaks.values()) <= limit, f"{layout}: {peaks}"
 
 
+def test_a_large_volume_makes_no_shifted_copies_on_the_cpu():
+    """The GPU takes this size above."""
+    first, second = torch.ones(2, 1, 128, 270, 480)
+    peak = peak_bytes(partial(torch.ops.encoding.correlation, first, second, patch_size=9), "cpu")
+    volume = 81 * first[:, 0].nbytes
+    assert volume <= peak <= volume + 2 * (first.nbytes + second.nbytes)
+
+
 @pytest.mark.parametrize("make", PROBLEMS.values(), ids=PROBLEMS)
 def test_backward_keeps_only_the_arguments(device, make):
     problem = make(device)

@@ -100,6 +100,14 @@ def known_values(rank, device):
     assert_values(layer.running_var, [1.1])
 
     layer = SyncBatchNorm(1, device=device)
+    x = column([[], [1, 3]][rank], device).requires_grad_()
+    y = layer(x)
+    y.sum().backward()
+    assert_values(y, [[], [-1, 1]][rank])
+    assert_values(x.grad, [[], [0, 0]][rank])
+    assert_values(torch.cat([layer.running_mean, layer.running_var]), [0.2, 1.1])
+
+    layer = SyncBatchNorm(1, device=device)
     assert_values(layer(column([[], [7]][rank], device)), [[], [0]][rank])
     assert_values(layer.running_var, [0.9])
 
