@@ -13,10 +13,12 @@ find_package(nlohmann_json 3.10 REQUIRED)
 find_package(Threads REQUIRED)
 include(Httplib.cmake)
 
+set(protocol_sources
+  protocol/json_scan.cpp protocol/request.cpp protocol/response.cpp protocol/signature.cpp)
 add_executable(encoding-server
   main.cpp options.cpp service.cpp
   http/connection.cpp http/exchange.cpp http/listener.cpp
-  protocol/json_scan.cpp protocol/request.cpp protocol/response.cpp protocol/signature.cpp
+  ${protocol_sources}
   runtime/operator_errors.cpp runtime/package_inputs.cpp runtime/package_model.cpp
   runtime/script_model.cpp runtime/workers.cpp)
 target_include_directories(encoding-server PRIVATE .)
@@ -30,3 +32,5 @@ target_link_options(encoding-server PRIVATE
 
 set_target_properties(encoding-server PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS encoding-server)
+
+add_subdirectory(fuzz EXCLUDE_FROM_ALL)

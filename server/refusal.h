@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <sstream>
 #include <stdexcept>
@@ -31,11 +32,17 @@ class Refusal : public std::runtime_error {
  public:
   template <typename... Parts>
   explicit Refusal(Status status, const Parts&... parts)
-      : std::runtime_error(concat(parts...)), status_(status) {}
+      : std::runtime_error(without_zero_bytes(concat(parts...))), status_(status) {}
 
   [[nodiscard]] Status status() const { return status_; }
 
  private:
+  // A message may quote the request, and what() would end at one.
+  static std::string without_zero_bytes(std::string message) {
+    std::ranges::replace(message, '\0', ' ');
+    return message;
+  }
+
   Status status_;
 };
 

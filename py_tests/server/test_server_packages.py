@@ -8,6 +8,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 from encoding_ops.serving import package
+from every_operator import EveryOperator, exported_for_any_size, random_inputs
 from served_models import (
     Correlate,
     Echo,
@@ -50,6 +51,21 @@ def test_every_family_gives_the_eager_result(server, served_device, sizes, binar
     inputs = family_inputs(*sizes)
     outputs = server.ask(infer_request("families", inputs, binary)).outputs()
     assert_close(outputs, eager_families(inputs, served_device))
+
+
+@pytest.mark.filterwarnings("ignore:.*assigned during export")  # the pyramid's maps
+def test_every_operator_gives_the_eager_result_after_bad_requests(served_device, tmp_path):
+    model = EveryOperator().to(served_device)
+    package(exported_for_any_size(model, served_device), tmp_path / "model.pt2")
+    with serving({"model": tmp_path / "model.pt2"}, "--device", served_device) as server:
+        for column, value in [(0, 2), (0, -1), (0, 1e6), (1, torch.nan), (2, torch.inf), (3, 1e30)]:
+            bad = random_inputs()
+            bad["rois"][0, column] = bad["flow"][0, 0, 0, 0] = value
+            assert server.ask(infer_request("model", bad)).status == 200
+        for sizes in [(2, 8, 8, 2), (3, 12, 10, 5)]:
+            inputs = random_inputs(*sizes, served_device)
+            outputs = server.ask(infer_request("model", inputs)).outputs()
+            assert_close(outputs, model(**inputs), check_device=False)
 
 
 def test_metadata_has_the_recorded_signature(server):

@@ -27,6 +27,8 @@ def post_binary(payload, size=8, json_length=None, **fields):
 BAD_REQUESTS = {
     "malformed JSON: parse error at line 1": Request(ECHO, b'{"inputs": ['),
     "malformed JSON: parse error at line 2": Request(ECHO, b'\n{"id": "\xff"}'),
+    "it holds a zero byte": Request(ECHO, post(X).body + b"\0 and anything"),
+    "no input 'a b'; its inputs are": post(X | {"name": "a\0b"}),
     "number overflow": Request(ECHO, b'{"inputs": [{"data": [1e999]}]}'),
     "the request must be a JSON object": Request(ECHO, b"[]"),
     'the request has no "inputs"': Request(ECHO, b"{}"),
@@ -102,6 +104,10 @@ def test_data_may_be_nested_and_come_first(server):
     rows = [[1, 2, 3], [4, 5, 6]]
     entry = {"data": rows, "shape": [2, 3], "datatype": "INT64", "name": "x", "parameters": None}
     assert server.ask(post(entry, id=None)).outputs()["OUTPUT__0"].tolist() == rows
+
+
+def test_null_data_beside_binary_data_counts_as_left_out(server):
+    assert server.ask(post_binary(bytes(8), data=None)).outputs()["OUTPUT__0"].tolist() == [0, 0]
 
 
 def test_non_finite_numbers_travel_as_strings(server):

@@ -135,7 +135,7 @@ class Scanner final : public json::json_sax_t {
       data_.add_element();
       if (sink_) sink_(open_[1]->size() - 1, value);
     } else {
-      require(!is_at_data(), kDataIsAnArray);
+      require(!is_at_data() || value.is_null(), kDataIsAnArray);
       add(std::move(value));
     }
     return true;
@@ -163,6 +163,8 @@ class Scanner final : public json::json_sax_t {
 };
 
 json scan(std::string_view text, int64_t max_nesting, const ElementSink& sink) {
+  // The parser would take it for the end of the text, and ignore all that follows.
+  require(text.find('\0') == std::string_view::npos, "malformed JSON: it holds a zero byte");
   json outline;
   Scanner scanner(outline, max_nesting, sink);
   json::sax_parse(text, &scanner);

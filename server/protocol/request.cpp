@@ -124,7 +124,8 @@ Declaration declare(const json& entry, std::string_view& binary, const Limits& l
 
   if (const json* const size = fields.parameter("binary_data_size", kCount)) {
     const size_t bytes = tensor.bytes();
-    require(!entry.contains("data"), owner, R"( has both "data" and "binary_data_size")");
+    require(fields.find("data", kArray) == nullptr, owner,
+            R"( has both "data" and "binary_data_size")");
     require(size->get<size_t>() == bytes, owner, " of shape ", to_text(tensor.shape), " takes ",
             bytes, " bytes, but its \"binary_data_size\" is ", size->get<size_t>());
     require(bytes <= binary.size(), owner, " takes ", bytes, " bytes, but the body has only ",

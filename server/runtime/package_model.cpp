@@ -103,8 +103,15 @@ class PackageModel final : public Model {
   std::vector<Tensor> run(const Arguments& arguments) override {
     std::vector<at::Tensor> inputs;
     for (const Tensor* argument : arguments) inputs.push_back(to_device(*argument, device_));
+    const std::vector<at::Tensor> results = forward(inputs);
+    if (results.size() != signature_.outputs.size()) {
+      throw Refusal(Status::kInternalError, "the package returned ", results.size(),
+                    " tensors, but declares ", signature_.outputs.size(),
+                    "; a model that writes to a parameter does so");
+    }
     std::vector<Tensor> outputs;
-    for (const at::Tensor& result : forward(inputs)) {
+    outputs.reserve(results.size());
+    for (const at::Tensor& result : results) {
       outputs.push_back(to_host(signature_.outputs.at(outputs.size()).name, result));
     }
     return outputs;
