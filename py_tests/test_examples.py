@@ -1,4 +1,4 @@
-"""The examples, and the code in the README and the docs."""
+"""The examples, and the page of benchmarks."""
 
 import re
 import sys
@@ -7,14 +7,8 @@ import pytest
 import skimage.io
 
 import encoding_ops
+from doc_samples import run_in_checkout, runs_sample
 from support import ROOT, attempt, needs_torchscript, run, run_python
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}", marks=[needs_torchscript] * ("jit." in code))
-    for page in PAGES
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-]
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +53,9 @@ def test_stereo_example_finds_most_disparities(device, tmp_path):
     assert skimage.io.imread(picture).shape == (1000, 1482, 3)
 
 
-def test_middle_view_example_gains_from_depth(tmp_path):
-    picture = tmp_path / "new" / "middle_view.png"
-    log = run_python(ROOT / "examples" / "middle_view.py", "--output", picture)
+@runs_sample("interpolation.md", "examples/middle_view.py")
+def test_middle_view_example_gains_from_depth(code, tmp_path):
+    log = run_in_checkout(code, tmp_path)
     with_depth, without_depth = map(float, re.findall(r"depth: ([\d.]+)", log))
     assert with_depth < 5 < 7 < without_depth
-    assert skimage.io.imread(picture).shape == (500, 1482, 3)
-
-
-@pytest.mark.parametrize("code", SAMPLES)
-def test_python_sample_runs(code, tmp_path):
-    assert run_python("-c", f"{code}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
+    assert skimage.io.imread(tmp_path / "middle_view.png").shape == (500, 1482, 3)

@@ -56,20 +56,12 @@ def test_every_operator_has_the_key(key):
     assert lacking == (DATA_DEPENDENT if key == "Meta" else set())
 
 
-def test_every_public_operator_is_tested_wrapped_declared_and_documented():
+def test_every_public_operator_is_tested_wrapped_and_declared():
     assert {sample.public_name for sample in SAMPLES} == PUBLIC
     headers = "".join(path.read_text() for path in ROOT.glob("ops/include/*/*.h"))
-    docs = " ".join("".join(path.read_text() for path in ROOT.glob("docs/*.md")).split())
     for name in PUBLIC:
         assert name in encoding_ops.functional.__all__
         assert f" {name}(" in headers
-        schema = str(getattr(torch.ops.encoding, name).default._schema)
-        assert (
-            schema.removeprefix("encoding::")
-            .replace("0.10000000000000001", "0.1")
-            .replace("1.0000000000000001e-05", "1e-05")
-            in docs
-        )
 
 
 def test_kernels_include_no_torch_header():

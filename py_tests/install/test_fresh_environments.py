@@ -8,7 +8,15 @@ import zipfile
 
 import pytest
 
-from installations import NO_BUILD_SETTINGS, NVCC, PROGRAMS, assert_client_works, torch_prefix
+from doc_samples import activated, run_shell, runs_sample
+from installations import (
+    NO_BUILD_SETTINGS,
+    NVCC,
+    PROGRAMS,
+    assert_client_works,
+    needs_nvcc,
+    torch_prefix,
+)
 from support import ROOT, attempt, failure_of, run
 
 pytestmark = pytest.mark.slow
@@ -99,8 +107,9 @@ def wheel(older_environment, source, scratch):
     return wheel
 
 
-def test_pip_builds_for_the_torch_that_is_there(python, source, tmp_path):
-    run(python, "-m", "pip", "install", ".", cwd=source, **CPU_ONLY)
+@runs_sample("install.md", "pip install .")
+def test_pip_builds_for_the_torch_that_is_there(code, python, source, tmp_path):
+    run_shell(code, cwd=source, CUDA_VISIBLE_DEVICES="", **CPU_ONLY | activated(python))
     findings = assert_trains_without_a_compiler(python, tmp_path)
     assert findings["built"]["torch"].startswith(OLDER_TORCH)
     package = run(python, "-c", "import encoding_ops as e; print(e.cmake_prefix_path())", **CLEAN)
@@ -118,6 +127,12 @@ def test_git_install_gets_a_torch_and_the_remedy_repairs_a_change_of_it(source, 
     run("sh", "-c", re.search(r"Build it again:\n(.*)", error)[1], **CPU_ONLY)
     findings = assert_trains_without_a_compiler(python, tmp_path)
     assert findings["built"]["torch"].startswith(OLDER_TORCH)
+
+
+@runs_sample("install.md", "uv pip install")
+def test_uv(code, python, source, tmp_path):
+    run_shell(code, cwd=source, **CPU_ONLY | activated(python))
+    assert assert_trains_without_a_compiler(python, tmp_path)["built"]["cuda"] is None
 
 
 def test_uv_editable(python, source, tmp_path):
@@ -144,6 +159,17 @@ def test_wheel_is_complete_and_holds_no_path_of_this_machine(wheel, scratch):
     assert [name for name, data in binary.items() if path.search(data)] == []
 
 
+@needs_nvcc
+@runs_sample("install.md", "pip wheel")
+def test_portable_wheel(code, python, source, tmp_path):
+    checkout = shutil.copytree(source, tmp_path / "checkout")
+    run_shell(code, cwd=checkout, timeout=3 * 3600, **CLEAN | activated(python))
+    (wheel,) = checkout.glob("*.whl")
+    run(python, "-m", "pip", "install", wheel, **CLEAN)
+    built = assert_trains_without_a_compiler(python, tmp_path)["built"]
+    assert {"sm_75", "sm_80", "sm_90"} <= set(built["cuda_architectures"])
+
+
 @pytest.mark.parametrize("environment", ["python", "conda_python"])
 def test_one_wheel_runs_under_cuda_and_cpu_builds_of_torch(wheel, environment, request, tmp_path):
     python = request.getfixturevalue(environment)
@@ -156,16 +182,20 @@ def test_one_wheel_runs_under_cuda_and_cpu_builds_of_torch(wheel, environment, r
     assert (findings["present"]["torch_cuda"] is None) == (environment == "conda_python")
 
 
-@pytest.mark.parametrize("kind", ["conda", "libtorch"])
-def test_plain_cmake(source, kind, request, tmp_path):
-    if kind == "conda":
-        options = [f"-DPython_EXECUTABLE={request.getfixturevalue('conda_python')}"]
-    else:
-        (tmp_path / "libtorch").mkdir()
-        for name in ("include", "lib", "share"):
-            (tmp_path / "libtorch" / name).symlink_to(torch_prefix() / name)
-        options = [f"-DLibtorch_ROOT={tmp_path}/libtorch", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"]
-    run("cmake", f"-S{source}", f"-B{tmp_path}/build", *options, **CPU_ONLY)
-    run("cmake", "--build", tmp_path / "build", "--parallel", 2)
-    run("cmake", "--install", tmp_path / "build", "--prefix", tmp_path / "prefix")
+@runs_sample("install.md", "-DLibtorch_ROOT")
+def test_plain_cmake_with_a_libtorch_folder(code, source, tmp_path):
+    (tmp_path / "libtorch").mkdir()
+    for name in ("include", "lib", "share"):
+        (tmp_path / "libtorch" / name).symlink_to(torch_prefix() / name)
+    checkout = shutil.copytree(source, tmp_path / "checkout")
+    code = code.replace("-DLibtorch_ROOT", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON -DLibtorch_ROOT")
+    run_shell(code.replace("/path/to", str(tmp_path)), cwd=checkout, **CPU_ONLY)
+    assert_client_works(tmp_path / "client", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix")
+
+
+def test_plain_cmake_with_condas_torch(source, conda_python, tmp_path):
+    build = tmp_path / "build"
+    run("cmake", f"-S{source}", f"-B{build}", f"-DPython_EXECUTABLE={conda_python}", **CPU_ONLY)
+    run("cmake", "--build", build, "--parallel", 2)
+    run("cmake", "--install", build, "--prefix", tmp_path / "prefix")
     assert_client_works(tmp_path / "client", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix")

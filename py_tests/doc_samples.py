@@ -1,0 +1,76 @@
+"""The fenced blocks of the README and the docs, and how a test takes one and runs it."""
+
+import ast
+import os
+import re
+import shlex
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, run
+
+FENCED = re.compile(r"^ *(```+|~~~+)(\S*)[^\n]*\n(.*?)^ *\1", re.DOTALL | re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Block:
+    page: str
+    number: int
+    language: str
+    code: str
+
+    def __str__(self):
+        return f"{self.page}-{self.number}"
+
+
+BLOCKS = [
+    Block(page.name, number, language, textwrap.dedent(code))
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, (_, language, code) in enumerate(FENCED.findall(page.read_text()))
+]
+
+
+def block_with(page, phrase):
+    found = [block for block in BLOCKS if block.page == page and phrase in block.code]
+    assert len(found) == 1, f"{len(found)} blocks of {page} hold {phrase!r}"
+    return found[0]
+
+
+def runs_sample(page, phrase, argument="code"):
+    """Passes a test the code of the one block on that page that holds the phrase."""
+    block = block_with(page, phrase)
+    return pytest.mark.parametrize(argument, [block.code], ids=[str(block)])
+
+
+def blocks_that_tests_take():
+    """Read from the sources, so that it does not depend on which tests were selected."""
+    sources = (path.read_text() for path in ROOT.glob("py_tests/**/test_*.py"))
+    calls = (call for source in sources for call in re.findall(r"(?m)^@runs_sample(.*)", source))
+    return {block_with(*ast.literal_eval(call)[:2]) for call in calls}
+
+
+def commands_of(code):
+    """Each command of a shell script as its words."""
+    lines = code.replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def activated(python=sys.executable):
+    """The variables that activate that interpreter's environment."""
+    programs = Path(python).parent
+    return {"PATH": f"{programs}:{os.environ['PATH']}", "VIRTUAL_ENV": programs.parent}
+
+
+def run_shell(code, **keywords):
+    return run("bash", "-euo", "pipefail", "-c", code, **activated() | keywords)
+
+
+def run_in_checkout(code, folder, **environment):
+    """In a folder that stands for the repository after scripts/setup, and takes what is written."""
+    for name in ("examples", "server"):
+        (folder / name).symlink_to(ROOT / name)
+    return run_shell(code.replace(".venv/bin/", ""), cwd=folder, **environment)
