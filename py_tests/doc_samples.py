@@ -27,11 +27,14 @@ class Block:
         return f"{self.page}-{self.number}"
 
 
-BLOCKS = [
-    Block(page.name, number, language, textwrap.dedent(code))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, (_, language, code) in enumerate(FENCED.findall(page.read_text()))
-]
+def _blocks_of(path):
+    page = path.relative_to(ROOT).as_posix().removeprefix("docs/")
+    for number, (_, language, code) in enumerate(FENCED.findall(path.read_text())):
+        yield Block(page, number, language, textwrap.dedent(code))
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCKS = [block for path in PAGES for block in _blocks_of(path)]
 
 
 def block_with(page, phrase):

@@ -31,6 +31,7 @@ CI_COMMANDS = (ROOT / ".ci/run").read_text()
 PYTHON = [block for block in BLOCKS if block.language == "python"]
 SCHEMAS = [block for block in BLOCKS if not block.language and re.match(r"\w+\(", block.code)]
 TREES = [block for block in BLOCKS if not block.language and re.match(r"\S+/\s", block.code)]
+TEST_RUNS = [block for block in BLOCKS if re.fullmatch(r"(scripts/test .*\n)+", block.code)]
 # They need a registry of images, and Triton. Their pages say that they are untested.
 UNTESTED = [block_with("install.md", "FROM nvidia/cuda"), block_with("serving.md", "tritonserver")]
 
@@ -44,7 +45,7 @@ def is_run_by_ci(block):
 
 
 def test_every_block_is_run():
-    covered = {*PYTHON, *SCHEMAS, *TREES, *UNTESTED, *blocks_that_tests_take()}
+    covered = {*PYTHON, *SCHEMAS, *TREES, *TEST_RUNS, *UNTESTED, *blocks_that_tests_take()}
     others = [block.code for block in BLOCKS if block not in covered and not is_run_by_ci(block)]
     assert others == [], "write a test for each with @runs_sample"
 
@@ -89,9 +90,16 @@ def test_schemas_are_those_of_the_public_operators():
 @pytest.mark.parametrize("block", TREES, ids=str)
 def test_folders_of_a_tree_exist(block):
     parents = {-2: ROOT}
-    for indent, name in re.findall(r"(?m)^( *)(\S+/)\s", block.code):
-        parents[len(indent)] = parents[len(indent) - 2] / name
-        assert parents[len(indent)].is_dir()
+    for indent, names in re.findall(r"(?m)^( *)((?:\S+/ )+)", block.code):
+        for name in names.split():
+            parents[len(indent)] = parents[len(indent) - 2] / name
+            assert parents[len(indent)].is_dir()
+
+
+@pytest.mark.parametrize("block", TEST_RUNS, ids=str)
+def test_arguments_for_the_test_script_select_tests(block):
+    for _, *arguments in commands_of(block.code):
+        assert "::test_" in run_python("-m", "pytest", "--collect-only", "-q", *arguments, cwd=ROOT)
 
 
 CPP_PROGRAM = """

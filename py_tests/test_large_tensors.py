@@ -18,7 +18,15 @@ from correlation_cases import (
     norm_problem,
     resample_problem,
 )
-from encoding_ops.functional import aggregate, encode, moments, scaled_l2, syncbn_forward_
+from encoding_ops.functional import (
+    aggregate,
+    encode,
+    match_anchors,
+    moments,
+    scaled_l2,
+    syncbn_forward,
+    syncbn_forward_,
+)
 from flows import pixel_grid
 from interpolation_cases import (
     FILLED,
@@ -73,6 +81,22 @@ def test_syncbn(device, shape):
     assert [extremes(part) for part in y.detach().split(half)] == [[-1, -1], [1, 1]]
     y.backward(y.detach())
     assert_close(weight.grad, ones * (y.numel() // shape[1]), rtol=1e-5, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"])
+def test_syncbn_and_moments_write_new_tensors(device):
+    x = torch.ones(2, 8, 2**27 + 3, dtype=torch.bfloat16, device=device)
+    x[1] = 5
+    ones = torch.ones(8, device=device)
+    y = syncbn_forward(x.requires_grad_(), None, None, 3 * ones, 4 * ones, training=False)
+    assert [extremes(image) for image in y.detach()] == [[-1, -1], [1, 1]]
+    (gradient,) = torch.autograd.grad(y, x, y.detach())
+    assert [extremes(image) for image in gradient] == [[-0.5, -0.5], [0.5, 0.5]]
+    del y, gradient
+
+    (gradient,) = torch.autograd.grad(moments(x)[1], x, ones * (x.numel() // 8))
+    assert [extremes(image) for image in gradient] == [[2, 2], [10, 10]]
 
 
 @pytest.mark.parametrize(
@@ -233,6 +257,8 @@ def assert_last_row_is(got, exact):
     {"roi_align": ("roi_align", "contiguous")},
     {
         "roi_align_channels_last": ("roi_align", "channels_last"),
+        "multiscale_roi_align": ("multiscale_roi_align", "contiguous"),
+        "roi_sample": ("roi_sample", "channels_last"),
         "roi_pool": ("roi_pool", "contiguous"),
         "roi_crop": ("roi_crop", "channels_last"),
     },
@@ -269,6 +295,18 @@ def test_pooling_from_the_last_of_many_images(device, case):
     for key, got in problem.run(changes).items():
         assert_last_row_is(got, problem.exact[key])
         assert len(got) == 1 or extremes(got[:-1]) == [0, 0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"])
+def test_match_anchors_writes_the_last_of_many_images(device):
+    """Only that image has a box, and every anchor equals it."""
+    images, count = 2**13 + 1, 2**16
+    box = torch.tensor([[0, 0, 2, 4]], dtype=torch.bfloat16, device=device)
+    offsets = (torch.arange(images + 1, device=device) == images).long()
+    targets, labels = match_anchors(box, offsets.new_tensor([7]), offsets, box.repeat(count, 1))
+    assert_close(targets[-1], box.new_tensor([1, 2, 2, 4]).expand(count, 4), check_dtype=False)
+    assert [extremes(part) for part in labels.split(images - 1)] == [[0, 0], [7, 7]]
 
 
 def spread_out(tensor, dim):
