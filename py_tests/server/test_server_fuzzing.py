@@ -15,6 +15,7 @@ from support import ROOT, needs_torchscript, run
 
 pytestmark = needs_server
 
+ABORT_ON_ERROR = dict.fromkeys(["ASAN_OPTIONS", "UBSAN_OPTIONS"], "abort_on_error=1")
 ODD_VALUES = [None, True, 0, 1, 3, -1, 0.5, 1e30, 2**31, 2**63, 2**64, [], [[]], {}, "", "a\0b"]
 ODD_VALUES += ["NaN", "Infinity", "BOOL", "INT64", "FP16", "FP64", "INPUT__0", "\ud800", "é" * 999]
 ODD_HEADERS = [
@@ -35,7 +36,7 @@ def test_decoder_under_the_sanitizers(thorough, tmp_path):
     run("cmake", "--build", tmp_path, "--target", "fuzz-requests")
     count = 10_000
     for seed in range(100 if thorough else 1):
-        summary = run(tmp_path / "fuzz/fuzz-requests", count, seed)
+        summary = run(tmp_path / "fuzz/fuzz-requests", count, seed, **ABORT_ON_ERROR)
         accepted, _, kinds_of_refusal = map(int, re.findall(r"\d+", summary))
         # Otherwise the mutations no longer reach far into the decoder.
         assert accepted > count / 20

@@ -1,9 +1,9 @@
 // Feeds mutated requests to protocol/, under AddressSanitizer and UBSan.
 //   fuzz-requests COUNT SEED
-#include <sanitizer/common_interface_defs.h>
-
+// It prints the request that fails. For a sanitizer's report, that needs its abort_on_error=1.
 #include <algorithm>
 #include <cctype>
+#include <csignal>
 #include <exception>
 #include <iomanip>
 #include <iostream>
@@ -81,7 +81,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    __sanitizer_set_death_callback(encoding_server::fuzz::print_current_request);
+    std::signal(SIGABRT, [](int /*signal*/) { encoding_server::fuzz::print_current_request(); });
     encoding_server::fuzz::fuzz(std::stoull(argv[1]), std::stoull(argv[2]));
     return 0;
   } catch (const std::exception& fault) {

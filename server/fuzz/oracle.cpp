@@ -1,8 +1,10 @@
 #include "fuzz/oracle.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "protocol/request.h"

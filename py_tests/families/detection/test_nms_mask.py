@@ -25,6 +25,13 @@ def test_batches(device, shape, classes, unwritten_memory_is_nan):
     check_nms_mask(device, clustered(*shape, per_object=100), torch.rand(shape), 0.4, labels=labels)
 
 
+@pytest.mark.parametrize("xywh", [False, True], ids=["corners", "xywh"])
+def test_areas_are_not_kept_in_16_bits(device, xywh):
+    boxes = torch.tensor([[[0, 0, 400, 400], [8, 8, 408, 408]]], dtype=torch.half, device=device)
+    mask, _ = nms_mask(boxes, boxes.new_tensor([[0.9, 0.8]]), 0.5, xywh=xywh)
+    assert mask.tolist() == [[True, False]]
+
+
 def test_more_images_than_a_grid_dimension(device):
     boxes, scores = clustered(7, 3), torch.rand(7, 3)
     expected = check_nms_mask(device, boxes, scores, 0.6)
