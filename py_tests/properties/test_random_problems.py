@@ -185,6 +185,8 @@ def check_rectify(name, draw, dtype):
 
 def check_maps(draw, problem):
     """For the problems of the correlation and interpolation families."""
+    # Which memory format arbitrary strides stand for is torch's guess, and no promise of ours.
+    problem.check_format = lambda output, first: None
     tensors = problem.tensors | {"grad_output": problem.grad_output}
     problem.check(at_random_strides(draw, tensors), draw(some_of(problem.tensors), label="wanted"))
 

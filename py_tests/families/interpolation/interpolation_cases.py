@@ -27,7 +27,7 @@ class InterpolationProblem(Problem):
         follows = self.name != "separable_conv_flow" and not first.is_contiguous()
         if follows and first.is_contiguous(memory_format=torch.channels_last):
             assert output.is_contiguous(memory_format=torch.channels_last)
-        elif not (follows and first.stride(1) <= first.stride(3)):  # a slice of it may give either
+        elif not (follows and first.stride(1) == 1):  # a slice of channels-last may give either
             assert output.is_contiguous()
 
     def in_layout(self, layout):
