@@ -114,9 +114,22 @@ def moments_sample(shape: Shape, device: str) -> Sample:
     return Sample([x], torch.randn(2, shape[1], device=device))
 
 
+class UnstackedSample(Sample):
+    """For a function that returns the two moments as two tensors."""
+
+    def backward(self, output: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(output, self.inputs, self.grad_output.unbind())
+
+    def step(self, function: Function) -> tuple[Tensor, ...]:
+        return self.backward(function(*self.inputs))
+
+
 def moments_table() -> Table:
+    def stock_pair(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.mean((0, 2, 3)), x.square().mean((0, 2, 3))
+
     def stock_moments(x: Tensor) -> Tensor:
-        return torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
+        return torch.stack(stock_pair(x))
 
     rows = []
     for shape, recorded in zip(SHAPES, RECORDED_ORIGINAL_MOMENTS, strict=True):
@@ -128,6 +141,9 @@ def moments_table() -> Table:
         }
         timing.check_results(functions, stock_moments, samples[0])
         rows.append(device_row(label(shape), functions, samples))
+        unstacked = [UnstackedSample(sample.inputs, sample.grad_output) for sample in samples]
+        for name, pair in {OURS: moments, "torch.compile": compiled(stock_pair)}.items():
+            rows[-1].context[f"{name}, unstacked"] = sum(timing.device_time(pair, unstacked))
         rows[-1].context["floor"] = FLOAT_NCHW.floor(shape, tensors_moved=3)
         rows[-1].context["original (recorded)"] = recorded
     return Table(f"moments, {FLOAT_NCHW.name} (µs)", rows)

@@ -221,8 +221,14 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
     run(streaming, Duties{.sums = pass.sums, .maps = pass.maps, .records = true});
     return;
   }
-  // The end of a launch is the barrier between the members and whoever merges their totals.
   const int members = streaming.team_size;
+  // Not before an all_reduce: a cooperative launch would wait for other collectives to leave the
+  // GPU.
+  if (Pass::kOutputs == 0 && gpu.cooperative_launch &&
+      run(streaming, Duties{.sums = true, .gathers = members, .records = true})) {
+    return;
+  }
+  // The end of a launch is the barrier between the members and whoever merges their totals.
   run(streaming, Duties{.sums = true});
   if (!pass.maps) streaming.team_size = 1;
   run(streaming, Duties{.gathers = members, .maps = pass.maps, .records = true});
