@@ -36,7 +36,7 @@ struct Sizes {
 };
 
 // Tensors that a task does not have, and results that are not wanted, are absent. Any but x,
-// grad_x, scale and given_table are contiguous.
+// grad_x, scale and given_table are contiguous. The codewords and G are aligned to 16 bytes.
 template <typename T>
 struct Params {
   Task task = Task::kEncode;

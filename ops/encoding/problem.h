@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "kernels/core/integer.h"
 #include "kernels/encoding/encoding.h"
 #include "ops/core/allocation.h"
 #include "ops/core/backend.h"
@@ -91,9 +92,9 @@ class Problem {
       }
       const Backend backend(x_);
       const Tensor x = second_innermost_ ? x_.movedim(1, -1).contiguous() : x_.contiguous();
-      const Tensor codewords = codewords_.contiguous();
+      const Tensor codewords = aligned(codewords_);
       Inputs dense = inputs;
-      if (dense.grad_encoded.defined()) dense.grad_encoded = dense.grad_encoded.contiguous();
+      if (dense.grad_encoded.defined()) dense.grad_encoded = aligned(dense.grad_encoded);
       dispatch_floating(x, [&]<typename T>() {
         kernels::encoding::run(backend.context(), params<T>(task, x, codewords, dense, results));
       });
@@ -101,6 +102,12 @@ class Problem {
   }
 
  private:
+  // A parameter may be a view into a flat buffer, and the kernels need it aligned.
+  static Tensor aligned(const Tensor& small) {
+    return kernels::is_aligned(small.const_data_ptr()) ? small.contiguous()
+                                                       : small.clone(at::MemoryFormat::Contiguous);
+  }
+
   [[nodiscard]] c10::SymInt count() const { return codewords_.sym_size(0); }
 
   template <typename T>

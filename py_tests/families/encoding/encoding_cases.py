@@ -26,8 +26,9 @@ class Size(NamedTuple):
     codewords: int
 
 
-# The fused GPU kernel takes up to 32 codewords, in variants for 128 and 512 features. It deals
-# out tiles of 16 or 32 positions to at least 132 blocks. The general path takes everything else.
+# The fused GPU kernel takes up to 32 codewords, in variants for 128 and 512 features, if x and the
+# codewords are multiples of 16 bytes. It deals out tiles of 16 or 32 positions to at least 132
+# blocks. The general path takes everything else.
 SIZES = {
     "one_of_each": Size(1, 1, 1, 1),
     "full_128": Size(2, 64, 128, 32),
@@ -36,15 +37,19 @@ SIZES = {
     "aligned_padded_128": Size(2, 40, 72, 24),
     "aligned_padded_256": Size(2, 72, 200, 8),
     "aligned_padded_512": Size(2, 24, 392, 16),
-    "odd_128": Size(3, 37, 19, 5),
-    "odd_256": Size(2, 33, 129, 17),
-    "odd_512": Size(2, 31, 257, 31),
+    "odd_128": Size(8, 37, 19, 8),
+    "odd_256": Size(8, 33, 129, 16),
+    "odd_512": Size(8, 31, 257, 24),
+    "odd_codewords": Size(2, 31, 264, 31),
     "rows_of_fours": Size(3, 36, 100, 12),
-    "rows_of_twos": Size(3, 50, 510, 3),
+    "rows_of_twos": Size(2, 50, 510, 4),
     "many_tiny_images": Size(300, 3, 24, 7),
     "runs_cross_images": Size(37, 250, 16, 6),
-    "over_65535_positions": Size(1, 66001, 4, 5),
-    "over_65535_images": Size(66001, 2, 3, 2),
+    "over_65535_positions": Size(1, 66001, 8, 5),
+    "over_65535_images": Size(66002, 2, 2, 4),
+    "general_odd": Size(3, 37, 19, 5),
+    "general_over_65535_positions": Size(1, 66001, 3, 5),
+    "general_over_65535_images": Size(66001, 2, 3, 2),
     "general_33_codewords": Size(2, 45, 40, 33),
     "general_513_features": Size(2, 35, 513, 6),
     "general_several_tiles": Size(2, 70, 70, 130),
@@ -56,7 +61,7 @@ GPU_SIZES = {
     "encnet": Size(16, 60 * 60, 512, 32),
     "encnet_769": Size(2, 97 * 97, 512, 32),
     "deepten": Size(64, 11 * 11, 128, 32),
-    "long_runs_128": Size(7, 4001, 127, 29),
+    "long_runs_128": Size(8, 3501, 127, 24),
     "long_runs_256": Size(9, 2504, 256, 20),
     "several_images_per_block": Size(450, 49, 250, 32),
     "general_large": Size(3, 2001, 1030, 70),

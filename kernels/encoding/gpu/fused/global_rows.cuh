@@ -49,9 +49,6 @@ class GlobalRows {
     rows_ = Layout::kPlanar ? features : positions;
     columns_ = Layout::kPlanar ? positions : features;
     aligned_ = is_aligned(tensor.data) && pitch_ * sizeof(T) % 16 == 0;
-    const Element* const end = tensor.data + tensor.sizes[0] * tensor.sizes[1] * tensor.sizes[2];
-    const bool ragged = !is_aligned(tensor.data) || !is_aligned(end);
-    copied_rows_ = ragged && is_near(tensor.data, end) ? 0 : rows_;
   }
 
   // Starts copying the aligned chunks that hold the rows. What lies beyond the tensor becomes 0.
@@ -89,7 +86,6 @@ class GlobalRows {
   // Once they have arrived, moves each row to the start of its line.
   __device__ __forceinline__ void align(const Tile& tile) const {
     if (aligned_) return;
-    if (copied_rows_ < rows_) return load_elements(tile);
 #pragma unroll
     for (int first = 0; first < Layout::kRows; first += kWarpSize) {
       const int row = first + lane_index();
@@ -122,19 +118,7 @@ class GlobalRows {
       const int column = (first + lane_index() % kRowLanes) * kWidth;
       const int rows = column < columns_ ? rows_ - first_row : 0;
       T* to = start_ + first_row * pitch_ + column;
-      if constexpr (kWidth == 1) {
-        // Without a test for each row, this takes a third of the instructions.
-        if (rows_ >= (band + 1) * Square::kSide) {
-          if (column >= columns_) continue;
-          const auto step = static_cast<unsigned>(pitch_);
-#pragma unroll
-          for (unsigned row = 0; row < Square::kSide; row += kRowStep) {
-            to[uint64_t{row} * step] = load_shared<T>(tile.address(first_row + row, column));
-          }
-          continue;
-        }
-      }
-#pragma unroll(kWidth == 1 ? 1 : 4)  // more would spill registers
+#pragma unroll 4  // more would spill registers
       for (int row = 0; row < Square::kSide; row += kRowStep, to += kRowStep * pitch_) {
         const auto piece = load_shared<Piece>(tile.address(first_row + row, column));
         if (row >= rows) continue;
@@ -152,22 +136,6 @@ class GlobalRows {
     const char* start;
     int bytes;  // up to the row's end
   };
-
-  // Whether a chunk of these rows may reach beyond the tensor. They are then read by elements.
-  __device__ bool is_near(const Element* begin, const Element* end) const {
-    constexpr int kChunk = 16 / sizeof(T);
-    return start_ - begin < kChunk || end - (start_ + (rows_ - 1) * pitch_ + columns_) < kChunk;
-  }
-
-  __device__ __forceinline__ void load_elements(const Tile& tile) const {
-#pragma unroll 1
-    for (int index = lane_index(); index < rows_ * Layout::kColumns; index += kWarpSize) {
-      const int row = index / Layout::kColumns;
-      const int column = index % Layout::kColumns;
-      if (column < columns_) store_shared(tile.address(row, column), start_[row * pitch_ + column]);
-    }
-    __syncwarp();
-  }
 
   // Each chunk is then whole or absent, which takes a fraction of the instructions.
   __device__ __forceinline__ void fetch_aligned(const Tile& tile) const {
@@ -189,15 +157,13 @@ class GlobalRows {
   }
 
   __device__ void copy(const Tile& tile, int row, int chunk, const Chunk& from) const {
-    copy_async_padded(tile.address(row, 0) + 16 * chunk, from.start,
-                      row < copied_rows_ ? from.bytes : 0);
+    copy_async_padded(tile.address(row, 0) + 16 * chunk, from.start, row < rows_ ? from.bytes : 0);
   }
 
   Element* start_;
   int64_t pitch_;
   int rows_;  // that exist
   int columns_;
-  int copied_rows_;
   bool aligned_;
 };
 

@@ -58,9 +58,19 @@ bool run_task(const CudaContext& context, const GpuLimits& gpu, const Params<T>&
   return slice <= 64 && with_slice.template operator()<64>();
 }
 
+// The kernel copies the aligned 16-byte chunks that hold a row, and must stay within each tensor.
+template <typename T>
+bool has_whole_chunks(const Params<T>& p) {
+  const auto [images, positions, features, codewords] = p.sizes;
+  return is_aligned(p.x.data) && is_aligned(p.x.data + images * positions * features) &&
+         codewords * features * sizeof(T) % 16 == 0;
+}
+
 template <typename T>
 bool run_fused(const CudaContext& context, const GpuLimits& gpu, const Params<T>& params) {
-  if (!gpu.cooperative_launch || params.sizes.codewords > kFusedCodewords) return false;
+  if (!gpu.cooperative_launch || params.sizes.codewords > kFusedCodewords ||
+      !has_whole_chunks(params))
+    return false;
   switch (params.task) {
     case Task::kEncode:
       return run_task<Task::kEncode>(context, gpu, params);
