@@ -42,7 +42,13 @@ void prepare_second_gradient(const CudaContext& context, const GpuLimits& gpu, S
   job.second_plan = SumsPlan<T>::of_visited(gpu, images, frame_of(job.inputs.second), channels,
                                             visiting, output_bytes / (per_image * sizeof(Real)));
   const int shares = job.second_plan.shares;
-  if (shares == 1) return;
+  if (shares == 1) {
+    if (job.survey.batches() == 1) return;
+    const LaunchShape shape{.blocks = images * job.survey.batches(), .threads = kWarpSize};
+    job.survey.batch_boxes = context.scratch<Box>(shape.blocks);
+    launch(context, merge_batches_kernel, shape, job.survey);
+    return;
+  }
   job.partial_sums = {context.scratch<Real>(shares * images * per_image),
                       {shares * images, channels, height, width},
                       {per_image, height * width, width, 1}};
@@ -53,7 +59,7 @@ void sum_map_gradients(const CudaContext& context, const GpuLimits& gpu,
                        const LocalInputs<T>& inputs, const LocalGradients<T>& gradients) {
   const int64_t images = inputs.first.sizes[0];
   const auto plan = SumsPlan<T>::of(gpu, frame_of(inputs.first), inputs.first.sizes[1]);
-  SumsJob<T> job{inputs, gradients, plan, plan, 0, {plan.tiles, nullptr}, {}};
+  SumsJob<T> job{inputs, gradients, plan, plan, 0, {plan.tiles}, {}};
   if (gradients.of_second) prepare_second_gradient(context, gpu, job);
   const int64_t second_blocks = gradients.of_second ? job.second_plan.blocks(images) : 0;
   job.second_blocks = static_cast<unsigned>(second_blocks);

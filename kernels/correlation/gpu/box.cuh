@@ -38,6 +38,11 @@ struct alignas(16) Box {
             min(right, other.right)};
   }
 
+  [[nodiscard]] __device__ Box merged(const Box& other) const {
+    return {min(top, other.top), min(left, other.left), max(bottom, other.bottom),
+            max(right, other.right)};
+  }
+
   // Around the boxes of the lanes that take part.
   [[nodiscard]] __device__ Box merged_over_warp(bool takes_part) const {
     const Box own = takes_part ? *this : none();

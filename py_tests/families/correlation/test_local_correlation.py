@@ -45,6 +45,7 @@ WORKLOADS = {
     "1080p": {"shape": (1, 32, 135, 240), "motion": "boundaries"},
     "large_random": {"shape": (2, 40, 55, 128), "motion": "random"},
     "radius_300": {"shape": (1, 3, 2, 3), "frame2": (3, 700), "radius": 300},
+    "several_batches_of_tiles": {"shape": (2, 2, 200, 400), "motion": "boundaries"},
     "over_65535_rows": {"shape": (1, 2, 270_001, 2), "radius": 1, "motion": "jitter"},
 }
 SHAPE = (2, 40, 14, 19)

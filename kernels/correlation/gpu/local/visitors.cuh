@@ -10,8 +10,15 @@ namespace encoding_ops::kernels::correlation {
 
 // For each tile of the first map, a box around what its members see.
 struct Survey {
+  static constexpr int kBatch = 4 * kThreads;  // tiles that a block tests at once
+
   TileGrid tiles;
-  Box* boxes;
+  Box* boxes = nullptr;
+  Box* batch_boxes = nullptr;  // around those of each batch, if there are several
+
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t batches() const {
+    return ceil_div(tiles.per_image(), kBatch);
+  }
 };
 
 template <typename T>
@@ -25,18 +32,31 @@ __global__ void __launch_bounds__(kThreads)
   if (lane_index() == 0) survey.boxes[number] = box;
 }
 
+// A block of one warp for each batch.
+static __global__ void merge_batches_kernel(const Survey survey) {
+  const int64_t tiles = survey.tiles.per_image();
+  const Box* const boxes = survey.boxes + blockIdx.x / survey.batches() * tiles;
+  const int64_t first = blockIdx.x % survey.batches() * Survey::kBatch + lane_index();
+  Box all = Box::none();
+#pragma unroll 8
+  for (int i = 0; i < Survey::kBatch; i += kWarpSize)
+    all = all.merged(boxes[min(first + i, tiles - 1)]);
+  all = all.merged_over_warp(true);
+  if (lane_index() == 0) survey.batch_boxes[blockIdx.x] = all;
+}
+
 // Of the first map's tiles, it looks at number `share` and every `shares`-th after it. The visitors
 // come in the same order every time.
 template <typename T>
 class VisitorSearch {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  static constexpr int kTilesPerThread = 4;
+  static constexpr int kTilesPerThread = Survey::kBatch / kThreads;
   static constexpr int kQueueLength = 3 * kThreads;
 
  public:
   struct Storage {
     int visitors[kQueueLength];
-    uint16_t near_tiles[kTilesPerThread * kThreads];
+    uint16_t near_tiles[Survey::kBatch];
     typename Scan::TempStorage scan;
   };
   static_assert(sizeof(Storage) <= SumsPlan<T>::kMostStaticBytes);
@@ -57,7 +77,7 @@ class VisitorSearch {
     while (count + kThreads <= kQueueLength) {
       if (near_done_ < near_count_) {
         count += queue_members(count);
-      } else if (tile_number(surveyed_ + kTilesPerThread * kThreads) < survey_.tiles.per_image()) {
+      } else if (tile_number(surveyed_ + Survey::kBatch) < survey_.tiles.per_image()) {
         find_near_tiles();
       } else {
         break;
@@ -72,8 +92,23 @@ class VisitorSearch {
     return int64_t{candidate} * shares_ + share_;
   }
 
+  // Or the search would grow with the square of the pixels.
+  __device__ __forceinline__ void skip_far_batches() {
+    const int batches = static_cast<int>(survey_.batches());
+    const Box* const boxes = survey_.batch_boxes + tile_.image * batches;
+    for (; surveyed_ / Survey::kBatch < batches; surveyed_ += kWarpSize * Survey::kBatch) {
+      const int batch = surveyed_ / Survey::kBatch + lane_index();
+      if (const unsigned near =
+              lanes_where(batch < batches && boxes[batch].overlaps(tile_.box()))) {
+        surveyed_ += (__ffs(near) - 1) * Survey::kBatch;
+        return;
+      }
+    }
+  }
+
   __device__ __forceinline__ void find_near_tiles() {
-    surveyed_ += kTilesPerThread * kThreads;
+    surveyed_ += Survey::kBatch;
+    if (survey_.batch_boxes != nullptr) skip_far_batches();
     const int64_t tiles = survey_.tiles.per_image();
     int is_near[kTilesPerThread];
 #pragma unroll
@@ -117,7 +152,7 @@ class VisitorSearch {
   int share_;
   int shares_;
   Storage& storage_;
-  int surveyed_ = -kTilesPerThread * kThreads;  // the candidate that near_tiles count from
+  int surveyed_ = -Survey::kBatch;  // the candidate that near_tiles count from
   int near_count_ = 0;
   int near_done_ = 0;
 };
