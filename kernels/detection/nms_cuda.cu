@@ -54,7 +54,7 @@ struct Contest {
       if (!search(list, seen, progress.kept)) scan(list, seen, progress.kept);
       if (progress.chunks == chunk) return progress.kept;
       seen = progress.kept;
-      awaited = max(progress.chunks + 1, list.is_hashed() ? chunk - kLead : 0);
+      awaited = max(progress.chunks + 1, list.is_worth_searching(seen) ? chunk - kLead : 0);
       __syncthreads();
     }
   }
@@ -84,7 +84,7 @@ struct Contest {
   __device__ __forceinline__ bool search(const KeptList<Real>& list, int begin, int end) {
     constexpr int kLeastSearched = 4096;
     constexpr int kScannedPerStep = 16;
-    if (!list.is_hashed() || end - begin < kLeastSearched) return false;
+    if (!list.is_worth_searching(end) || end - begin < kLeastSearched) return false;
     const Verdict verdict =
         alive && mine.is_somewhere()
             ? list.search(mine, rule, begin, end, (end - begin) / kScannedPerStep)

@@ -46,7 +46,10 @@ class KeptList {
     return list;
   }
 
-  [[nodiscard]] __device__ bool is_hashed() const { return buckets_ > 0; }
+  // A shorter list is scanned sooner than it is searched.
+  [[nodiscard]] __device__ bool is_worth_searching(int kept) const {
+    return is_hashed() && kept >= kLeastHashed / 2;
+  }
   [[nodiscard]] __device__ Candidate<Real> operator[](int entry) const { return entries_[entry]; }
 
   // For one thread, with a barrier after it.
@@ -104,6 +107,8 @@ class KeptList {
   __device__ static volatile Value& latest(Value& value) {
     return value;
   }
+
+  [[nodiscard]] __device__ bool is_hashed() const { return buckets_ > 0; }
 
   // A head is its entry plus 1, or 0 for none. A link is such a head plus 1, or 0 until it is set.
   [[nodiscard]] __device__ unsigned& link_of(int entry) const { return heads_[buckets_ + entry]; }

@@ -1,7 +1,8 @@
 """NMS at the sizes where its kernels change their method.
 
 The GPU takes the boxes in chunks of 512, and sorts by counting up to B * N² = 2^29. A spatial hash
-of the kept boxes takes over beyond 1,024 of them on the CPU, and beyond N = 131,072 on the GPU.
+of the kept boxes takes over beyond 1,024 of them on the CPU, and on the GPU from 65,536 of them if
+N exceeds 131,072.
 """
 
 import pytest
@@ -11,7 +12,8 @@ from box_cases import check_nms, check_nms_mask, clustered, jittered, on_device,
 
 nms, nms_mask = torch.ops.encoding.nms, torch.ops.encoding.nms_mask
 
-HASHED_ON_THE_GPU = 140_000
+HASHED_ON_THE_GPU = 200_000
+KEPT_FOR_A_SEARCH = 72_000  # the later chunks then find a long list
 # Changes to boxes that lie in [0, 20,000]².
 PLACES = {
     "plain": lambda boxes: boxes,
@@ -82,7 +84,7 @@ def test_thousands_kept_of_any_aspect(device, iou_threshold):
 @pytest.mark.parametrize("iou_threshold", [0.0, 0.5])
 def test_distant_copies_of_one_problem(device, iou_threshold):
     """Whole coordinates stay exact when they are moved, so every copy keeps the same boxes."""
-    count, side = HASHED_ON_THE_GPU // 49, 7
+    count, side = HASHED_ON_THE_GPU // 100, 10
     boxes, scores = of_mixed_sizes(count, 300, 5000).round(), torch.randperm(count).float()
     labels = torch.randint(2, (count,))
     kept = check_nms(device, boxes, scores, iou_threshold, labels=labels, offset=1.0)
@@ -93,6 +95,7 @@ def test_distant_copies_of_one_problem(device, iou_threshold):
         "labels": labels.repeat(side**2),
     }
     got = nms(**on_device(copies, device), iou_threshold=iou_threshold, offset=1.0)
+    assert len(got) > KEPT_FOR_A_SEARCH
     assert torch.equal(got.cpu(), (kept[:, None] + count * torch.arange(side**2)).flatten())
 
 
@@ -109,13 +112,14 @@ def test_distant_copies_of_one_problem(device, iou_threshold):
 )
 def test_hashes_of_the_gpu_and_the_cpu_agree(place, options):
     shape = (2, HASHED_ON_THE_GPU)
-    boxes = PLACES[place](of_mixed_sizes(2 * HASHED_ON_THE_GPU, 300)).view(*shape, 4)
+    boxes = PLACES[place](of_mixed_sizes(2 * HASHED_ON_THE_GPU, 200)).view(*shape, 4)
     extremes = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, 0]).to(boxes)
     boxes[0, :24] = boxes[0, :24].where(
         torch.eye(4).repeat(6, 1) == 0, extremes.repeat_interleave(4)[:, None]
     )
     tensors = {"boxes": boxes, "scores": torch.rand(shape), "labels": torch.randint(3, shape)}
     expected = nms_mask(**tensors, **options)
+    assert expected[0].sum(1).min() > KEPT_FOR_A_SEARCH
     got = nms_mask(**on_device(tensors, "cuda"), **options)
     torch.testing.assert_close(got, expected, check_device=False)
 
