@@ -85,11 +85,12 @@ void gather(const CudaContext& context, const Regions& regions, const View<const
   GatherJob<T> job{};
   job.incoming = {BinRows::of(grad_output), BinRows::of(argmax)};
   job.pieces = piece_count(grad_output);
-  job.index = index_footprints(context, regions);
   job.piece_groups = ceil_div(job.pieces, kWarpSize);
   job.level_count = grad_maps.count;
 
   int64_t blocks = 0;
+  int64_t images = 0;  // an empty level has none
+  Point covered{};     // by the tiles of any level
   for (int i = grad_maps.count - 1; i >= 0; --i) {
     auto& level = job.levels[i];
     level.map = grad_maps.levels[i];
@@ -98,7 +99,12 @@ void gather(const CudaContext& context, const Regions& regions, const View<const
     level.blocks_down = ceil_div(level.map.sizes[2], Sums::kRows);
     level.blocks_across = ceil_div(level.map.sizes[3], kTilesPerBlock * Sums::kColumns);
     blocks += level.map.sizes[0] * level.blocks_down * level.blocks_across * job.piece_groups;
+    images = std::max(images, level.map.sizes[0]);
+    covered.y = std::max<int>(covered.y, level.blocks_down * Sums::kRows);
+    covered.x = std::max<int>(covered.x, level.blocks_across * kTilesPerBlock * Sums::kColumns);
   }
+  job.index = index_footprints(context, regions, images * grad_maps.count, covered,
+                               {Sums::kRows, Sums::kColumns});
   const LaunchShape shape{.blocks = blocks, .threads = kTilesPerBlock * kWarpSize};
   launch(context, gather_kernel<T, kHasArgmax, Regions>, shape, regions, job);
 }

@@ -1,8 +1,8 @@
 // How a warp goes through the bins that touch its tile.
 #pragma once
 
+#include "kernels/detection/gpu/footprint_index.cuh"
 #include "kernels/detection/gpu/regions.cuh"
-#include "kernels/detection/gpu/search.cuh"
 
 namespace encoding_ops::kernels::detection {
 
@@ -25,6 +25,39 @@ __device__ __forceinline__ int lane_that_owns(int item, int running_total) {
   return lane;
 }
 
+// One warp's walk over the regions, in ascending order. Each lane tests a group at a time.
+class RegionSearch {
+ public:
+  // Puts up to 32 more regions near `tile` into shared memory, and returns how many.
+  __device__ __forceinline__ int next(const FootprintIndex& index, const Footprint& tile,
+                                      int* found) {
+    int count = 0;
+    while (count < kWarpSize) {
+      if (lanes_where(waiting_ != 0) == 0) {
+        if (first_group_ + kWarpSize >= index.groups) break;
+        first_group_ += kWarpSize;
+        if (group() < index.groups) waiting_ = index.near(tile, group());
+        continue;
+      }
+      const int end = count + running_total_in_warp(__popc(waiting_));
+#pragma unroll 1
+      for (int slot = end - __popc(waiting_); slot < min(end, kWarpSize); ++slot) {
+        found[slot] = group() * kWarpSize + __ffs(waiting_) - 1;
+        waiting_ &= waiting_ - 1;
+      }
+      count = min(__shfl_sync(kAllLanes, end, kWarpSize - 1), kWarpSize);
+    }
+    __syncwarp();
+    return count;
+  }
+
+ private:
+  [[nodiscard]] __device__ int group() const { return first_group_ + lane_index(); }
+
+  int first_group_ = -kWarpSize;
+  unsigned waiting_ = 0;  // the near regions of this lane's group that have not been returned
+};
+
 struct FoundRegions {
   NearBins near[kWarpSize];
   int regions[kWarpSize];
@@ -39,7 +72,10 @@ __device__ __forceinline__ void for_each_visit(const Regions& regions, const Foo
   const int lane = lane_index();
   RegionSearch search;
   while (const int found = search.next(index, tile, shared.regions)) {
-    const NearBins near = lane < found ? regions.bins_near(shared.regions[lane], tile) : NearBins{};
+    const int region = shared.regions[min(lane, found - 1)];
+    const Footprint footprint = index.footprints[region];  // in flight beside the geometry
+    NearBins near = regions.bins_near(region, tile);
+    if (lane >= found || !footprint.meets(tile)) near = {};
     shared.near[lane] = near;
     const int running_total = running_total_in_warp(near.count);
     const int total = __shfl_sync(kAllLanes, running_total, kWarpSize - 1);

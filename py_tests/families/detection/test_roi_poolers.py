@@ -92,6 +92,14 @@ def test_many_images(device, make):
 
 
 @each_pooler()
+@each_width
+@pytest.mark.parametrize("shape", [(600, 4, 5, 6), (2, 4, 2100, 3), (2, 4, 3, 2100)], ids=str)
+def test_over_256_tiles_on_an_axis(device, make, dtype, shape):
+    """The GPU's backward then finds rois that are only near a tile."""
+    make(device, dtype, shape=shape, count=200).check_both_layouts()
+
+
+@each_pooler()
 def test_more_images_and_rois_than_a_grid_dimension(device, make):
     problem = make(device, shape=(1, 2, 3, 4), count=1, bins=(2, 2), placement="one_spot")
     copies = 66_001
