@@ -50,10 +50,11 @@ void for_filter(const WarpInputs<Real>& inputs, const Run& run) {
 template <bool kVectors, typename T, typename Real>
 void filtered_forward(const CudaContext& context, const WarpInputs<Real>& inputs,
                       const View<const T, 4>& input, const View<T, 4>& output) {
-  const auto tiles = PixelTiles::filling_the_gpu(context, input);
   for_filter<kVectors>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
-    launch(context, filter_kernel<Stencil, T, decltype(vectors)::value>, tiles.shape(), tiles,
-           stencil, input, output);
+    constexpr bool kUsesVectors = decltype(vectors)::value;
+    const auto tiles = PixelTiles::filling_the_gpu(context, input, kTeam<kUsesVectors>);
+    launch(context, filter_kernel<Stencil, T, kUsesVectors>, tiles.shape(), tiles, stencil, input,
+           output);
   });
 }
 
@@ -65,7 +66,7 @@ void filtered_backward(const CudaContext& context, const WarpInputs<Real>& input
   for_filter<kVectors>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
     constexpr bool kUsesVectors = decltype(vectors)::value;
     if (gradients.of_flow || gradients.of_filter) {
-      const auto tiles = PixelTiles::with_all_channels(input);
+      const auto tiles = PixelTiles::with_all_channels(input, kTeam<kUsesVectors>);
       launch(context, filter_backward_kernel<Stencil, T, kUsesVectors>, tiles.shape(), tiles,
              stencil, input, of_output, gradients.of_flow, gradients.of_filter);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/interpolation/gpu/stencils.cuh"
+#include "kernels/interpolation/gpu/team_window.cuh"
 #include "kernels/interpolation/gpu/window.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
@@ -11,23 +12,27 @@ inline constexpr int kFilterBlocks = kTileBlocks < T,
                      Stencil::kIsOnePanel && !kVectors ? 4 : 3 > ;
 
 template <typename T, bool kVectors>
+using FilterReader = std::conditional_t<kVectors, TeamWindowReader<T>, WindowReader<T>>;
+
+template <typename T, bool kVectors>
 __device__ __forceinline__ void copy_pixel(const TileThread& thread,
                                            const PackMap<const T, kVectors>& input,
                                            const PackMap<T, kVectors>& output) {
   constexpr int kPacks = 4;
-  constexpr int kLanes = kPackLanes<T>;
+  constexpr int kStep = kTeam<kVectors> * kPackLanes<T>;
 #pragma unroll 1
-  for (int first = thread.first_channel; first < thread.end_channel; first += kPacks * kLanes) {
+  for (int first = thread.first_channel; first < thread.end_channel; first += kPacks * kStep) {
     const T* const from = input.address(thread.image, first, thread.pixel);
     T* const to = output.address(thread.image, first, thread.pixel);
     const int left = thread.end_channel - first;
     ChannelPack<T> packs[kPacks];
 #pragma unroll
     for (int n = 0; n < kPacks; ++n)
-      packs[n] = input.load(input.after_packs(from, n), left - n * kLanes);
+      packs[n] = input.load(input.after_packs(from, n * kTeam<kVectors>), left - n * kStep);
 #pragma unroll
     for (int n = 0; n < kPacks; ++n)
-      output.store(output.after_packs(to, n), left - n * kLanes, packs[n].widened());
+      output.store(output.after_packs(to, n * kTeam<kVectors>), left - n * kStep,
+                   packs[n].widened());
   }
 }
 
@@ -38,15 +43,15 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
   constexpr int kSide = Stencil::kSide;
-  const TileThread thread = tiles.own();
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
   const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
   const int side = stencil.side();
   const bool is_one_panel = side <= kSide;
   Real weights[kSide][kSide] = {};
   if (is_one_panel) stencil.read(thread.image, thread.pixel, panel_at(stencil, {0, 0}), weights);
   const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
-  WindowReader reader(input, thread.image, tiles.frame(), origin_of(stencil, landing),
-                      landing.takes_part);
+  FilterReader<T, kVectors> reader(input, thread.image, tiles.frame(), origin_of(stencil, landing),
+                                   landing.takes_part);
 
   // The weights of one panel serve all channels. With several, each pack goes through them all.
   T* to = output.address(thread.image, thread.first_channel, thread.pixel);
@@ -63,7 +68,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
         for_each_tap([&](int j, int i, const Pack& tap) { sum.add(weights[j][i], tap); });
         if (!is_last) return;
         output.store(to, end - channel, sum, landing.takes_part);
-        to = output.after_packs(to, 1);
+        to = output.after_packs(to, kTeam<kVectors>);
         sum = {};
       });
     });
@@ -82,25 +87,28 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
   constexpr int kSide = Stencil::kSide;
-  const TileThread thread = tiles.own();
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
+  const int first = kVectors ? thread.first_channel : 0;
   const int channels = thread.end_channel;
   const auto landing =
       stencil.land(thread.pixel, stencil.flow.load(thread.image, thread.pixel), thread.has_pixel);
-  WindowReader reader(input, thread.image, tiles.frame(), origin_of(stencil, landing),
-                      landing.takes_part);
+  FilterReader<T, kVectors> reader(input, thread.image, tiles.frame(), origin_of(stencil, landing),
+                                   landing.takes_part);
 
   Real quadrants[2][2] = {};
   for_each_panel(stencil, [&](Panel panel) {
     Real dots[kSide][kSide] = {};
-    const T* from = of_output.address(thread.image, 0, thread.pixel);
-    ChannelPack<T> next = of_output.load(from, channels);
-    reader.sweep(panel, 0, channels, [&](int channel, const auto& for_each_tap) {
+    const T* from = of_output.address(thread.image, first, thread.pixel);
+    ChannelPack<T> next = of_output.load(from, channels - first);
+    reader.sweep(panel, first, channels, [&](int channel, const auto& for_each_tap) {
       const Pack pack = next.widened();
-      if (const int left = channels - channel - kPackLanes<T>; left > 0)
-        next = of_output.load(from = of_output.after_packs(from, 1), left);
+      if (const int left = channels - channel - kTeam<kVectors> * kPackLanes<T>; left > 0)
+        next = of_output.load(from = of_output.after_packs(from, kTeam<kVectors>), left);
       for_each_tap(
           [&](int j, int i, const Pack& tap) { dots[j][i] = pack.add_dot(dots[j][i], tap); });
     });
+    for_each_in_square<kSide>(
+        [&](int j, int i) { dots[j][i] = sum_lanes<1, kTeam<kVectors>>(dots[j][i]); });
 
     if (of_flow) {
       Real taps[kSide][kSide] = {};
@@ -113,7 +121,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
         });
       });
     }
-    if (!thread.has_pixel) return;
+    if (!thread.leads_team) return;
     stencil.weigh(thread.image, landing, panel, dots);
     stencil.for_each_tap(of_filter, thread.image, thread.pixel, panel,
                          [&]<typename Tap>(int j, int i, bool exists, Tap* tap) {
@@ -123,7 +131,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
 
   Real slopes[2];
   landing.find_slopes(quadrants, slopes);
-  if (thread.has_pixel) store_pixel(of_flow, thread.image, thread.pixel, slopes);
+  if (thread.leads_team) store_pixel(of_flow, thread.image, thread.pixel, slopes);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

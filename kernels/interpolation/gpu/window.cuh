@@ -8,7 +8,7 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 // All threads of a block make each call together, and a kernel may make one of these.
-template <typename T, bool kVectors>
+template <typename T>
 class WindowReader {
   using Pack = ChannelPack<Compute<T>>;
   static constexpr int kSide = 4;
@@ -19,7 +19,7 @@ class WindowReader {
   static constexpr int kBoxHeight = kCellsPerThread * kTileThreads / kBoxWidth;
 
  public:
-  __device__ __forceinline__ WindowReader(const PackMap<const T, kVectors>& map, int image,
+  __device__ __forceinline__ WindowReader(const PackMap<const T, false>& map, int image,
                                           Point frame, Point origin, bool is_active)
       : map_(map),
         image_(image),
@@ -128,7 +128,7 @@ class WindowReader {
     }
   }
 
-  const PackMap<const T, kVectors>& map_;
+  const PackMap<const T, false>& map_;
   int image_;
   Point frame_;
   Point origin_;

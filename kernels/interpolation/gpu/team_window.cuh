@@ -1,0 +1,62 @@
+// WindowReader for channels-last maps and whole 4 x 4 windows. A team reads whole sectors of each
+// tap, and neighbours share them through the L1 cache.
+#pragma once
+
+#include "kernels/core/gpu/tile_scatter.cuh"
+#include "kernels/interpolation/gpu/corners.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+template <typename T>
+class TeamWindowReader {
+  static constexpr int kSide = 4;
+
+ public:
+  __device__ __forceinline__ TeamWindowReader(const PackMap<const T, true>& map, int image,
+                                              Point frame, Point origin, bool is_active)
+      : map_(map), image_(image), frame_(frame), origin_(origin), is_active_(is_active) {}
+
+  // Over this member's packs, of which `first` starts one.
+  template <typename Use>
+  __device__ __forceinline__ void sweep(Panel /*panel*/, int first, int end, const Use& use) const {
+    const T* corner = map_.address(image_, first, nearest_in_frame(origin_, frame_));
+#pragma unroll 1
+    for (int channel = first; channel < end; channel += kTeam<true> * kPackLanes<T>) {
+      use(channel, [&](const auto& visit) {
+        if (is_active_) visit_taps(corner, visit);
+      });
+      corner = map_.after_packs(corner, kTeam<true>);
+    }
+  }
+
+ private:
+  // Whether a position and the one before it still differ once they are clamped.
+  __device__ static bool moves_to(int position, int size) {
+    return as_index(position - 1) < as_index(size - 1);
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void visit_taps(const T* row, const Visit& visit) const {
+#pragma unroll
+    for (int j = 0; j < kSide; ++j) {
+      row = map_.below_if(j > 0 && moves_to(origin_.y + j, frame_.y), row);
+      const T* tap = row;
+      ChannelPack<T> packs[kSide];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        tap = map_.beside_if(i > 0 && moves_to(origin_.x + i, frame_.x), tap);
+        packs[i] = map_.load(tap, kPackLanes<T>);
+      }
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) visit(j, i, packs[i].widened());
+    }
+  }
+
+  const PackMap<const T, true>& map_;
+  int image_;
+  Point frame_;
+  Point origin_;
+  bool is_active_;
+};
+
+}  // namespace encoding_ops::kernels::interpolation::gpu
