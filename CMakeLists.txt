@@ -3,6 +3,7 @@ project(EncodingOps VERSION 0.1.0 LANGUAGES CXX)
 
 option(ENCODING_OPS_BUILD_TESTS "Build the GoogleTest suite" OFF)
 option(ENCODING_OPS_BUILD_EXAMPLES "Build the C++ example" OFF)
+option(ENCODING_OPS_CPU_DISPATCH "Compile CPU kernels for AVX2 too, and choose at run time" ON)
 option(ENCODING_OPS_WERROR "Treat compiler warnings as errors" OFF)
 option(ENCODING_OPS_SANITIZE "Check the host code with AddressSanitizer and UBSan" OFF)
 

@@ -13,4 +13,7 @@ set_source_files_properties(detection/nms_cuda.cu detection/matching_cuda.cu PRO
   COMPILE_OPTIONS --fmad=false)
 
 add_library(encoding_kernels STATIC ${sources} ${cuda_sources})
+if(NOT ENCODING_OPS_CPU_DISPATCH)
+  target_compile_definitions(encoding_kernels PUBLIC ENCODING_OPS_NO_CPU_DISPATCH)
+endif()
 target_include_directories(encoding_kernels PUBLIC "${PROJECT_SOURCE_DIR}")

@@ -39,7 +39,7 @@ void run_avx2(const Body& body) {
 // inside parallel_for: code that is reached through a pointer is not compiled again.
 template <typename Real, typename Body>
 void for_best_instruction_set([[maybe_unused]] const CpuContext& context, const Body& body) {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(ENCODING_OPS_NO_CPU_DISPATCH)
   // Every CPU with these two also has F16C.
   if (!context.portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     detail::run_avx2<Real>(body);
