@@ -85,7 +85,6 @@ __global__ void index_kernel(const Regions regions, const FootprintIndex index) 
 template <typename Regions>
 FootprintIndex index_footprints(const CudaContext& context, const Regions& regions, int64_t planes,
                                 Point frame, Point tile) {
-  constexpr int kThreads = 256;
   FootprintIndex index{};
   index.planes = Stripes(0, planes, 1);
   index.rows = Stripes(index.planes.end(), frame.y, tile.y);
@@ -93,8 +92,8 @@ FootprintIndex index_footprints(const CudaContext& context, const Regions& regio
   index.groups = static_cast<int>(ceil_div(regions.count, kWarpSize));
   index.bits = context.scratch<unsigned>(int64_t{index.columns.end()} * index.groups);
   index.footprints = context.scratch<Footprint>(regions.count);
-  launch(context, index_kernel<Regions>, {.blocks = index.groups, .threads = kThreads}, regions,
-         index);
+  const LaunchShape shape{.blocks = index.groups, .threads = 8 * kWarpSize};
+  launch(context, index_kernel<Regions>, shape, regions, index);
   return index;
 }
 
