@@ -174,4 +174,5 @@ def exported_for_any_size(model, device="cpu"):
     inputs = tuple(random_inputs(device=device).values())
     # Older compilers accept a size that depends on values only on request.
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        return torch.export.export(model, inputs, dynamic_shapes=[image] * 3 + [boxes] * 2)
+        sizes = [image] * 3 + [boxes] * 2
+        return torch.export.export(model, inputs, dynamic_shapes=sizes, strict=False)

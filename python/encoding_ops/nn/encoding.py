@@ -15,7 +15,8 @@ def _positions(x: Tensor) -> Tensor:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    # torch 2.6 cannot load an exported program that calls promote_types.
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 class _Codebook(nn.Module):
