@@ -7,6 +7,18 @@
 
 #include <stdexcept>
 
+namespace {
+
+// A recent torch keeps the message. An older one prints it, and the model's caller reads that.
+const char* message_of_last_error() {
+  using Function = const char* (*)();
+  static const auto kMessage =
+      reinterpret_cast<Function>(dlsym(RTLD_NEXT, "torch_exception_get_what_without_backtrace"));
+  return kMessage != nullptr ? kMessage() : "an operator failed";
+}
+
+}  // namespace
+
 AOTITorchError aoti_torch_proxy_executor_call_function(AOTIProxyExecutorHandle proxy_executor,
                                                        int extern_node_index, int num_ints,
                                                        int64_t* flatten_int_args, int num_tensors,
@@ -15,7 +27,7 @@ AOTITorchError aoti_torch_proxy_executor_call_function(AOTIProxyExecutorHandle p
   static const auto kTorchs = reinterpret_cast<Function>(dlsym(RTLD_NEXT, __func__));
   if (kTorchs(proxy_executor, extern_node_index, num_ints, flatten_int_args, num_tensors,
               flatten_tensor_args) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("an operator failed");
+    throw std::runtime_error(message_of_last_error());
   }
   return AOTI_TORCH_SUCCESS;
 }
