@@ -19,7 +19,7 @@ from timing import Function, Sample
 
 Result = TypeVar("Result")
 
-ROUNDS = {"cuda": 5, "cpu": 3}
+ROUNDS = 5
 LEAST_RESIDENT_BYTES = 1e6  # Linux counts a process's pages in batches
 
 
@@ -108,9 +108,10 @@ def cost(case: Case, growth: Growth, device: str) -> tuple[float, float]:
         return forward + timed(partial(sample.backward, output))[1]
 
     with case.setting():
-        times = [step() for _ in range(ROUNDS[device] - 1)]
+        times = [step() for _ in range(ROUNDS - 1)]
         peak = peak_bytes(lambda: times.append(step()))
-    return statistics.median(times), peak / 1e6
+    # Faulting in gigabytes now and then takes several times as long, for rounds on end.
+    return statistics.median(times) if device == "cuda" else min(times), peak / 1e6
 
 
 def _timed_on_cpu(work: Callable[[], Result]) -> tuple[Result, float]:
