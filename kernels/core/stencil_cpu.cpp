@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "kernels/core/cpu/partial_sums.h"
 #include "kernels/core/cpu/sources.h"
 #include "kernels/core/cpu/stencil.h"
 #include "kernels/core/cpu/tap_loops.h"
@@ -127,7 +128,9 @@ class Worker {
       if (values) copier_.load(run, values, own());
       with_loops(run,
                  [&](const auto& loops) { loops.scatter(own().data, canvas_.at(image), owned); });
+      probe(run, owned);
     });
+    partial_sums_.restore();
     for_each_run(image, rows, canvas_.frames.width, kLongestRun,
                  [&](const Run& run) { copier_.store(run, canvas_.part(run), result); });
   }
@@ -135,6 +138,18 @@ class Worker {
  private:
   Matrix<Real> own() { return {values_[0], 1, canvas_.lanes}; }
   Matrix<Real> sums() { return {values_[1], 1, canvas_.lanes}; }
+
+  void probe(const Run& run, Span owned) {
+    const Probe probe(run);
+    for (int64_t tap = 0; tap < stencil_.taps; ++tap) {
+      const int64_t place = places_[tap][probe.index];
+      if (!owned.contains(place) || !probe.is_far_from(place, canvas_.frames.width)) continue;
+      for (int64_t c = 0; c < canvas_.channels.size(); ++c) {
+        partial_sums_.check(weights_[tap][probe.index] * own()(c, probe.index),
+                            canvas_.at(run.image, place)[c]);
+      }
+    }
+  }
 
   [[nodiscard]] Run within_round(Run run) const {
     run.image -= canvas_.images.begin;
@@ -181,6 +196,7 @@ class Worker {
   Rows<Real> weights_;
   Rows<Real> dots_;
   Rows<Real> values_;
+  PartialSums<Real> partial_sums_;
 };
 
 // Calls pass(worker, image, rows) all over a canvas.

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "kernels/core/context.h"
 #include "kernels/core/view.h"
@@ -12,6 +13,10 @@ namespace encoding_ops::kernels::correlation {
 // The arithmetic for any degree. Kernels have a faster form of it for degree 2.
 template <typename Real>
 struct Norm {
+  static constexpr Real kLargest = std::numeric_limits<Real>::max();
+  static constexpr Real kLeastNormal = std::numeric_limits<Real>::min();  // 1 / less overflows
+  static constexpr Real kLeastSafeSum = kLeastNormal * 0x1p28F;
+
   Real degree;
 
   [[nodiscard]] ENCODING_HOST_DEVICE Real term(Real value) const {
@@ -19,6 +24,25 @@ struct Norm {
   }
   [[nodiscard]] ENCODING_HOST_DEVICE Real of_sum(Real sum) const {
     return std::pow(sum, 1 / degree);
+  }
+  // Whether a sum of terms has overflowed, or may have lost some of them to underflow.
+  [[nodiscard]] ENCODING_HOST_DEVICE static bool is_out_of_range(Real sum) {
+    return sum < kLeastSafeSum || sum > kLargest;
+  }
+  // For such a pixel: the norm of value(channel), relative to the largest of them.
+  template <typename Value>
+  [[nodiscard]] ENCODING_HOST_DEVICE Real rescaled(int64_t channels, const Value& value) const {
+    Real largest = 0;
+    ENCODING_UNROLL_BY(1)
+    for (int64_t c = 0; c < channels; ++c) largest = std::fmax(largest, std::abs(value(c)));
+    if (largest == 0 || largest > kLargest) return largest;
+    Real sum = 0;
+    ENCODING_UNROLL_BY(1)
+    for (int64_t c = 0; c < channels; ++c) {
+      const Real ratio = value(c) / largest;
+      sum += degree == 2 ? ratio * ratio : term(ratio);
+    }
+    return largest * (degree == 2 ? std::sqrt(sum) : of_sum(sum));
   }
   // The derivative of `norm` by one of its values.
   [[nodiscard]] ENCODING_HOST_DEVICE Real slope(Real value, Real norm) const {

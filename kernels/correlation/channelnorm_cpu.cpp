@@ -36,6 +36,7 @@ struct AnyDegree {
 // The same for degree 2.
 template <typename Real>
 struct Euclidean {
+  Norm<Real> norm{2};
   const CpuContext& context;
 
   void add_terms(Matrix<Real> values, int64_t channels, Real* sums, int64_t count) const {
@@ -58,9 +59,11 @@ struct Euclidean {
                            const Real* incoming, int64_t count) const {
     for_each_vector(count, [=]<typename Pack>(int64_t i) {
       const Pack norm = Pack::load(norms + i);
-      const Pack factor = if_nonpositive(norm, 0, Pack::load(incoming + i) / norm);
+      const Pack inverse =
+          if_greater(Pack(Norm<Real>::kLeastNormal), norm, Pack(0), reciprocal(norm));
+      const Pack gradient = Pack::load(incoming + i);
       for (int64_t c = 0; c < channels; ++c) {
-        (Pack::load(values[c] + i) * factor).store(values[c] + i);
+        (Pack::load(values[c] + i) * inverse * gradient).store(values[c] + i);
       }
     });
   }
@@ -118,7 +121,30 @@ class Tile {
       load(image, channels, pixels);
       steps_.add_terms(values_.all(), channels.size(), norms_[0], pixels.size());
     });
+    const bool in_range = sums_are_in_range(pixels.size());
+    if (!in_range) std::copy_n(norms_[0], pixels.size(), sums_[0]);
     steps_.turn_into_norms(norms_[0], pixels.size());
+    for (int64_t i = 0; !in_range && i < pixels.size(); ++i) {
+      if (!Norm<Real>::is_out_of_range(sums_[0][i])) continue;
+      norms_[0][i] = steps_.norm.rescaled(
+          input_.sizes[1], [&](int64_t c) { return widen(input_(image, c, pixels.begin + i)); });
+    }
+  }
+
+  // Lanes past the last pixel may raise a false alarm.
+  bool sums_are_in_range(int64_t count) {
+    bool in_range = true;
+    for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
+      Pack least = 1;
+      Pack largest = 1;
+      for (int64_t i = 0; i < count; i += Pack::kLanes) {
+        least = min(Pack::load(norms_[0] + i), least);
+        largest = max(Pack::load(norms_[0] + i), largest);
+      }
+      in_range = !any_greater(Pack(Norm<Real>::kLeastSafeSum), least) &&
+                 !any_greater(largest, Pack(Norm<Real>::kLargest));
+    });
+    return in_range;
   }
 
   const CpuContext& context_;
@@ -126,6 +152,7 @@ class Tile {
   Steps steps_;
   Rows<Real> values_{kTileChannels, kTilePixels};
   Rows<Real> norms_{1, kTilePixels};
+  Rows<Real> sums_{1, kTilePixels};
   Rows<Real> incoming_{1, kTilePixels};
 };
 
@@ -146,7 +173,8 @@ void for_each_tile(const CpuContext& context, const View<const T, 3>& input, int
                  };
                });
   };
-  degree == 2 ? run(Euclidean<Real>{context}) : run(AnyDegree<Real>{{static_cast<Real>(degree)}});
+  degree == 2 ? run(Euclidean<Real>{.context = context})
+              : run(AnyDegree<Real>{{static_cast<Real>(degree)}});
 }
 
 }  // namespace

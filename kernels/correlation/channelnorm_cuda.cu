@@ -63,10 +63,20 @@ class TeamNorms {
         norms[i] += is_euclidean_ ? value * value : norm.term(value);
       }
     });
+    unsigned out_of_range = 0;
 #pragma unroll
-    for (Real& sum : norms) {
-      sum_over_team(team_, sum);
-      sum = is_euclidean_ ? sqrt(sum) : norm.of_sum(sum);
+    for (int i = 0; i < kCount; ++i) {
+      sum_over_team(team_, norms[i]);
+      out_of_range |= unsigned{norm.is_out_of_range(norms[i])} << i;
+      norms[i] = is_euclidean_ ? sqrt(norms[i]) : norm.of_sum(norms[i]);
+    }
+#pragma unroll 1
+    for (; has_pixels && out_of_range != 0; out_of_range &= out_of_range - 1) {
+      const int index = __ffs(static_cast<int>(out_of_range)) - 1;
+      const Real rescaled = Norm<Real>{is_euclidean_ ? 2 : norm.degree}.rescaled(
+          input.sizes[1], [&](int64_t c) { return widen(input(image, c, pixel + index)); });
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) norms[i] = i == index ? rescaled : norms[i];
     }
   }
 
@@ -121,7 +131,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto grads = Pixels<T, kCount>::load(&p.grad_output(team.image, team.pixel));
   Real inverses[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) inverses[i] = team.norms[i] == 0 ? 0 : 1 / team.norms[i];
+  for (int i = 0; i < kCount; ++i)
+    inverses[i] = team.norms[i] < Norm<Real>::kLeastNormal ? 0 : 1 / team.norms[i];
 
   const Norm<Real> norm{static_cast<Real>(p.degree)};
   team.for_each_channel([&](int64_t channel, const Pixels<T, kCount>& values) {

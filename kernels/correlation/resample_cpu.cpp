@@ -2,6 +2,7 @@
 // that for each offset within it.
 #include <vector>
 
+#include "kernels/core/cpu/partial_sums.h"
 #include "kernels/correlation/cpu/warp.h"
 #include "kernels/correlation/resample.h"
 
@@ -78,7 +79,25 @@ class Worker {
       if (reach.begin >= rows.end || reach.end + inputs_.kernel_size - 1 <= rows.begin) return;
       load_flow(run, {0, 1});
       load_incoming(run, gradients);
-      for_each_offset(run, [&] { scatter(context_, reads_, values(), sums, rows); });
+      for_each_offset(run, [&] {
+        scatter(context_, reads_, values(), sums, rows);
+        probe(run, sums, frame_.places(rows));
+      });
+    });
+    partial_sums_.restore();
+  }
+
+  void probe(const Run& run, Matrix<Real> sums, Span owned) {
+    const Probe probe(run);
+    reads_.for_each_tap([&](int tap) {
+      const int64_t place = reads_.place[tap][probe.index];
+      if (!owned.contains(place)) return;
+      // With a larger kernel, each pixel brings many terms.
+      if (inputs_.kernel_size == 1 && !probe.is_far_from(place / frame_.unit, frame_.width)) return;
+      for (int64_t c = 0; c < frame_.channels; ++c) {
+        partial_sums_.check(reads_.weight[tap][probe.index] * values()(c, probe.index),
+                            sums(c, (place - owned.begin) / frame_.unit));
+      }
     });
   }
 
@@ -118,6 +137,7 @@ class Worker {
   Reads<Real> reads_;
   Rows<Real> values_;  // of a run: its outputs, or their gradients
   Rows<Real> slopes_;
+  PartialSums<Real> partial_sums_;
 };
 
 // Shares all rows among the threads, for one of Worker's passes.

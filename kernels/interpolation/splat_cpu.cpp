@@ -1,5 +1,9 @@
 // The totals come first, and each tap's weight is divided by the total at its place. Every mode is
 // then a plain scatter, and the input's gradient a plain gather.
+#include <atomic>
+#include <limits>
+
+#include "kernels/core/cpu/sources.h"
 #include "kernels/core/cpu/stencil.h"
 #include "kernels/interpolation/cpu/landing.h"
 #include "kernels/interpolation/splat.h"
@@ -13,8 +17,9 @@ using namespace cpu;
 template <typename Pack>
 struct Target {
   IntsOf<Pack> place;  // in the frame, even where the corner does not count
-  Pack total;          // 1 if there are no totals
-  Pack counts;         // 0 or 1
+  Pack mass;
+  Pack total;   // 1 if there are no totals
+  Pack counts;  // 0 or 1
 
   [[nodiscard]] Pack select(const Pack& value) const {
     return if_greater(counts, 0, value, Pack(0));
@@ -27,9 +32,11 @@ struct Splat {
   using Real = Pack::Scalar;
 
   Landing<Pack> landing;
-  Pack mass;
+  Pack metric;  // the mass itself, unless there are maxima
   Frames frames;
-  const Real* totals;  // of this image, or null
+  // Of this image, or null.
+  const Real* totals;
+  const Real* maxima;
 
   [[nodiscard]] Target<Pack> target(int corner) const {
     using Ints = IntsOf<Pack>;
@@ -39,23 +46,48 @@ struct Splat {
         min(min(row + 1, frames.height - row), min(column + 1, frames.width - column));
     const Pack in_frame = landing.select(if_greater(margin, 0, Pack(1), Pack(0)));
     const Ints place = landing.clamped_place(corner / 2, corner % 2, frames);
-    if (totals == nullptr) return {place, 1, in_frame};
+    const Pack mass = maxima == nullptr ? metric : mass_beside(gather(maxima, place));
+    if (totals == nullptr) return {place, mass, 1, in_frame};
     const Pack total = gather(totals, place);
-    return {place, total, if_nonpositive(max(total, -total), 0, in_frame)};
+    return {place, mass, total, if_nonpositive(max(total, -total), 0, in_frame)};
+  }
+
+  [[nodiscard]] Pack mass_beside(const Pack& maximum) const {
+    const Pack shift = if_greater(max(maximum, -maximum), kSafeMetric, maximum, Pack(0));
+    return exp(min(kLargestExponent<Real>, metric - shift));
   }
 
   [[nodiscard]] Pack weight(int corner, const Target<Pack>& at) const {
-    return mass * landing.weight(corner) / at.total;
+    return at.mass * landing.weight(corner) / at.total;
   }
 };
+
+// Mostly no maximum can be subtracted, and a pixel then has one mass for all its corners.
+template <typename Real>
+bool needs_maxima(const CpuContext& context, const SplatInputs<Real>& inputs) {
+  if (inputs.mode != SplatMode::kSoft) return false;
+  std::atomic<bool> found = false;
+  share_runs(context, Frames::of(inputs.metric), 1, [&](const Run& run) {
+    if (found.load(std::memory_order_relaxed)) return;
+    RunValues<Real, 1> metric;
+    metric.load(context, run, inputs.metric);
+    for_each_vector<Real>(context, run.size, [&]<typename Pack>(int64_t i) {
+      const Pack values = Pack::load(metric[0] + i);
+      if (any_greater(max(values, -values), Pack(kSafeMetric))) found = true;
+    });
+  });
+  return found;
+}
 
 template <typename Real>
 class Splats {
  public:
-  Splats(const CpuContext& context, const SplatInputs<Real>& inputs, const Real* totals)
+  Splats(const CpuContext& context, const SplatInputs<Real>& inputs,
+         const View<const Real, 4>& totals, const View<const Real, 4>& maxima)
       : context_(context),
         inputs_(inputs),
         totals_(totals),
+        maxima_(maxima),
         frames_(Frames::of(inputs.flow)),
         domain_(Domain<Real>::from(-1, frames_.height, frames_.width)) {}
 
@@ -80,6 +112,20 @@ class Splats {
             }};
   }
 
+  void find_maxima(const View<Real, 4>& maxima) const {
+    const Span images{0, frames_.count};
+    const Sources sources(context_, frames_, images, kLongestRun,
+                          [&](const Run& run) { return corner_rows(context_, run, inputs_.flow); });
+    share_rows(context_, images, frames_.height, cost_of(4, frames_.width), [&] {
+      return [&](int64_t image, Span rows) {
+        Real* const plane = &maxima(image, 0, 0, 0);
+        const Span owned{rows.begin * frames_.width, rows.end * frames_.width};
+        std::fill(plane + owned.begin, plane + owned.end, std::numeric_limits<Real>::lowest());
+        sources.for_each(image, rows, [&](const Run& run) { raise_maxima(run, plane, owned); });
+      };
+    });
+  }
+
   // `dots` are those of each pixel with the incoming gradient at its corners. `output_dots` has
   // those of the output with it, for this image, or is null for kSum.
   void write_gradients(const Run& run, Matrix<Real> dots, const Real* output_dots,
@@ -94,7 +140,8 @@ class Splats {
         const Target<Pack> at = splat.target(corner);
         Pack dot = Pack::load(dots[corner] + i);
         if (output_dots != nullptr) dot = dot - gather(output_dots, at.place);
-        of_weight[corner] = at.select(dot * (splat.mass / at.total));
+        const Pack ratio = at.mass / at.total;
+        of_weight[corner] = at.select(dot * (is_soft ? min(kLargestRatio<Real>, ratio) : ratio));
         const Pack of_mass = is_soft ? of_weight[corner] : at.select(dot / at.total);
         metric_sum = multiply_add(splat.landing.weight(corner), of_mass, metric_sum);
       });
@@ -107,25 +154,51 @@ class Splats {
   }
 
  private:
+  void raise_maxima(const Run& run, Real* maxima, Span owned) const {
+    RunValues<int32_t, 4> places;
+    const auto locate = [&places, frames = frames_]<typename Pack>(const Landing<Pack>& landing,
+                                                                   int64_t i) {
+      unrolled<4>([&](int corner) {
+        const Target<Pack> at = Splat<Pack>{landing, 1, frames, nullptr, nullptr}.target(corner);
+        if_greater(at.select(landing.weight(corner)), 0, at.place, IntsOf<Pack>(kNowhere))
+            .store(places[corner] + i);
+      });
+    };
+    for_each_landing(context_, run, inputs_.flow, domain_, locate);
+    RunValues<Real, 1> metric;
+    metric.load(context_, run, inputs_.metric);
+    // Corner by corner, since neighbours then seldom wait for each other's stores.
+    for (int corner = 0; corner < 4; ++corner) {
+      for (int64_t i = 0; i < run.size; ++i) {
+        const int64_t place = places[corner][i];
+        if (owned.contains(place)) maxima[place] = std::max(maxima[place], metric[0][i]);
+      }
+    }
+  }
+
   // Calls visit(splat, index in the run).
   template <typename Visit>
   void for_each(const Run& run, const Visit& visit) const {
     RunValues<Real, 1> metric;
     metric.load(context_, run, inputs_.metric);
-    const Real* const totals = totals_ ? totals_ + run.image * frames_.pixels() : nullptr;
-    const auto with_mass = [&metric, totals, visit, mode = inputs_.mode,
-                            frames = frames_]<typename Pack>(const Landing<Pack>& at, int64_t i) {
-      Pack mass = 1;
-      if (mode == SplatMode::kLinear) mass = Pack::load(metric[0] + i);
-      if (mode == SplatMode::kSoft) mass = exp(Pack::load(metric[0] + i));
-      visit(Splat<Pack>{at, mass, frames, totals}, i);
+    const auto plane = [&](const View<const Real, 4>& map) {
+      return map ? &map(run.image, 0, 0, 0) : nullptr;
     };
-    for_each_landing(context_, run, inputs_.flow, domain_, with_mass);
+    const auto with_metric = [&metric, visit, mode = inputs_.mode, frames = frames_,
+                              totals = plane(totals_), maxima = plane(maxima_)]<typename Pack>(
+                                 const Landing<Pack>& at, int64_t i) {
+      Pack own = 1;
+      if (mode == SplatMode::kLinear || mode == SplatMode::kSoft) own = Pack::load(metric[0] + i);
+      if (mode == SplatMode::kSoft && maxima == nullptr) own = exp(own);
+      visit(Splat<Pack>{at, own, frames, totals, maxima}, i);
+    };
+    for_each_landing(context_, run, inputs_.flow, domain_, with_metric);
   }
 
   const CpuContext& context_;
   const SplatInputs<Real>& inputs_;
-  const Real* totals_;
+  View<const Real, 4> totals_;
+  View<const Real, 4> maxima_;
   Frames frames_;
   Domain<Real> domain_;
 };
@@ -135,9 +208,21 @@ class Splats {
 template <typename Real>
 void splat(const CpuContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
            const View<Real, 4>& totals) {
-  const Sampler<Real> sampler(context, Frames::of(inputs.input), inputs.input.size(1));
-  if (totals) sampler.scatter(Splats<Real>(context, inputs, nullptr).stencil(), {}, totals);
-  sampler.scatter(Splats(context, inputs, totals.data).stencil(), inputs.input, output);
+  const View<Real, 4> masses = one_channel(totals, kMassChannel);
+  View<Real, 4> maxima = one_channel(totals, kMaximumChannel);
+  const Frames frames = Frames::of(inputs.input);
+  if (needs_maxima(context, inputs)) {
+    Splats<Real>(context, inputs, {}, {}).find_maxima(maxima);
+  } else if (maxima) {
+    RunValues<Real, 1> zeros;
+    share_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, maxima); });
+    maxima = {};
+  }
+  const Sampler<Real> sampler(context, frames, inputs.input.size(1));
+  const Splats<Real> undivided(context, inputs, {}, maxima.as_const());
+  const Splats<Real> divided(context, inputs, masses.as_const(), maxima.as_const());
+  if (masses) sampler.scatter(undivided.stencil(), {}, masses);
+  sampler.scatter(divided.stencil(), inputs.input, output);
 }
 
 template <typename Real>
@@ -145,7 +230,9 @@ void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
                     const View<const Real, 4>& totals, const SplatGradients<Real>& gradients) {
   const Frames frames = Frames::of(inputs.input);
   const Sampler<Real> sampler(context, frames, inputs.input.size(1));
-  const Splats splats(context, inputs, totals.data);
+  const auto maxima =
+      needs_maxima(context, inputs) ? one_channel(totals, kMaximumChannel) : View<const Real, 4>{};
+  const Splats splats(context, inputs, one_channel(totals, kMassChannel), maxima);
   const auto gather = [&](const AnyMap<const Real>& partner, const auto& use_dots) {
     sampler.gather(splats.stencil(), gradients.of_output, {gradients.of_input, partner, use_dots});
   };

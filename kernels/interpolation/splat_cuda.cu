@@ -13,18 +13,43 @@ namespace {
 
 using namespace gpu;
 
-// Adds the weights of each pixel of a tile to its corners. `sums` is contiguous.
+// Adds the weights of each pixel of a tile to its corners. The planes of `sums` are contiguous.
 template <typename Real>
 __device__ __forceinline__ void add_weights(const TileThread& thread, const Landing<Real>& landing,
                                             const Real (&weights)[2][2],
                                             const View<Real, 4>& sums) {
-  TileScatter<Real, 2, 1> scatter(landing.corner(), landing.takes_part && thread.leads_team);
+  TileScatter<Real, 2, 1> scatter(thread.pixel, landing.corner(),
+                                  landing.takes_part && thread.leads_team);
   scatter.set_weights(Bilinear<Real>::whole(), weights);
   const Point frame = frame_of(sums);
-  scatter.add({1}, [&](Point at, const ChannelPack<Real, 1>& sum) {
+  scatter.add({1}, [&](Point at, const ChannelPack<Real, 1>& sum, bool from_far) {
     if (!is_in_frame(at, frame)) return;
-    add_keeping_subnormals(plane_of(sums, thread.image) + as_index(at.y * frame.x + at.x),
-                           sum.at[0]);
+    add_weighted(from_far, plane_of(sums, thread.image) + as_index(at.y * frame.x + at.x), 0,
+                 sum.at);
+  });
+}
+
+// It also clears the total masses, which spares a launch.
+template <typename Real>
+__global__ void __launch_bounds__(kTileThreads)
+    maxima_kernel(const PixelTiles tiles, const Splatting<Real> stencil,
+                  const View<Real, 4> totals) {
+  const TileThread thread = tiles.own();
+  const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
+  const Real metric = stencil.metric(thread.image, thread.pixel);
+  const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
+  const auto element = [&](int channel, Point at) {
+    return plane_of(totals, thread.image, channel) + as_index(at.y * tiles.frame().x + at.x);
+  };
+  store_if(thread.has_pixel, element(kMassChannel, thread.pixel), Real{0});
+  if (!landing.takes_part) return;
+  // Pixels from far away may be very many, and most of them then need no atomic operation.
+  const bool looks_first = is_far(thread.pixel, landing.corner(), 8 * kNearPixels);
+  for_each_corner([&](int j, int i) {
+    const Point at = landing.corner() + Point{j, i};
+    if (landing.weight(j, i) == 0 || !is_in_frame(at, tiles.frame())) return;
+    Real* const maximum = element(kMaximumChannel, at);
+    if (!looks_first || !(*maximum >= metric)) raise_atomically(maximum, metric);
   });
 }
 
@@ -34,10 +59,13 @@ __global__ void __launch_bounds__(kTileThreads)
                   const View<Real, 4> totals) {
   const TileThread thread = tiles.own();
   const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
-  const Real mass = stencil.mass(thread.image, thread.pixel);
+  const Real metric = stencil.metric(thread.image, thread.pixel);
   const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
   Real weights[2][2];
-  for_each_corner([&](int j, int i) { weights[j][i] = mass * landing.weight(j, i); });
+  for_each_corner([&](int j, int i) {
+    weights[j][i] =
+        stencil.mass(metric, stencil.target(thread.image, landing, {j, i})) * landing.weight(j, i);
+  });
   add_weights(thread, landing, weights, totals);
 }
 
@@ -47,19 +75,24 @@ struct Splat {
   const Splatting<Real>& stencil;
   const TileThread& thread;
   Landing<Real> landing;
-  Real divisors[2][2];
-  Real mass;
+  Real metric;
+  typename Splatting<Real>::Target targets[2][2];
 
   __device__ __forceinline__ Splat(const Splatting<Real>& stencil, const TileThread& thread)
       : stencil(stencil), thread(thread) {
     const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
-    mass = stencil.mass(thread.image, thread.pixel);
+    metric = stencil.metric(thread.image, thread.pixel);
     landing = stencil.land(thread.pixel, motion, thread.has_pixel);
     for_each_corner(
-        [&](int j, int i) { divisors[j][i] = stencil.divisor(thread.image, landing, {j, i}); });
+        [&](int j, int i) { targets[j][i] = stencil.target(thread.image, landing, {j, i}); });
   }
 
-  [[nodiscard]] __device__ bool counts(int j, int i) const { return divisors[j][i] != 0; }
+  [[nodiscard]] __device__ bool counts(int j, int i) const { return targets[j][i].divisor != 0; }
+
+  // A corner's share of its place, at some bilinear weight.
+  [[nodiscard]] __device__ __forceinline__ Real share(int j, int i, Real weight) const {
+    return stencil.share(stencil.mass(metric, targets[j][i]) * weight, targets[j][i]);
+  }
 
   // `dots` are those of the incoming gradient at each corner with the input, less the output there.
   __device__ __forceinline__ void write_gradients(const Real (&dots)[2][2],
@@ -67,9 +100,11 @@ struct Splat {
     Real of_weights[2][2];  // the bilinear ones
     Real of_metric[1] = {};
     for_each_corner([&](int j, int i) {
-      of_weights[j][i] = counts(j, i) ? dots[j][i] * stencil.share(mass, divisors[j][i]) : 0;
+      const Real ratio = share(j, i, 1);
+      const bool saturates = stencil.mode == SplatMode::kSoft && ratio > kLargestRatio<Real>;
+      of_weights[j][i] = counts(j, i) ? dots[j][i] * (saturates ? kLargestRatio<Real> : ratio) : 0;
       const Real of_mass = stencil.mode == SplatMode::kLinear
-                               ? stencil.share(dots[j][i], divisors[j][i])
+                               ? stencil.share(dots[j][i], targets[j][i])
                                : of_weights[j][i];
       of_metric[0] += landing.weight(j, i) * of_mass;
     });
@@ -102,7 +137,7 @@ struct DotSplatting : Splatting<Real> {
   // For one tap.
   __device__ __forceinline__ void read(int image, Point pixel, Panel tap,
                                        Real (&weights)[2][2]) const {
-    weights[0][0] = this->mass(image, pixel);
+    weights[0][0] = this->metric(image, pixel);
     weights[1][1] = dots.of_corner(image, pixel, tap.first.y, tap.first.x);
   }
 
@@ -129,9 +164,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
   const T* from = input.address(thread.image, thread.first_channel, thread.pixel);
   T* to = of_input.address(thread.image, thread.first_channel, thread.pixel);
   Real weights[2][2];
-  for_each_corner([&](int j, int i) {
-    weights[j][i] = stencil.share(splat.mass * splat.landing.weight(j, i), splat.divisors[j][i]);
-  });
+  for_each_corner(
+      [&](int j, int i) { weights[j][i] = splat.share(j, i, splat.landing.weight(j, i)); });
 
   Real dots[2][2] = {};
 #pragma unroll 1
@@ -177,8 +211,12 @@ __global__ void __launch_bounds__(kTileThreads)
 }
 
 template <typename Real>
-Splatting<Real> splatting(const SplatInputs<Real>& inputs, const View<const Real, 4>& totals = {}) {
-  return {{Flow<Real>::from(-1, inputs.flow)}, inputs.metric, inputs.mode, totals};
+Splatting<Real> splatting(const SplatInputs<Real>& inputs, const View<const Real, 4>& totals) {
+  return {{Flow<Real>::from(-1, inputs.flow)},
+          inputs.metric,
+          inputs.mode,
+          one_channel(totals, kMassChannel),
+          one_channel(totals, kMaximumChannel)};
 }
 
 template <typename T, typename Real>
@@ -202,22 +240,28 @@ void gather(const CudaContext& context, const Splatting<Real>& shares,
 template <typename Real>
 void splat(const CudaContext& context, const SplatInputs<Real>& inputs, const AnyMap<Real>& output,
            const View<Real, 4>& totals) {
-  const Splatting<Real> masses = splatting(inputs);
   const Splatting<Real> shares = splatting(inputs, totals.as_const());
+  Splatting<Real> masses = shares;
+  masses.totals = {};
+  const View<Real, 4> total_masses = one_channel(totals, kMassChannel);
+  const auto tiles = PixelTiles(inputs.flow.size(0), frame_of(inputs.flow), 1, 1);
+  const int64_t totals_size = totals.sizes[0] * totals.sizes[1] * pixels_of(totals);
+  if (shares.maxima) {
+    filled(context, totals.data, totals_size, 0xff);
+    launch(context, maxima_kernel<Real>, tiles.shape(), tiles, masses, totals);
+  } else if (totals && !context.deterministic) {
+    zeroed(context, totals.data, totals_size);
+  }
   inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
     const View<T, 4> result = output.template as<T>();
     if (context.deterministic) {
       with_sources(context, masses, input.sizes[0], frame_of(input), [&](const Sources& sources) {
-        if (totals) scatter_in_order(context, masses, sources, {}, totals);
+        if (totals) scatter_in_order(context, masses, sources, {}, total_masses);
         scatter_in_order(context, shares, sources, input, result);
       });
       return;
     }
-    if (totals) {
-      const auto tiles = PixelTiles::with_all_channels(totals);
-      launch(context, totals_kernel<Real>, tiles.shape(), tiles, masses,
-             zero_sums(context, totals.data, totals));
-    }
+    if (totals) launch(context, totals_kernel<Real>, tiles.shape(), tiles, masses, total_masses);
     for_layout([&]<bool kVectors>() { scatter<kVectors>(context, shares, input, result); }, input,
                result);
   });

@@ -39,10 +39,14 @@ Settings sampler_settings(Ints kernel_size, Ints patch_size, Ints stride, Ints p
   check_pair("patch_size", patch_size, 1);
   check_pair("stride", stride, 1);
   check_pair("padding", padding, 0);
-  check_pair("dilation", dilation, 1);
-  check_pair("dilation_patch", dilation_patch, 1);
+  check_pair("dilation", dilation, 0);
+  check_pair("dilation_patch", dilation_patch, 0);
 
   for (size_t i = 0; i < 2; ++i) {
+    // A single tap has no spacing, and spatial_correlation_sampler takes 0 for it.
+    if (kernel_size[i] > 1) check_range(settings.check, "dilation", dilation[i], 1, kMaxSide);
+    if (patch_size[i] > 1)
+      check_range(settings.check, "dilation_patch", dilation_patch[i], 1, kMaxSide);
     settings.check.require(dilation_patch[i] * (patch_size[i] - 1) < kMaxSide, "patch_size",
                            "narrower than 2^29 pixels once dilated", patch_size,
                            " with dilation_patch ", dilation_patch);
@@ -50,8 +54,8 @@ Settings sampler_settings(Ints kernel_size, Ints patch_size, Ints stride, Ints p
                         .patch = patch_size[i],
                         .stride = stride[i],
                         .padding = padding[i],
-                        .dilation = dilation[i],
-                        .patch_dilation = dilation_patch[i]};
+                        .dilation = std::max<int64_t>(dilation[i], 1),
+                        .patch_dilation = std::max<int64_t>(dilation_patch[i], 1)};
     settings.least_size[i] = dilation[i] * (kernel_size[i] - 1) + 1 - 2 * padding[i];
   }
   return settings;

@@ -194,6 +194,9 @@ struct Splat {
   }
 
   [[nodiscard]] bool has_totals() const { return mode != SplatMode::kSum; }
+  [[nodiscard]] auto totals_sizes() const {
+    return with_channels(input, mode == SplatMode::kSoft ? 2 : 1);
+  }
 
   template <typename Real>
   [[nodiscard]] interpolation::SplatInputs<Real> inputs() const {
@@ -213,9 +216,8 @@ struct SoftsplatWithTotals {
                                         const OptionalTensor& metric, std::string_view mode) {
     const Splat splat(input, flow, metric, mode);
     const Tensor output = empty_image_like(input);
-    const Tensor totals = splat.has_totals()
-                              ? empty_output(with_channels(input, 1), compute_options(input))
-                              : Tensor();
+    const Tensor totals =
+        splat.has_totals() ? empty_output(splat.totals_sizes(), compute_options(input)) : Tensor();
     if constexpr (kComputes<Backend>) {
       if (need_kernel(input.numel() == 0, output, totals)) {
         launch_for<Backend>(input, [&]<typename Real>(const auto& context) {
@@ -245,7 +247,7 @@ struct SoftsplatBackward {
       Splat::kCheck("totals", given_totals)
           .device_of(input)
           .dtype(compute_dtype(input))
-          .shape(with_channels(input, 1));
+          .shape(splat.totals_sizes());
     }
 
     const Tensor grad_input = gradient_like(input, wanted[0]);

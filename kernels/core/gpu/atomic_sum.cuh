@@ -1,7 +1,9 @@
-// Floating-point sums that many threads add to. fixed_point_sum.cuh has the repeatable kind.
+// Floating-point sums and maxima that many threads add to. fixed_point_sum.cuh has the repeatable
+// kind.
 #pragma once
 
 #include <cfloat>
+#include <cstring>
 #include <type_traits>
 
 namespace encoding_ops::kernels {
@@ -53,6 +55,21 @@ __device__ __forceinline__ void add_keeping_subnormals(Real* global, Real value)
     }
   }
   add_atomically(global, value);
+}
+
+// A maximum starts with all bits set, which is a NaN. Non-negative numbers are ordered like their
+// bits as signed integers, and negative ones against their bits as unsigned integers.
+template <typename Real>
+__device__ __forceinline__ void raise_atomically(Real* maximum, Real value) {
+  using Signed = std::conditional_t<sizeof(Real) == 8, long long, int>;
+  using Unsigned = std::make_unsigned_t<Signed>;
+  Signed bits;
+  memcpy(&bits, &value, sizeof(bits));
+  if (bits >= 0) {
+    atomicMax(reinterpret_cast<Signed*>(maximum), bits);
+  } else {
+    atomicMin(reinterpret_cast<Unsigned*>(maximum), static_cast<Unsigned>(bits));
+  }
 }
 
 }  // namespace encoding_ops::kernels

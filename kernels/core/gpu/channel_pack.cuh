@@ -2,10 +2,10 @@
 // many channels as fill a piece once they are widened.
 #pragma once
 
-#include "kernels/core/gpu/atomic_sum.cuh"
 #include "kernels/core/gpu/maps.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/unbiased_sum.cuh"
 
 namespace encoding_ops::kernels {
 
@@ -115,8 +115,10 @@ class PackMap {
     }
   }
 
-  // At least one channel is left.
-  __device__ __forceinline__ void add(T* to, int left, const ChannelPack<Real>& pack) const {
+  // At least one channel is left. drift.h explains `from_far`.
+  __device__ __forceinline__ void add(T* to, int left, const ChannelPack<Real>& pack,
+                                      bool from_far) const {
+    if (from_far) return add_unbiased(to, channel_bytes() / sizeof(T), left, pack.at);
 #if __CUDA_ARCH__ >= 900
     if constexpr (kVectors) {
       atomicAdd(reinterpret_cast<float4*>(to), {pack.at[0], pack.at[1], pack.at[2], pack.at[3]});

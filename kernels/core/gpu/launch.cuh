@@ -20,7 +20,8 @@ inline void check_cuda(const CudaContext& context, cudaError_t status, const cha
   if (status != cudaSuccess) throw_cuda_error(status, context.device, action);
 }
 
-// Our copy of the runtime is not torch's, and this thread may be new to it.
+// Our copy of the runtime is not torch's, and this thread may be new to it. cudaSetDevice() also
+// binds the primary context, so calling it needlessly would end a green context of torch's.
 inline void select_device(const CudaContext& context) {
   int current = 0;
   check_cuda(context, cudaGetDevice(&current), "find the current GPU");
@@ -111,10 +112,16 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
 }
 
 template <typename T>
-T* zeroed(const CudaContext& context, T* data, int64_t count) {
+T* filled(const CudaContext& context, T* data, int64_t count, uint8_t byte) {
   select_device(context);
-  check_cuda(context, cudaMemsetAsync(data, 0, count * sizeof(T), context.stream), "clear memory");
+  check_cuda(context, cudaMemsetAsync(data, byte, count * sizeof(T), context.stream),
+             "clear memory");
   return data;
+}
+
+template <typename T>
+T* zeroed(const CudaContext& context, T* data, int64_t count) {
+  return filled(context, data, count, 0);
 }
 
 struct PreparedKernel {
@@ -130,7 +137,7 @@ PreparedKernel prepare_kernel(const CudaContext& context, const GpuLimits& limit
   thread_local PreparedKernel prepared{};
   if (prepared_device != context.device) {
     cudaFuncAttributes attributes;
-    check_cuda(context, cudaSetDevice(context.device), "select the GPU");
+    select_device(context);
     check_cuda(context, cudaFuncGetAttributes(&attributes, kKernel), "load a kernel");
     const int bytes = limits.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
     check_cuda(context,

@@ -25,19 +25,25 @@ class TileScatter {
   static_assert(std::has_single_bit(unsigned{kSide}));
   static constexpr int kCellsPerThread = 4;
   static constexpr int kCells = kCellsPerThread * kTileThreads;
+  // A sorted tile brings one term to a place, so more of them may count as near (drift.h).
+  static constexpr int kNearTiles = 8 * kNearPixels;
 
  public:
   using Values = ChannelPack<Real, kLanes>;
 
   // A pixel that is not active adds nothing.
-  __device__ __forceinline__ TileScatter(Point origin, bool is_active) : is_active_(is_active) {
+  __device__ __forceinline__ TileScatter(Point pixel, Point origin, bool is_active)
+      : is_active_(is_active) {
     own_starts() = {};
     box_ = BoundingBox::in_tile(origin, kSide, is_active);
     is_sorted_ = int64_t{box_.size.y} * box_.size.x < kCells;
     if (!is_sorted_) {
       box_.corner = origin;
+      from_far_ = is_far(pixel, origin);
       return;
     }
+    from_far_ = is_far(pixel, box_.corner, kNearTiles) ||
+                is_far(pixel, box_.corner + box_.size, kNearTiles);
     if (is_active) cell_ = (origin.y - box_.corner.y) * box_.size.x + origin.x - box_.corner.x;
     const int rank = is_active ? atomicAdd(&shared().starts[cell_], 1) : 0;
     __syncthreads();
@@ -59,7 +65,8 @@ class TileScatter {
     }
   }
 
-  // Calls sink(place, sum) for the places that are reached, which need not be in the frame.
+  // Calls sink(place, sum, from far) for the places that are reached, which need not be in the
+  // frame.
   template <typename Sink>
   __device__ __forceinline__ void add(const Values& values, const Sink& sink) {
     if (!is_sorted_) return add_directly(values, sink);
@@ -75,7 +82,7 @@ class TileScatter {
       Values sum{};
       if (!gather(cell, sorted, sum)) continue;
       const int row = static_cast<int>((static_cast<float>(cell) + 0.5F) * per_width);
-      sink(box_.corner + panel_.first + Point{row, cell - row * width}, sum);
+      sink(box_.corner + panel_.first + Point{row, cell - row * width}, sum, from_far_);
     }
   }
 
@@ -138,12 +145,13 @@ class TileScatter {
       for (int i = 0; i < panel_.extent.x; ++i) {
         Values term{};
         term.add(weights_to(j, i)[place_], values);
-        sink(box_.corner + panel_.first + Point{j, i}, term);
+        sink(box_.corner + panel_.first + Point{j, i}, term, from_far_);
       }
     }
   }
 
   bool is_active_;
+  bool from_far_;
   bool is_sorted_;   // unless the squares lie too far apart
   BoundingBox box_;  // if they do, its corner is this thread's origin
   Panel panel_{};

@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "kernels/core/cpu/partial_sums.h"
 #include "kernels/interpolation/cpu/landing.h"
 #include "kernels/interpolation/projection.h"
 
@@ -79,22 +80,28 @@ class Mean {
     const Matrix<Real> above = above_.all();
     const Span own = own_sums_.places;
     const Span row_above{own.begin - width_, own.begin};
-    for (int64_t i = 0; i < run.size; ++i) {
+    // Calls add(term, its sum) for a pixel's vote.
+    const auto vote = [&](int64_t i, const auto& add) {
       const int64_t place = voters.places[0][i];
       const Real weight = voters.weights[0][i];
-      const auto vote = [&](Matrix<Real> to, Real* to_totals, int64_t at) {
-        unrolled<2>([&](int c) { to(c, at) -= weight * voters.flow[c][i]; });
-        to_totals[at] += weight;
+      const auto add_at = [&](Matrix<Real> to, Real* to_totals, int64_t at) {
+        unrolled<2>([&](int c) { add(-weight * voters.flow[c][i], to(c, at)); });
+        add(weight, to_totals[at]);
       };
       if (own.contains(place)) {
-        vote(sums, totals, place);
+        add_at(sums, totals, place);
       } else if (row_above.contains(place)) {
-        vote(above, above[2], place - row_above.begin);
+        add_at(above, above[2], place - row_above.begin);
       }
-    }
+    };
+    for (int64_t i = 0; i < run.size; ++i) vote(i, [](Real term, Real& sum) { sum += term; });
+    const Probe probe(run);
+    if (probe.is_far_from(voters.places[0][probe.index], width_))
+      vote(probe.index, [&](Real term, Real& sum) { partial_sums_.check(term, sum); });
   }
 
   void finish() {
+    partial_sums_.restore();
     Rows<Real> row(3, width_);
     for (int64_t y = rows_.begin; y < rows_.end; ++y) {
       const Run run{image_, static_cast<int>(y), 0, width_};
@@ -138,6 +145,7 @@ class Mean {
   Band<Real> own_sums_;
   Band<Real> own_totals_;
   Rows<Real> above_;  // the sums and the totals of the row above, which another thread may own
+  PartialSums<Real> partial_sums_;
 };
 
 // The vote with the largest weight. Votes come in the order of their pixels, so the first wins a

@@ -65,18 +65,19 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
   if constexpr (kVectors) {
     // A team adds to whole sectors, so there is less to gain from summing a tile first.
     Corners targets(sums, thread, landing.corner(), tiles.frame());
+    const bool from_far = is_far(thread.pixel, landing.corner());
     sweep([&](int, const Pack& pack) {
       if (!sums || !landing.takes_part) return;
       for_each_corner([&](int j, int i) {
         Pack term{};
         term.add(landing.weight(j, i), pack);
-        sums.add(targets.address(j, i), kPackLanes<T>, term);
+        sums.add(targets.address(j, i), kPackLanes<T>, term, from_far);
       });
       targets.advance();
     });
     for_each_corner([&](int j, int i) { dots[j][i] = sum_lanes<1, kTeam<kVectors>>(dots[j][i]); });
   } else if (sums) {
-    TileScatter<Real, 2> scatter(landing.corner(), landing.takes_part);
+    TileScatter<Real, 2> scatter(thread.pixel, landing.corner(), landing.takes_part);
     Real weights[2][2];
     for_each_corner([&](int j, int i) { weights[j][i] = landing.weight(j, i); });
     scatter.set_weights(Bilinear<Real>::whole(), weights);

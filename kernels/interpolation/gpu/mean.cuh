@@ -21,14 +21,14 @@ template <typename Real>
 __global__ void __launch_bounds__(kPatchThreads)
     vote_kernel(const Patches patches, const Electorate<Real> voters, const View<Real, 4> tallies) {
   const PatchThread thread(patches);
-  for_each_voter(thread, voters, [&](int, const Voter<Real>& voter) {
+  for_each_voter(thread, voters, [&](int n, const Voter<Real>& voter) {
     if (!voter.landing.takes_part) return;
-    const unsigned place = thread.place(voter.landing.corner());
+    const Point target = voter.landing.corner();
+    Real votes[kTallies];
 #pragma unroll
-    for (int c = 0; c < kTallies; ++c) {
-      add_keeping_subnormals(thread.plane(tallies, c) + place,
-                             vote(voter.landing.motion, voter.weight, c));
-    }
+    for (int c = 0; c < kTallies; ++c) votes[c] = vote(voter.landing.motion, voter.weight, c);
+    add_weighted(is_far(thread.pixel(n), target), thread.plane(tallies) + thread.place(target),
+                 tallies.strides[1], votes);
   });
 }
 

@@ -11,10 +11,10 @@ template <typename Stencil, typename Real, bool kVectors>
 __device__ __forceinline__ auto pack_sink(const PackMap<Real, kVectors>& sums,
                                           const PixelTiles& tiles, const TileThread& thread,
                                           int channel) {
-  return [&sums, &tiles, &thread, channel](Point at, const ChannelPack<Real>& sum) {
+  return [&sums, &tiles, &thread, channel](Point at, const ChannelPack<Real>& sum, bool from_far) {
     if (!Stencil::kClamps && !is_in_frame(at, tiles.frame())) return;
     if (Stencil::kClamps) at = nearest_in_frame(at, tiles.frame());
-    sums.add(sums.address(thread.image, channel, at), thread.end_channel - channel, sum);
+    sums.add(sums.address(thread.image, channel, at), thread.end_channel - channel, sum, from_far);
   };
 }
 
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
 
   const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
   stencil.weigh(thread.image, landing, panel, first_weights);
-  TileScatter<Real, kSide> scatter(origin_of(stencil, landing), landing.takes_part);
+  TileScatter<Real, kSide> scatter(thread.pixel, origin_of(stencil, landing), landing.takes_part);
   scatter.set_weights(panel, first_weights);
 
   for (bool copies = Stencil::kCopies && thread.has_pixel && !landing.takes_part;; copies = false) {
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
         next = values.load(from = values.after_packs(from, 1), left);
       const auto sink = pack_sink<Stencil>(sums, tiles, thread, channel);
       scatter.add(pack, sink);
-      if (copies) sink(thread.pixel, pack);
+      if (copies) sink(thread.pixel, pack, /*from_far=*/false);
     }
     if (!advance(stencil, panel)) break;
     next = values.load(from = first_of_pixel(), thread.end_channel - thread.first_channel);

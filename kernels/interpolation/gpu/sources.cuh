@@ -62,13 +62,19 @@ struct Sources {
       for (unsigned waiting = lanes_where(is_long); waiting != 0; waiting &= waiting - 1) {
         const int owner = __ffs(static_cast<int>(waiting)) - 1;
         const auto owners = [owner](auto value) { return __shfl_sync(kAllLanes, value, owner); };
-        Real parts[kCount] = {};
-        add_range(parts, {owners(target.y), owners(target.x)}, owners(begin) + lane_index(),
-                  owners(end), kWarpSize);
+        // Two levels of short sums do not drift as one long sum would.
+        constexpr unsigned kChunk = 2048 * kWarpSize;
+        const unsigned past = owners(end);
+#pragma unroll 1
+        for (unsigned chunk = owners(begin); chunk < past; chunk += kChunk) {
+          Real parts[kCount] = {};
+          add_range(parts, {owners(target.y), owners(target.x)}, chunk + lane_index(),
+                    min(chunk + kChunk, past), kWarpSize);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          const Real total = sum_lanes<1, kWarpSize>(parts[i]);
-          if (lane_index() == owner) sums[i] += total;
+          for (int i = 0; i < kCount; ++i) {
+            const Real total = sum_lanes<1, kWarpSize>(parts[i]);
+            if (lane_index() == owner) sums[i] += total;
+          }
         }
       }
     }

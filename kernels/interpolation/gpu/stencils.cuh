@@ -10,6 +10,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "kernels/core/gpu/tile_scatter.cuh"
 #include "kernels/interpolation/gpu/landing.cuh"
@@ -137,48 +138,71 @@ template <typename Real>
 struct Splatting : Bilinear<Real> {
   static constexpr bool kClamps = false;
 
-  AnyMap<const Real> metric;
-  SplatMode mode;
-  View<const Real, 4> totals;
+  // What is known about one corner's place.
+  struct Target {
+    Real divisor;  // zero if the corner does not count
+    Real maximum;
+  };
 
-  [[nodiscard]] __device__ __forceinline__ Real mass(int image, Point pixel) const {
+  AnyMap<const Real> metrics;
+  SplatMode mode;
+  // Both have contiguous planes, and may be absent.
+  View<const Real, 4> totals;
+  View<const Real, 4> maxima;
+
+  // 1 if there is none.
+  [[nodiscard]] __device__ __forceinline__ Real metric(int image, Point pixel) const {
     Real value[1] = {1};
-    load_pixel(metric, image, pixel, value);
-    return mode == SplatMode::kSoft ? exp(value[0]) : value[0];
+    load_pixel(metrics, image, pixel, value);
+    return value[0];
   }
 
-  // What a corner's terms are divided by. It is zero if the corner does not count.
-  [[nodiscard]] __device__ __forceinline__ Real divisor(int image, const Landing<Real>& landing,
-                                                        Point corner) const {
+  [[nodiscard]] __device__ __forceinline__ Target target(int image, const Landing<Real>& landing,
+                                                         Point corner) const {
     const Point at = landing.corner() + corner;
     const Point frame = this->flow.frame();
     const bool counts = landing.takes_part & is_in_frame(at, frame);
-    const Real total = load_or_zero(counts & static_cast<bool>(totals),
-                                    plane_of(totals, image) + as_index(at.y * frame.x + at.x));
-    return counts && !totals ? 1 : total;
+    const auto load = [&](const View<const Real, 4>& map) {
+      return load_or_zero(counts & static_cast<bool>(map),
+                          plane_of(map, image) + as_index(at.y * frame.x + at.x));
+    };
+    const Real total = load(totals);
+    return {counts && !totals ? 1 : total, load(maxima)};
   }
 
-  [[nodiscard]] __device__ __forceinline__ static Real share(Real weight, Real divisor) {
-    return divisor == 0 ? 0 : quotient(weight, divisor);
+  [[nodiscard]] __device__ __forceinline__ Real mass(Real metric, const Target& target) const {
+    if (mode != SplatMode::kSoft) return metric;
+    // A maximum is NaN where nothing lands, and -inf where only that does.
+    const Real maximum = fmax(target.maximum, kLowest);
+    const Real exponent = fabs(maximum) <= kSafeMetric ? metric : metric - maximum;
+    return exp(exponent > kLargestExponent<Real> ? kLargestExponent<Real> : exponent);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ static Real share(Real weight, const Target& target) {
+    return target.divisor == 0 ? 0 : quotient(weight, target.divisor);
   }
 
   __device__ __forceinline__ void read(int image, Point pixel, Panel /*panel*/,
                                        Real (&weights)[2][2]) const {
-    weights[0][0] = mass(image, pixel);
+    weights[0][0] = metric(image, pixel);
   }
 
   __device__ __forceinline__ void weigh(int image, const Landing<Real>& landing, Panel panel,
                                         Real (&weights)[2][2]) const {
-    const Real own_mass = weights[0][0];
-    for_each_in_square<2>([&](int j, int i) {
+    const Real own_metric = weights[0][0];
+    Target targets[2][2] = {};
+    for_each_corner([&](int j, int i) {
       if (j < panel.extent.y && i < panel.extent.x)
-        weights[j][i] = divisor(image, landing, panel.first + Point{j, i});
+        targets[j][i] = target(image, landing, panel.first + Point{j, i});
     });
-    for_each_in_square<2>([&](int j, int i) {
+    for_each_corner([&](int j, int i) {
       const Real weight = landing.weight(panel.first.y + j, panel.first.x + i);
-      weights[j][i] = share(own_mass * weight, weights[j][i]);
+      weights[j][i] = share(mass(own_metric, targets[j][i]) * weight, targets[j][i]);
     });
   }
+
+ private:
+  static constexpr Real kLowest = std::numeric_limits<Real>::lowest();
 };
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

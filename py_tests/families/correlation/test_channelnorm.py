@@ -78,6 +78,18 @@ def test_gradient_does_not_depend_on_the_scale(device, scale):
     assert_values(pixel.grad, [0.6, -0.8], atol=1e-6)
 
 
+@pytest.mark.parametrize(("norm_deg", "scale"), [(2, 1e30), (2, 1e-30), (20, 1e3), (20, 1e-3)])
+@pytest.mark.parametrize("shape", [(2, 3, 8, 8), (1, 40, 3, 3)], ids=str)
+def test_powers_may_be_beyond_float32(device, norm_deg, scale, shape):
+    x = torch.randn(shape, device=device)
+    x[..., 1] *= scale
+    exact = x.double().requires_grad_()
+    norms = [channelnorm(x.requires_grad_(), norm_deg), exact.norm(norm_deg, 1, keepdim=True)]
+    assert_close(*norms, rtol=1e-5, atol=0, check_dtype=False)
+    torch.autograd.backward([norm.sum() for norm in norms])
+    assert_close(x.grad, exact.grad, rtol=0, atol=1e-5, check_dtype=False)
+
+
 def test_squares_may_be_beyond_float16(device):
     pixel = torch.full((1, 2, 1, 1), 300, device=device, dtype=torch.float16)
     assert_values(channelnorm(pixel), [424.25])

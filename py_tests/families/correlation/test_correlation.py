@@ -138,6 +138,25 @@ def test_repeats_without_being_asked(device, case):
     correlation_problem(device=device, **case).check_repeats()
 
 
+@pytest.mark.parametrize(
+    ("sizes", "unused"),
+    [
+        ({"patch_size": 3}, {"dilation": 0}),
+        (
+            {"kernel_size": (1, 3), "patch_size": (3, 1)},
+            {"dilation": (0, 1), "dilation_patch": (1, 0)},
+        ),
+    ],
+    ids=["kernel", "one_axis_each"],
+)
+def test_dilation_of_a_single_tap_may_be_zero(device, sizes, unused):
+    first, second = torch.randn(2, 1, 3, 6, 7, device=device)
+    correlation = torch.ops.encoding.correlation
+    assert torch.equal(
+        correlation(first, second, **sizes, **unused), correlation(first, second, **sizes)
+    )
+
+
 def test_maps_may_be_expanded(device):
     problem = correlation_problem((3, 8, 9, 10), device, patch_size=5)
     first, second = problem.tensors.values()

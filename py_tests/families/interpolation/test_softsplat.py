@@ -73,6 +73,11 @@ def test_slope_is_the_one_from_the_right(device, landing, slope):
         ("linear", [2.0**-140, 6 * 2.0**-140, 1], [0, 17.5, 20]),
         ("soft", [0, math.log(6), 0], [0, 17.5, 20]),
         ("soft", [0, -torch.inf, 0], [0, 10, 0]),
+        ("soft", [-torch.inf, -torch.inf, 0], [0, 0, 0]),
+        ("soft", [-300, math.log(6) - 300, 0], [0, 17.5, 20]),
+        ("soft", [1e30, 1e30, 0], [0, 40 / 3, 20]),
+        ("soft", [3e38, -3e38, 0], [0, 10, 20]),
+        ("soft", [-500, 500, 0], [0, 20, 20]),
     ],
     ids=str,
 )
@@ -124,12 +129,33 @@ METRICS = {
 
 @pytest.mark.parametrize("metric", METRICS.values(), ids=METRICS)
 @pytest.mark.parametrize("motion", ["jitter", "random", "boundaries"])
-def test_soft_mode_is_accurate_up_to_40(device, metric, motion):
+def test_soft_mode_over_a_wide_range(device, metric, motion):
     problem = splat_problem(SHAPE, device, motion=motion, mode="soft")
     flow = problem.tensors["flow"]
     flow += (flow.frac() == 0) / 8  # beside a total of e^-40, the slope of e^40 could overflow
     problem.tensors["metric"] = metric(torch.rand_like(problem.tensors["metric"]))
     problem.check_both_layouts()
+
+
+@pytest.mark.parametrize("shift", [-1e4, -300, 100, 1e4])
+@pytest.mark.parametrize("motion", ["eighths", "random"])
+def test_soft_mode_ignores_a_common_shift(device, shift, motion):
+    problem = splat_problem(SHAPE, device, motion=motion, mode="soft")
+    metric = problem.tensors["metric"]
+    metric.copy_((64 * metric).round() / 64)  # so that shifting it is exact
+    problem.check({"metric": metric + shift})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_near_pixel_with_a_weight_of_zero_hides_nothing(device, dtype):
+    image = torch.rand(1, 2, 6, 7, device=device, dtype=dtype, requires_grad=True)
+    flow = torch.zeros_like(image, requires_grad=True)
+    metric = (-1e4 * torch.rand_like(image[:, :1])).requires_grad_()
+    result = softsplat(image, flow, metric, "soft")
+    result.sum().backward()
+    assert_close([result, image.grad], [image, torch.ones_like(image)])
+    assert_close(metric.grad, torch.zeros_like(metric))
+    assert flow.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("factor", [2.0**-100, 2.0**100], ids=str)

@@ -75,6 +75,7 @@ class Sampler {
 
  public:
   static constexpr int kTaps = kSampling == Sampling::kNearest ? 1 : 4;
+  static constexpr bool kSumsBoxes = kSampling == Sampling::kSummed;
 
   __device__ Sampler(const ResampleInputs<T>& inputs, int64_t image, Point pixel)
       : inputs_(inputs),

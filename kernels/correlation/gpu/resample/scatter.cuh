@@ -2,8 +2,8 @@
 // their incoming gradients), which all lanes of a warp call together.
 #pragma once
 
-#include "kernels/core/gpu/atomic_sum.cuh"
 #include "kernels/core/gpu/fixed_point_sum.cuh"
+#include "kernels/core/gpu/unbiased_sum.cuh"
 #include "kernels/correlation/gpu/resample/sampling.cuh"
 
 namespace encoding_ops::kernels::correlation {
@@ -44,11 +44,32 @@ struct GlobalScatter {
 
   template <typename Sample>
   __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
-    return [&](int first, int count, const Batch<Real>& grads) {
+    // With a larger kernel, each pixel brings many terms.
+    const bool may_drift = Sample::kSumsBoxes || is_far(thread.pixel, sampler.pixel(0));
+    return [&, may_drift](int first, int count, const Batch<Real>& grads) {
+      if (may_drift) return add_without_drift(thread, sampler, first, count, grads);
       for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
         add_atomically(sum_at(sums, thread.image, channel, at), term);
       });
     };
+  }
+
+ private:
+  template <typename Sample>
+  __device__ __forceinline__ void add_without_drift(const SamplingThread& thread,
+                                                    const Sample& sampler, int first, int count,
+                                                    const Batch<Real>& grads) const {
+    if (!thread.has_pixel || count == 0) return;
+#pragma unroll
+    for (int tap = 0; tap < Sample::kTaps; ++tap) {
+      Batch<Real> terms;
+#pragma unroll
+      for (int i = 0; i < kBatchChannels; ++i) terms.at[i] = grads.at[i] * sampler.weight(tap);
+      sampler.for_each_pixel(tap, [&](Point at) {
+        add_unbiased(sum_at(sums, thread.image, first, at), thread.team * sums.strides[1], count,
+                     terms.at);
+      });
+    }
   }
 };
 
@@ -59,6 +80,8 @@ template <typename Real>
 struct WindowedScatter {
   static constexpr int kHeight = 10;
   static constexpr int kWidth = 16;
+  // A window brings one term to a place, so more of them may count as near (drift.h).
+  static constexpr int kNearWindows = 4 * kNearPixels;
 
   View<Real, 4> sums;
 
@@ -76,6 +99,7 @@ struct WindowedScatter {
     const int turn =
         turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
     const int turns = 1 - least_in_warp(-turn);
+    const bool from_far = is_far(thread.pixel, corner, kNearWindows);
 
     return [=, this, &thread, &sampler](int first, int count, const Batch<Real>& grads) {
 #pragma unroll 1
@@ -98,10 +122,17 @@ struct WindowedScatter {
       for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
         const Batch<Real> sum = window[cell];
         window[cell] = {};
+        // Nothing was added beyond the frame, so zeros must not be passed on.
+        if (from_far) {
+          bool is_reached = false;
 #pragma unroll
-        for (int i = 0; i < kBatchChannels; ++i) {
-          // Nothing was added beyond the frame.
-          if (i < count && sum.at[i] != 0) add_atomically(to + i * sums.strides[1], sum.at[i]);
+          for (int i = 0; i < kBatchChannels; ++i) is_reached |= i < count && sum.at[i] != 0;
+          if (is_reached) add_unbiased(to, sums.strides[1], count, sum.at);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kBatchChannels; ++i) {
+            if (i < count && sum.at[i] != 0) add_atomically(to + i * sums.strides[1], sum.at[i]);
+          }
         }
         to += kWarpSize / kWidth * sums.strides[2];
       }

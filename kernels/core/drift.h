@@ -1,0 +1,34 @@
+// When a scatter's float32 sums can drift.
+//
+// Adding a term rounds by up to half a unit in the sum's last place. Like terms round the same way
+// every time, so the error grows with their number: to 10% for the pixels of a 4K frame. Only
+// pixels that come from far away can be that many, so the others keep the plain, fast addition.
+#pragma once
+
+#include <cmath>
+#include <cstdlib>
+
+#include "kernels/core/frame.h"
+
+namespace encoding_ops::kernels {
+
+// 65 x 65 pixels are near a place, and can make its sum err by about 1e-4.
+inline constexpr int kNearPixels = 32;
+
+ENCODING_HOST_DEVICE bool is_far(Point from, Point to, int near = kNearPixels) {
+  return std::abs(to.y - from.y) > near || std::abs(to.x - from.x) > near;
+}
+
+// Otherwise the addition errs by at most 2^-16 of the term itself.
+ENCODING_HOST_DEVICE bool is_swamped(float term, float sum) {
+  return term != 0 && std::fabs(sum) > 256 * std::fabs(term);
+}
+
+// Spreads the bits of a key over the high bits of the result.
+ENCODING_HOST_DEVICE uint32_t scramble(uint32_t key) {
+  constexpr uint32_t kGoldenRatio = 0x9e3779b1;
+  key *= kGoldenRatio;
+  return (key ^ key >> 15) * kGoldenRatio;
+}
+
+}  // namespace encoding_ops::kernels
