@@ -10,7 +10,6 @@
 // G is the gradient of E. Results always repeat bit for bit.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "kernels/core/context.h"
@@ -102,12 +101,5 @@ struct Steps {
 
   [[nodiscard]] ENCODING_HOST_DEVICE bool reads_x() const { return projects || has_weights; }
 };
-
-// Kernels that expand |x - c|² first subtract this from x and c, so that a common offset does not
-// cancel. It is the codewords' mean, unless that would carry one codeword's NaN to the others.
-template <typename Real>
-ENCODING_HOST_DEVICE Real centre_from(Real mean) {
-  return std::isfinite(mean) ? mean : 0;
-}
 
 }  // namespace encoding_ops::kernels::encoding

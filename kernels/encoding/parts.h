@@ -37,14 +37,14 @@ struct Parts {
 
 // Σ term(i) for i below `count`. There may be a part for each image, and one long sum would round
 // far more than a sum of short ones.
-template <typename Value, typename Term>
+template <typename Value, int kUnroll = 8, typename Term>
 ENCODING_HOST_DEVICE Value add_in_runs(int64_t count, const Term& term) {
   constexpr int64_t kRun = 256;
   Value total = 0;
   for (int64_t first = 0; first < count; first += kRun) {
     Value sum = 0;
     const int64_t end = clamp(first + kRun, 0, count);
-    ENCODING_UNROLL_BY(8)
+    ENCODING_UNROLL_BY(kUnroll)
     for (int64_t i = first; i < end; ++i) sum = sum + term(i);
     total = total + sum;
   }

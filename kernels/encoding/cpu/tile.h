@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/encoding/centre.h"
 #include "kernels/encoding/cpu/matrix.h"
 #include "kernels/encoding/weights.h"
 
@@ -23,10 +24,14 @@ struct CentredCodewords {
   explicit CentredCodewords(const Params<T>& p)
       : centre(p.sizes.features), offsets(p.sizes.codewords, p.sizes.features) {
     const auto [images, positions, features, codewords] = p.sizes;
-    for (int64_t k = 0; k < codewords; ++k) {
-      for (int64_t d = 0; d < features; ++d) centre[d] += offsets[k][d] = p.codewords.get(k, d);
+    for (int64_t d = 0; d < features; ++d) {
+      const Real offset = FeatureSamples<T>::of(p, d).offset();
+      NearestValue<Real> nearest;
+      for (int64_t k = 0; k < codewords; ++k) {
+        nearest.show(offsets[k][d] = p.codewords.get(k, d), offset);
+      }
+      centre[d] = nearest.value;
     }
-    for (Real& sum : centre) sum = centre_from(sum / static_cast<Real>(codewords));
     for (int64_t k = 0; k < codewords; ++k) {
       for (int64_t d = 0; d < features; ++d) offsets[k][d] = centre[d] - offsets[k][d];
     }
@@ -65,6 +70,7 @@ class CpuTile {
     if (!p_.planar()) plan_prefetching();
     if (steps_.reads_x()) load_x();
     if (steps_.projects) project();
+    if (steps_.projects && !steps_.has_gradient) finish_distances();
     weigh_tile();
     if (steps_.pools && steps_.has_weights) pool();
     if (steps_.spreads) {
@@ -112,7 +118,6 @@ class CpuTile {
 
     CpuTile& tile;
     int first;
-    Pack squared_norm;
 
     template <typename Function>
     void each(const Function& function) {
@@ -136,9 +141,7 @@ class CpuTile {
 
     [[nodiscard]] Pack projection(int64_t k) const {
       const Pack product = Pack::load(tile.products_[k] + first);
-      const Pack constant = tile.entries_[k].constant;
-      if (tile.steps_.has_gradient) return product + constant;
-      return squared_norm + multiply_add(product, 2, constant);
+      return tile.steps_.has_gradient ? product + tile.entries_[k].constant : product;
     }
     [[nodiscard]] Pack given(int64_t k) const { return Pack::load(tile.given_[k] + first); }
     [[nodiscard]] Pack scale(int64_t k) const { return tile.entries_[k].scale; }
@@ -220,10 +223,30 @@ class CpuTile {
     }
   }
 
+  // Turns the products into distances.
+  void finish_distances() {
+    for (int64_t k = 0; k < codewords_; ++k) {
+      Real* const distances = products_[k];
+      const Real constant = entries_[k].constant;
+      const Real least_trusted = kCancellationShare<T> * constant;
+      Pack least = least_trusted;
+      for (int i = 0; i < size_; i += kLanes) {
+        const Pack distance = Pack::load(squared_norms_[0] + i) +
+                              multiply_add(Pack::load(distances + i), 2, constant);
+        distance.store(distances + i);
+        least = min(distance, least);
+      }
+      if (!any_greater(Pack(least_trusted), least)) continue;
+      for (int i = 0; i < size_; ++i) {
+        if (distances[i] < least_trusted) distances[i] = direct_distance(p_, image_, first_ + i, k);
+      }
+    }
+  }
+
   void weigh_tile() {
     p_.given_table.with_pointer([&](const auto* table) { load_table(table); }, image_, first_, 0);
     for (int first = 0; first < size_; first += kLanes) {
-      Row row{*this, first, Pack::load(squared_norms_[0] + first)};
+      Row row{*this, first};
       weigh(p_.task, row);
 
       Pack beyond_end = 0;  // positive in lanes that hold no position

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import encoding_references
 from encoding_cases import (
     KERNEL_SIZES,
     Problem,
@@ -15,8 +16,9 @@ from encoding_cases import (
     random_arguments,
     with_innermost,
 )
+from encoding_ops import functional
 from encoding_ops.functional import aggregate, encode, scaled_l2
-from support import assert_values, each_layout, in_layout
+from support import assert_values, each_layout, in_layout, incoming_gradient
 
 each_scaled_operator = pytest.mark.parametrize("name", ["encode", "scaled_l2"])
 
@@ -54,6 +56,55 @@ def test_softmax_is_over_the_codewords(device):
 
 def test_small_distance_between_large_values(device):
     assert_values(scaled_l2(*leaves(device, [[[3000.5]]], [[3000]], [1])), [0.25])
+
+
+DISTANT = {
+    "one": lambda codewords: codewords[-1].fill_(1e4),
+    "half_alike": lambda codewords: codewords[::2].add_(1e4),
+    "all_but_two": lambda codewords: codewords[2:].add_(1e4 * torch.randn_like(codewords[2:])),
+    "at_the_origin": lambda codewords: codewords[1:-2].zero_(),
+}
+
+
+@pytest.mark.parametrize("name", ["encode", "scaled_l2", "aggregate"])
+@pytest.mark.parametrize("move", DISTANT.values(), ids=DISTANT)
+@pytest.mark.parametrize("offset", [0, -3000])
+@each_kernel
+@each_innermost
+def test_distant_codewords_do_not_spoil_the_others(name, device, size, move, offset, innermost):
+    arguments = random_arguments(name, size, device)
+    arguments["x"] += offset
+    arguments["codewords"] += offset
+    before = arguments["codewords"].clone()
+    move(arguments["codewords"])
+    near = (arguments["codewords"] == before).all(1)
+    if name == "encode":
+        arguments["scale"].fill_(-0.1)
+
+    def near_results(dtype):
+        tensors = {key: tensor.to(dtype) for key, tensor in arguments.items()}
+        tensors = with_innermost(name, tensors, innermost)
+        leaves = [tensors[key].requires_grad_() for key in ("x", "codewords")]
+        function = getattr(encoding_references if dtype == torch.float64 else functional, name)
+        output = function(**tensors)
+        output = output[..., near] if name == "scaled_l2" else output[:, near]
+        return output, *torch.autograd.grad(output, leaves, incoming_gradient(output))
+
+    for got, exact in zip(near_results(torch.float32), near_results(torch.float64), strict=True):
+        assert (got - exact).abs().max() <= 2e-5 * exact.abs().max()
+
+
+@each_kernel
+@each_innermost
+def test_distances_within_clusters_that_are_far_apart(device, size, innermost):
+    x, codewords, scale = random_arguments("scaled_l2", size, device).values()
+    codewords += 1e3 * torch.randn_like(codewords)
+    x += codewords[torch.randint(size.codewords, x.shape[:2])]
+    arguments = with_innermost(
+        "scaled_l2", {"x": x, "codewords": codewords, "scale": scale}, innermost
+    )
+    exact = encoding_references.scaled_l2(x.double(), codewords.double(), scale.double())
+    assert_close(scaled_l2(**arguments).double(), exact, rtol=1e-5, atol=0)
 
 
 @each_kernel

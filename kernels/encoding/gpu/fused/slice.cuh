@@ -49,6 +49,11 @@ class Slice {
     Square at[kFeatureSquares][kCodewordSquares];
   };
 
+  static constexpr int kFeaturesPerLane = (Shape::kSlice + kWarpSize - 1) / kWarpSize;
+  struct Samples {
+    FeatureSamples<T> at[kFeaturesPerLane];
+  };
+
   __device__ Slice(const Params<T>& params, const FusedPlan& plan, SharedAddress shared)
       : p_(params), plan_(plan), shared_(shared) {}
 
@@ -89,18 +94,32 @@ class Slice {
     return matrix;
   }
 
-  __device__ __forceinline__ void take_codewords(const Matrix& codewords) {
-    const float inverse_count = __fdividef(1, static_cast<int>(p_.sizes.codewords));
+  // Starts loading the samples of this lane's features.
+  __device__ __forceinline__ Samples fetch_samples() const {
+    Samples samples{};
+#pragma unroll
+    for (int n = 0; n < kFeaturesPerLane && !Shape::kExact; ++n) {
+      const int feature = n * kWarpSize + lane_index();
+      if (feature < Shape::kSlice)
+        samples.at[n] = FeatureSamples<T>::of(p_, warp_index() * Shape::kSlice + feature);
+    }
+    return samples;
+  }
+
+  __device__ __forceinline__ void take_codewords(const Matrix& codewords, const Samples& samples) {
+    float x_offsets[kFeaturesPerLane];
+#pragma unroll
+    for (int n = 0; n < kFeaturesPerLane; ++n) x_offsets[n] = samples.at[n].offset();
 #pragma unroll
     for (int d = 0; d < kFeatureSquares; ++d) {
-      const Square both = codewords.at[d][0] + codewords.at[d][1];
       float centres[2] = {};
 #pragma unroll
       for (int half = 0; half < 2 && !Shape::kExact; ++half) {
-        const float* const row = both.at + 2 * half;
-        centres[half] =
-            centre_from(sum_lanes<1, 4>(row[0] + row[1] + row[4] + row[5]) * inverse_count);
-        store_shared(centre() + 4 * (d * Square::kSide + Square::row(2 * half)), centres[half]);
+        const int feature = d * Square::kSide + Square::row(2 * half);
+        const float x_offset =
+            __shfl_sync(kAllLanes, x_offsets[d * Square::kSide / kWarpSize], feature % kWarpSize);
+        centres[half] = centre_of_row(codewords.at[d], half, x_offset);
+        store_shared(centre() + 4 * feature, centres[half]);
       }
 #pragma unroll
       for (int k = 0; k < kCodewordSquares; ++k) {
@@ -289,6 +308,19 @@ class Slice {
     for (int n = 0; n < kFeatureSquares * kCodewordSquares; ++n) {
       visit(n / kCodewordSquares, n % kCodewordSquares);
     }
+  }
+
+  // Four lanes share a row of squares. Each has two pairs of columns in each square.
+  __device__ __forceinline__ float centre_of_row(const Square (&squares)[kCodewordSquares],
+                                                 int half, float x_offset) const {
+    NearestValue<float> nearest;
+#pragma unroll
+    for (int n = 0; n < 4 * kCodewordSquares; ++n) {
+      const int j = 2 * half + n % 2 + n / 2 % 2 * 4;
+      if (n / 4 * Square::kSide + Square::column(j) < static_cast<int>(p_.sizes.codewords))
+        nearest.show(squares[n / 4].at[j], x_offset);
+    }
+    return nearest_in_lanes<4>(nearest);
   }
 
   __device__ SharedAddress centre() const {

@@ -1,6 +1,7 @@
 // The fused kernel's weighing step. A few adjacent lanes share each position of the tile.
 #pragma once
 
+#include "kernels/encoding/gpu/centre.cuh"
 #include "kernels/encoding/gpu/fused/global_rows.cuh"
 #include "kernels/encoding/gpu/fused/tables.cuh"
 #include "kernels/encoding/weights.h"
@@ -24,9 +25,26 @@ class FusedRow {
 
  public:
   using Value = float;
+  static constexpr bool kHasDistances =
+      Steps::of(Shape::kTask).projects && !Steps::of(Shape::kTask).has_gradient;
 
   __device__ FusedRow(const Params<T>& params, SharedAddress shared) : p_(params), shared_(shared) {
     p_.scale.with_pointer([&](const auto* row) { read(row, p_.scale.stride(0), scales_); }, 0);
+  }
+
+  // From the warps' constants, which add up to the size of a distance's terms (centre.h). The whole
+  // block calls it, and passes another barrier before the first tile is weighed.
+  __device__ __forceinline__ void find_least_trusted_distances() const {
+    __syncthreads();
+    if (warp_index() > 0) return;
+    float constant = 0;
+#pragma unroll
+    for (int warp = 0; warp < kFusedWarps; ++warp) {
+      constant += load_shared<float>(shared_ + Shape::kConstants + warp * Shape::kRowBytes +
+                                     4 * lane_index());
+    }
+    store_shared(shared_ + Shape::kLeastTrusted + 4 * lane_index(),
+                 kCancellationShare<T> * constant);
   }
 
   // Starts reading the given table for the next tile to be weighed.
@@ -53,6 +71,7 @@ class FusedRow {
       for (auto& terms : terms_) terms[k] = 0;
     });
     if (steps().projects) add_projections();
+    if (kHasDistances && steps().projects) redo_cancelled_distances(place);
     weigh(Shape::kTask, *this);
 
     const int i = place.position + position();
@@ -177,6 +196,24 @@ class FusedRow {
         projections_[k] += one.x + other.x;
         projections_[k + 1] += one.y + other.y;
       }
+    }
+  }
+
+  __device__ __forceinline__ void redo_cancelled_distances(const Place& place) {
+    unsigned cancelled = 0;
+#pragma unroll
+    for (int k = 0; k < kEntries; k += 2) {
+      const auto least = load_shared<float2>(shared_ + Shape::kLeastTrusted + 4 * codeword(k));
+      cancelled |= (projections_[k] < least.x ? 1 : 0) << k;
+      cancelled |= (projections_[k + 1] < least.y ? 2 : 0) << k;
+    }
+    const int i = place.position + position();
+#pragma unroll 1
+    for (; cancelled != 0 && exists_in_image(i); cancelled &= cancelled - 1) {
+      const int entry = __ffs(static_cast<int>(cancelled)) - 1;
+      if (!exists(entry)) break;
+      const float distance = direct_distance(p_, place.image, i, codeword(entry));
+      each([&](int k) { projections_[k] = k == entry ? distance : projections_[k]; });
     }
   }
 

@@ -3,6 +3,7 @@
 // centre) + offset.
 #pragma once
 
+#include "kernels/encoding/gpu/centre.cuh"
 #include "kernels/encoding/gpu/general/product.cuh"
 #include "kernels/encoding/parts.h"
 

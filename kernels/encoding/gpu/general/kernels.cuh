@@ -13,10 +13,11 @@ __global__ void __launch_bounds__(kGeneralThreads) centre_kernel(const General<T
   const auto [images, positions, features, codewords] = g.p.sizes;
   const int64_t d = thread_in_grid() / kLanesPerFeature;
   const int64_t first = d < features ? threadIdx.x % kLanesPerFeature : codewords;
-  Real sum = 0;
-  for (int64_t k = first; k < codewords; k += kLanesPerFeature) sum += g.p.codewords.get(k, d);
-  const Real centre =
-      centre_from(sum_lanes<1, kLanesPerFeature>(sum) / static_cast<Real>(codewords));
+  const Real offset = FeatureSamples<T>::of(g.p, d).offset();
+  NearestValue<Real> nearest;
+  for (int64_t k = first; k < codewords; k += kLanesPerFeature)
+    nearest.show(g.p.codewords.get(k, d), offset);
+  const Real centre = nearest_in_lanes<kLanesPerFeature>(nearest);
   if (d < g.padded_features()) g.centre[d] = centre;
   for (int64_t k = first; k < codewords; k += kLanesPerFeature) {
     g.offsets[k * features + d] = centre - g.p.codewords.get(k, d);

@@ -26,6 +26,7 @@ class GeneralRow {
     if constexpr (kHeld) {
       each([&](int k) { held_[k] = {.projection = read_projection(k), .given = read_given(k)}; });
     }
+    if (g.steps.projects && !g.steps.has_gradient) redo_cancelled_distances();
   }
 
   [[nodiscard]] __device__ bool exists() const { return size_ > 0; }
@@ -90,6 +91,21 @@ class GeneralRow {
   }
   __device__ Value read_given(int64_t k) const {
     return g_.p.given_table.get_or(0, image_, position_, codeword(k));
+  }
+
+  __device__ __forceinline__ void redo_cancelled_distances() {
+    const auto has_cancelled = [&](Value distance, int64_t k) {
+      return distance < kCancellationShare<T> * g_.constants[codeword(k)];
+    };
+    bool any = false;
+    each([&](auto k) { any |= has_cancelled(projection(k), k); });
+    if (!any) return;
+#pragma unroll 1
+    for (int64_t k = 0; codeword(k) < size_; ++k) {
+      if (has_cancelled(read_projection(k), k))
+        g_.projections[cell(k)] = direct_distance(g_.p, image_, position_, codeword(k));
+    }
+    if constexpr (kHeld) each([&](int k) { held_[k].projection = read_projection(k); });
   }
 
   template <typename Function, typename Combine>
