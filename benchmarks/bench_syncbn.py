@@ -56,8 +56,10 @@ def stock(
     return F.leaky_relu(F.batch_norm(x, mean, var, weight, bias, training=True), inplace=True)
 
 
-def stock_in_group(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
-    y = TorchSyncFunction.apply(x, weight, bias, mean, var, 1e-5, 0.1, dist.group.WORLD, 1)
+def stock_in_group(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, group: dist.ProcessGroup
+) -> Tensor:
+    y = TorchSyncFunction.apply(x, weight, bias, mean, var, 1e-5, 0.1, group, 1)
     return F.leaky_relu(y, inplace=True)
 
 
@@ -91,7 +93,8 @@ def one_process(form: Format) -> Table:
 
 @contextmanager
 def group_without_communication() -> Iterator[None]:
-    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    # Of two ranks, since a single one skips these kernels. Its all_reduce does nothing.
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
         yield
     finally:
@@ -99,8 +102,10 @@ def group_without_communication() -> Iterator[None]:
 
 
 def in_group(form: Format) -> Table:
-    functions = {OURS: ours_in_group, "torch.nn.SyncBatchNorm": stock_in_group}
     with group_without_communication():
+        # torch's would gather the statistics of a second rank, which nobody writes.
+        stock = partial(stock_in_group, group=dist.new_group([0]))
+        functions = {OURS: ours_in_group, "torch.nn.SyncBatchNorm": stock}
         rows = [normalization_row(form, shape, functions) for shape in SHAPES]
     return Table(f"The kernels used with a group, {form.name} (µs)", rows)
 

@@ -24,7 +24,8 @@ def _signature(function):
 
 
 def _is_our_public_method(name, method):
-    is_public = name == "__init__" or not (name.startswith("_") or name == "extra_repr")
+    is_torchs = name != "forward" and hasattr(torch.nn.Module, name)
+    is_public = name == "__init__" or not (name.startswith("_") or is_torchs)
     return is_public and method.__module__.startswith("encoding_ops")
 
 

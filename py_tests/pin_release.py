@@ -37,11 +37,17 @@ def exported(model, *inputs):
     return program
 
 
+def pickled_layers(model):
+    converted = encoding_ops.convert_sync_batchnorm(torch.nn.BatchNorm1d(1))
+    return {"of_model": dict(model.named_children()), "converted": converted}
+
+
 def save_models(folder):
     torch.manual_seed(0)
     model, inputs = EveryOperator(), random_inputs(width=4, boxes=6)
     layers = {name: layer.state_dict() for name, layer in model.named_children()}
     save_archive(torch.save, layers, folder / "state_dicts.pt")
+    save_archive(torch.save, pickled_layers(model), folder / "pickles.pt")
     save_archive(torch.jit.save, torch.jit.script(model), folder / "scripted.pt")
     save_archive(torch.export.save, exported(model, *inputs.values()), folder / "exported.pt2")
     control = exported(torch.nn.Linear(1, 1), torch.ones(1))

@@ -40,7 +40,7 @@ KERNEL_TESTS = {
         "test_interpolation_dtypes.py::test_one_dtype",
         "test_filter_interpolation.py::test_filter_sizes",
         "test_separable_conv.py::test_filter_sizes",
-        "test_softsplat.py::test_soft_mode_is_accurate_up_to_40",
+        "test_softsplat.py::test_soft_mode_over_a_wide_range",
     ],
 }
 # A size that depends on values has no Meta kernel. Under fake tensors these operators decompose.
@@ -76,6 +76,45 @@ def test_links_neither_python_nor_cuda():
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic_section)
     assert "libtorch_cpu.so" in needed
     assert [name for name in needed if re.search("python|cuda|omp", name)] == []
+
+
+def test_needs_no_symbol_of_torch_distributed():
+    symbols = run("nm", "--dynamic", "--demangle", "--undefined-only", encoding_ops.library_path())
+    assert re.findall(r"(\w) .*c10d::(\w+)", symbols) == [("w", "resolve_process_group")]
+
+
+def test_package_needs_nothing_of_torch_distributed():
+    code = """
+import types, torch, torch.fx, sys
+absent = types.SimpleNamespace(is_available=lambda: False, ProcessGroup=type("Stub", (), {}))
+sys.modules["torch.distributed"] = torch.distributed = absent
+import encoding_ops
+model = encoding_ops.convert_sync_batchnorm(torch.nn.BatchNorm1d(1))
+x = torch.tensor([[1.0], [3.0]])
+y = torch.ops.encoding.syncbn_forward(x, None, None, None, None, group="default")
+print(model.process_group, model(x).round().tolist() == y.round().tolist() == [[-1], [1]])
+"""
+    assert run_python("-c", code).split() == ["None", "True"]
+
+
+@pytest.mark.cuda
+def test_first_calls_stay_in_a_green_context():
+    pytest.importorskip("torch.cuda.green_contexts")
+    code = """
+import torch
+from torch.cuda.green_contexts import GreenContext
+from every_operator import EveryOperator, random_inputs
+model, inputs = EveryOperator().float().cuda(), random_inputs(device="cuda")
+inputs = [tensor.float() for tensor in inputs.values()]
+context = GreenContext.create(num_sms=16, device_id=0)
+context.set_context()
+inside = model(*inputs)
+torch.cuda.synchronize()
+context.pop_context()
+torch.testing.assert_close(inside, model(*inputs))
+print("same")
+"""
+    assert run_python("-c", code, cwd=ROOT / "py_tests").split() == ["same"]
 
 
 def test_holds_exactly_the_gpu_code_that_it_reports():

@@ -163,6 +163,30 @@ def test_strides_do_not_matter(sample, device, striding):
     assert_close(step(call, copies(tensors, STRIDINGS[striding])), step(call, tensors))
 
 
+def test_lazily_negated_tensors(sample, device, repeatable):
+    def negated(tensor):
+        return torch._neg_view(-tensor)
+
+    tensors = sample.make(device)
+    results = []
+    for given in (copies(tensors), copies(tensors, negated)):
+        outputs = sample.bind(sample.op)(**given)
+        if sample.differentiable:
+            leaves = [given[name] for name in sample.differentiable]
+            outputs += torch.autograd.grad(outputs[0], leaves, negated(outputs[0].detach()))
+        results.append((outputs, given))
+    assert_close(*results, rtol=0, atol=0)
+
+
+@only(lambda sample: sample.overwrites)
+def test_lazily_negated_tensor_is_overwritten(sample, device):
+    tensors = {name: tensor.detach() for name, tensor in sample.make(device).items()}
+    (expected,) = sample.bind(sample.op)(**copies(tensors))
+    given = tensors[sample.overwrites] = torch._neg_view(-tensors[sample.overwrites])
+    assert sample.op(**sample.arguments(tensors)) is given
+    assert_close(given, expected)
+
+
 @each_differentiable
 def test_incoming_gradient_may_be_expanded_and_is_not_written(sample, device):
     tensors = sample.make(device)

@@ -70,6 +70,17 @@ def test_state_dicts(release):
 
 
 @each_release
+def test_pickled_layers(release):
+    saved = torch.load(release / "pickles.pt", weights_only=False)
+    assert isinstance(saved["converted"], torch.nn.BatchNorm1d)
+    model = EveryOperator()
+    for name, layer in saved["of_model"].items():
+        setattr(model, name, layer)
+    assert_gives_the_saved_results(model, release)
+    assert_gives_the_saved_results(torch.nn.SyncBatchNorm.convert_sync_batchnorm(model), release)
+
+
+@each_release
 def test_files_hold_no_path_of_a_source_file(release):
     for path in release.iterdir():
         with zipfile.ZipFile(path) as archive:

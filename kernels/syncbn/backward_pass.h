@@ -82,8 +82,9 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
   }
 
   ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const Sums<Real>& total) const {
-    const Real count = exchanged() ? static_cast<Real>(p_.layer.exchange.count())
-                                   : static_cast<Real>(this->geometry.per_channel());
+    const Real count = exchanged()
+                           ? static_cast<Real>(p_.layer.exchange.count(Direction::kBackward))
+                           : static_cast<Real>(this->geometry.per_channel());
     const Real share = -c.scale / count;
     c.offset = share * total.first;
     c.tilt = share * (total.second * c.inverse_std) * c.inverse_std;
@@ -91,7 +92,7 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
 
   ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& c,
                                    const Sums<Real>& total) const {
-    if (!this->sums) return;
+    if (!this->sums) return p_.layer.exchange.remember_mismatch(Direction::kBackward);
     const int64_t count = this->geometry.per_channel();
     // An empty rank's gradient is 0 even if another rank made σ NaN.
     p_.grad_weight.set(count == 0 ? 0 : total.second * c.inverse_std, channel);

@@ -1,4 +1,5 @@
-// The float64 buffer that ranks add up in one all_reduce: a count, then some words per channel.
+// The float64 buffer that ranks add up in one all_reduce: a tag, a count, and some words per
+// channel.
 #pragma once
 
 #include <cmath>
@@ -13,6 +14,18 @@ namespace encoding_ops::kernels::syncbn {
 // With a group, a launcher is called twice, around the all_reduce.
 enum class Stage : uint8_t { kWhole, kBeforeExchange, kAfterExchange };
 
+enum class Direction : uint8_t { kForward, kBackward };
+
+inline constexpr int kTagWord = 0;
+inline constexpr int kCountWord = 1;
+inline constexpr int kHeaderWords = 2;
+
+// Any number of equal tags add up to that tag, and unequal ones to NaN. That shows a rank which
+// has skipped a backward pass, and whose next forward pass meets the others' backward pass.
+ENCODING_HOST_DEVICE double tag_of(Direction direction) {
+  return direction == Direction::kForward ? HUGE_VAL : -HUGE_VAL;
+}
+
 // A Spread travels as Σx and Σx², and the variance is their difference. float64 has the digits to
 // spare for that with float32 data; for float64 data each sum travels in two words.
 template <typename Real>
@@ -23,12 +36,29 @@ class Exchange {
   static constexpr int kWordsPerChannel = kTwoWords ? 4 : 2;
 
   Exchange() = default;
-  explicit Exchange(double* words) : words_(words) {}
+  Exchange(double* words, uint64_t group_id) : words_(words), group_id_(group_id) {}
 
-  [[nodiscard]] ENCODING_HOST_DEVICE double count() const { return words_[0]; }
+  // After one mismatch, a group's later exchanges may pair one layer with another, which no tag
+  // shows. Where the host never learns of it, the device keeps such groups' ids in this table.
+  template <size_t kSize>
+  void remember_mismatches_in(uint64_t (*table)[kSize]) {
+    failed_group_ = reinterpret_cast<uint64_t*>(table) + group_id_ % kSize;
+  }
+  [[nodiscard]] bool has_group() const { return group_id_ != 0; }
+
+  // NaN unless the ranks are in step.
+  [[nodiscard]] ENCODING_HOST_DEVICE double count(Direction direction) const {
+    const bool failed_before = failed_group_ != nullptr && *failed_group_ == group_id_;
+    return words_[kTagWord] == tag_of(direction) && !failed_before ? words_[kCountWord] : NAN;
+  }
+
+  ENCODING_HOST_DEVICE void remember_mismatch(Direction direction) const {
+    if (failed_group_ != nullptr && words_[kTagWord] != tag_of(direction))
+      *failed_group_ = group_id_;
+  }
 
   ENCODING_HOST_DEVICE void put(int64_t channel, int64_t count, const Sums<Real>& sums) const {
-    write(channel, count, {sums.first, sums.second, 0, 0});
+    write(Direction::kBackward, channel, count, {sums.first, sums.second, 0, 0});
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Sums<Real> sums(int64_t channel) const {
@@ -44,14 +74,15 @@ class Exchange {
       const double low_sum = std::fma(n, mean, -high_sum);
       const double high_squares = leading_bits(high_sum * mean);
       const double low_squares = std::fma(high_sum, mean, -high_squares) + low_sum * mean;
-      write(channel, count, {high_sum, high_squares, low_sum, low_squares + spread.squares});
+      write(Direction::kForward, channel, count,
+            {high_sum, high_squares, low_sum, low_squares + spread.squares});
     } else {
-      write(channel, count, {sum, sum * mean + spread.squares, 0, 0});
+      write(Direction::kForward, channel, count, {sum, sum * mean + spread.squares, 0, 0});
     }
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> spread(int64_t channel) const {
-    const double n = count();
+    const double n = count(Direction::kForward);
     if (n == 0) return {};
     const double high_sum = word(channel, 0);
     const double low_sum = word(channel, 2);
@@ -74,16 +105,22 @@ class Exchange {
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE double word(int64_t channel, int index) const {
-    return index < kWordsPerChannel ? words_[1 + kWordsPerChannel * channel + index] : 0;
+    return index < kWordsPerChannel ? words_[kHeaderWords + kWordsPerChannel * channel + index] : 0;
   }
 
-  ENCODING_HOST_DEVICE void write(int64_t channel, int64_t count, const double (&words)[4]) const {
-    if (channel == 0) words_[0] = static_cast<double>(count);
+  ENCODING_HOST_DEVICE void write(Direction direction, int64_t channel, int64_t count,
+                                  const double (&words)[4]) const {
+    if (channel == 0) {
+      words_[kTagWord] = tag_of(direction);
+      words_[kCountWord] = static_cast<double>(count);
+    }
     for (int i = 0; i < kWordsPerChannel; ++i)
-      words_[1 + kWordsPerChannel * channel + i] = words[i];
+      words_[kHeaderWords + kWordsPerChannel * channel + i] = words[i];
   }
 
   double* words_ = nullptr;
+  uint64_t group_id_ = 0;
+  uint64_t* failed_group_ = nullptr;
 };
 
 }  // namespace encoding_ops::kernels::syncbn

@@ -69,7 +69,9 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     }
     p_.statistics(kMeanRow, channel) = c.centre;
     p_.statistics(kInverseStdRow, channel) = c.inverse_std;
-    if (!p_.layer.training || !p_.running_mean || total.count == 0) return;
+    p_.layer.exchange.remember_mismatch(Direction::kForward);
+    // The count is NaN if the ranks are out of step.
+    if (!p_.layer.training || !p_.running_mean || !(total.count > 0)) return;
 
     const Real divisor = p_.unbiased && total.count > 1 ? total.count - 1 : total.count;
     p_.running_mean.set(blend(c.running_mean, total.mean), channel);

@@ -3,15 +3,30 @@
 #include "kernels/syncbn/gpu/sweep.cuh"
 
 namespace encoding_ops::kernels::syncbn {
+namespace {
+
+__device__ uint64_t failed_groups[64];
+
+template <typename Params>
+Params remembering_mismatches(const CudaContext& context, Params params) {
+  if (!params.layer.exchange.has_group()) return params;
+  select_device(context);
+  void* table = nullptr;
+  check_cuda(context, cudaGetSymbolAddress(&table, failed_groups), "load a kernel");
+  params.layer.exchange.remember_mismatches_in(static_cast<decltype(failed_groups)*>(table));
+  return params;
+}
+
+}  // namespace
 
 template <typename T>
 void forward(const CudaContext& context, const ForwardParams<T>& params) {
-  sweep(context, ForwardPass<T>(params));
+  sweep(context, ForwardPass<T>(remembering_mismatches(context, params)));
 }
 
 template <typename T>
 void backward(const CudaContext& context, const BackwardParams<T>& params) {
-  sweep(context, BackwardPass<T>(params));
+  sweep(context, BackwardPass<T>(remembering_mismatches(context, params)));
 }
 
 #define INSTANTIATE(T)                                                \

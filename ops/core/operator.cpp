@@ -9,7 +9,40 @@ void refuse_cuda(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
               "Build it again with nvcc on PATH and ENCODING_OPS_CUDA=ON.");
 }
 
+void resolve_negation(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  struct Written {
+    Tensor given;
+    Tensor resolved;
+  };
+  std::vector<Written> written;
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    c10::IValue& value = torch::jit::peek(*stack, i, arguments.size());
+    if (value.isTensorList()) {
+      std::vector<Tensor> tensors = value.toTensorVector();
+      for (Tensor& tensor : tensors) tensor = tensor.resolve_neg();
+      value = tensors;
+    } else if (value.isTensor() && value.toTensor().is_neg()) {
+      const Tensor given = value.toTensor();
+      value = given.resolve_neg();
+      const c10::AliasInfo* const alias = arguments[i].alias_info();
+      if (alias != nullptr && alias->isWrite()) written.push_back({given, value.toTensor()});
+    }
+  }
+  op.callBoxed(stack);
+  for (const auto& [given, resolved] : written) {
+    given.copy_(resolved);
+    announce_change(given);
+    if (!op.schema().returns().empty() && stack->back().isSameIdentity(resolved))
+      stack->back() = given;
+  }
+}
+
 }  // namespace
+
+torch::CppFunction negation_kernel() {
+  return torch::CppFunction::makeFromBoxedFunction<&resolve_negation>();
+}
 
 torch::CppFunction missing_cuda_kernel() {
   return torch::CppFunction::makeFromBoxedFunction<&refuse_cuda>();

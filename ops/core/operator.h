@@ -29,6 +29,8 @@ inline constexpr std::string_view kNameOf = Op::kSchema.substr(0, Op::kSchema.fi
 
 // A kernel that explains that this build has no CUDA code.
 torch::CppFunction missing_cuda_kernel();
+// For lazily negated arguments. torch's own kernel fails on one that an operator writes to.
+torch::CppFunction negation_kernel();
 
 template <typename Op>
 const c10::TypedOperatorHandle<SignatureOf<Op>>& handle() {
@@ -98,6 +100,7 @@ void define_one(torch::Library& library) {
 #else
   impl(DispatchKey::CUDA, missing_cuda_kernel());
 #endif
+  impl(DispatchKey::Negative, negation_kernel());
 
   if constexpr (requires { typename Op::Saved; }) {
     const auto kernel = &Differentiable<Op>::kernel;

@@ -6,7 +6,6 @@
 
 #include <atomic>
 #include <exception>
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #define TORCH_IS_AT_LEAST(major, minor) \
   (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
@@ -129,14 +128,6 @@ CUstream_st* current_cuda_stream(int device) {
   TORCH_CHECK(kGetStream(device, &stream) == AOTI_TORCH_SUCCESS,
               "encoding-ops: torch has no current stream for cuda:", device);
   return static_cast<CUstream_st*>(stream);
-}
-
-bool process_group_exists(const std::string& name) {
-  try {
-    return c10d::resolve_process_group(name) != nullptr;
-  } catch (const c10::Error&) {
-    return false;
-  }
 }
 
 void all_reduce_sum_(const Tensor& tensor, const std::string& group) {

@@ -20,9 +20,6 @@ void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range
 
 CUstream_st* current_cuda_stream(int device);
 
-// Throws and catches inside torch when the answer is no, which takes tens of microseconds.
-bool process_group_exists(const std::string& name);
-
 // Sums in place over the group. On CUDA the current stream waits for the result, not the host.
 void all_reduce_sum_(const Tensor& tensor, const std::string& group);
 // The same as torch's functional collective, which is the form that compilers understand.

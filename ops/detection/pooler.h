@@ -163,9 +163,10 @@ struct Sampling {
     }
     for (size_t level = 0; level < levels; ++level) {
       check_positive(check, scales_name, scales[level]);
-      const double halved = std::ldexp(1.0, std::ilogb(scales[0]) - static_cast<int>(level));
-      check.require(levels == 1 || scales[level] == halved, scales_name,
-                    "powers of two, each half of the one before", scales);
+      const bool is_power = scales[level] == std::ldexp(1.0, std::ilogb(scales[level]));
+      const bool is_in_order = level == 0 || scales[level] <= scales[level - 1];
+      check.require(levels == 1 || (is_power && is_in_order), scales_name,
+                    "powers of two, from fine to coarse", scales);
     }
     check.require(ratio <= detection::kMaxSamplingRatio, "sampling_ratio", "at most 1024", ratio);
     check_positive(check, "canonical_scale", canonical_scale);
@@ -180,10 +181,15 @@ struct Sampling {
     result.lattice = lattice;
     result.sampling_ratio = static_cast<int>(std::max<int64_t>(ratio, 0));
     result.level_count = maps.count;
+    // As in torchvision, each doubling of a roi's side moves it on by one map, whatever that map's
+    // scale, and there are only as many steps as octaves between the first map and the last.
+    const int finest = -std::ilogb(scales.front());
+    const int steps = -std::ilogb(scales.back()) - finest;
     for (int level = 0; level < maps.count; ++level) {
       // The nudge sends a roi that is exactly on a boundary to the coarser level.
-      const double octaves = -std::ilogb(scales[level]) - static_cast<double>(canonical_level);
-      const double least_side = canonical_scale * std::exp2(octaves - 1e-6);
+      const double octaves = finest + level - static_cast<double>(canonical_level);
+      const double least_side =
+          level <= steps ? canonical_scale * std::exp2(octaves - 1e-6) : HUGE_VAL;
       result.levels[level] = {.height = static_cast<int>(maps.levels[level].sizes[2]),
                               .width = static_cast<int>(maps.levels[level].sizes[3]),
                               .scale = static_cast<Real>(scales[level]),

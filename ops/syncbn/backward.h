@@ -25,13 +25,15 @@ struct Backward {
     const Results results = allocate();
     if constexpr (kComputes<Backend>) {
       // Only the input's gradient depends on the other ranks.
-      const std::optional<std::string> group = wanted[0] ? layer.resolve_group() : std::nullopt;
-      const Tensor totals = group ? empty_totals(layer.input) : layer.given_totals();
-      with_launcher<Backend>(results, totals, [&](const auto& launch) {
-        if (group) {
+      const std::optional<ProcessGroup> group = wanted[0] ? layer.resolve_group() : std::nullopt;
+      const bool exchanges = group && layer.must_exchange(*group);
+      const Tensor totals = exchanges ? empty_totals(layer.input) : layer.given_totals();
+      with_launcher<Backend>(results, totals, group, [&](const auto& launch) {
+        if (group && exchanges) {
           launch(Stage::kBeforeExchange);
-          all_reduce_sum_(totals, *group);
+          all_reduce_sum_(totals, group->name);
         }
+        layer.check_exchange(totals, group, Direction::kBackward);
         launch(totals.defined() ? Stage::kAfterExchange : Stage::kWhole);
       });
     }
@@ -44,7 +46,7 @@ struct Backward {
     const Results results = allocate();
     const Tensor totals = empty_totals(layer.input);
     if constexpr (kComputes<Backend>) {
-      with_launcher<Backend>(results, totals,
+      with_launcher<Backend>(results, totals, std::nullopt,
                              [](const auto& launch) { launch(Stage::kBeforeExchange); });
     }
     return {totals, results.weight, results.bias};
@@ -72,7 +74,8 @@ struct Backward {
 
   // Calls body(launch), where launch(stage) runs the kernel.
   template <typename Backend, typename Body>
-  void with_launcher(const Results& results, const Tensor& totals, const Body& body) const {
+  void with_launcher(const Results& results, const Tensor& totals,
+                     const std::optional<ProcessGroup>& group, const Body& body) const {
     const Backend backend(layer.input);
     const ChannelLayout layout(layer.input);
     const Tensor dy = layout.dense(grad_output);
@@ -92,7 +95,7 @@ struct Backward {
           .grad_weight = mixed_view<T, 1>(results.weight),
           .grad_bias = mixed_view<T, 1>(results.bias)};
       body([&](Stage stage) {
-        set_stage(params.layer, stage, totals);
+        set_stage(params.layer, stage, totals, group);
         kernels::syncbn::backward(backend.context(), params);
       });
     });

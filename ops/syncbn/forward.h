@@ -47,7 +47,7 @@ struct Forward {
     Tensor output = layer.in_place ? input : layout.empty_like(input);
     Tensor statistics = empty_statistics({2, input.sym_size(1)}, input);
     if constexpr (kComputes<Backend>) {
-      const std::optional<std::string> group = layer.resolve_group();
+      const std::optional<ProcessGroup> group = layer.resolve_group();
       check_memory();
       Tensor totals = layer.given_totals();
       const bool alone = !group && !totals.defined();
@@ -59,10 +59,11 @@ struct Forward {
       const Tensor x = layout.dense(input);
       const Tensor r = layout.dense(residual);
       const Tensor& y = layer.in_place ? x : output;
-      if (group) {
+      if (group && layer.must_exchange(*group)) {
         totals = local_totals<Backend>(layer.check, x);
-        all_reduce_sum_(totals, *group);
+        all_reduce_sum_(totals, group->name);
       }
+      layer.check_exchange(totals, group, Direction::kForward);
       dispatch_floating(input, [&]<typename T>() {
         using Real = kernels::Compute<T>;
         kernels::syncbn::ForwardParams<T> params{.layer = layer.for_kernel<T>(activation),
@@ -75,7 +76,8 @@ struct Forward {
                                                  .momentum = static_cast<Real>(momentum),
                                                  .eps = static_cast<Real>(eps),
                                                  .unbiased = unbiased};
-        set_stage(params.layer, alone ? Stage::kWhole : Stage::kAfterExchange, totals);
+        set_stage(params.layer, totals.defined() ? Stage::kAfterExchange : Stage::kWhole, totals,
+                  group);
         kernels::syncbn::forward(backend.context(), params);
       });
       if (!y.is_same(output)) output.copy_(y);

@@ -12,11 +12,13 @@
 #include "kernels/syncbn/syncbn.h"
 #include "ops/core/backend.h"
 #include "ops/core/checks.h"
+#include "ops/core/process_group.h"
 #include "ops/core/torch_compat.h"
 #include "ops/syncbn/layout.h"
 
 namespace encoding_ops::ops::syncbn {
 
+using kernels::syncbn::Direction;
 using kernels::syncbn::Stage;
 using Activation = kernels::syncbn::Activation<double>;
 using GroupName = std::optional<std::string_view>;
@@ -34,14 +36,12 @@ inline Activation parse_activation(const Checks& check, std::string_view name,
 
 inline constexpr std::string_view kDefaultGroup = "default";
 
-// The name that torch knows the group by, or none for this process alone.
-inline std::optional<std::string> find_group(const Checks& check, GroupName group) {
-  if (!group) return std::nullopt;
-  const bool is_default = *group == kDefaultGroup;
-  std::string name(is_default ? "0" : *group);  // torch numbers groups as it makes them
-  if (process_group_exists(name)) return name;
-  check.require(is_default, "group", "the name of a process group", '"', *group, '"');
-  return std::nullopt;
+inline std::optional<ProcessGroup> find_group(const Checks& check, GroupName name) {
+  if (!name) return std::nullopt;
+  if (*name == kDefaultGroup) return default_process_group();
+  std::optional<ProcessGroup> group = find_process_group(std::string(*name));
+  check.require(group.has_value(), "group", "the name of a process group", '"', *name, '"');
+  return group;
 }
 
 // The buffer that ranks add up. Its size does not depend on their number.
@@ -49,7 +49,7 @@ inline c10::SymInt totals_size(const Tensor& input) {
   const int64_t words = input.scalar_type() == at::kDouble
                             ? kernels::syncbn::Exchange<double>::kWordsPerChannel
                             : kernels::syncbn::Exchange<float>::kWordsPerChannel;
-  return input.sym_size(1) * words + 1;
+  return input.sym_size(1) * words + kernels::syncbn::kHeaderWords;
 }
 
 inline Tensor empty_totals(const Tensor& input) {
@@ -93,9 +93,25 @@ struct Layer {
     return totals && totals->defined() ? totals->contiguous() : Tensor();
   }
 
-  // The group that is still to be exchanged with, if any.
-  [[nodiscard]] std::optional<std::string> resolve_group() const {
-    return training && !present(totals) ? find_group(check, group) : std::nullopt;
+  [[nodiscard]] std::optional<ProcessGroup> resolve_group() const {
+    return training ? find_group(check, group) : std::nullopt;
+  }
+
+  [[nodiscard]] bool must_exchange(const ProcessGroup& ranks) const {
+    return ranks.size > 1 && !present(totals);
+  }
+
+  // Raises if the ranks did not all go in this direction. Where that would make the host wait for
+  // the GPU, the kernel gives NaN instead.
+  void check_exchange(const Tensor& summed, const std::optional<ProcessGroup>& ranks,
+                      Direction direction) const {
+    if (!summed.defined() || input.size(1) == 0) return;
+    if (!summed.is_cpu() && !(ranks && ranks->sums_on_host)) return;
+    const double tag = summed.select(0, kernels::syncbn::kTagWord).item<double>();
+    check.require(tag == tag_of(direction), "every rank",
+                  direction == Direction::kForward ? "in forward" : "in backward",
+                  "one in the other pass. All ranks must run the same forward and backward "
+                  "passes, and agree on whether the input requires a gradient.");
   }
 
   template <typename T>
@@ -109,9 +125,13 @@ struct Layer {
 };
 
 template <typename T>
-void set_stage(kernels::syncbn::Layer<T>& layer, Stage stage, const Tensor& totals) {
+void set_stage(kernels::syncbn::Layer<T>& layer, Stage stage, const Tensor& totals,
+               const std::optional<ProcessGroup>& ranks = std::nullopt) {
   layer.stage = stage;
-  if (totals.defined()) layer.exchange = decltype(layer.exchange)(data<double>(totals));
+  if (!totals.defined()) return;
+  // After an error on the host, the caller may bring the ranks back in step.
+  const bool remembers = stage == Stage::kAfterExchange && ranks && !ranks->sums_on_host;
+  layer.exchange = {data<double>(totals), remembers ? ranks->id : 0};
 }
 
 }  // namespace encoding_ops::ops::syncbn

@@ -18,7 +18,8 @@ bool shows_exchange(const Tensor& input, GroupName group) {
 
 OptionalTensor shown_totals(const Checks& check, const Tensor& input, GroupName group) {
   if (!shows_exchange(input, group)) return std::nullopt;
-  return all_reduce_sum(call<Totals>(input), find_group(check, group).value_or(""));
+  find_group(check, group);  // for its error
+  return all_reduce_sum(call<Totals>(input), std::string(group.value_or("")));
 }
 
 // The backward of both public operators.

@@ -12,6 +12,7 @@ from encoding_ops._library import build_info, cmake_prefix_path, library_path
 __version__ = "0.1.0"
 
 __all__ = [
+    "batch_norm_act",
     "build_info",
     "cmake_prefix_path",
     "compat",
@@ -38,3 +39,4 @@ except ImportError:
 else:
     from encoding_ops import functional, nn
     from encoding_ops.nn.conversion import convert_sync_batchnorm, revert_sync_batchnorm
+    from encoding_ops.nn.fusion import batch_norm_act

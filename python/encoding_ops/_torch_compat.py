@@ -17,6 +17,13 @@ def is_exporting() -> bool:
     return torch.compiler.is_compiling()
 
 
+def is_recording_graph() -> bool:
+    """Whether a compiler or tracer may keep the calls that are made now, to run them later."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0  # as under make_fx
+
+
 def _dynamo_is_exporting() -> bool:
     return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
 

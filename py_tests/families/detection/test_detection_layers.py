@@ -1,5 +1,6 @@
 """The detection family's functions and layers: the forms of their arguments."""
 
+import math
 from contextlib import contextmanager
 
 import pytest
@@ -8,7 +9,7 @@ from torch.testing import assert_close
 
 from box_cases import clustered, scattered
 from encoding_ops import functional, nn
-from support import each_16_bit_dtype, each_dtype, run_python
+from support import each_16_bit_dtype, each_dtype, needs_torchscript, run_python
 
 operators = torch.ops.encoding
 
@@ -34,7 +35,9 @@ def with_images(boxes):
 
 
 def pyramid(heights, device="cpu"):
-    return {str(i): torch.randn(2, 3, height, 9).to(device) for i, height in enumerate(heights)}
+    return {
+        str(i): torch.randn(2, 3, height, height).to(device) for i, height in enumerate(heights)
+    }
 
 
 @each_pooler
@@ -120,7 +123,7 @@ def test_layers_have_no_state_and_show_their_settings():
             nn.RoIAlign(7, 1, 2),
             nn.RoIPool((7, 3), 0.5),
             nn.RoICrop(),
-            nn.MultiScaleRoIAlign(["0"], 7, 2),
+            nn.MultiScaleRoIAlign(["0"], 7, 2, canonical_level=3),
         ]
     )
     assert not layers.state_dict()
@@ -128,20 +131,53 @@ def test_layers_have_no_state_and_show_their_settings():
         "output_size=7, spatial_scale=1.0, sampling_ratio=2, aligned=False",
         "output_size=(7, 3), spatial_scale=0.5",
         "",
-        "featmap_names=['0'], output_size=(7, 7), sampling_ratio=2, canonical_scale=224.0, "
-        "canonical_level=4, aligned=False",
+        "featmap_names=['0'], output_size=(7, 7), sampling_ratio=2, canonical_level=3",
     ]
 
 
-def test_pyramid_layer_infers_the_scales_at_each_call(device):
+def test_pyramid_layer_infers_the_scales(device):
     options = {"canonical_scale": 6, "canonical_level": 1, "aligned": True}
-    layer = nn.MultiScaleRoIAlign(["2", "1", "absent"], (2, 3), 2, **options)
     maps, boxes = pyramid([40, 20, 10, 5], device), boxes_of_images([4, 5], device)
     for tallest, finest in [(20, 1.0), (28, 1.0), (29, 0.5), (40, 0.5), (80, 0.25), (14, 2.0)]:
+        layer = nn.MultiScaleRoIAlign(["2", "1", "absent"], (2, 3), 2, **options)
         expected = operators.multiscale_roi_align(
             [maps["1"], maps["2"]], with_images(boxes), [finest, finest / 2], 2, 3, 2, **options
         )
-        assert_close(layer(maps, boxes, [(9, 99), (tallest, 9)]), expected)
+        assert_close(layer(maps, boxes, [(9, tallest), (tallest, 9)]), expected)
+
+
+def centre_of_box(layer, image, canvas, side, rounding=math.ceil):
+    """Of a square at x = 20, read from maps whose pixels hold their own x in the image."""
+    maps = {}
+    for stride in (4, 8, 16, 32):
+        rows, columns = (rounding(size / stride) for size in canvas)
+        maps[str(stride)] = (stride * torch.arange(float(columns))).expand(1, 1, max(rows, 1), -1)
+    return layer(maps, [torch.tensor([[20.0, 0, 20 + side, side]])], [image]).item() - side / 2
+
+
+@pytest.mark.parametrize(
+    ("image", "canvas", "rounding"),
+    [
+        ((42, 1333), (64, 1344), math.ceil),
+        ((1333, 42), (1344, 64), math.ceil),
+        ((800, 850), (800, 1344), math.ceil),
+        ((300, 1024), (1024, 1024), math.ceil),
+        ((11, 1333), (11, 1333), math.floor),
+    ],
+    ids=["short", "narrow", "fixed_canvas", "square_canvas", "rounded_down"],
+)
+def test_padding_does_not_mislead_the_pyramid_layer(image, canvas, rounding):
+    layer = nn.MultiScaleRoIAlign(["4", "8", "16", "32"], 1, 2, canonical_scale=24)
+    assert centre_of_box(layer, image, canvas, 8, rounding) == pytest.approx(20)
+
+
+@pytest.mark.parametrize("form", ["eager", pytest.param("scripted", marks=needs_torchscript)])
+def test_pyramid_layer_remembers_what_a_better_image_showed(form):
+    layer = nn.MultiScaleRoIAlign(["4", "8", "16", "32"], 1, 2)
+    layer = torch.jit.script(layer) if form == "scripted" else layer
+    centre_of_box(layer, (42, 42), (64, 64), 8)  # nothing tells its strides yet
+    for image, canvas in [((800, 800), (800, 800)), ((42, 42), (64, 64)), ((99, 99), (800, 800))]:
+        assert centre_of_box(layer, image, canvas, 8) == pytest.approx(20)
 
 
 @pytest.mark.parametrize(
@@ -154,12 +190,11 @@ def test_pyramid_layer_infers_the_scales_at_each_call(device):
             ValueError,
             r"x to be a dict with one of the keys \['a'\], got \['0'\]",
         ),
-        (["0"], [8], [], ValueError, "x and image_shapes to be at least 1 pixel high"),
-        (["0"], [0], [(8, 8)], ValueError, "x and image_shapes to be at least 1 pixel high"),
-        (["0", "1"], [8, 2], [(8, 8)], RuntimeError, "spatial_scales"),
+        (["0"], [8], [], ValueError, "x and image_shapes to be at least 1 pixel a side"),
+        (["0"], [0], [(8, 8)], ValueError, "x and image_shapes to be at least 1 pixel a side"),
         (["0", "1"], [4, 8], [(8, 8)], RuntimeError, "spatial_scales"),
     ],
-    ids=["no_map", "no_image", "empty_map", "missing_level", "coarsest_first"],
+    ids=["no_map", "no_image", "empty_map", "coarsest_first"],
 )
 def test_pyramid_layer_refuses(names, heights, image_shapes, error, message):
     with pytest.raises(error, match=f": expected {message}"):

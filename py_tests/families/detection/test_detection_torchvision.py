@@ -7,6 +7,7 @@ import copy
 import inspect
 import random
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -17,7 +18,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from box_cases import clustered, scattered
 from encoding_ops import functional, nn
-from support import needs_torchscript
+from support import DTYPES, needs_torchscript
 
 LEVELS = ["0", "1", "2"]
 PYRAMID = {"featmap_names": LEVELS, "output_size": 5, "sampling_ratio": 2, "canonical_scale": 96}
@@ -106,6 +107,83 @@ def test_multiscale_roi_align(device, choose):
 
     expected = results(through(torchvision.ops), maps, boxes, "cpu")
     assert_close(results(through(nn), maps, boxes, device), expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "strides", [(32, 32), (16, 32, 32), (8, 8, 16), (4, 8, 8, 16, 16)], ids=str
+)
+def test_multiscale_roi_align_with_repeated_strides(device, strides):
+    maps = [torch.randn(1, 3, 256 // s, 320 // s, dtype=torch.float64) for s in strides]
+    boxes, names = [scattered(60, 8, 900, 256).double()], list("abcde"[: len(strides)])
+
+    def through(module):
+        layer = module.MultiScaleRoIAlign(names, 3, 2)
+        return lambda maps, boxes: layer(dict(zip(names, maps, strict=True)), boxes, [(256, 320)])
+
+    expected = results(through(torchvision.ops), maps, boxes, "cpu")
+    assert_close(results(through(nn), maps, boxes, device), expected, rtol=1e-10, atol=1e-10)
+
+
+def test_mobilenet_detector_with_our_pooler():
+    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+        weights_backbone=None, box_score_thresh=0.0, box_detections_per_img=5, num_classes=3
+    )
+    images = [torch.rand(3, 96, 128)]
+    with torch.no_grad():
+        expected = model.eval()(images)
+        model.roi_heads.box_roi_pool = nn.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)
+        assert len(expected[0]["boxes"]) > 0
+        assert_close(model(images), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, *DTYPES],
+    ids=str,
+)
+def test_batched_nms_takes_classes_of_any_dtype(device, dtype):
+    boxes, scores = clustered(300).round().abs(), torch.randperm(300).float()
+    classes = torch.tensor([0.0, -0.0, 1, 1.5, 3])[torch.randint(5, (300,))].to(dtype)
+    distinct = classes.double().unique(return_inverse=True)[1]
+    expected = torchvision.ops.batched_nms(boxes, scores, distinct, 0.5)
+    got = functional.batched_nms(boxes.to(device), scores.to(device), classes, 0.5)
+    assert_close(got.cpu(), expected)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 4), (0, 5), (2, 0, 4)], ids=str)
+def test_batched_nms_of_nothing(device, shape):
+    nothing = torch.empty(shape, device=device)
+    expected = torch.empty(0, dtype=torch.int64, device=device)
+    assert_close(functional.batched_nms(nothing, nothing, nothing, 0.5), expected)
+    assert_close(functional.batched_nms(nothing, None, None, None), expected)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        np.int64(3),
+        np.array(3),
+        (np.int32(3), 3),
+        np.array([3, 3]),
+        torch.Size([3, 3]),
+        torch.tensor([3, 3]),
+    ],
+    ids=repr,
+)
+def test_sizes_may_be_any_integers(size):
+    x, boxes = torch.randn(1, 2, 8, 8), (scattered(3, 2, 6, 8),)
+    scale, ratio = np.float32(0.5), np.int64(2)
+    expected = torchvision.ops.roi_align(x, boxes, 3, 0.5, 2)
+    assert_close(functional.roi_align(x, boxes, size, scale, ratio), expected)
+    assert_close(nn.RoIAlign(size, scale, ratio)(x, boxes), expected)
+    assert_close(nn.MultiScaleRoIAlign(["0"], size, ratio)({"0": x}, boxes, [(16, 16)]), expected)
+    assert_close(nn.RoIPool(size, scale)(x, boxes), torchvision.ops.roi_pool(x, boxes, 3, 0.5))
+
+
+@pytest.mark.parametrize("boxes", [torch.zeros(1, 4), [torch.zeros(1, 3)]], ids=["tensor", "list"])
+def test_boxes_of_a_wrong_shape_fail_an_assertion_as_in_torchvision(boxes):
+    with pytest.raises(AssertionError, match="roi_align: expected boxes"):
+        functional.roi_align(torch.zeros(1, 1, 4, 4), boxes, 2)
 
 
 def test_nms(device, choose):

@@ -35,7 +35,7 @@ def test_round_trip_keeps_objects_modes_and_results():
     before, expected = describe(model), model(x)
 
     assert convert_sync_batchnorm(model) is model
-    assert [type(layer) for layer in norms(model)] == [SyncBatchNorm] * 3
+    assert [isinstance(layer, SyncBatchNorm) for layer in norms(model)] == [True] * 3
     assert describe(model) == before
     assert_close((torch.jit.script(model) if HAS_TORCHSCRIPT else model)(x), expected)
 
@@ -49,7 +49,7 @@ def test_round_trip_keeps_objects_modes_and_results():
 def test_a_layer_on_its_own(layer_class):
     layer = layer_class(3)
     converted = convert_sync_batchnorm(layer)
-    assert type(converted) is SyncBatchNorm
+    assert isinstance(converted, SyncBatchNorm)
     assert converted.weight is layer.weight
 
 
@@ -57,18 +57,19 @@ def test_activation_survives_both_ways():
     layer = SyncBatchNorm(3, activation="leaky_relu", slope=0.3)
     x, residual = torch.randn(2, 4, 3, 5)
     reverted = revert_sync_batchnorm(layer)
-    assert type(reverted) is PlainBatchNorm
+    assert isinstance(reverted, PlainBatchNorm)
     assert_close(reverted(x, residual), layer(x, residual))
     assert_close(convert_sync_batchnorm(reverted)(x, residual), layer(x, residual))
 
 
 def test_shared_layer_stays_shared_and_keeps_its_hooks():
     layer, calls = nn.BatchNorm1d(3), []
-    layer.register_forward_hook(lambda module, *_: calls.append(type(module)))
+    layer.register_forward_hook(lambda module, *_: calls.append(module))
     model = convert_sync_batchnorm(nn.Sequential(layer, layer))
     model(torch.randn(4, 3))
     assert model[0] is model[1]
-    assert calls == [SyncBatchNorm] * 2
+    assert calls == [model[0]] * 2
+    assert isinstance(model[0], SyncBatchNorm)
 
 
 each_direction = pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import datetime
 import io
 import math
 import pickle
+import textwrap
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,10 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import encoding_ops
 import syncbn_references
 from encoding_ops import convert_sync_batchnorm, revert_sync_batchnorm
 from encoding_ops.functional import syncbn_forward, syncbn_forward_
-from encoding_ops.nn import SyncBatchNorm
+from encoding_ops.nn import PlainBatchNorm, SyncBatchNorm
 from ranks import Ranks
 from support import (
     DTYPES,
@@ -27,6 +30,7 @@ from support import (
     assert_values,
     column,
     needs_torchscript,
+    run_python,
 )
 from syncbn_cases import SHAPES, assert_matches, random_arguments, run, safe_gradient
 
@@ -222,6 +226,89 @@ def test_lost_peer_is_an_error_that_changes_nothing(ranks):
     ranks.run(2, lost_peer)
 
 
+def out_of_step(rank, device, cause, compiles):
+    layer = SyncBatchNorm(2, momentum=1.0, device=device)
+    model = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
+    x = torch.randn(64, 2, device=device) + 10
+    y = model(x.requires_grad_(rank == 0 or cause == "skipped"))
+    before = copy.deepcopy(layer.state_dict())
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="expected every rank to be in backward"):
+            y.sum().backward()
+        assert x.grad is None
+    else:
+        if cause == "requires_grad":
+            y.sum().backward()
+        with pytest.raises(RuntimeError, match="expected every rank to be in forward"):
+            model(x)
+    assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    layer(x)  # both have raised, so they are in step again
+    assert_values(layer.running_mean, [10, 10], atol=0.5)
+
+
+@pytest.mark.parametrize("cause", ["skipped", "requires_grad"])
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+def test_forward_that_meets_a_backward_raises_on_all_ranks(ranks, device, cause, compiles):
+    ranks.run(2, out_of_step, device, cause, compiles)
+
+
+def alone_in_the_group(rank):
+    x = torch.randn(4, 3, requires_grad=True)
+    for group in (None, dist.new_group([0])):
+        layer = SyncBatchNorm(3, process_group=group)
+        forms = [layer, torch.compile(layer, fullgraph=True, backend="aot_eager")]
+        for form in forms + ([torch.jit.script(layer)] if HAS_TORCHSCRIPT else []):
+            assert collectives_in(lambda form=form: form(x).square().sum().backward()) == []
+            assert_close(form(x), nn.BatchNorm1d(3)(x))
+
+
+def test_group_of_one_does_not_communicate(ranks):
+    ranks.run(1, alone_in_the_group)
+
+
+def rewritten_by_other_tools(rank):
+    pair, _ = dist.new_group([0, 1]), dist.new_group([2])
+    if rank == 2:
+        return
+    for layer in (SyncBatchNorm(1, activation="relu"), PlainBatchNorm(1, activation="relu")):
+        converted = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(layer), pair)
+        assert pair in [getattr(module, "process_group", None) for module in converted.modules()]
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(SyncBatchNorm(1, activation="relu"), pair)
+    assert_values(DistributedDataParallel(model, process_group=pair)(column([rank], "cpu")), [rank])
+    x = column([2 * rank, 2 * rank + 1], "cpu")
+    assert_values(encoding_ops.batch_norm_act(nn.BatchNorm1d(1), x, "relu"), [0, 1])
+    synchronized = encoding_ops.batch_norm_act(nn.SyncBatchNorm(1, process_group=pair), x, "relu")
+    assert_values(synchronized, [[0, 0], [0.4472, 1.3416]][rank])
+
+
+def test_other_tools_pass_their_group_on(ranks):
+    ranks.run(3, rewritten_by_other_tools)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("with_package", [True, False], ids=["package", "library_alone"])
+def test_script_finds_the_default_group_after_failed_attempts(tmp_path, with_package):
+    torch.jit.script(SyncBatchNorm(1)).save(tmp_path / "norm.pt")
+    library = f"torch.ops.load_library({encoding_ops.library_path()!r})"
+    code = f"""
+        import datetime, torch, torch.distributed as dist
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        {"import encoding_ops" if with_package else library}
+        for _ in range({20 if with_package else 2}):
+            try:
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=2,
+                                        timeout=datetime.timedelta(milliseconds=10))
+            except RuntimeError:
+                pass
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        with torch.profiler.profile() as profile:
+            torch.jit.load("norm.pt")(torch.randn(4, 1))
+        events = [event.name for event in profile.events()]
+        print(dist.group.WORLD.group_name != "0", events.count("c10d::allreduce_"))
+    """
+    assert run_python("-c", textwrap.dedent(code), cwd=tmp_path).split() == ["True", "1"]
+
+
 class TwoBranches(nn.Module):
     """Nothing but the order of the calls tells which of its collectives is which."""
 
@@ -291,15 +378,30 @@ def compiled_functions(rank):
                 )
 
 
+def compiled_default_group(rank):
+    def backend(graph, inputs):
+        (call,) = (node for node in graph.graph.nodes if "syncbn" in str(node.target))
+        assert dist.group.WORLD.group_name in call.args
+        return graph
+
+    compiled = torch.compile(syncbn_forward, fullgraph=True, backend=backend)
+    y = compiled(column([2 * rank], "cpu"), None, None, None, None, group="default")
+    assert_values(y, [2 * rank - 1])
+
+
+def test_compiler_is_told_the_default_groups_own_name(ranks):
+    ranks.run(2, compiled_default_group)
+
+
 def test_compiled_in_inference_mode(ranks):
     ranks.run(2, compiled_functions)
 
 
-def made_before_the_group(rank, saved):
+def made_before_the_group(rank, saved, traced):
     exported, *scripted = (io.BytesIO(data) for data in saved)
     compiled = torch.compile(SyncBatchNorm(1), fullgraph=True)
     models = [torch.export.load(exported).module(), *(torch.jit.load(file) for file in scripted)]
-    for model in (*models, compiled):
+    for model in (*models, compiled, pickle.loads(traced)):
         assert_values(model(column([2 * rank] * 2, "cpu")), [2 * rank - 1] * 2)
 
 
@@ -311,7 +413,8 @@ def test_model_made_before_the_group_still_synchronizes(ranks):
         torch.jit.save(torch.jit.script(layer), files[1])
         torch.jit.save(torch.jit.trace(layer, x, check_trace=False), files[2])
     torch.compile(layer, fullgraph=True)(x)  # leaves a graph in the cache that the ranks share
-    ranks.run(2, made_before_the_group, [file.getvalue() for file in files])
+    traced = pickle.dumps(torch.fx.symbolic_trace(nn.Sequential(layer)))
+    ranks.run(2, made_before_the_group, [file.getvalue() for file in files], traced)
 
 
 def exported_within_the_group(rank, folder, strict):
@@ -327,22 +430,37 @@ def test_model_exported_within_a_group_also_runs_without_one(ranks, tmp_path, st
     assert_values(model(column([0, 2], "cpu")), [-1, 1])
 
 
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def on_nccl(rank):
     equals_one_call(rank, "cuda", (1,))
     trains_under_ddp(rank, "cuda", "eager")
 
-    layer = SyncBatchNorm(8, momentum=None, activation="relu", device="cuda")
+    def step(x):
+        y = syncbn_forward(x, None, None, None, None, activation="relu", group=name)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    # One rank skips the exchange, unless a tracer has put it into a graph.
+    name = dist.group.WORLD.group_name
     inputs = [torch.randn(n, 8, 90, 90, device="cuda", requires_grad=True) for n in (4, 0)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for x in inputs:
-            layer(x).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    graphs = [make_fx(step)(x) for x in inputs]
+    assert graphs[0].code.count("_c10d_functional.all_reduce") == 2
+    plain = SyncBatchNorm(8, momentum=None, activation="relu", device="cuda")
+    with never_waiting():
+        for x, with_exchange in zip(inputs, graphs, strict=True):
+            with_exchange(x.detach())
+            plain(x).sum().backward()
 
     x, graph = inputs[0].detach(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph), torch.no_grad():
-        y = layer(x)
+        y, _ = graphs[0](x)
     x.normal_()
     graph.replay()
     assert_rounded_from(
@@ -353,3 +471,38 @@ def on_nccl(rank):
 @pytest.mark.cuda
 def test_one_nccl_rank_never_waits_and_can_be_captured(ranks):
     ranks.run(1, on_nccl, backend="nccl")
+
+
+def mismatch_on_nccl(rank, direction):
+    """The totals are what a rank in forward and one in backward would have added up."""
+    operators, x = torch.ops.encoding, torch.randn(64, 2, device="cuda") + 10
+    broken, healthy = (dist.new_group([0]).group_name for _ in range(2))
+    mean, var = x.new_zeros(2), x.new_ones(2)
+
+    def forward(group, totals):
+        options = (1.0, 1e-5, "relu", None, group, totals, None, True)
+        return operators._syncbn_train(x, None, None, mean, var, *options)
+
+    statistics = operators._syncbn_eval(x, None, None, mean, var, 0, "none", None, None)[1]
+    saved = (x, x, None, None, statistics, None, None)
+    of_forward = operators._syncbn_totals(x)
+    of_backward = operators._syncbn_backward_totals(*saved, "none", None, False, [False] * 2)[0]
+    mixed = of_forward + of_backward
+    with never_waiting():
+        if direction == "forward":
+            spoilt = forward(broken, mixed)[0]
+        else:
+            options = (True, "none", None, broken, mixed, False, [True, False, False, False])
+            spoilt = operators._syncbn_backward(*saved, *options)[0]
+        later = forward(broken, of_forward)[0]  # the ranks may now be at different layers
+    assert spoilt.isnan().all()
+    assert later.isnan().all()
+    assert_values(torch.cat([mean, var]), [0, 0, 1, 1], atol=0)
+    assert forward(healthy, of_forward)[0].isfinite().all()
+    assert_close(mean, x.mean(0))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_mismatch_under_nccl_gives_nan_without_waiting(ranks, direction):
+    ranks.run(1, mismatch_on_nccl, direction, backend="nccl")

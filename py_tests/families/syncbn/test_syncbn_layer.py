@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from encoding_ops.functional import syncbn_forward, syncbn_forward_
 from encoding_ops.nn import PlainBatchNorm, SyncBatchNorm
 from support import assert_values, column, needs_torchscript, run_python
 
@@ -171,3 +172,16 @@ def test_refused_input_changes_nothing(momentum):
 def test_unknown_activation_is_refused_at_once():
     with pytest.raises(ValueError, match=r"SyncBatchNorm: expected activation .* got 'gelu'"):
         SyncBatchNorm(3, activation="gelu")
+
+
+@pytest.mark.parametrize("function", [syncbn_forward, syncbn_forward_])
+@pytest.mark.parametrize("training", [True, False])
+def test_empty_input_of_one_dimension_as_in_torch(device, function, training):
+    layer, x = nn.BatchNorm1d(3, device=device), torch.empty(0, device=device, requires_grad=True)
+    y = function(
+        x.clone(), layer.weight, layer.bias, layer.running_mean, layer.running_var, training
+    )
+    y.sum().backward()
+    assert y.shape == x.grad.shape == (0,)
+    assert_values(torch.cat([layer.weight.grad, layer.running_var]), [0, 0, 0, 1, 1, 1], atol=0)
+    assert SyncBatchNorm(3, device=device).train(training)(x).shape == (0,)

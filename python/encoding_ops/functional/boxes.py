@@ -33,8 +33,27 @@ def nms(
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """:func:`nms` with the labels ``idxs``, as in ``torchvision.ops.batched_nms``."""
-    return nms(boxes, scores, iou_threshold, idxs)
+    """:func:`nms` within each class, as in ``torchvision.ops.batched_nms``.
+
+    The classes ``idxs`` may have any dtype. Empty ``boxes`` of any shape give an empty result.
+    """
+    return _batched_nms(boxes, scores, idxs, iou_threshold)
+
+
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    # A graph must not depend on the number of boxes, and the operator takes (0, 4) itself.
+    in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not (in_graph and boxes.dim() == 2) and boxes.numel() == 0:
+        return torch.empty(0, dtype=torch.int64, device=boxes.device)
+    labels = idxs.to(boxes.device)
+    if labels.is_floating_point():
+        labels = torch.searchsorted(labels.sort()[0], labels.contiguous())  # equal ones stay equal
+    elif labels.dtype != torch.int32:
+        labels = labels.long()
+    return nms(boxes, scores, iou_threshold, labels)
+
+
+torch.fx.wrap("_batched_nms")
 
 
 def nms_mask(

@@ -16,6 +16,10 @@ from encoding_ops.functional._pairs import Pair, height_and_width
 Boxes = Tensor | list[Tensor]
 
 
+class BoxShapeError(AssertionError, ValueError, RuntimeError):
+    """torchvision asserts the shape of boxes, and our operators raise RuntimeError for it."""
+
+
 def _check_boxes_of_images(caller: str, boxes: list[Tensor], input: Tensor) -> None:
     if len(boxes) > input.size(0):
         raise ValueError(
@@ -24,7 +28,7 @@ def _check_boxes_of_images(caller: str, boxes: list[Tensor], input: Tensor) -> N
         )
     for image, corners in enumerate(boxes):
         if corners.dim() != 2 or corners.size(1) != 4:
-            raise ValueError(
+            raise BoxShapeError(
                 f"{caller}: expected boxes[{image}] to be of shape [n, 4], got "
                 f"{list(corners.shape)}"
             )
@@ -41,6 +45,10 @@ def _check_boxes_of_images(caller: str, boxes: list[Tensor], input: Tensor) -> N
 
 def _as_rois(caller: str, boxes: Boxes, input: Tensor) -> Tensor:
     if isinstance(boxes, Tensor):
+        if boxes.dim() != 2 or boxes.size(1) != 5:
+            raise BoxShapeError(
+                f"{caller}: expected boxes to be of shape [R, 5], got {list(boxes.shape)}"
+            )
         return boxes
     _check_boxes_of_images(caller, boxes, input)
     if len(boxes) == 0:
@@ -53,6 +61,9 @@ def _as_rois(caller: str, boxes: Boxes, input: Tensor) -> Tensor:
     images = torch.arange(len(boxes), dtype=wide, device=input.device)
     column = torch.cat([images[i].expand(corners.size(0), 1) for i, corners in enumerate(boxes)])
     return torch.cat([column, torch.cat([corners.to(wide) for corners in boxes])], 1)
+
+
+torch.fx.wrap("_as_rois")
 
 
 def roi_align(
@@ -92,11 +103,11 @@ def multiscale_roi_align(
 
     Args:
         features: 1 to 8 maps (B, C, H_l, W_l), finest first. The first sets the memory format.
-        spatial_scales: One for each map. Several must be powers of two, each half the one before.
+        spatial_scales: One for each map. Several must be powers of two, from fine to coarse.
         canonical_scale, canonical_level: A square box with a side of ``canonical_scale`` reads the
             map whose scale is ``2 ** -canonical_level``. Twice that side reads the next one.
     """
-    if len(features) == 0:
+    if isinstance(features, list) and len(features) == 0:  # under FX it may be a proxy
         raise ValueError("multiscale_roi_align: expected features to be 1 to 8 maps, got 0")
     height, width = height_and_width("multiscale_roi_align", output_size)
     pooled: Tensor = torch.ops.encoding.multiscale_roi_align(

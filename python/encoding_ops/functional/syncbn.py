@@ -3,6 +3,24 @@
 import torch
 from torch import Tensor
 
+from encoding_ops._groups import name_for_compiler
+
+
+def _with_channels(
+    input: Tensor, weight: Tensor | None, running_mean: Tensor | None, group: str | None
+) -> Tensor:
+    """torch's batch_norm takes ``torch.empty(0)`` for an empty batch."""
+    if input.dim() != 1 or input.numel() != 0:
+        return input
+    per_channel = running_mean if weight is None else weight
+    if per_channel is not None:
+        return input.view(0, per_channel.numel())
+    # Other ranks would expect their own number of channels.
+    return input.view(0, 1) if group is None else input
+
+
+torch.fx.wrap("_with_channels")
+
 
 def syncbn_forward(
     input: Tensor,
@@ -34,8 +52,11 @@ def syncbn_forward(
         residual: Added before the activation; the shape and dtype of ``input``.
         unbiased: Whether ``running_var`` gets Bessel's correction.
     """
+    if not torch.jit.is_scripting():
+        group = name_for_compiler(group)
+    batch = _with_channels(input, weight, running_mean, group)
     output: Tensor = torch.ops.encoding.syncbn_forward(
-        input,
+        batch,
         weight,
         bias,
         running_mean,
@@ -46,10 +67,10 @@ def syncbn_forward(
         activation,
         slope,
         group,
-        residual,
+        residual if residual is None or batch is input else residual.view_as(batch),
         unbiased,
     )
-    return output
+    return output if batch is input else output.view_as(input)
 
 
 def syncbn_forward_(
@@ -70,8 +91,11 @@ def syncbn_forward_(
 
     The activation must be invertible: "none", or "leaky_relu" or "elu" with a positive slope.
     """
+    if not torch.jit.is_scripting():
+        group = name_for_compiler(group)
+    batch = _with_channels(input, weight, running_mean, group)
     output: Tensor = torch.ops.encoding.syncbn_forward_(
-        input,
+        batch,
         weight,
         bias,
         running_mean,
@@ -84,7 +108,7 @@ def syncbn_forward_(
         group,
         unbiased,
     )
-    return output
+    return output if batch is input else output.view_as(input)
 
 
 def moments(input: Tensor) -> tuple[Tensor, Tensor]:

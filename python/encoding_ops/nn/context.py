@@ -4,11 +4,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from encoding_ops.nn._leaf import Leaf
 from encoding_ops.nn.encoding import Encoding
 from encoding_ops.nn.syncbn import SyncBatchNorm
 
 
-class ContextEncoding(nn.Module):
+class ContextEncoding(Leaf):
     """Sums up each image in one vector, and reweights the image's channels by it.
 
     ::

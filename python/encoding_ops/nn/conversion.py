@@ -7,24 +7,17 @@ from typing import TypeVar
 
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from encoding_ops.nn._norm_base import TORCH_CLASSES, NormBase, NormHandle, has_torch_forward
 from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm
 
-_Layer = TypeVar("_Layer", bound=_BatchNorm)
+_Layer = TypeVar("_Layer", bound=_NormBase)
 
-_TORCH_LAYERS: dict[str, type[_BatchNorm]] = {
-    layer.__name__: layer for layer in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-}
-_KNOWN_FORWARDS = (
-    _BatchNorm.forward,
-    nn.SyncBatchNorm.forward,
-    PlainBatchNorm.forward,
-    SyncBatchNorm.forward,
-)
-_ORIGIN = "_converted_from"  # a key of _TORCH_LAYERS
+BATCH_NORMS = (_BatchNorm, NormBase)
+_ORIGIN = "_converted_from"  # a key of TORCH_CLASSES
 _SYNC_ATTRIBUTES = ("process_group", "group_name", "inplace", _ORIGIN)
 _REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
@@ -34,6 +27,7 @@ def convert_sync_batchnorm(
 ) -> nn.Module:
     """Replaces every batch normalization layer in ``module`` with a ``SyncBatchNorm``.
 
+    Each is still an instance of the ``BatchNorm1d``, ``2d`` or ``3d`` that it replaces.
     The new layers hold the same parameter and buffer objects, so optimizers and frozen weights
     are unaffected, and they keep their hooks and their train or eval mode. A layer that already has
     a process group keeps it unless ``process_group`` is given.
@@ -46,21 +40,17 @@ def convert_sync_batchnorm(
             yet. The model is then unchanged.
     """
 
-    def convert(layer: _BatchNorm) -> _BatchNorm:
+    def convert(layer: _NormBase) -> nn.Module:
         converted = rebuild(layer, SyncBatchNorm)
         if isinstance(layer, SyncBatchNorm):
-            kept = {name: value for name, value in vars(layer).items() if name in _SYNC_ATTRIBUTES}
-            vars(converted).update(kept)
+            converted.group_name, converted.inplace = layer.group_name, layer.inplace
         elif isinstance(layer, nn.SyncBatchNorm):
             converted.process_group = layer.process_group
-        for name, torch_layer in _TORCH_LAYERS.items():
-            if isinstance(layer, torch_layer):
-                setattr(converted, _ORIGIN, name)
         if process_group is not None:
             converted.process_group = process_group
         return converted
 
-    return replace_all("convert_sync_batchnorm", module, _BatchNorm, convert)
+    return replace_all("convert_sync_batchnorm", module, BATCH_NORMS, convert)
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
@@ -71,25 +61,35 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
     residual. What is kept, returned and raised is as in :func:`convert_sync_batchnorm`.
     """
 
-    def revert(layer: SyncBatchNorm) -> _BatchNorm:
+    def revert(layer: _NormBase) -> nn.Module:
         origin = getattr(layer, _ORIGIN, None)
-        if origin is None or layer.activation != "none":
+        if origin is None or getattr(layer, "activation", "none") != "none":
             return rebuild(layer, PlainBatchNorm)
-        reverted = rebuild(layer, _TORCH_LAYERS[origin])
+        reverted = rebuild(layer, TORCH_CLASSES[origin])
         del reverted.activation, reverted.slope
         return reverted
 
-    return replace_all("revert_sync_batchnorm", module, SyncBatchNorm, revert)
+    return replace_all("revert_sync_batchnorm", module, (SyncBatchNorm,), revert)
 
 
-def rebuild(layer: _BatchNorm, new_class: type[_Layer]) -> _Layer:
+def rebuild(layer: _NormBase, new_class: type[_Layer]) -> _Layer:
     """A ``new_class`` with the parameters, buffers, hooks and settings of ``layer``."""
     rebuilt = new_class(layer.num_features, device="meta")
     for name, value in vars(layer).items():
         if name not in _SYNC_ATTRIBUTES:
             # The hook tables are shared, because handles remove hooks from those very objects.
             vars(rebuilt)[name] = copy.copy(value) if name in _REGISTRIES else value
+    if isinstance(rebuilt, NormBase):
+        if origin := _origin_of(layer):
+            vars(rebuilt)[_ORIGIN] = origin
+        rebuilt._present()
     return rebuilt
+
+
+def _origin_of(layer: _NormBase) -> str | None:
+    if isinstance(layer, NormBase):
+        return getattr(layer, _ORIGIN, None)
+    return next((name for name, kind in TORCH_CLASSES.items() if isinstance(layer, kind)), None)
 
 
 def _adopt_load_hooks(layer: nn.Module) -> None:
@@ -102,17 +102,17 @@ def _adopt_load_hooks(layer: nn.Module) -> None:
 def replace_all(
     caller: str,
     root: nn.Module,
-    kind: type[_Layer],
-    replace: Callable[[_Layer], nn.Module],
+    kinds: tuple[type[_NormBase], ...],
+    replace: Callable[[_NormBase], nn.Module],
     skip: tuple[type, ...] = (),
 ) -> nn.Module:
-    """Replaces each layer of that ``kind``, except in subtrees of the classes to ``skip``."""
+    """Replaces each layer of those ``kinds``, except in subtrees of the classes to ``skip``."""
     skipped = {module for module in root.modules() if isinstance(module, skip)}
     modules = list(root.named_modules(memo=skipped))
     # Every replacement is made before any is installed, so that a refusal changes nothing.
     replacements: dict[nn.Module, nn.Module] = {}
     for name, layer in modules:
-        if isinstance(layer, kind):
+        if isinstance(layer, kinds) and _is_whole_norm(layer):
             if reason := _obstacle(layer):
                 raise ValueError(
                     f"{caller}: cannot replace {name or 'the module'} "
@@ -130,8 +130,16 @@ def replace_all(
     return replacements.get(root, root)
 
 
-def _obstacle(layer: _BatchNorm) -> str | None:
-    if getattr(layer.forward, "__func__", None) not in _KNOWN_FORWARDS:
+def _is_whole_norm(layer: _NormBase) -> bool:
+    """A handle goes with its layer. A layer that a tool has frozen no longer is a batch norm."""
+    if isinstance(layer, NormBase):
+        return layer._replacement() is None
+    return not isinstance(layer, NormHandle)
+
+
+def _obstacle(layer: _NormBase) -> str | None:
+    is_ours = getattr(layer.forward, "__func__", None) is NormBase.forward
+    if not is_ours and not has_torch_forward(layer):
         return "it overrides forward"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy; run the model once first"

@@ -1,12 +1,13 @@
 """Cost volumes over a fixed set of displacements."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from encoding_ops.functional._pairs import Pair
 from encoding_ops.functional.cost_volumes import correlation, flownet_correlation
+from encoding_ops.nn._leaf import Leaf
 
 
-class SpatialCorrelationSampler(nn.Module):
+class SpatialCorrelationSampler(Leaf):
     """:func:`encoding_ops.functional.correlation` as a layer."""
 
     def __init__(
@@ -46,7 +47,7 @@ class SpatialCorrelationSampler(nn.Module):
         )
 
 
-class FlowNetCorrelation(nn.Module):
+class FlowNetCorrelation(Leaf):
     """:func:`encoding_ops.functional.flownet_correlation` as a layer.
 
     It has the arguments of FlowNet2's ``Correlation``.

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from encoding_ops._torch_compat import is_exporting
 from encoding_ops.functional import aggregate, encode, scaled_l2
+from encoding_ops.nn._leaf import Leaf, refuse_to_trace
 
 
 def _positions(x: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-class _Codebook(nn.Module):
+class _Codebook(Leaf):
     def __init__(
         self, D: int, K: int, device: torch.device | str | None, dtype: torch.dtype | None
     ) -> None:
@@ -98,6 +99,8 @@ class EncodingDrop(Encoding):
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            refuse_to_trace(self, x)
         if torch.jit.is_scripting():
             with torch.no_grad():  # freezing drops detach()
                 self._overwrite_scale()

@@ -1,13 +1,14 @@
 """The operators of frame interpolation as layers. None has parameters or buffers."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from encoding_ops.functional import interpolation
+from encoding_ops.nn._leaf import Leaf
 
 _SPLAT_MODES = ("sum", "avg", "linear", "soft")
 
 
-class _Projection(nn.Module):
+class _Projection(Leaf):
     def __init__(self, fill_holes: bool = False) -> None:
         super().__init__()
         self.fill_holes = fill_holes
@@ -37,35 +38,35 @@ class MinDepthFlowProjection(_Projection):
         return interpolation.min_depth_flow_projection(flow, inv_depth, self.fill_holes)
 
 
-class FilterInterpolation(nn.Module):
+class FilterInterpolation(Leaf):
     """:func:`encoding_ops.functional.filter_interpolation` as a layer."""
 
     def forward(self, input: Tensor, flow: Tensor, filter: Tensor) -> Tensor:
         return interpolation.filter_interpolation(input, flow, filter)
 
 
-class FlowWarp(nn.Module):
+class FlowWarp(Leaf):
     """:func:`encoding_ops.functional.flow_warp` as a layer."""
 
     def forward(self, input: Tensor, flow: Tensor) -> Tensor:
         return interpolation.flow_warp(input, flow)
 
 
-class SeparableConv(nn.Module):
+class SeparableConv(Leaf):
     """:func:`encoding_ops.functional.separable_conv` as a layer."""
 
     def forward(self, input: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
         return interpolation.separable_conv(input, vertical, horizontal)
 
 
-class SeparableConvFlow(nn.Module):
+class SeparableConvFlow(Leaf):
     """:func:`encoding_ops.functional.separable_conv_flow` as a layer."""
 
     def forward(self, vertical: Tensor, horizontal: Tensor) -> Tensor:
         return interpolation.separable_conv_flow(vertical, horizontal)
 
 
-class SoftSplat(nn.Module):
+class SoftSplat(Leaf):
     """:func:`encoding_ops.functional.softsplat` as a layer."""
 
     def __init__(self, mode: str = "sum") -> None:

@@ -1,7 +1,11 @@
 """Features of regions of interest. The arguments have the names that torchvision gives them."""
 
-from torch import Tensor, nn
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from encoding_ops._torch_compat import is_exporting
 from encoding_ops.functional._pairs import Pair, height_and_width
 from encoding_ops.functional.pooling import (
     Boxes,
@@ -10,9 +14,11 @@ from encoding_ops.functional.pooling import (
     roi_crop,
     roi_pool,
 )
+from encoding_ops.nn._leaf import Leaf
+from encoding_ops.nn._scales import scale_of_map, scales_of_pyramid
 
 
-class RoIAlign(nn.Module):
+class RoIAlign(Leaf):
     """:func:`encoding_ops.functional.roi_align` as a layer."""
 
     def __init__(
@@ -36,7 +42,7 @@ class RoIAlign(nn.Module):
         )
 
 
-class RoIPool(nn.Module):
+class RoIPool(Leaf):
     """:func:`encoding_ops.functional.roi_pool` as a layer."""
 
     def __init__(self, output_size: Pair, spatial_scale: float) -> None:
@@ -51,45 +57,29 @@ class RoIPool(nn.Module):
         return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
 
 
-class RoICrop(nn.Module):
+class RoICrop(Leaf):
     """:func:`encoding_ops.functional.roi_crop` as a layer."""
 
     def forward(self, input: Tensor, grid: Tensor) -> Tensor:
         return roi_crop(input, grid)
 
 
-def _scale_of(map_height: int, image_height: int) -> float:
-    """The power of two whose logarithm is nearest to that of ``map_height / image_height``."""
-    if map_height < 1 or image_height < 1:
-        raise ValueError(
-            "MultiScaleRoIAlign: expected x and image_shapes to be at least 1 pixel high, got "
-            f"{map_height} and {image_height}"
-        )
-    # Comparing integers, unlike taking a logarithm, leaves the sizes of a compiled graph dynamic.
-    map_square, image_square = map_height * map_height, image_height * image_height
-    scale = 1.0
-    while 2 * map_square < image_square:
-        map_square, scale = 4 * map_square, scale / 2
-    while map_square > 2 * image_square:
-        image_square, scale = 4 * image_square, scale * 2
-    return scale
-
-
-class MultiScaleRoIAlign(nn.Module):
+class MultiScaleRoIAlign(Leaf):
     """The pooler of a feature pyramid, in place of ``torchvision.ops.MultiScaleRoIAlign``.
 
     The constructors of torchvision's detectors accept only its own class, so assign this one
     afterwards: ``model.roi_heads.box_roi_pool = MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)``.
 
-    A map's scale is its height over that of the tallest image, rounded to a power of two.
-    torchvision keeps the scales of its first call. This layer has no state, and infers them anew.
+    Scales are powers of two, inferred from the sizes of the maps and the images. Padding makes a
+    map look finer than it is, so the layer keeps its scales until a map is too small for them.
 
     Args:
-        featmap_names: The maps to pool from. In ``x`` they must come finest first, each with half
-            the resolution of the one before.
+        featmap_names: The maps to pool from. In ``x`` they must come finest first.
         output_size, sampling_ratio, canonical_scale, canonical_level, aligned: As in
             :func:`encoding_ops.functional.multiscale_roi_align`.
     """
+
+    _first_scale: float | None
 
     def __init__(
         self,
@@ -108,6 +98,10 @@ class MultiScaleRoIAlign(nn.Module):
         self.canonical_scale = float(canonical_scale)
         self.canonical_level = canonical_level
         self.aligned = aligned
+        self._first_scale = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_first_scale": None} | state)  # type: ignore[no-untyped-call]
 
     def forward(
         self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
@@ -122,23 +116,27 @@ class MultiScaleRoIAlign(nn.Module):
                 "MultiScaleRoIAlign: expected x to be a dict with one of the keys "
                 f"{self.featmap_names}, got {list(x.keys())}"
             )
-        tallest = 0
-        for shape in image_shapes:
-            tallest = max(tallest, shape[0])
+        first_scale = scale_of_map(features[0], image_shapes, self._first_scale)
+        self._remember(first_scale)
         return multiscale_roi_align(
-            features,
+            [level.to(features[0].dtype) for level in features],  # autocast may have mixed them
             boxes,
             self.output_size,
-            [_scale_of(level.size(-2), tallest) for level in features],
+            scales_of_pyramid(features, first_scale),
             self.sampling_ratio,
             self.aligned,
             self.canonical_scale,
             self.canonical_level,
         )
 
+    def _remember(self, first_scale: float) -> None:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+            if is_exporting():
+                return
+        self._first_scale = first_scale
+
     def extra_repr(self) -> str:
-        return (
-            f"featmap_names={self.featmap_names}, output_size={self.output_size}, "
-            f"sampling_ratio={self.sampling_ratio}, canonical_scale={self.canonical_scale}, "
-            f"canonical_level={self.canonical_level}, aligned={self.aligned}"
-        )
+        defaults = {"canonical_scale": 224, "canonical_level": 4, "aligned": False}
+        changed = [name for name, value in defaults.items() if getattr(self, name) != value]
+        shown = ["featmap_names", "output_size", "sampling_ratio", *changed]
+        return ", ".join(f"{name}={getattr(self, name)}" for name in shown)

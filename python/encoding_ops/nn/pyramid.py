@@ -1,10 +1,67 @@
 """RAFT's correlation pyramid."""
 
+from typing import Any, cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from encoding_ops.functional.cost_volumes import local_correlation
+
+
+def _build(fmap1: Tensor, fmap2: Tensor, num_levels: int) -> list[Tensor]:
+    """The first map, then the levels of the second."""
+    if fmap1.dim() != 4 or fmap2.dim() != 4:
+        raise ValueError(
+            "CorrelationPyramid: expected fmap1 and fmap2 to be of 4 dimensions, got shapes "
+            f"{list(fmap1.shape)} and {list(fmap2.shape)}"
+        )
+    smallest = 1 << (num_levels - 1)
+    if fmap2.size(2) < smallest or fmap2.size(3) < smallest:
+        raise ValueError(
+            f"CorrelationPyramid: expected fmap2 to be at least {smallest} pixels a side for "
+            f"{num_levels} levels, got shape {list(fmap2.shape)}"
+        )
+    maps = [fmap1.contiguous(memory_format=torch.channels_last)]
+    # Dividing a map by √C spares each lookup a pass over its result, and keeps that result in the
+    # range of float16. 16-bit levels are made in float32, so each is rounded only once.
+    wide = torch.float64 if fmap2.dtype == torch.float64 else torch.float32
+    level = fmap2.contiguous(memory_format=torch.channels_last).to(wide) * fmap2.size(1) ** -0.5
+    maps.append(level.to(fmap2.dtype))
+    for _ in range(1, num_levels):
+        level = F.avg_pool2d(level, 2)
+        maps.append(level.to(fmap2.dtype))
+    return maps
+
+
+def _look_up(maps: list[Tensor], coords: Tensor, radius: int) -> Tensor:
+    if len(maps) == 0:
+        raise RuntimeError("CorrelationPyramid: expected build_pyramid to be called first")
+    levels = len(maps) - 1
+    # The gradient of a concatenation costs nothing, and a trace may be used for training.
+    if torch.is_grad_enabled() or torch.jit.is_tracing():
+        return torch.cat([_windows(maps, level, coords, radius) for level in range(levels)], 1)
+    # A concatenation would hold the result twice over.
+    windows = _windows(maps, 0, coords, radius)
+    batch, count, height, width = windows.shape
+    result = windows.new_empty([batch, levels * count, height, width])
+    result[:, :count] = windows
+    del windows
+    for level in range(1, levels):
+        result[:, level * count : (level + 1) * count] = _windows(maps, level, coords, radius)
+    return result
+
+
+def _windows(maps: list[Tensor], level: int, coords: Tensor, radius: int) -> Tensor:
+    if level > 0:
+        coords = coords / (1 << level)
+    return local_correlation(maps[0], maps[1 + level], coords, radius)
+
+
+# The layer is no leaf for FX, which has to see the maps go from one of these to the other.
+torch.fx.wrap("_build")
+torch.fx.wrap("_look_up")
 
 
 class CorrelationPyramid(nn.Module):
@@ -20,7 +77,7 @@ class CorrelationPyramid(nn.Module):
         radius: The furthest offset of a lookup along each axis, in pixels of each level.
     """
 
-    _maps: list[Tensor]  # the first map, then the levels of the second
+    _maps: list[Tensor]
 
     def __init__(
         self,
@@ -37,9 +94,8 @@ class CorrelationPyramid(nn.Module):
         self.num_levels = num_levels
         self.radius = radius
         self.out_channels = num_levels * (2 * radius + 1) ** 2
-        self._smallest_side = 1 << (num_levels - 1)
         self._maps = []
-        if isinstance(fmap1, Tensor) and isinstance(fmap2, Tensor):
+        if isinstance(fmap1, Tensor | Proxy) and isinstance(fmap2, Tensor | Proxy):
             self.build_pyramid(fmap1, fmap2)
         elif fmap1 is not None or fmap2 is not None:
             raise TypeError(
@@ -50,53 +106,20 @@ class CorrelationPyramid(nn.Module):
     @torch.jit.export
     def build_pyramid(self, fmap1: Tensor, fmap2: Tensor) -> None:
         """Keeps the maps, (B, C, H, W) and (B, C, H2, W2), for the lookups that follow."""
-        if fmap1.dim() != 4 or fmap2.dim() != 4:
-            raise ValueError(
-                "CorrelationPyramid: expected fmap1 and fmap2 to be of 4 dimensions, got shapes "
-                f"{list(fmap1.shape)} and {list(fmap2.shape)}"
-            )
-        smallest = self._smallest_side
-        if fmap2.size(2) < smallest or fmap2.size(3) < smallest:
-            raise ValueError(
-                f"CorrelationPyramid: expected fmap2 to be at least {smallest} pixels a side for "
-                f"{self.num_levels} levels, got shape {list(fmap2.shape)}"
-            )
-        self._maps = [fmap1.contiguous(memory_format=torch.channels_last)]
-        # Dividing a map by √C spares each lookup a pass over its result, and keeps that result in
-        # the range of float16. 16-bit levels are made in float32, so each is rounded only once.
-        wide = torch.float64 if fmap2.dtype == torch.float64 else torch.float32
-        level = fmap2.contiguous(memory_format=torch.channels_last).to(wide) * fmap2.size(1) ** -0.5
-        self._maps.append(level.to(fmap2.dtype))
-        for _ in range(1, self.num_levels):
-            level = F.avg_pool2d(level, 2)
-            self._maps.append(level.to(fmap2.dtype))
+        self._maps = []  # frees the last call's maps first
+        self._maps = _build(fmap1, fmap2, self.num_levels)
 
     def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
         """From positions (B, 2, H, W), x first, in the second map to (B, out_channels, H, W)."""
-        if len(self._maps) == 0:
-            raise RuntimeError("CorrelationPyramid: expected build_pyramid to be called first")
-        # The gradient of a concatenation costs nothing, and a trace may be used for training.
-        if torch.is_grad_enabled() or torch.jit.is_tracing():
-            return torch.cat(
-                [self._look_up(level, centroids_coords) for level in range(self.num_levels)], 1
-            )
-        # A concatenation would hold the result twice over.
-        windows = self._look_up(0, centroids_coords)
-        batch, count, height, width = windows.shape
-        result = windows.new_empty([batch, self.out_channels, height, width])
-        result[:, :count] = windows
-        del windows
-        for level in range(1, self.num_levels):
-            result[:, level * count : (level + 1) * count] = self._look_up(level, centroids_coords)
-        return result
+        return _look_up(self._maps, centroids_coords, self.radius)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
+        # FX refuses to call a module that was made inside a forward, as RAFT makes this one.
+        is_traced = isinstance(cast(object, self._maps), Proxy)
+        return (self.forward if is_traced else super().__call__)(*args, **kwargs)
 
     def forward(self, coords: Tensor) -> Tensor:
         return self.index_pyramid(coords)
-
-    def _look_up(self, level: int, coords: Tensor) -> Tensor:
-        if level > 0:
-            coords = coords / (1 << level)
-        return local_correlation(self._maps[0], self._maps[1 + level], coords, self.radius)
 
     def extra_repr(self) -> str:
         return f"num_levels={self.num_levels}, radius={self.radius}"

@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from encoding_ops.nn._leaf import Leaf
+
 _Pair = int | tuple[int, int]
 
 
@@ -25,7 +27,7 @@ def _rectify_in_place(
     return rectified
 
 
-class RFConv2d(nn.Conv2d):
+class RFConv2d(Leaf, nn.Conv2d):
     """``torch.nn.Conv2d``, scaled up where some of its taps fell on padding.
 
     It has that layer's arguments and state_dict. Unless it averages, the forward pass rewrites only

@@ -1,11 +1,12 @@
 """FlowNet2's warp, and the norm of its error. The arguments have the names that it gives them."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from encoding_ops.functional.warping import channelnorm, resample2d
+from encoding_ops.nn._leaf import Leaf
 
 
-class Resample2d(nn.Module):
+class Resample2d(Leaf):
     """:func:`encoding_ops.functional.resample2d` as a layer. ``input2`` is the flow."""
 
     def __init__(self, kernel_size: int = 1, bilinear: bool = True) -> None:
@@ -20,7 +21,7 @@ class Resample2d(nn.Module):
         return f"kernel_size={self.kernel_size}, bilinear={self.bilinear}"
 
 
-class ChannelNorm(nn.Module):
+class ChannelNorm(Leaf):
     """:func:`encoding_ops.functional.channelnorm` as a layer.
 
     FlowNet2's layer ignores ``norm_deg`` and takes 2. This one obeys it.

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
 
 import encoding_ops.nn
 from encoding_ops.compat._adapters import replica_norm, replicas
-from encoding_ops.functional import syncbn_forward, syncbn_forward_
-from encoding_ops.nn.conversion import rebuild, replace_all
+from encoding_ops.nn.conversion import BATCH_NORMS, rebuild, replace_all
 
 
 class _LegacyBatchNorm(encoding_ops.nn.SyncBatchNorm):
@@ -42,39 +41,38 @@ class _LegacyBatchNorm(encoding_ops.nn.SyncBatchNorm):
         # In version 1, torch does not insist on num_batches_tracked.
         super()._load_from_state_dict(state_dict, prefix, {**metadata, "version": 1}, *rest)
 
-    def _normalize(
+    def _fused(
+        self, input: Tensor, residual: Tensor | None, activation: str, slope: float | None
+    ) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+            if self.training and self.sync and self._seat is not None and self._seat.has_peers:
+                return self._normalize_with_replicas(input, residual, activation, slope, self._seat)
+        group = self.group_name if self.sync else None
+        return self._normalize(input, residual, activation, slope, group, self.unbiased)
+
+    def _normalize_with_replicas(
         self,
         input: Tensor,
         residual: Tensor | None,
-        mean: Tensor | None,
-        var: Tensor | None,
-        use_batch: bool,
-        momentum: float,
+        activation: str,
+        slope: float | None,
+        seat: replicas.Seat,
     ) -> Tensor:
-        weight, bias, eps = self.weight, self.bias, float(self.eps)
-        activation, slope = self.activation, self.slope
-        syncs = self.training and self.sync
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
-            if syncs and self._seat is not None and self._seat.has_peers:
-                self._check_input_dim(input)
-                statistics = replica_norm.shared_statistics(input, self._seat)
-                output = replica_norm.normalize(
-                    input, statistics, weight, bias, eps, activation, slope, residual
-                )
-                if mean is not None and var is not None:
-                    replica_norm.update_running(mean, var, statistics, momentum, self.unbiased)
-                return output
+        self._check_input_dim(input)
+        statistics = replica_norm.shared_statistics(input, seat)
+        output = replica_norm.normalize(
+            input, statistics, self.weight, self.bias, self.eps, activation, slope, residual
+        )
+        mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked
+        if self.track_running_stats and mean is not None and var is not None and count is not None:
+            count.add_(1)
+            momentum = count.double().reciprocal() if self.momentum is None else self.momentum
+            replica_norm.update_running(mean, var, statistics, momentum, self.unbiased)
+        return output
 
-        group = self._group() if syncs else None
-        if self.inplace and residual is None and self._invertible():
-            return syncbn_forward_(
-                input, weight, bias, mean, var, use_batch, momentum, eps, activation, slope, group,
-                self.unbiased,
-            )  # fmt: skip
-        return syncbn_forward(
-            input, weight, bias, mean, var, use_batch, momentum, eps, activation, slope, group,
-            residual, self.unbiased,
-        )  # fmt: skip
+    def _absorb(self, norm: nn.Module) -> None:
+        super()._absorb(norm)
+        self.sync = self.sync or isinstance(norm, nn.SyncBatchNorm)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.size(1) != self.num_features:
@@ -119,13 +117,13 @@ class SyncBatchNorm(_LegacyBatchNorm):
     ) -> nn.Module:
         """Replaces every batch normalization with this class, except inside ``skip_classes``."""
 
-        def convert(layer: _BatchNorm) -> nn.Module:
+        def convert(layer: _NormBase) -> nn.Module:
             converted = rebuild(layer, cls)
             converted.sync = True
             return converted
 
         return replace_all(
-            "convert_sync_batchnorm", module, _BatchNorm, convert, tuple(skip_classes)
+            "convert_sync_batchnorm", module, BATCH_NORMS, convert, tuple(skip_classes)
         )
 
 
@@ -144,7 +142,7 @@ class AffineFourth(SyncBatchNorm):
 
 
 class BatchNorm1d(AffineFourth):
-    pass
+    _TORCH_CLASS = nn.BatchNorm1d
 
 
 class BatchNorm2d(AffineFourth):
@@ -152,7 +150,7 @@ class BatchNorm2d(AffineFourth):
 
 
 class BatchNorm3d(AffineFourth):
-    pass
+    _TORCH_CLASS = nn.BatchNorm3d
 
 
 class DistSyncBatchNorm(_LegacyBatchNorm):

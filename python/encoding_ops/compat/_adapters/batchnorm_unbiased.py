@@ -1,5 +1,7 @@
 """The layers of ``encoding.nn.syncbn`` up to 0.5 and in FastFCN, which store unbiased variances."""
 
+from torch import nn
+
 from encoding_ops.compat._adapters.batchnorm import AffineFourth
 
 
@@ -8,7 +10,7 @@ class SyncBatchNorm(AffineFourth):
 
 
 class BatchNorm1d(SyncBatchNorm):
-    pass
+    _TORCH_CLASS = nn.BatchNorm1d
 
 
 class BatchNorm2d(SyncBatchNorm):
@@ -16,4 +18,4 @@ class BatchNorm2d(SyncBatchNorm):
 
 
 class BatchNorm3d(SyncBatchNorm):
-    pass
+    _TORCH_CLASS = nn.BatchNorm3d

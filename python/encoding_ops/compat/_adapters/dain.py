@@ -3,12 +3,13 @@
 ``requires_grad`` stops no gradient. It only says that holes are to stay unfilled.
 """
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from encoding_ops import functional
+from encoding_ops.nn._leaf import Leaf
 
 
-class _Projection(nn.Module):
+class _Projection(Leaf):
     def __init__(self, requires_grad: bool = True) -> None:
         super().__init__()
         self.requires_grad = requires_grad
@@ -29,12 +30,12 @@ class minDepthFlowProjectionModule(_Projection):
         return functional.min_depth_flow_projection(input1, input2, not self.requires_grad)
 
 
-class FilterInterpolationModule(nn.Module):
+class FilterInterpolationModule(Leaf):
     def forward(self, input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
         return functional.filter_interpolation(input1, input2, input3)
 
 
-class InterpolationModule(nn.Module):
+class InterpolationModule(Leaf):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return functional.flow_warp(input1, input2)
 
@@ -45,7 +46,7 @@ class InterpolationChModule(InterpolationModule):
         self.ch = ch
 
 
-class _Separable(nn.Module):
+class _Separable(Leaf):
     def __init__(self, filtersize: int) -> None:
         super().__init__()
         self.filtersize = filtersize

@@ -5,13 +5,14 @@ An old-style autograd function is constructed and then called, as a layer is, so
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from encoding_ops import functional
 from encoding_ops.compat._adapters.checks import check_shape
+from encoding_ops.nn._leaf import Leaf
 
 
-class Aligner(nn.Module):
+class Aligner(Leaf):
     def __init__(self, aligned_height: int, aligned_width: int, spatial_scale: float) -> None:
         super().__init__()
         self.aligned_height = int(aligned_height)
@@ -42,7 +43,7 @@ class RoIAlignFunction(RoIAlign):
     pass
 
 
-class _RoIPooling(nn.Module):
+class _RoIPooling(Leaf):
     def __init__(self, pooled_height: int, pooled_width: int, spatial_scale: float) -> None:
         super().__init__()
         self.pooled_height = int(pooled_height)
@@ -58,7 +59,7 @@ class RoIPoolFunction(_RoIPooling):
     pass
 
 
-class _RoICrop(nn.Module):
+class _RoICrop(Leaf):
     def __init__(self, layout: str = "BHWD") -> None:
         super().__init__()
 

@@ -57,7 +57,11 @@ def normalize(
 
 @torch.no_grad()
 def update_running(
-    running_mean: Tensor, running_var: Tensor, statistics: Tensor, momentum: float, unbiased: bool
+    running_mean: Tensor,
+    running_var: Tensor,
+    statistics: Tensor,
+    momentum: Tensor | float,
+    unbiased: bool,
 ) -> None:
     count, mean, var = statistics
     if unbiased:
