@@ -2,28 +2,45 @@
 // on, and checks it against Python's answers. It names nothing of encoding-ops: linking the library
 // is what registers the operators.
 #include <ATen/Context.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/serialization/import.h>
+#include <torch/csrc/jit/serialization/pickle.h>
 
 #include <exception>
+#include <fstream>
 #include <iostream>
+#include <iterator>
 #include <string>
+#include <vector>
 
 namespace {
 
 constexpr double kTolerance = 1e-4;
 
+c10::impl::GenericDict load_dictionary(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  TORCH_CHECK(file, "cannot open ", path);
+  return torch::jit::pickle_load({std::istreambuf_iterator<char>(file), {}}).toGenericDict();
+}
+
+at::Tensor classify(const std::string& model_path, const at::Tensor& images) {
+  if (model_path.ends_with(".pt2")) {
+    return torch::inductor::AOTIModelPackageLoader(model_path).run({images}).front();
+  }
+  return torch::jit::load(model_path, images.device()).forward({images}).toTensor();
+}
+
 bool agrees_with_python(const std::string& model_path, const std::string& held_out_path) {
   const c10::InferenceMode inference;
-  const torch::jit::Module held_out = torch::jit::load(held_out_path);
-  const at::Tensor images = held_out.attr("images").toTensor();
-  const at::Tensor labels = held_out.attr("labels").toTensor();
-  const at::Tensor expected = held_out.attr("logits").toTensor();
-  const int64_t training_crop = held_out.attr("training_crop").toInt();
+  const c10::impl::GenericDict held_out = load_dictionary(held_out_path);
+  const at::Tensor images = held_out.at("images").toTensor();
+  const at::Tensor labels = held_out.at("labels").toTensor();
+  const at::Tensor expected = held_out.at("logits").toTensor();
+  const int64_t training_crop = held_out.at("training_crop").toInt();
 
   // Python's logits were computed in full float32 too.
   at::globalContext().setAllowTF32CuDNN(false);
-  torch::jit::Module model = torch::jit::load(model_path, images.device());
-  const at::Tensor logits = model.forward({images}).toTensor();
+  const at::Tensor logits = classify(model_path, images);
 
   const auto correct = logits.argmax(1).eq(labels).sum().item<int64_t>();
   const auto difference = logits.sub(expected).abs().max().item<double>();
@@ -37,7 +54,7 @@ bool agrees_with_python(const std::string& model_path, const std::string& held_o
 
 int main(int argc, char** argv) {
   if (argc != 3) {
-    std::cerr << "usage: classify_textures MODEL.pt HELD_OUT.pt\n";
+    std::cerr << "usage: classify_textures MODEL.pt|MODEL.pt2 HELD_OUT.pt\n";
     return 2;
   }
   try {

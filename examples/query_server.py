@@ -26,10 +26,8 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("held_out", type=Path)
     args = parser.parse_args()
-    held_out = torch.jit.load(args.held_out)
-    images, labels, expected = (
-        tensor.cpu().numpy() for tensor in (held_out.images, held_out.labels, held_out.logits)
-    )
+    held_out = torch.load(args.held_out, map_location="cpu")
+    images, labels, expected = (held_out[key].numpy() for key in ("images", "labels", "logits"))
 
     # On the CPU, because convolutions on a GPU round to TF32, unlike those that gave `expected`.
     command = [args.server, "--model", f"textures={args.model}", "--port", "0"]

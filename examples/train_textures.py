@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import encoding_ops
+import encoding_ops.serving
 from encoding_ops.nn import Encoding, SyncBatchNorm
 
 TEXTURES = ("brick", "grass", "gravel")
@@ -60,15 +60,6 @@ def make_network() -> nn.Module:
     )
 
 
-class HeldOut(nn.Module):
-    """Tensors for the C++ program, in a form that torch::jit::load reads."""
-
-    def __init__(self, images: Tensor, labels: Tensor, logits: Tensor) -> None:
-        super().__init__()
-        self.images, self.labels, self.logits = images, labels, logits
-        self.training_crop = TRAINING_CROP
-
-
 def standardize(crops: Tensor) -> Tensor:
     """Removes brightness and contrast, which would give the photograph away."""
     std, mean = torch.std_mean(crops, dim=(1, 2), keepdim=True)
@@ -104,17 +95,26 @@ def train(network: nn.Module, photographs: Tensor, steps: int) -> None:
 
 
 @torch.no_grad()
-def evaluate_and_save(network: nn.Module, photographs: Tensor, output: Path) -> None:
+def evaluate_and_save(network: nn.Module, photographs: Tensor, output: Path, scripts: bool) -> None:
     torch.backends.cudnn.allow_tf32 = False  # as in the C++ program
+    if not scripts:  # a package runs only on the kind of device that it was compiled for
+        network, photographs = network.cpu(), photographs.cpu()
     images, labels = tiled_crops(photographs)
     logits = network.eval()(images)
     accuracy = (logits.argmax(1) == labels).float().mean()
     print(f"held-out accuracy: {accuracy:.1%} of {len(labels)} crops")
 
     output.mkdir(parents=True, exist_ok=True)
-    torch.jit.script(network).save(output / "model.pt")
-    torch.jit.script(HeldOut(images, labels, logits)).save(output / "held_out.pt")
-    print(f"saved {output / 'model.pt'}")
+    held_out = {"images": images, "labels": labels, "logits": logits}
+    torch.save(held_out | {"training_crop": TRAINING_CROP}, output / "held_out.pt")
+    path = output / ("model.pt" if scripts else "model.pt2")
+    if scripts:
+        torch.jit.script(network).save(path)
+    else:
+        any_batch = {0: torch.export.Dim("batch", min=1, max=1024)}
+        program = torch.export.export(network, (images,), dynamic_shapes=(any_batch,))
+        encoding_ops.serving.package(program, path)
+    print(f"saved {path}")
 
 
 def run_process(rank: int, rendezvous: Path, args: argparse.Namespace) -> None:
@@ -128,7 +128,9 @@ def run_process(rank: int, rendezvous: Path, args: argparse.Namespace) -> None:
     network = make_network().to(args.device)
     train(network, photographs[..., :TRAINING_COLUMNS], args.steps)
     if rank == 0:
-        evaluate_and_save(network, photographs[..., TRAINING_COLUMNS:], args.output)
+        evaluate_and_save(
+            network, photographs[..., TRAINING_COLUMNS:], args.output, args.format == "script"
+        )
     dist.barrier()
     dist.destroy_process_group()
 
@@ -139,9 +141,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, help="folder for the saved model")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--device", default="cuda:0" if has_gpu else "cpu")
+    formats = ["script", "package"] if hasattr(torch.jit, "script") else ["package"]
+    parser.add_argument("--format", choices=formats, default=formats[0], help="of the saved model")
     args = parser.parse_args()
-    if not hasattr(torch.jit, "script"):
-        parser.exit(1, f"torch {torch.__version__} has no torch.jit.script. Use 2.15 or older.\n")
 
     print(f"{', '.join(TEXTURES)}: {PROCESSES} processes on {args.device}")
     with tempfile.TemporaryDirectory() as folder:

@@ -44,6 +44,10 @@ def is_run_by_ci(block):
     )
 
 
+def only_scripts(block):
+    return "jit." in block.code and "torch.export" not in block.code
+
+
 def test_every_block_is_run():
     covered = {*PYTHON, *SCHEMAS, *TREES, *TEST_RUNS, *UNTESTED, *blocks_that_tests_take()}
     others = [block.code for block in BLOCKS if block not in covered and not is_run_by_ci(block)]
@@ -75,7 +79,7 @@ def norm_package(files_from):
 
 @pytest.mark.parametrize(
     "block",
-    [pytest.param(b, id=str(b), marks=[needs_torchscript] * ("jit." in b.code)) for b in PYTHON],
+    [pytest.param(b, id=str(b), marks=[needs_torchscript] * only_scripts(b)) for b in PYTHON],
 )
 def test_python(block, files_from):
     files_from(block)

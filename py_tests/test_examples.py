@@ -27,13 +27,16 @@ def classify_textures(tmp_path_factory):
     return build / "classify_textures"
 
 
-@needs_torchscript
-def test_model_trained_in_python_runs_in_cpp(classify_textures, device, tmp_path):
+@pytest.mark.parametrize("form", [pytest.param("script", marks=needs_torchscript), "package"])
+def test_model_trained_in_python_runs_in_cpp(classify_textures, device, tmp_path, form):
     script = ROOT / "examples" / "train_textures.py"
-    log = run_python(script, "--output", tmp_path, "--steps", 150, "--device", device)
+    log = run_python(
+        script, "--output", tmp_path, "--steps", 150, "--device", device, "--format", form
+    )
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", log)[1]) > 90
-    verdict = run(classify_textures, tmp_path / "model.pt", tmp_path / "held_out.pt")
-    assert f"C++ on {device}" in verdict
+    (model,) = tmp_path.glob("model.*")
+    verdict = run(classify_textures, model, tmp_path / "held_out.pt")
+    assert f"C++ on {device if form == 'script' else 'cpu'}" in verdict
     assert "at 56 pixels after training at 32" in verdict
     assert "C++ and Python agree" in verdict
 
