@@ -60,10 +60,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   Real grad_x = 0;
   Real grad_y = 0;
 
-  const auto run = [&](auto sampling) {
-    using Sample = Sampler<T, decltype(sampling)::value>;
-    const Sample sampler(inputs, thread.image, pixel);
-    const auto add_batch = scatter.start(thread, sampler);
+  const auto run_with = [&]<typename Sample>(const Sample& sampler, const auto& chosen_scatter) {
+    const auto add_batch = chosen_scatter.start(thread, sampler);
     const bool has_slopes = Sample::kTaps > 1 && gradients.of_flow;
 
     struct Channel {
@@ -88,6 +86,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
       if (scatter.sums) add_batch(first, count, batch);
     };
     for_each_batch(thread, inputs.input.sizes[1], read, use);
+  };
+  const auto run = [&](auto sampling) {
+    const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, pixel);
+    if constexpr (std::is_same_v<decltype(scatter.sums), View<float, 4>>) {
+      if (Scatter::may_drift(thread, sampler))
+        return run_with(sampler, UnbiasedScatter<float>{scatter.sums});
+    }
+    run_with(sampler, scatter);
   };
   if constexpr (std::is_same_v<Scatter, WindowedScatter<Real>>) {
     run(std::integral_constant<Sampling, Sampling::kBilinear>{});

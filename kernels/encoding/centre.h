@@ -7,7 +7,8 @@
 #pragma once
 
 #include <cmath>
-#include <limits>
+#include <cstring>
+#include <type_traits>
 
 #include "kernels/encoding/encoding.h"
 #include "kernels/encoding/parts.h"
@@ -39,15 +40,27 @@ struct FeatureSamples {
 // Finds one feature's centre among the values that it is shown, in any order.
 template <typename Real>
 struct NearestValue {
-  Real value = 0;  // stays if none is finite
-  Real distance = std::numeric_limits<Real>::max();
+  using Key = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
+  static constexpr int kTopBit = 8 * sizeof(Key) - 1;
 
-  ENCODING_HOST_DEVICE void merge(const NearestValue& other) {
-    if (other.distance < distance || (other.distance == distance && other.value < value))
-      *this = other;
+  Real target;
+  // The least difference from the target, with its sign bit moved last. Such keys are ordered by
+  // magnitude, and NaN is the largest.
+  Key key = ~Key{0};
+
+  ENCODING_HOST_DEVICE void show(Real candidate) {
+    const Real difference = candidate - target;
+    Key bits = 0;
+    memcpy(&bits, &difference, sizeof(bits));
+    const Key rotated = bits << 1 | bits >> kTopBit;
+    key = rotated < key ? rotated : key;
   }
-  ENCODING_HOST_DEVICE void show(Real candidate, Real target) {
-    merge({candidate, std::abs(candidate - target)});
+
+  [[nodiscard]] ENCODING_HOST_DEVICE Real value() const {
+    const Key bits = key >> 1 | key << kTopBit;
+    Real difference = 0;
+    memcpy(&difference, &bits, sizeof(bits));
+    return std::isfinite(difference) ? target + difference : 0;
   }
 };
 

@@ -118,7 +118,7 @@ class PackMap {
   // At least one channel is left. drift.h explains `from_far`.
   __device__ __forceinline__ void add(T* to, int left, const ChannelPack<Real>& pack,
                                       bool from_far) const {
-    if (from_far) return add_unbiased(to, channel_bytes() / sizeof(T), left, pack.at);
+    if (from_far) return add_unbiased<kVectors>(to, channel_bytes() / sizeof(T), left, pack.at);
 #if __CUDA_ARCH__ >= 900
     if constexpr (kVectors) {
       atomicAdd(reinterpret_cast<float4*>(to), {pack.at[0], pack.at[1], pack.at[2], pack.at[3]});

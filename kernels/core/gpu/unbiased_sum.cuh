@@ -45,19 +45,29 @@ __device__ __forceinline__ void cancel_rounding(float* sum, float before, float 
 
 }  // namespace detail
 
-// Adds the first `count` terms, which is at least 1, to sums that are `stride` apart.
-template <int kCount, typename Real>
+// Adds the first `count` terms, which is at least 1, to sums that are `stride` apart. With
+// kOneVector, those are a whole, aligned vector of four.
+template <bool kOneVector = false, int kCount, typename Real>
 __device__ __forceinline__ void add_unbiased(Real* first, int64_t stride, int count,
                                              const Real (&terms)[kCount]) {
   Real own[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) own[i] = i < count ? terms[i] : 0;
+  for (int i = 0; i < kCount; ++i) own[i] = kOneVector || i < count ? terms[i] : 0;
   if constexpr (std::is_same_v<Real, float>) {
     if (!detail::aggregate_in_warp(first, own)) return;
     float before[kCount];
+#if __CUDA_ARCH__ >= 900
+    if constexpr (kOneVector) {
+      const float4 found =
+          atomicAdd(reinterpret_cast<float4*>(first), {own[0], own[1], own[2], own[3]});
+      memcpy(before, &found, sizeof(before));
+    } else
+#endif
+    {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      before[i] = i < count ? atomicAdd(first + i * stride, own[i]) : 0;
+      for (int i = 0; i < kCount; ++i)
+        before[i] = i < count ? atomicAdd(first + i * stride, own[i]) : 0;
+    }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) detail::cancel_rounding(first + i * stride, before[i], own[i]);
   } else {

@@ -25,12 +25,9 @@ struct CentredCodewords {
       : centre(p.sizes.features), offsets(p.sizes.codewords, p.sizes.features) {
     const auto [images, positions, features, codewords] = p.sizes;
     for (int64_t d = 0; d < features; ++d) {
-      const Real offset = FeatureSamples<T>::of(p, d).offset();
-      NearestValue<Real> nearest;
-      for (int64_t k = 0; k < codewords; ++k) {
-        nearest.show(offsets[k][d] = p.codewords.get(k, d), offset);
-      }
-      centre[d] = nearest.value;
+      NearestValue<Real> nearest{FeatureSamples<T>::of(p, d).offset()};
+      for (int64_t k = 0; k < codewords; ++k) nearest.show(offsets[k][d] = p.codewords.get(k, d));
+      centre[d] = nearest.value();
     }
     for (int64_t k = 0; k < codewords; ++k) {
       for (int64_t d = 0; d < features; ++d) offsets[k][d] = centre[d] - offsets[k][d];

@@ -38,7 +38,7 @@ GOOD_INNER_CALLS = {
         **GOOD_CALLS["separable_conv_flow"],
     },
     "_softsplat": GOOD_CALLS["softsplat"],
-    "_softsplat_backward": {"grad_output": IMAGE, "totals": PLANE, **GOOD_CALLS["softsplat"]},
+    "_softsplat_backward": {"grad_output": IMAGE, "totals": FLOW, **GOOD_CALLS["softsplat"]},
 }
 ALL_CALLS = GOOD_CALLS | GOOD_INNER_CALLS
 BACKWARD = [name for name in GOOD_INNER_CALLS if name.endswith("backward")]
@@ -207,7 +207,7 @@ def test_an_absent_argument_has_no_gradient(device):
     for name, changes in [
         ("_project_flow_backward", {"inv_depth": None}),
         ("_project_flow_backward", {"inv_depth": None, "output": None}),
-        ("_softsplat_backward", without_metric),
+        ("_softsplat_backward", without_metric | {"totals": PLANE}),
         ("_softsplat_backward", without_metric | {"mode": "sum", "totals": None}),
     ]:
         assert call(name, changes, device)[-1] is None

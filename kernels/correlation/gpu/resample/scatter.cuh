@@ -1,5 +1,6 @@
 // The ways to sum resample2d's input gradient. start() gives a function add(first channel, count,
-// their incoming gradients), which all lanes of a warp call together.
+// their incoming gradients), which all lanes of a warp call together. A warp for which may_drift()
+// (drift.h) takes an UnbiasedScatter instead.
 #pragma once
 
 #include "kernels/core/gpu/fixed_point_sum.cuh"
@@ -39,37 +40,44 @@ __device__ __forceinline__ void for_each_term(const SamplingThread& thread, cons
 }
 
 template <typename Real>
-struct GlobalScatter {
+struct UnbiasedScatter {
   View<Real, 4> sums;
 
   template <typename Sample>
   __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
-    // With a larger kernel, each pixel brings many terms.
-    const bool may_drift = Sample::kSumsBoxes || is_far(thread.pixel, sampler.pixel(0));
-    return [&, may_drift](int first, int count, const Batch<Real>& grads) {
-      if (may_drift) return add_without_drift(thread, sampler, first, count, grads);
+    return [&](int first, int count, const Batch<Real>& grads) {
+      if (!thread.has_pixel || count == 0) return;
+#pragma unroll
+      for (int tap = 0; tap < Sample::kTaps; ++tap) {
+        Batch<Real> terms;
+#pragma unroll
+        for (int i = 0; i < kBatchChannels; ++i) terms.at[i] = grads.at[i] * sampler.weight(tap);
+        sampler.for_each_pixel(tap, [&](Point at) {
+          add_unbiased(sum_at(sums, thread.image, first, at), thread.team * sums.strides[1], count,
+                       terms.at);
+        });
+      }
+    };
+  }
+};
+
+template <typename Real>
+struct GlobalScatter {
+  View<Real, 4> sums;
+
+  // With a larger kernel, even near pixels bring too many terms.
+  template <typename Sample>
+  __device__ static bool may_drift(const SamplingThread& thread, const Sample& sampler) {
+    return Sample::kSumsBoxes || lanes_where(is_far(thread.pixel, sampler.pixel(0))) != 0;
+  }
+
+  template <typename Sample>
+  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
+    return [&](int first, int count, const Batch<Real>& grads) {
       for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
         add_atomically(sum_at(sums, thread.image, channel, at), term);
       });
     };
-  }
-
- private:
-  template <typename Sample>
-  __device__ __forceinline__ void add_without_drift(const SamplingThread& thread,
-                                                    const Sample& sampler, int first, int count,
-                                                    const Batch<Real>& grads) const {
-    if (!thread.has_pixel || count == 0) return;
-#pragma unroll
-    for (int tap = 0; tap < Sample::kTaps; ++tap) {
-      Batch<Real> terms;
-#pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i) terms.at[i] = grads.at[i] * sampler.weight(tap);
-      sampler.for_each_pixel(tap, [&](Point at) {
-        add_unbiased(sum_at(sums, thread.image, first, at), thread.team * sums.strides[1], count,
-                     terms.at);
-      });
-    }
   }
 };
 
@@ -80,18 +88,25 @@ template <typename Real>
 struct WindowedScatter {
   static constexpr int kHeight = 10;
   static constexpr int kWidth = 16;
-  // A window brings one term to a place, so more of them may count as near (drift.h).
-  static constexpr int kNearWindows = 4 * kNearPixels;
 
   View<Real, 4> sums;
+
+  // A window brings one term to a place for the whole warp, and pixels that crowd together mostly
+  // fit it. So more of them may count as near.
+  template <typename Sample>
+  __device__ static bool may_drift(const SamplingThread& thread, const Sample& sampler) {
+    const bool in_window = fits(sampler.pixel(3) - corner_of(sampler));
+    return lanes_where(is_far(thread.pixel, sampler.pixel(0), (in_window ? 4 : 2) * kNearPixels)) !=
+           0;
+  }
 
   template <typename Sample>
   __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
     __shared__ Batch<Real> windows[kWarps][kHeight * kWidth];
     Batch<Real>* const window = windows[warp_index()];
-    const Point corner{least_in_warp(sampler.pixel(0).y), least_in_warp(sampler.pixel(0).x)};
+    const Point corner = corner_of(sampler);
     const Point last = sampler.pixel(3) - corner;
-    const bool is_within = thread.has_pixel && last.y < kHeight && last.x < kWidth;
+    const bool is_within = thread.has_pixel && fits(last);
     const int cells = (1 - least_in_warp(is_within ? -last.y : 1)) * kWidth;
     for (int cell = lane_index(); cell < cells; cell += kWarpSize) window[cell] = {};
 
@@ -99,7 +114,6 @@ struct WindowedScatter {
     const int turn =
         turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
     const int turns = 1 - least_in_warp(-turn);
-    const bool from_far = is_far(thread.pixel, corner, kNearWindows);
 
     return [=, this, &thread, &sampler](int first, int count, const Batch<Real>& grads) {
 #pragma unroll 1
@@ -122,17 +136,10 @@ struct WindowedScatter {
       for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
         const Batch<Real> sum = window[cell];
         window[cell] = {};
-        // Nothing was added beyond the frame, so zeros must not be passed on.
-        if (from_far) {
-          bool is_reached = false;
 #pragma unroll
-          for (int i = 0; i < kBatchChannels; ++i) is_reached |= i < count && sum.at[i] != 0;
-          if (is_reached) add_unbiased(to, sums.strides[1], count, sum.at);
-        } else {
-#pragma unroll
-          for (int i = 0; i < kBatchChannels; ++i) {
-            if (i < count && sum.at[i] != 0) add_atomically(to + i * sums.strides[1], sum.at[i]);
-          }
+        for (int i = 0; i < kBatchChannels; ++i) {
+          // Nothing was added beyond the frame.
+          if (i < count && sum.at[i] != 0) add_atomically(to + i * sums.strides[1], sum.at[i]);
         }
         to += kWarpSize / kWidth * sums.strides[2];
       }
@@ -141,6 +148,12 @@ struct WindowedScatter {
   }
 
  private:
+  template <typename Sample>
+  __device__ static Point corner_of(const Sample& sampler) {
+    return {least_in_warp(sampler.pixel(0).y), least_in_warp(sampler.pixel(0).x)};
+  }
+  __device__ static bool fits(Point last) { return last.y < kHeight && last.x < kWidth; }
+
   // How many lanes before this one have the same key.
   __device__ static int turn_among_equals(int key) {
 #if __CUDA_ARCH__ >= 700

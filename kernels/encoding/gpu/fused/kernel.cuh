@@ -21,8 +21,8 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   const bool only_totals_shares = steps.pools && !pools;  // see share_totals.cuh
   // Small things are asked for first, or they would queue behind x.
   Slice<Shape> slice(p, plan, shared);
-  const auto samples = slice.fetch_samples();
   slice.fetch(p.codewords);
+  const auto samples = slice.fetch_first_samples();
   TileStream<Shape> stream(p, plan, shared);
   const bool gradient_waits = steps.has_gradient && !Shape::kExact;
   if (steps.has_gradient && !gradient_waits) slice.fetch(p.grad_encoded, stream.place().image);
@@ -36,7 +36,6 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   // Copies in flight slow all shared memory down, so the other tasks fill only after this.
   if (kMemoryBound && !gradient_waits) stream.fill();
   slice.take_codewords(codewords, samples);
-  if constexpr (FusedRow<Shape>::kHasDistances) row.find_least_trusted_distances();
   if (gradient_waits) wait_for_copies<0>();
 
   if (only_totals_shares) admit_next_kernel();

@@ -62,15 +62,14 @@ struct FusedShape : SliceLayout<T, kPlanar, 64 / sizeof(T), kSlice> {
 
   // Byte offsets in shared memory.
   static constexpr int kRowBytes = kFusedCodewords * 4;
-  static constexpr int kCentre = 0;                                           // (D)
-  static constexpr int kConstants = kCentre + kFusedWarps * kSlice * 4;       // (warps, K)
-  static constexpr int kLeastTrusted = kConstants + kFusedWarps * kRowBytes;  // (K)
-  static constexpr int kWarpTotals = kLeastTrusted + kRowBytes;               // (warps, 3, K)
-  static constexpr int kTotals = kWarpTotals + kFusedWarps * 3 * kRowBytes;   // (3, K)
-  static constexpr int kWeightSums = kTotals + 3 * kRowBytes;                 // (positions)
-  static constexpr int kWeights = kWeightSums + kPositions * 4;               // (positions, K)
-  static constexpr int kShares = kWeights + kPositions * kTablePitch;         // (positions, K)
-  static constexpr int kDirections = kShares + kPositions * kTablePitch;      // (D, K)
+  static constexpr int kCentre = 0;                                          // (D)
+  static constexpr int kConstants = kCentre + kFusedWarps * kSlice * 4;      // (warps, K)
+  static constexpr int kWarpTotals = kConstants + kFusedWarps * kRowBytes;   // (warps, 3, K)
+  static constexpr int kTotals = kWarpTotals + kFusedWarps * 3 * kRowBytes;  // (3, K)
+  static constexpr int kWeightSums = kTotals + 3 * kRowBytes;                // (positions)
+  static constexpr int kWeights = kWeightSums + kPositions * 4;              // (positions, K)
+  static constexpr int kShares = kWeights + kPositions * kTablePitch;        // (positions, K)
+  static constexpr int kDirections = kShares + kPositions * kTablePitch;     // (D, K)
   static constexpr int kProjections =
       kDirections + kFusedWarps * kDirectionBytes;  // (warps, positions, K)
   static constexpr int kStages =

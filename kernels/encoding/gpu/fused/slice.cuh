@@ -49,11 +49,6 @@ class Slice {
     Square at[kFeatureSquares][kCodewordSquares];
   };
 
-  static constexpr int kFeaturesPerLane = (Shape::kSlice + kWarpSize - 1) / kWarpSize;
-  struct Samples {
-    FeatureSamples<T> at[kFeaturesPerLane];
-  };
-
   __device__ Slice(const Params<T>& params, const FusedPlan& plan, SharedAddress shared)
       : p_(params), plan_(plan), shared_(shared) {}
 
@@ -68,7 +63,7 @@ class Slice {
 
   // For a G that has to wait until c has been read.
   __device__ __forceinline__ void prefetch_gradient(int image) const {
-    const int feature = warp_index() * Shape::kSlice;
+    const int feature = first_feature();
     if (lane_index() >= p_.sizes.codewords || feature >= p_.sizes.features) return;
     const int last = min(Shape::kSlice, static_cast<int>(p_.sizes.features) - feature) - 1;
     const auto prefetch = [&](const auto* row) {
@@ -94,32 +89,31 @@ class Slice {
     return matrix;
   }
 
-  // Starts loading the samples of this lane's features.
-  __device__ __forceinline__ Samples fetch_samples() const {
-    Samples samples{};
-#pragma unroll
-    for (int n = 0; n < kFeaturesPerLane && !Shape::kExact; ++n) {
-      const int feature = n * kWarpSize + lane_index();
-      if (feature < Shape::kSlice)
-        samples.at[n] = FeatureSamples<T>::of(p_, warp_index() * Shape::kSlice + feature);
-    }
-    return samples;
+  // Starts loading samples of this slice's first feature. Those of all features would cost several
+  // microseconds in NCHW, and x seldom has an offset.
+  __device__ __forceinline__ FeatureSamples<T> fetch_first_samples() const {
+    return Shape::kExact ? FeatureSamples<T>{} : FeatureSamples<T>::of(p_, first_feature());
   }
 
-  __device__ __forceinline__ void take_codewords(const Matrix& codewords, const Samples& samples) {
-    float x_offsets[kFeaturesPerLane];
-#pragma unroll
-    for (int n = 0; n < kFeaturesPerLane; ++n) x_offsets[n] = samples.at[n].offset();
+  __device__ __forceinline__ void take_codewords(const Matrix& codewords,
+                                                 const FeatureSamples<T>& first_samples) {
+    // x's offsets wait where the centre will be.
+    const bool has_offsets = !Shape::kExact && __any_sync(kAllLanes, first_samples.offset() != 0);
+    if (has_offsets) {
+#pragma unroll 1
+      for (int d = lane_index(); d < Shape::kSlice; d += kWarpSize)
+        store_shared(centre() + 4 * d, FeatureSamples<T>::of(p_, first_feature() + d).offset());
+      __syncwarp();
+    }
 #pragma unroll
     for (int d = 0; d < kFeatureSquares; ++d) {
       float centres[2] = {};
 #pragma unroll
       for (int half = 0; half < 2 && !Shape::kExact; ++half) {
-        const int feature = d * Square::kSide + Square::row(2 * half);
-        const float x_offset =
-            __shfl_sync(kAllLanes, x_offsets[d * Square::kSide / kWarpSize], feature % kWarpSize);
-        centres[half] = centre_of_row(codewords.at[d], half, x_offset);
-        store_shared(centre() + 4 * feature, centres[half]);
+        const SharedAddress place = centre() + 4 * (d * Square::kSide + Square::row(2 * half));
+        centres[half] =
+            centre_of_row(codewords.at[d], half, has_offsets ? load_shared<float>(place) : 0);
+        store_shared(place, centres[half]);
       }
 #pragma unroll
       for (int k = 0; k < kCodewordSquares; ++k) {
@@ -181,8 +175,10 @@ class Slice {
         });
 #pragma unroll
         for (int j = 0; j < Square::kValues; j += 2) {
-          store_shared(partial.address(warp_index(), i * Square::kSide + Square::row(j),
-                                       k * Square::kSide + Square::column(j)),
+          // A lane's rows are permuted alike, so one register addresses them all.
+          const SharedAddress in_first_row =
+              partial.address(warp_index(), Square::row(0), k * Square::kSide + Square::column(j));
+          store_shared(in_first_row + (i * Square::kSide + Square::row_step(j)) * Shape::kRowBytes,
                        float2{sum.at[j], sum.at[j + 1]});
         }
       }
@@ -313,16 +309,17 @@ class Slice {
   // Four lanes share a row of squares. Each has two pairs of columns in each square.
   __device__ __forceinline__ float centre_of_row(const Square (&squares)[kCodewordSquares],
                                                  int half, float x_offset) const {
-    NearestValue<float> nearest;
+    NearestValue<float> nearest{x_offset};
 #pragma unroll
     for (int n = 0; n < 4 * kCodewordSquares; ++n) {
       const int j = 2 * half + n % 2 + n / 2 % 2 * 4;
       if (n / 4 * Square::kSide + Square::column(j) < static_cast<int>(p_.sizes.codewords))
-        nearest.show(squares[n / 4].at[j], x_offset);
+        nearest.show(squares[n / 4].at[j]);
     }
     return nearest_in_lanes<4>(nearest);
   }
 
+  __device__ static int first_feature() { return warp_index() * Shape::kSlice; }
   __device__ SharedAddress centre() const {
     return shared_ + Shape::kCentre + warp_index() * Shape::kSlice * 4;
   }

@@ -22,29 +22,14 @@ class FusedRow {
   static constexpr bool kWritesTable = Shape::kTask == Task::kEncode ||
                                        Shape::kTask == Task::kScaledL2 ||
                                        Shape::kTask == Task::kAggregateBackward;
-
- public:
-  using Value = float;
   static constexpr bool kHasDistances =
       Steps::of(Shape::kTask).projects && !Steps::of(Shape::kTask).has_gradient;
 
+ public:
+  using Value = float;
+
   __device__ FusedRow(const Params<T>& params, SharedAddress shared) : p_(params), shared_(shared) {
     p_.scale.with_pointer([&](const auto* row) { read(row, p_.scale.stride(0), scales_); }, 0);
-  }
-
-  // From the warps' constants, which add up to the size of a distance's terms (centre.h). The whole
-  // block calls it, and passes another barrier before the first tile is weighed.
-  __device__ __forceinline__ void find_least_trusted_distances() const {
-    __syncthreads();
-    if (warp_index() > 0) return;
-    float constant = 0;
-#pragma unroll
-    for (int warp = 0; warp < kFusedWarps; ++warp) {
-      constant += load_shared<float>(shared_ + Shape::kConstants + warp * Shape::kRowBytes +
-                                     4 * lane_index());
-    }
-    store_shared(shared_ + Shape::kLeastTrusted + 4 * lane_index(),
-                 kCancellationShare<T> * constant);
   }
 
   // Starts reading the given table for the next tile to be weighed.
@@ -199,19 +184,29 @@ class FusedRow {
     }
   }
 
-  __device__ __forceinline__ void redo_cancelled_distances(const Place& place) {
-    unsigned cancelled = 0;
+  // From the warps' constants, which add up to the size of a distance's terms (centre.h).
+  __device__ __forceinline__ void find_least_trusted_distances() {
+    each([&](int k) {
+      float constant = 0;
 #pragma unroll
-    for (int k = 0; k < kEntries; k += 2) {
-      const auto least = load_shared<float2>(shared_ + Shape::kLeastTrusted + 4 * codeword(k));
-      cancelled |= (projections_[k] < least.x ? 1 : 0) << k;
-      cancelled |= (projections_[k + 1] < least.y ? 2 : 0) << k;
-    }
+      for (int warp = 0; warp < kFusedWarps; ++warp) {
+        constant += load_shared<float>(shared_ + Shape::kConstants + warp * Shape::kRowBytes +
+                                       4 * codeword(k));
+      }
+      least_trusted_[k] = exists(k) ? kCancellationShare<T> * constant : -INFINITY;
+    });
+    knows_least_trusted_ = true;
+  }
+
+  __device__ __forceinline__ void redo_cancelled_distances(const Place& place) {
+    if (!knows_least_trusted_) find_least_trusted_distances();
+    unsigned cancelled = 0;
+    each([&](int k) { cancelled |= (projections_[k] < least_trusted_[k] ? 1 : 0) << k; });
+    if (__builtin_expect(cancelled == 0, 1)) return;
     const int i = place.position + position();
 #pragma unroll 1
     for (; cancelled != 0 && exists_in_image(i); cancelled &= cancelled - 1) {
       const int entry = __ffs(static_cast<int>(cancelled)) - 1;
-      if (!exists(entry)) break;
       const float distance = direct_distance(p_, place.image, i, codeword(entry));
       each([&](int k) { projections_[k] = k == entry ? distance : projections_[k]; });
     }
@@ -238,6 +233,8 @@ class FusedRow {
   SharedAddress shared_;
   Fetched<T> scales_[kEntries];
   Fetched<T> given_[kEntries];
+  float least_trusted_[kEntries];
+  bool knows_least_trusted_ = false;
   float totals_[kTotalCount][kEntries] = {};
   // Of the current tile.
   float projections_[kEntries];

@@ -13,10 +13,9 @@ __global__ void __launch_bounds__(kGeneralThreads) centre_kernel(const General<T
   const auto [images, positions, features, codewords] = g.p.sizes;
   const int64_t d = thread_in_grid() / kLanesPerFeature;
   const int64_t first = d < features ? threadIdx.x % kLanesPerFeature : codewords;
-  const Real offset = FeatureSamples<T>::of(g.p, d).offset();
-  NearestValue<Real> nearest;
+  NearestValue<Real> nearest{FeatureSamples<T>::of(g.p, d).offset()};
   for (int64_t k = first; k < codewords; k += kLanesPerFeature)
-    nearest.show(g.p.codewords.get(k, d), offset);
+    nearest.show(g.p.codewords.get(k, d));
   const Real centre = nearest_in_lanes<kLanesPerFeature>(nearest);
   if (d < g.padded_features()) g.centre[d] = centre;
   for (int64_t k = first; k < codewords; k += kLanesPerFeature) {
