@@ -99,9 +99,10 @@ class Server:
     def get(self, path: str) -> Response:
         return self.ask(Request(path, method="GET"))
 
-    def memory_bytes(self) -> int:
+    def memory_bytes(self, kind: str = "VmRSS") -> int:
+        """Resident now, or at the peak for "VmHWM"."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.search(r"VmRSS:\s*(\d+)", status)[1])
+        return 1024 * int(re.search(rf"{kind}:\s*(\d+)", status)[1])
 
 
 @contextmanager

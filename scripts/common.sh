@@ -38,7 +38,7 @@ pip_install() {
 }
 
 has_header() { "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <$1>" &>/dev/null; }
-has_server_packages() { has pkg-config && has_header httplib.h && has_header nlohmann/json.hpp; }
+has_server_packages() { has pkg-config && pkg-config --exists CLI11 cpp-httplib libzip nlohmann_json; }
 
 # build_server FOLDER [CMAKE_OPTION...]: against the encoding_ops that $python imports.
 build_server() {

@@ -1,17 +1,15 @@
-# Defines httplib::httplib. Upstream installs a CMake package; Debian has only a pkg-config file.
+# Defines httplib::httplib: the installation at httplib_ROOT if that is set, or else the system's.
 
-find_package(httplib CONFIG QUIET)
-if(httplib_FOUND)
-  return()
+if(httplib_ROOT OR DEFINED ENV{httplib_ROOT})
+  find_package(httplib CONFIG REQUIRED)
+elseif(Libtorch_CXX11_ABI)
+  pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+  add_library(httplib::httplib ALIAS PkgConfig::httplib)
 endif()
 
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(Httplib REQUIRED IMPORTED_TARGET cpp-httplib)
-add_library(httplib::httplib ALIAS PkgConfig::Httplib)
-
-# Its functions take std::string, so a compiled copy is of no use with the other ABI.
-if(NOT Libtorch_CXX11_ABI)
-  message(FATAL_ERROR
-    " encoding-server: torch ${Libtorch_VERSION} has the old libstdc++ ABI, and the system's "
-    "cpp-httplib the new one. Install cpp-httplib as a header only, and set httplib_ROOT to it.")
+# The system's compiled copy takes the new std::string, so it is of no use with the old ABI.
+if(NOT httplib_VERSION OR httplib_VERSION VERSION_LESS 0.11.4
+   OR httplib_VERSION VERSION_GREATER_EQUAL 0.18)
+  message(FATAL_ERROR " encoding-server needs cpp-httplib 0.11.4 to 0.17, with torch's libstdc++ "
+                      "ABI. Install one as a header only, and set httplib_ROOT to it.")
 endif()

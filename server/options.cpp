@@ -1,10 +1,10 @@
 #include "options.h"
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <array>
 #include <cctype>
-#include <charconv>
-#include <string_view>
+#include <iostream>
+#include <vector>
 
 #include "refusal.h"
 
@@ -12,105 +12,71 @@ namespace encoding_server {
 namespace {
 
 constexpr int64_t kMostBytes = int64_t{1} << 40;
-constexpr size_t kLongestName = 255;
+constexpr int64_t kMostSeconds = 86400;
 constexpr int64_t kMostWorkers = 32;  // torch has this many CUDA streams to hand out
-
-struct NumberFlag {
-  std::string_view name;
-  int64_t* value;
-  int64_t least;
-  int64_t most;
-};
-
-template <typename... Parts>
-void expect(bool condition, const Parts&... complaint) {
-  if (!condition) throw std::invalid_argument(concat(complaint...));
-}
-
-void set_number(const NumberFlag& flag, const std::string& text) {
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, *flag.value);
-  expect(
-      error == std::errc() && stop == end && *flag.value >= flag.least && *flag.value <= flag.most,
-      flag.name, " must be a whole number from ", flag.least, " to ", flag.most, ", but is '", text,
-      "'");
-}
+constexpr size_t kLongestName = 255;
 
 void add_model(Options& options, const std::string& text) {
   const size_t equals = text.find('=');
-  expect(equals != std::string::npos && equals > 0 && equals + 1 < text.size(),
-         "--model must be NAME=PATH, but is '", text, "'");
+  require(equals != std::string::npos && equals > 0 && equals + 1 < text.size(),
+          "--model must be NAME=PATH, but is '", text, "'");
   const std::string name = text.substr(0, equals);
   const auto fits_a_url = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
   };
-  expect(std::ranges::all_of(name, fits_a_url) && name.size() <= kLongestName,
-         "a model's name may hold up to ", kLongestName,
-         " letters, digits, '_', '-' and '.', but is '", name, "'");
-  expect(options.model_paths.emplace(name, text.substr(equals + 1)).second,
-         "two models are named '", name, "'");
-}
-
-void set_flag(Options& options, const std::string& name, const std::string& value) {
-  const std::array<NumberFlag, 6> numbers{{
-      {"--port", &options.port, 0, 65535},
-      {"--workers", &options.workers, 1, kMostWorkers},
-      {"--max-body-bytes", &options.limits.body_bytes, 1, kMostBytes},
-      {"--max-tensor-bytes", &options.limits.tensor_bytes, 1, kMostBytes},
-      {"--max-nesting", &options.limits.nesting, 4, 128},
-      {"--max-queue", &options.limits.queue, 0, 512},
-  }};
-  const auto* const number = std::ranges::find(numbers, name, &NumberFlag::name);
-  if (number != numbers.end()) {
-    set_number(*number, value);
-  } else if (name == "--model") {
-    add_model(options, value);
-  } else {
-    expect(name == "--device" || name == "--host", "unknown argument '", name, "'");
-    expect(!value.empty(), name, " needs a value");
-    (name == "--device" ? options.device : options.host) = value;
-  }
+  require(std::ranges::all_of(name, fits_a_url) && name.size() <= kLongestName,
+          "a model's name may hold up to ", kLongestName,
+          " letters, digits, '_', '-' and '.', but is '", name, "'");
+  require(options.model_paths.emplace(name, text.substr(equals + 1)).second,
+          "two models are named '", name, "'");
 }
 
 }  // namespace
 
-Options parse_options(std::span<char* const> arguments) {
+std::optional<Options> parse_options(int argc, const char* const* argv) {
   Options options;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const std::string word = arguments[i];
-    if (word == "--help" || word == "-h") {
-      options.help = true;
-      return options;
-    }
-    if (const size_t equals = word.find('='); equals != std::string::npos) {
-      set_flag(options, word.substr(0, equals), word.substr(equals + 1));
-    } else {
-      ++i;
-      set_flag(options, word, i < arguments.size() ? arguments[i] : "");
-    }
-  }
-  expect(!options.model_paths.empty(), "give at least one --model NAME=PATH");
-  return options;
-}
-
-std::string usage() {
-  const Options defaults;
-  const auto line = [](const char* text, const auto& value) {
-    return concat("  ", text, " [", value, "]\n");
+  Limits& limits = options.limits;
+  std::vector<std::string> models;
+  CLI::App app("", "encoding-server");
+  app.footer("Serves models over HTTP, by the Open Inference Protocol (KServe v2).");
+  app.get_formatter()->label("Usage", "usage");
+  app.add_option("--model", models, "a TorchScript file or an AOTInductor package; repeat for more")
+      ->option_text("NAME=PATH")
+      ->allow_extra_args(false)
+      ->required();
+  const auto flag = [&](const char* name, const char* kind, auto& value, const char* help) {
+    return app.add_option(name, value, concat(help, " [", value, "]"))
+        ->option_text(kind)
+        ->take_last();
   };
-  return concat(
-      "usage: encoding-server --model NAME=PATH [--model ...] [OPTION...]\n\n"
-      "Serves models over HTTP, by the Open Inference Protocol (KServe v2).\n\n"
-      "  --model NAME=PATH     a TorchScript file, or an AOTInductor package ending in .pt2\n",
-      line("--device DEVICE       cpu or cuda:N", defaults.device),
-      line("--host ADDRESS        where to listen; there is no authentication", defaults.host),
-      line("--port N              0 takes a free one", defaults.port),
-      line("--workers N           requests that run at once", defaults.workers),
-      line("--max-queue N         further requests that may wait", defaults.limits.queue),
-      line("--max-body-bytes N    of a request, after decompression", defaults.limits.body_bytes),
-      line("--max-tensor-bytes N  of each input", defaults.limits.tensor_bytes),
-      line("--max-nesting N       of arrays and objects in the JSON", defaults.limits.nesting),
-      "  --help                print this\n");
+  const auto number = [&](const char* name, int64_t& value, int64_t least, int64_t most,
+                          const char* help) {
+    flag(name, "N", value, help)->check(CLI::Range(least, most));
+  };
+  flag("--device", "DEVICE", options.device, "cpu or cuda:N");
+  flag("--host", "ADDRESS", options.host, "where to listen; there is no authentication");
+  number("--port", options.port, 0, 65535, "0 takes a free one");
+  number("--workers", options.workers, 1, kMostWorkers, "requests that run at once");
+  number("--max-queue", limits.queue, 0, 512, "further requests that may be in progress");
+  number("--max-body-bytes", limits.body_bytes, 1, kMostBytes, "of a request, decompressed");
+  number("--max-tensor-bytes", limits.tensor_bytes, 1, kMostBytes, "of each input");
+  number("--max-response-bytes", limits.response_bytes, 1, kMostBytes, "of a response's outputs");
+  number("--max-nesting", limits.nesting, 4, 128, "of arrays and objects in the JSON");
+  number("--transfer-timeout", limits.transfer_seconds, 1, kMostSeconds,
+         "seconds for a request to arrive, and for its response to be read");
+  number("--shutdown-timeout", limits.shutdown_seconds, 0, kMostSeconds,
+         "seconds for the requests in flight to finish after SIGTERM");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    std::cout << app.help();
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw Refusal(Status::kBadRequest, error.what());
+  }
+  require(!options.host.empty(), "--host needs a value");  // or it would listen everywhere
+  for (const std::string& model : models) add_model(options, model);
+  return options;
 }
 
 }  // namespace encoding_server

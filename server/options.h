@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <map>
-#include <span>
+#include <optional>
 #include <string>
 
 namespace encoding_server {
@@ -11,8 +11,11 @@ namespace encoding_server {
 struct Limits {
   int64_t body_bytes = int64_t{64} << 20;
   int64_t tensor_bytes = int64_t{64} << 20;
+  int64_t response_bytes = int64_t{256} << 20;
   int64_t nesting = 16;
   int64_t queue = 64;
+  int64_t transfer_seconds = 30;
+  int64_t shutdown_seconds = 20;  // Kubernetes kills after 30
 };
 
 struct Options {
@@ -22,12 +25,9 @@ struct Options {
   int64_t port = 8000;
   int64_t workers = 4;
   Limits limits;
-  bool help = false;
 };
 
-// Throws std::invalid_argument.
-Options parse_options(std::span<char* const> arguments);
-
-std::string usage();
+// Empty once it has printed the help. Throws a Refusal.
+std::optional<Options> parse_options(int argc, const char* const* argv);
 
 }  // namespace encoding_server

@@ -13,25 +13,25 @@ enum class Status : uint16_t {
   kBadRequest = 400,
   kNotFound = 404,
   kMethodNotAllowed = 405,
+  kTimeout = 408,
   kLengthRequired = 411,
   kTooLarge = 413,
   kUnsupportedMediaType = 415,
+  kClientLeft = 499,  // as nginx logs it
   kInternalError = 500,
   kUnavailable = 503,
 };
 
-template <typename... Parts>
-std::string concat(const Parts&... parts) {
+std::string concat(const auto&... parts) {
   std::ostringstream text;
   (text << ... << parts);
   return text.str();
 }
 
-// Ends a request. The client gets the status and the message.
+// Input that the server will not take. If it is a request, the client gets the status and message.
 class Refusal : public std::runtime_error {
  public:
-  template <typename... Parts>
-  explicit Refusal(Status status, const Parts&... parts)
+  explicit Refusal(Status status, const auto&... parts)
       : std::runtime_error(without_zero_bytes(concat(parts...))), status_(status) {}
 
   [[nodiscard]] Status status() const { return status_; }
@@ -46,9 +46,12 @@ class Refusal : public std::runtime_error {
   Status status_;
 };
 
-template <typename... Parts>
-void require(bool condition, const Parts&... complaint) {
-  if (!condition) throw Refusal(Status::kBadRequest, complaint...);
+void require(bool condition, Status status, const auto&... complaint) {
+  if (!condition) throw Refusal(status, complaint...);
+}
+
+void require(bool condition, const auto&... complaint) {
+  require(condition, Status::kBadRequest, complaint...);
 }
 
 }  // namespace encoding_server

@@ -1,6 +1,6 @@
 import pytest
 
-from served_models import Correlate, Echo, Families, Nested, Optionals, scripted
+from served_models import Correlate, Echo, Expand, Families, Nested, Optionals, scripted
 from server_process import serving
 
 
@@ -9,6 +9,7 @@ def scripts(tmp_path_factory):
     return scripted(
         tmp_path_factory.mktemp("scripts"),
         echo=Echo(),
+        expand=Expand(),
         correlate=Correlate(),
         optionals=Optionals(),
         nested=Nested(),

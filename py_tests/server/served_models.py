@@ -1,5 +1,7 @@
 """Models for the server's tests."""
 
+import zipfile
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -7,7 +9,8 @@ from torch.export import Dim
 
 from encoding_ops import functional
 from encoding_ops.nn import Encoding, SyncBatchNorm
-from server_process import PROGRAM
+from server_process import PROGRAM, infer_request
+from support import attempt
 
 needs_server = pytest.mark.skipif(not PROGRAM.exists(), reason=f"{PROGRAM} has not been built")
 each_form = pytest.mark.parametrize("binary", [True, False], ids=["binary", "json"])
@@ -86,6 +89,35 @@ class Optionals(nn.Module):
 class Nested(nn.Module):
     def forward(self, x: Tensor):
         return x.t(), list(x.unbind())
+
+
+class Expand(nn.Module):
+    """A large output that costs the model nothing, and a small one."""
+
+    def forward(self, count: Tensor):
+        return torch.ones(1).expand(int(count)), count
+
+
+def expand_request(count, binary=True):
+    return infer_request("expand", {"count": torch.tensor(count)}, binary)
+
+
+def refusal_to_load(path, *flags):
+    result = attempt(PROGRAM, f"--model=m={path}", "--port=0", *flags, timeout=120)
+    assert result.returncode == 1
+    assert f"cannot load {path}: " in result.stderr
+    return result.stderr
+
+
+def damaged(path, ending, folder):
+    """A copy with one bit changed, in the middle of the entry whose name ends so."""
+    with zipfile.ZipFile(path) as archive:
+        content = archive.read(next(n for n in archive.namelist() if n.endswith(ending)))
+    data = bytearray(path.read_bytes())
+    data[data.index(content) + len(content) // 2] ^= 1
+    copy = folder / f"damaged{path.suffix}"
+    copy.write_bytes(data)
+    return copy
 
 
 def scripted(folder, **modules):

@@ -1,5 +1,6 @@
 """Holds a request in flight, with no reliance on timing."""
 
+import select
 import socket
 import time
 
@@ -11,6 +12,18 @@ def begin(connection, request):
     length = {"Content-Length": str(len(request.body)), "Expect": "100-continue"}
     connection.request("POST", request.path, headers={**request.headers, **length})
     assert connection.sock.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 100"
+
+
+def trickle(connection):
+    """Sends a byte at a time, too often to count as silent, until the server answers or closes."""
+    while not select.select([connection.sock], [], [], 0.1)[0]:
+        connection.sock.send(b" ")
+
+
+def leave_unread(connection, request):
+    """Returns the response once its headers have come."""
+    connection.request("POST", request.path, request.body, request.headers)
+    return connection.getresponse()
 
 
 def finish(connection, request):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import sys
 
 import pytest
@@ -10,12 +11,11 @@ import torch
 
 import encoding_ops
 from served_models import family_inputs, needs_server
-from server_process import JSON_LENGTH, Request, infer_request
-from support import ROOT, needs_torchscript, run
+from server_process import DATATYPES, JSON_LENGTH, Request, infer_request
+from support import ROOT, attempt, needs_torchscript, run
 
 pytestmark = needs_server
 
-ABORT_ON_ERROR = dict.fromkeys(["ASAN_OPTIONS", "UBSAN_OPTIONS"], "abort_on_error=1")
 ODD_VALUES = [None, True, 0, 1, 3, -1, 0.5, 1e30, 2**31, 2**63, 2**64, [], [[]], {}, "", "a\0b"]
 ODD_VALUES += ["NaN", "Infinity", "BOOL", "INT64", "FP16", "FP64", "INPUT__0", "\ud800", "é" * 999]
 ODD_HEADERS = [
@@ -30,17 +30,45 @@ def thorough(request):
     return request.config.getoption("--thorough", False)
 
 
-def test_decoder_under_the_sanitizers(thorough, tmp_path):
+def seed_inputs():
+    """Good requests for each of the target's three models, in the form that it reads."""
+    pairs, singles = torch.arange(5, dtype=torch.int16), torch.ones(2, 2, dtype=torch.uint8)
+    cases = [(0, {"x": torch.tensor([[0, 1], [1, 0]]).to(dtype)}) for dtype in DATATYPES]
+    cases += [
+        (0, {"INPUT__0": torch.tensor(torch.nan), "INPUT__1": pairs, "other.0": torch.ones(2, 0)}),
+        (1, {"pairs": pairs, "singles": singles}),
+    ]
+    for model, inputs in cases:
+        for binary in (True, False):
+            request = infer_request("any", inputs, binary)
+            length = int(request.headers.get(JSON_LENGTH, len(request.body)))
+            yield bytes([model]) + request.body[:length] + b"\t" + request.body[length:]
+    entry = {"data": [[1], [2]], "name": "x", "datatype": "INT8", "shape": [2, 1]}
+    outputs = [{"name": "x", "parameters": {"binary_data": True}}]
+    yield b"\0" + json.dumps({"id": "7", "inputs": [entry], "outputs": outputs}).encode()
+    yield b"\2\tabcd"
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer needs clang++")
+def test_decoder_under_libfuzzer(thorough, tmp_path):
     prefix = f"-DCMAKE_PREFIX_PATH={encoding_ops.cmake_prefix_path()}"
-    run("cmake", ROOT / "server", prefix, f"-DPython_EXECUTABLE={sys.executable}", cwd=tmp_path)
+    python = f"-DPython_EXECUTABLE={sys.executable}"
+    run("cmake", ROOT / "server", prefix, python, cwd=tmp_path, CXX="clang++")
     run("cmake", "--build", tmp_path, "--target", "fuzz-requests")
-    count = 10_000
-    for seed in range(100 if thorough else 1):
-        summary = run(tmp_path / "fuzz/fuzz-requests", count, seed, **ABORT_ON_ERROR)
-        accepted, _, kinds_of_refusal = map(int, re.findall(r"\d+", summary))
-        # Otherwise the mutations no longer reach far into the decoder.
-        assert accepted > count / 20
-        assert kinds_of_refusal > 30
+
+    corpus, words = tmp_path / "corpus", tmp_path / "words.dict"
+    corpus.mkdir()
+    for number, seed in enumerate(seed_inputs()):
+        (corpus / str(number)).write_bytes(seed)
+    tokens = [json.dumps(value) for value in ODD_VALUES if len(str(value)) < 60]
+    words.write_text("".join(f"{json.dumps(token)}\n" for token in tokens))
+    runs = 1_000_000 if thorough else 10_000
+    flags = ["-seed=1", f"-runs={runs}", "-max_len=1000", f"-dict={words}"]
+    result = attempt(tmp_path / "fuzz/fuzz-requests", *flags, corpus, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr[-5000:]
+    # The mutations must reach code that the good requests do not.
+    seeded, reached = map(int, re.findall(r"(?:INITED|DONE) +cov: (\d+)", result.stderr))
+    assert reached > seeded
 
 
 def change_one_value(document, draw):

@@ -1,29 +1,40 @@
 """AOTInductor packages, on each device."""
 
+import json
+import re
+import shutil
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch.export import Dim
 from torch.testing import assert_close
 
-from encoding_ops.serving import package
+from encoding_ops.nn import ChannelNorm
+from encoding_ops.serving import add_signature, package
 from every_operator import EveryOperator, exported_for_any_size, random_inputs
 from served_models import (
-    Correlate,
     Echo,
+    damaged,
     each_form,
     eager_families,
     exported_families,
     family_inputs,
     needs_server,
+    refusal_to_load,
 )
-from server_process import infer_request, serving
+from server_process import JSON_LENGTH, Request, infer_request, serving
 
 pytestmark = needs_server
-reads_plain_packages = pytest.mark.skipif(
-    torch.__version__ < "2.8", reason="an older archive format"
+needs_torch_2_8 = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="an older package neither checks inputs nor shows constants"
 )
+
+SIGNATURE = "encoding_ops.signature"
+BATCH = Dim("batch", min=1, max=8)
+COUNT = Dim("count", min=2, max=100)
 
 
 class Halves(torch.nn.Module):
@@ -31,12 +42,87 @@ class Halves(torch.nn.Module):
         return gain * pairs[1::2] + singles
 
 
+class Remember(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(2, 3))
+
+    def forward(self, x):
+        difference = x - self.last
+        self.last.copy_(x)
+        return difference
+
+
+def compiled_by_torch_alone(model, example, sizes, path):
+    program = torch.export.export(model, (example,), dynamic_shapes=sizes)
+    return Path(torch._inductor.aoti_compile_and_package(program, package_path=str(path)))
+
+
+def metadata_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read(next(n for n in archive.namelist() if "_metadata" in n)))
+
+
+def with_metadata(path, changes, folder):
+    """A copy. A value of None removes its key."""
+    metadata = {k: v for k, v in (metadata_of(path) | changes).items() if v is not None}
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(folder / "edited.pt2", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, json.dumps(metadata) if "_metadata" in name else old.read(name))
+    return folder / "edited.pt2"
+
+
 @pytest.fixture(scope="module")
-def server(served_device, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("packages")
-    package(exported_families(served_device), folder / "families.pt2")
-    with serving({"families": folder / "families.pt2"}, "--device", served_device) as started:
+def families(served_device, tmp_path_factory):
+    path = tmp_path_factory.mktemp("packages") / "families.pt2"
+    package(exported_families(served_device), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(served_device, families):
+    with serving({"families": families}, "--device", served_device) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def halves(tmp_path_factory):
+    path = tmp_path_factory.mktemp("packages") / "halves.pt2"
+    example, sizes = (torch.ones(8), 3, torch.ones(4)), ({0: 2 * COUNT}, None, [COUNT])
+    package(torch.export.export(Halves(), example, dynamic_shapes=sizes), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def plain(served_device, tmp_path_factory):
+    path = tmp_path_factory.mktemp("packages") / "plain.pt2"
+    example = torch.ones(2, 3, 4, 5, device=served_device)
+    return compiled_by_torch_alone(ChannelNorm(), example, [{0: BATCH}], path)
+
+
+@pytest.fixture(scope="module")
+def migrated(plain):
+    path = shutil.copy(plain, plain.with_name("migrated.pt2"))
+    path.chmod(0o640)
+    link = plain.with_name("link.pt2")
+    link.symlink_to(path)
+    add_signature(link, {"image": (torch.float32, [BATCH, 3, 4, 5])})
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+    return path
+
+
+@pytest.fixture(scope="module")
+def migrated_server(served_device, migrated):
+    with serving({"norm": migrated}, "--device", served_device) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def transposed_and_stateful(tmp_path_factory):
+    """Two faults in one, since each package takes long to compile."""
+    path = tmp_path_factory.mktemp("packages") / "remember.pt2"
+    return compiled_by_torch_alone(Remember(), torch.ones(3, 2).T, None, path)
 
 
 def refusal(server, model, inputs):
@@ -99,43 +185,138 @@ def test_concurrent_clients_get_their_serial_results(server):
         assert list(clients.map(server.ask, requests * 50)) == serial * 50
 
 
-@reads_plain_packages
-def test_package_from_torch_alone_is_served_and_survives_errors(tmp_path):
-    first, second = torch.randn(2, 2, 2, 4, 5).unbind()
-    sizes = [{0: Dim.AUTO, 3: Dim.AUTO}] * 2
-    program = torch.export.export(Correlate(), (first, second), dynamic_shapes=sizes)
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
-    with serving({"plain": path}) as server:
-        assert "encoding_ops.serving.package" in server.log.read_text()
-        inputs = {"INPUT__0": first, "INPUT__1": second}
-        for message, tensor in {
-            "must be FP32, but is FP16": second.half(),
-            "must have the shape [-1, 2, 4, -1]": second[0],
-            "must be 4, but is 3": second[:, :, 1:],
-        }.items():
-            assert message in refusal(server, "plain", inputs | {"INPUT__1": tensor})
-        assert "correlation: " in refusal(server, "plain", inputs | {"INPUT__1": second[:1]})
-        for batch in (2, 1):
-            inputs = {"INPUT__0": first[:batch], "INPUT__1": second[:batch]}
-            outputs = server.ask(infer_request("plain", inputs)).outputs()
-            assert_close(outputs, {"OUTPUT__0": Correlate()(*inputs.values())})
+def test_operators_error_is_passed_on(served_device, families, tmp_path):
+    """The record is made to allow any sizes, and is as release 0.1.0 wrote it."""
+    record = json.loads(metadata_of(families)[SIGNATURE])
+    del record["is_stateless"]
+    record["inputs"][1]["shape"][0]["symbol"] = "another batch"
+    loose = with_metadata(families, {SIGNATURE: json.dumps(record)}, tmp_path)
+    inputs = family_inputs()
+    with serving({"m": loose}, "--device", served_device) as server:
+        second = torch.cat([inputs["second"]] * 2)
+        assert "correlation: expected input2" in refusal(server, "m", inputs | {"second": second})
+        outputs = server.ask(infer_request("m", inputs)).outputs()
+    assert_close(outputs, eager_families(inputs, served_device))
 
 
-@reads_plain_packages
-def test_package_for_other_strides_is_refused(tmp_path):
-    example = torch.ones(1, 2, 4, 5).contiguous(memory_format=torch.channels_last)
-    program = torch.export.export(Correlate(), (example, example.clone()))
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
-    with pytest.raises(RuntimeError, match="INPUT__0 was not contiguous"), serving({"m": path}):
-        pass
+def test_package_without_a_signature_is_refused_with_the_fix(served_device, plain):
+    error = refusal_to_load(plain, "--device", served_device)
+    assert f'encoding_ops.serving.add_signature("{plain}", {{' in error
 
 
-def test_sizes_derived_from_one_another_are_checked(tmp_path):
-    count = Dim("count", min=2, max=100)
-    example = (torch.ones(8), 3, torch.ones(4))
-    program = torch.export.export(Halves(), example, dynamic_shapes=({0: 2 * count}, None, [count]))
-    package(program, tmp_path / "halves.pt2")
-    with serving({"halves": tmp_path / "halves.pt2"}) as server:
+def test_added_signature_is_served_and_enforced(migrated_server):
+    for name, image in {
+        "image": torch.randn(1, 3, 4, 5),
+        "INPUT__0": torch.randn(8, 3, 4, 5),
+    }.items():
+        outputs = migrated_server.ask(infer_request("norm", {name: image})).outputs()
+        assert_close(outputs, {"OUTPUT__0": image.norm(dim=1, keepdim=True)})
+    assert "at most 8" in refusal(migrated_server, "norm", {"image": torch.ones(9, 3, 4, 5)})
+    assert "must be 5" in refusal(migrated_server, "norm", {"image": torch.ones(1, 3, 4, 6)})
+    assert migrated_server.get("/v2/models/norm").json()["outputs"] == [
+        {"name": "OUTPUT__0", "datatype": "FP32", "shape": [-1] * 4}
+    ]
+
+
+def test_raw_binary_request(migrated_server):
+    def ask(data):
+        return migrated_server.ask(Request("/v2/models/norm/infer", data, {JSON_LENGTH: "0"}))
+
+    image = torch.randn(3, 3, 4, 5)
+    response = ask(image.numpy().tobytes())
+    assert "data" not in response.json()["outputs"][0]
+    assert_close(response.outputs(), {"OUTPUT__0": image.norm(dim=1, keepdim=True)})
+    assert "which 244 bytes of FP32 do not fill" in ask(bytes(244)).json()["error"]
+    assert "at most 8" in ask(bytes(9 * 240)).json()["error"]
+
+
+def assert_not_added(path, inputs, message):
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    with pytest.raises((ValueError, OSError), match=message):
+        add_signature(path, inputs)
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shapes", "message"),
+    [
+        (torch.cfloat, [[8], [4]], "'0' must have a dtype"),
+        (torch.float, [[Dim.AUTO], [4]], "each size of '0' must be an int"),
+        (torch.float, [[-1], [4]], "each size of '0' must be an int"),
+        (torch.float, [[2 * COUNT], [Dim("other")]], "sizes that must agree need the same Dim"),
+    ],
+)
+def test_wrong_statement_leaves_the_package_as_it_was(halves, dtype, shapes, message):
+    assert_not_added(halves, {str(i): (dtype, shape) for i, shape in enumerate(shapes)}, message)
+
+
+@needs_torch_2_8
+def test_package_for_other_strides_gets_no_signature(transposed_and_stateful):
+    assert_not_added(transposed_and_stateful, {"x": (torch.float, [2, 3])}, "unmatched stride")
+
+
+def test_full_disk_leaves_the_package_as_it_was(halves, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("encoding_ops.serving._outputs_of_trial", lambda *_: [])
+    monkeypatch.setattr("os.fsync", fail)
+    assert_not_added(halves, {"pairs": (torch.float, [8])}, "No space")
+
+
+def test_damaged_package_is_refused_and_gets_no_new_checksum(halves, tmp_path):
+    path = damaged(halves, ".so", tmp_path)
+    assert re.search(r"it is damaged: \S+\.so: CRC error", refusal_to_load(path))
+    assert_not_added(path, {}, "is damaged")
+
+
+def test_program_that_keeps_state_is_not_packaged(tmp_path):
+    with pytest.raises(ValueError, match="writes to 'last'"):
+        package(torch.export.export(Remember(), (torch.ones(2, 3),)), tmp_path / "m.pt2")
+
+
+@needs_torch_2_8
+def test_package_that_keeps_state_is_refused(transposed_and_stateful, tmp_path):
+    shape = [{"symbol": "", "scale": 0, "offset": n, "least": 0, "most": n} for n in (2, 3)]
+    tensors = [{"name": "x", "datatype": "FP32", "shape": shape}]
+    record = json.dumps({"inputs": tensors, "outputs": tensors})
+    path = with_metadata(transposed_and_stateful, {SIGNATURE: record}, tmp_path)
+    assert "it writes to 'last'" in refusal_to_load(path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"AOTI_DEVICE_KEY": "cuda"}, "cuda, but --device is cpu"),
+        ({"AOTI_MACHINE": "s390x"}, "s390x, but this is "),
+        ({"AOTI_CPU_ISA": "AVX512 AMX_TILE SVE256"}, r"\w+, which this CPU lacks"),
+    ],
+    ids=["device", "machine", "instructions"],
+)
+def test_package_for_other_hardware_is_refused(halves, changes, message, tmp_path):
+    path = with_metadata(halves, changes, tmp_path)
+    assert re.search(f"it was compiled for {message}", refusal_to_load(path))
+
+
+@pytest.mark.parametrize(
+    "served_device", [pytest.param("cuda:0", marks=pytest.mark.cuda)], indirect=True
+)
+@pytest.mark.parametrize("step", [-10, 1, 10])
+def test_package_for_another_gpu_is_refused(served_device, migrated, step, tmp_path):
+    major, minor = torch.cuda.get_device_capability()
+    own = 10 * major + minor
+    path = with_metadata(migrated, {"AOTI_COMPUTE_CAPABILITY": str(own + step)}, tmp_path)
+    error = refusal_to_load(path, "--device", served_device)
+    assert f"compiled for sm_{own + step}, but cuda:0 is sm_{own}" in error
+
+
+@pytest.mark.parametrize("is_stated", [False, True], ids=["recorded", "stated"])
+def test_sizes_derived_from_one_another_are_checked(halves, is_stated, tmp_path):
+    if is_stated:
+        halves = with_metadata(halves, {SIGNATURE: None}, tmp_path)
+        sizes = {"pairs": 2 * COUNT, "singles": COUNT}
+        add_signature(halves, {name: (torch.float, [size]) for name, size in sizes.items()})
+    with serving({"halves": halves}) as server:
         inputs = {"pairs": torch.arange(6.0), "singles": torch.ones(3)}
         outputs = server.ask(infer_request("halves", inputs)).outputs()
         assert outputs["OUTPUT__0"].tolist() == [4, 10, 16]

@@ -3,14 +3,16 @@
 import re
 import signal
 import socket
+import subprocess
+from contextlib import suppress
 
 import pytest
 import torch
 
 from report import SERVING_PAGE, current_page
-from served_models import needs_server, scripted
-from server_process import PROGRAM, connect, infer_request, serving
-from slow_client import begin, finish, wait_until
+from served_models import expand_request, needs_server, scripted
+from server_process import PROGRAM, Request, connect, infer_request, serving
+from slow_client import begin, finish, leave_unread, trickle, wait_until
 from support import ROOT, attempt, failure_of, needs_torchscript, run, run_python
 
 pytestmark = needs_server
@@ -20,7 +22,8 @@ SMALL = infer_request("echo", {"x": torch.ones(2)})
 
 def test_help_and_manual_list_the_same_flags():
     documented = re.findall(r"^\| `(--[a-z-]+)", SERVING_PAGE.read_text(), re.MULTILINE)
-    assert re.findall(r"^  (--[a-z-]+)", run(PROGRAM, "--help"), re.MULTILINE) == documented
+    listed = re.findall(r"^ +(?:-h, *)?(--[a-z-]+)", run(PROGRAM, "--help"), re.MULTILINE)
+    assert sorted(listed) == sorted(documented)
 
 
 def test_tables_are_made_from_the_saved_results():
@@ -30,36 +33,21 @@ def test_tables_are_made_from_the_saved_results():
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        ("", 2, "give at least one --model"),
-        ("--model", 2, "--model must be NAME=PATH"),
+        ("", 2, "--model is required"),
+        ("--model m.pt", 2, "--model must be NAME=PATH"),
         ("--model a/b=m.pt", 2, "a model's name may hold"),
         ("--model a=m.pt --model a=m.pt", 2, "two models are named 'a'"),
-        ("--model a=m.pt --port 65536", 2, "--port must be a whole number from 0 to 65535"),
-        ("--model a=m.pt --workers=2x", 2, "--workers must be a whole number"),
-        ("--model a=m.pt --verbose", 2, "unknown argument '--verbose'"),
+        ("--model a=m.pt --port 65536", 2, "not in range 0 to 65535"),
+        ("--model a=m.pt --workers=2x", 2, "--workers: Value 2x"),
+        ("--model a=m.pt --verbose", 2, "not expected: --verbose"),
         ("--model a=m.pt --device cuda:99", 1, "--device is 'cuda:99', but torch finds only cpu"),
         ("--model a=missing.pt", 1, "cannot load missing.pt: there is no such file"),
-        ("--model a=m.pt", 1, "cannot load m.pt: "),
-        ("--model a=m.pt2", 1, "cannot load m.pt2: "),
     ],
 )
 def test_bad_command_line(arguments, code, message, tmp_path):
-    for name in ("m.pt", "m.pt2"):
-        (tmp_path / name).write_text("not a model")
     result = attempt(PROGRAM, *arguments.split(), cwd=tmp_path)
     assert result.returncode == code
     assert message in result.stderr
-
-
-class Repeat(torch.nn.Module):
-    def forward(self, x: torch.Tensor, times: int):
-        return x.repeat(times)
-
-
-@needs_torchscript
-def test_model_that_no_request_could_call_is_refused(tmp_path):
-    path = scripted(tmp_path, repeat=Repeat())["repeat"]
-    assert "argument 'times' is int" in failure_of(PROGRAM, f"--model=a={path}", "--port=0")
 
 
 @needs_torchscript
@@ -80,6 +68,34 @@ def test_log_has_one_line_for_each_request(scripts):
     assert re.search(r"GET /v2/models/two%0Alines 404 \S+ there is no model 'two lines'$", bad)
 
 
+class Chatter(torch.nn.Module):
+    def forward(self, x: torch.Tensor):
+        print("a".ljust(5000))
+        return x
+
+
+@needs_torchscript
+def test_output_that_nobody_reads_is_dropped_and_counted(tmp_path):
+    command = [PROGRAM, f"--model=m={scripted(tmp_path, m=Chatter())['m']}", "--port=0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    request = infer_request("m", {"x": torch.ones(1)})
+    health = Request("/v2/health/live?" + "a" * 900, method="GET")
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            with connect(process.stdout.readline().decode().split("//")[1].strip()) as connection:
+                assert {each.send(connection).status for each in [request, health] * 200} == {200}
+                process.stderr.read1(2**20)
+                health.send(connection)
+                assert re.fullmatch(
+                    rb"\d+ bytes of output were dropped\n", process.stderr.readline()
+                )
+                assert b"GET /v2/health/live" in process.stderr.readline()
+            process.terminate()
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+
+
 def is_closed(address):
     host, port = address.split(":")
     with socket.socket() as probe:
@@ -97,6 +113,43 @@ def test_signal_closes_the_port_and_finishes_the_request_in_flight(scripts, stop
             server.process.send_signal(stop)
             wait_until(lambda: is_closed(server.address))
             assert torch.equal(finish(connection, request).outputs()["OUTPUT__0"], x)
+        assert server.process.wait(30) == 0
+
+
+@needs_torchscript
+def test_slow_clients_do_not_hold_up_a_shutdown(scripts):
+    with (
+        serving(scripts, "--shutdown-timeout=1", "--transfer-timeout=1000") as server,
+        connect(server.address) as sender,
+        connect(server.address) as reader,
+    ):
+        begin(sender, infer_request("echo", {"x": torch.ones(1000)}))
+        assert leave_unread(reader, expand_request(10**7)).status == 200
+        server.process.terminate()
+        with suppress(ConnectionError):
+            trickle(sender)
+        assert server.process.wait(30) == 0
+        assert "cutting off 2 connections" in server.log.read_text()
+
+
+class Endless(torch.nn.Module):
+    def forward(self, x: torch.Tensor):
+        print("running")
+        while bool(x > 0):
+            x = x.abs()
+        return x
+
+
+@needs_torchscript
+def test_model_that_never_returns_does_not_hold_up_a_shutdown(tmp_path):
+    request = infer_request("m", {"x": torch.ones(1)})
+    with (
+        serving(scripted(tmp_path, m=Endless()), "--shutdown-timeout=0") as server,
+        connect(server.address) as connection,
+    ):
+        connection.request("POST", request.path, request.body, request.headers)
+        assert server.process.stdout.readline() == "running\n"
+        server.process.terminate()
         assert server.process.wait(30) == 0
 
 

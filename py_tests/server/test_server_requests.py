@@ -1,6 +1,7 @@
 """What a request may hold, and what a bad one is told."""
 
 import json
+from math import inf, nan
 
 import pytest
 
@@ -62,6 +63,11 @@ BAD_REQUESTS = {
     "must be 0 or 1": post_binary(b"\1\2", size=2, datatype="BOOL"),
     "but is '9999'": post_binary(bytes(8), json_length="9999"),
     "but is '-1'": post_binary(bytes(8), json_length="-1"),
+    "a raw binary request needs a package": Request(ECHO, bytes(8), {JSON_LENGTH: "0"}),
+    'INT8, which cannot hold its element 0: "NaN"': post(
+        X | {"datatype": "INT8", "data": [nan] * 2}
+    ),
+    "no input 'INPUT__1'": post(X | {"name": "INPUT__1"}),
     "no input 'y'; its inputs are 'x'": post(X | {"name": "y"}),
     "input 'x' is missing": post(),
     "input 'x' is given twice": post(X, X | {"name": "INPUT__0"}),
@@ -113,6 +119,13 @@ def test_null_data_beside_binary_data_counts_as_left_out(server):
 def test_non_finite_numbers_travel_as_strings(server):
     data = ["NaN", "Infinity", "-Infinity", 0.5]
     assert server.ask(post(X | {"shape": [4], "data": data})).json()["outputs"][0]["data"] == data
+
+
+def test_bare_non_finite_numbers_are_read_but_strings_are_left_alone(server):
+    text = '\\", NaN, [Infinity\\'
+    response = server.ask(post(X | {"shape": [2, 2], "data": [[nan, inf], [-inf, -0.0]]}, id=text))
+    assert b'"data":["NaN","Infinity","-Infinity",-0.0]' in response.body
+    assert response.json()["id"] == text
 
 
 def test_optional_input_may_be_left_out(server):

@@ -64,6 +64,17 @@ def test_nested_and_strided_results_are_flattened_in_order(server):
     assert_close(outputs, {"OUTPUT__0": x.T, "OUTPUT__1": x[0], "OUTPUT__2": x[1]})
 
 
+class Negated(torch.nn.Module):
+    def forward(self, x: torch.Tensor):
+        return torch._neg_view(x), torch.complex(x, x).conj().imag
+
+
+def test_lazily_negated_outputs_have_their_sign(served_device, tmp_path):
+    with serving(scripted(tmp_path, m=Negated()), "--device", served_device) as server:
+        outputs = server.ask(infer_request("m", {"x": torch.tensor([3.0])})).outputs()
+    assert outputs == {"OUTPUT__0": -3, "OUTPUT__1": -3}
+
+
 def test_operators_error_is_passed_on_without_the_models_source(server):
     first = torch.ones(1, 2, 4, 4)
     bad = server.ask(infer_request("correlate", {"first": first, "second": torch.ones(1, 2, 4, 5)}))

@@ -73,10 +73,10 @@ def test_datatypes(client, datatype):
 
 
 @each_form
-def test_non_finite_outputs(client, binary):
+def test_non_finite_numbers(client, binary):
     array = np.float32([np.nan, np.inf, -np.inf, 0.1])
     wanted = [triton.InferRequestedOutput("OUTPUT__0", binary)]
-    result = client.infer("echo", [as_input("x", array)], outputs=wanted)
+    result = client.infer("echo", [as_input("x", array, binary)], outputs=wanted)
     np.testing.assert_array_equal(result.as_numpy("OUTPUT__0"), array)
 
 

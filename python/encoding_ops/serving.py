@@ -2,12 +2,19 @@
 
 import json
 import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-__all__ = ["package"]
+__all__ = ["add_signature", "package"]
 
 _SIGNATURE_KEY = "encoding_ops.signature"  # server/runtime/package_model.cpp reads it
 _UNBOUNDED = 2**63 - 1
@@ -33,7 +40,7 @@ def package(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
 
     Args:
         program: From ``torch.export.export``, with contiguous example inputs on the device that
-            will serve it. It must return only tensors.
+            will serve it. It must return only tensors, and write to no buffer or parameter.
         path: Ends in ``.pt2``.
     """
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -53,12 +60,110 @@ def package(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
     signature = {
         "inputs": [_describe(program, *item) for item in inputs.items()],
         "outputs": [_describe(program, *item) for item in outputs.items()],
+        "is_stateless": True,
     }
+    # Only a functional graph lists what it writes to.
+    for spec in program.run_decompositions({}).graph_signature.output_specs:
+        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
+            raise ValueError(
+                f"package: the program writes to '{spec.target}', so one request would change the "
+                "next. Export it in eval mode, or have it take and return its state."
+            )
     torch._inductor.aoti_compile_and_package(
         program,
         package_path=os.fspath(path),
         inductor_configs={"aot_inductor.metadata": {_SIGNATURE_KEY: json.dumps(signature)}},
     )
+
+
+def add_signature(
+    path: str | os.PathLike[str], inputs: Mapping[str, tuple[torch.dtype, Sequence[Any]]]
+) -> None:
+    """Adds the record of :func:`package` to a package that torch alone has made.
+
+    It first runs the package in another process, to check the shapes and learn the outputs, so
+    this machine must be able to run it. The file is replaced in one step, or not at all.
+
+    Args:
+        inputs: The name, dtype and shape of each input tensor, in order. A size is an ``int``, or
+            a ``torch.export.Dim`` with the bounds that it had at export. Sizes that must agree
+            share a ``Dim``, or are derived from one, as in ``2 * frames + 1``.
+    """
+    specs = [_stated_input(name, *stated) for name, stated in inputs.items()]
+    file = Path(path).resolve()
+    with zipfile.ZipFile(file) as archive:
+        if damaged := archive.testzip():
+            raise ValueError(f"add_signature: {path} is damaged, in {damaged}")
+        metadata = {
+            name: json.loads(archive.read(name))
+            for name in archive.namelist()
+            if "data/aotinductor/model/" in name and name.endswith("_metadata.json")
+        }
+        if not metadata:
+            raise ValueError(f"add_signature: {path} is not an AOTInductor package")
+        device = next(iter(metadata.values()))["AOTI_DEVICE_KEY"]
+        signature = {"inputs": specs, "outputs": _outputs_of_trial(file, device, specs)}
+        record = {_SIGNATURE_KEY: json.dumps(signature)}
+        _rewrite(file, archive, {name: json.dumps(old | record) for name, old in metadata.items()})
+
+
+def _stated_input(name: str, dtype: torch.dtype, shape: Sequence[Any]) -> dict[str, Any]:
+    if dtype not in _DATATYPES:
+        raise ValueError(f"add_signature: '{name}' must have a dtype that the server supports")
+    sizes = []
+    for size in shape:
+        if isinstance(size, int) and size >= 0:
+            sizes.append(_size("", 0, size))
+        elif all(hasattr(size, field) for field in ("__name__", "min", "max")):
+            root, formula = getattr(size, "root", size), getattr(size, "fn", lambda value: value)
+            offset = formula(0)
+            sizes.append(_size(root.__name__, formula(1) - offset, offset, size.min, size.max))
+        else:
+            raise ValueError(
+                f"add_signature: each size of '{name}' must be an int from 0 up or a named "
+                f"torch.export.Dim, got {size!r}"
+            )
+    return {"name": name, "datatype": _DATATYPES[dtype], "shape": sizes}
+
+
+def _outputs_of_trial(file: Path, device: str, specs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """In a process of its own, since a wrong shape can crash it."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        trial = subprocess.run(
+            [sys.executable, "-m", "encoding_ops._package_trial", file, device, report.name],
+            input=json.dumps(specs),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if trial.returncode != 0:
+            raise ValueError(
+                f"add_signature: {file} does not run with the stated inputs:\n{trial.stderr}"
+            )
+        return [
+            {"name": f"OUTPUT__{i}", "datatype": datatype, "shape": [_size("any", 1, 0)] * rank}
+            for i, (datatype, rank) in enumerate(json.load(report))
+        ]
+
+
+def _rewrite(file: Path, archive: zipfile.ZipFile, replacements: Mapping[str, str]) -> None:
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        draft = Path(folder, file.name)
+        with draft.open("wb") as stream:
+            with zipfile.ZipFile(stream, "w") as copy:
+                for entry in archive.infolist():
+                    if entry.filename in replacements:
+                        copy.writestr(entry.filename, replacements[entry.filename])
+                        continue
+                    header = zipfile.ZipInfo(entry.filename)
+                    header.file_size = entry.file_size  # which decides on Zip64
+                    with archive.open(entry) as source, copy.open(header, "w") as target:
+                        shutil.copyfileobj(source, target)
+            stream.flush()
+            os.fsync(stream.fileno())
+        shutil.copymode(file, draft)
+        draft.replace(file)
 
 
 def _output_names(program: ExportedProgram) -> list[str]:
@@ -77,15 +182,20 @@ def _describe(program: ExportedProgram, name: str, tensor: object) -> dict[str, 
 
 
 def _dimension(program: ExportedProgram, size: int | torch.SymInt) -> dict[str, Any]:
-    """The size as ``scale * symbol + offset``, and its bounds."""
     if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-        return {"symbol": "", "scale": 0, "offset": int(size), "least": 0, "most": _UNBOUNDED}
+        return _size("", 0, int(size))
     offset, term = size.node.expr.as_coeff_Add()
     scale, symbol = term.as_coeff_Mul()
-    least, most = 0, _UNBOUNDED
-    if (bounds := program.range_constraints.get(size.node.expr)) is not None:
-        # A bound of 2 only keeps export from specializing. The program serves 1 too.
-        least = 1 if bounds.lower == 2 else int(max(bounds.lower, 0))
-        most = int(min(bounds.upper, _UNBOUNDED))
-    terms = {"symbol": str(symbol), "scale": int(scale), "offset": int(offset)}
-    return {**terms, "least": least, "most": most}
+    bounds = program.range_constraints.get(size.node.expr)
+    lower, upper = (0, _UNBOUNDED) if bounds is None else (bounds.lower, bounds.upper)
+    return _size(str(symbol), int(scale), int(offset), lower, upper)
+
+
+def _size(
+    symbol: str, scale: int, offset: int, lower: int = 0, upper: int = _UNBOUNDED
+) -> dict[str, Any]:
+    """The size ``scale * symbol + offset``. A bound may be sympy's, and so infinite."""
+    # A bound of 2 only keeps export from specializing. The program serves 1 too.
+    least = 1 if lower == 2 else int(max(lower, 0))
+    most = int(min(upper, _UNBOUNDED))
+    return {"symbol": symbol, "scale": scale, "offset": offset, "least": least, "most": most}

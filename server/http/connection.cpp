@@ -10,18 +10,8 @@
 #include <cerrno>
 
 namespace encoding_server {
-namespace {
 
 constexpr size_t kBufferBytes = size_t{128} << 10;
-
-template <typename SystemCall>
-auto uninterrupted(SystemCall call) {
-  auto result = call();
-  while (result < 0 && errno == EINTR) result = call();
-  return result;
-}
-
-}  // namespace
 
 Connection::Connection(int socket) : socket_(socket), buffer_(kBufferBytes) {
   const timeval timeout{kPatience.count(), 0};
@@ -32,23 +22,23 @@ Connection::Connection(int socket) : socket_(socket), buffer_(kBufferBytes) {
   socklen_t length = sizeof(storage);
   auto* const address = reinterpret_cast<sockaddr*>(&storage);
   std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
   if (getpeername(socket, address, &length) == 0 &&
-      getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
-                  NI_NUMERICHOST | NI_NUMERICSERV) == 0) {
+      getnameinfo(address, length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0) {
     remote_ip_ = host.data();
-    remote_port_ = std::stoi(port.data());
   }
 }
-
-Connection::~Connection() { close(socket_); }
 
 bool Connection::wait_for_request(int stop_event) const {
   if (!unread_.empty()) return true;
   std::array<pollfd, 2> events{{{socket_, POLLIN, 0}, {stop_event, POLLIN, 0}}};
   constexpr auto kTimeout = static_cast<int>(std::chrono::milliseconds(kPatience).count());
-  uninterrupted([&] { return poll(events.data(), events.size(), kTimeout); });
+  TEMP_FAILURE_RETRY(poll(events.data(), events.size(), kTimeout));
   return events[0].revents != 0;
+}
+
+bool Connection::has_client_left() const {
+  pollfd event{socket_, POLLRDHUP, 0};
+  return poll(&event, 1, 0) == 1;
 }
 
 bool Connection::flush() {
@@ -59,8 +49,8 @@ bool Connection::flush() {
 
 void Connection::linger() {
   shutdown(socket_, SHUT_WR);
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  while (receive() > 0 && std::chrono::steady_clock::now() < deadline) {
+  set_deadline(kPatience);
+  while (receive() > 0) {
   }
 }
 
@@ -78,34 +68,28 @@ ssize_t Connection::read(char* bytes, size_t count) {
 
 // A small response leaves in one packet with its headers, so the client wakes once.
 ssize_t Connection::write(const char* bytes, size_t count) {
-  if (unsent_.size() + count <= kBufferBytes) {
-    unsent_.append(bytes, count);
-  } else if (!flush() || !send_all({bytes, count})) {
-    return -1;
-  }
+  const size_t early = count > 0 && unsent_.size() + count > kBufferBytes ? count - 1 : 0;
+  if (early > 0 && !(flush() && send_all({bytes, early}))) return -1;
+  unsent_.append(bytes + early, count - early);
   return static_cast<ssize_t>(count);
 }
 
-void Connection::get_remote_ip_and_port(std::string& ip, int& port) const {
-  ip = remote_ip_;
-  port = remote_port_;
-}
-
 ssize_t Connection::receive() {
-  const ssize_t received =
-      uninterrupted([&] { return recv(socket_, buffer_.data(), buffer_.size(), 0); });
+  if (is_late()) return -1;
+  const ssize_t received = TEMP_FAILURE_RETRY(recv(socket_, buffer_.data(), buffer_.size(), 0));
+  if (received < 0 && errno == EAGAIN) deadline_ = {};  // silence is as bad as lateness
   unread_ = {buffer_.data(), static_cast<size_t>(std::max<ssize_t>(received, 0))};
   return received;
 }
 
-bool Connection::send_all(std::string_view bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t sent =
-        uninterrupted([&] { return send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL); });
-    if (sent < 0) return false;
-    bytes.remove_prefix(sent);
+bool Connection::send_all(std::string_view bytes) {
+  while (!bytes.empty() && !is_late()) {
+    const size_t count = std::min(bytes.size(), 8 * kBufferBytes);  // so that the clock is read
+    const ssize_t sent = TEMP_FAILURE_RETRY(send(socket_, bytes.data(), count, MSG_NOSIGNAL));
+    if (sent < 0) deadline_ = {};  // nothing may follow a gap
+    bytes.remove_prefix(std::max<ssize_t>(sent, 0));
   }
-  return true;
+  return bytes.empty();
 }
 
 }  // namespace encoding_server

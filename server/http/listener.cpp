@@ -1,60 +1,55 @@
 #include "http/listener.h"
 
-#include <httplib.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include <sys/signalfd.h>
 
-#include <atomic>
-#include <chrono>
-#include <future>
+#include <array>
+#include <condition_variable>
+#include <iostream>
 #include <limits>
+#include <mutex>
+#include <set>
+#include <thread>
 
-#include "http/connection.h"
-#include "http/connection_threads.h"
 #include "http/exchange.h"
-#include "refusal.h"
 
 namespace encoding_server {
 namespace {
 
+using namespace std::chrono_literals;
+
 constexpr uint64_t kMostHeaderBytes = 65536;
 constexpr size_t kLongestPath = 512;
+constexpr size_t kMostConnections = 768;  // within the usual limit of 1024 open files
 
-// How a handler tells its connection that the next bytes will be a new request.
-thread_local bool was_read_to_its_end = false;
+thread_local Exchange* exchange = nullptr;  // cpp-httplib passes its handlers no context
 
-}  // namespace
-
-class Listener::Server final : public httplib::Server {
+// Gives each connection a thread. In cpp-httplib's own pool, a few idle clients would keep out all
+// others, health checks included.
+class Listener final : httplib::Server {
   using Request = httplib::Request;
   using Response = httplib::Response;
 
  public:
-  Server(const encoding_server::Handler& handler, uint64_t max_body_bytes)
-      : max_body_bytes_(max_body_bytes) {
-    new_task_queue = [] { return new ConnectionThreads; };
+  Listener(const Limits& limits, const encoding_server::Handler& handler) : limits_(limits) {
     set_tcp_nodelay(true);
     set_keep_alive_max_count(std::numeric_limits<int>::max());
     set_keep_alive_timeout(kPatience.count());
-    set_payload_max_length(std::numeric_limits<size_t>::max());  // ours has the better message
-
-    const auto answer = [handler, max_body_bytes](const Request& request, Response& response,
-                                                  const httplib::ContentReader* reader) {
-      was_read_to_its_end = answer_request(request, response, reader, handler, max_body_bytes);
-    };
     Post(R"([\s\S]*)",
-         [answer](const Request& request, Response& response,
-                  const httplib::ContentReader& reader) { answer(request, response, &reader); });
+         [&](const Request& request, Response& response, const httplib::ContentReader& reader) {
+           exchange->answer(request, response, &reader, handler);
+         });
     // Routing would read the bodies of other methods into memory.
-    set_pre_routing_handler([answer](const Request& request, Response& response) {
+    set_pre_routing_handler([&](const Request& request, Response& response) {
       if (request.method == "POST") return HandlerResponse::Unhandled;
-      answer(request, response, nullptr);
+      exchange->answer(request, response, nullptr, handler);
       return HandlerResponse::Handled;
     });
     set_error_handler(HandlerWithResponse([](const Request& request, Response& response) {
       if (!response.body.empty()) return HandlerResponse::Unhandled;
-      explain_bad_http(request, response);
+      exchange->explain_bad_http(request, response);
       return HandlerResponse::Handled;
     }));
     // The default, SO_REUSEPORT, would let two servers share a port unawares.
@@ -64,92 +59,117 @@ class Listener::Server final : public httplib::Server {
     });
   }
 
-  ~Server() override { close(stop_event_); }
-
-  // Returns the port.
-  int open_port(const std::string& host, int port) {
+  // Returns the URL.
+  std::string open_port(const std::string& host, int port) {
     const int bound = port == 0 ? bind_to_any_port(host) : port;
     if (bound < 0 || (port != 0 && !bind_to_port(host, port))) {
       throw std::runtime_error(concat("cannot listen on ", host, " port ", port,
                                       ": it is taken, forbidden or not this machine's"));
     }
     ::listen(svr_sock_, SOMAXCONN);  // with the default of 5, a burst of clients waits a second
-    return bound;
+    fcntl(svr_sock_, F_SETFL, O_NONBLOCK);  // a client may leave between poll and accept
+    const bool is_ipv6 = host.find(':') != std::string::npos;
+    return concat("http://", is_ipv6 ? concat('[', host, ']') : host, ':', bound);
   }
 
-  void begin_stopping() {
+  void accept_until(int stop_event) {
+    std::array<pollfd, 2> events{{{stop_event, POLLIN, 0}, {svr_sock_, POLLIN, 0}}};
+    while (poll(events.data(), events.size(), -1) < 0 || events[0].revents == 0) {
+      if (!accept_one()) std::this_thread::sleep_for(10ms);  // clients wait in the backlog
+    }
+    close(svr_sock_.exchange(INVALID_SOCKET));
+  }
+
+  void drain() {
     is_stopping_ = true;
-    eventfd_write(stop_event_, 1);
-    stop();
+    eventfd_write(stopping_event_, 1);
+    std::unique_lock lock(mutex_);
+    const auto is_idle = [&] { return sockets_.empty(); };
+    if (one_closed_.wait_for(lock, std::chrono::seconds(limits_.shutdown_seconds), is_idle)) return;
+    std::cerr << concat("cutting off ", sockets_.size(), " connections (--shutdown-timeout)\n");
+    for (const int socket : sockets_) shutdown(socket, SHUT_RDWR);
+    if (!one_closed_.wait_for(lock, 1s, is_idle)) std::_Exit(0);  // nothing interrupts a model
   }
 
  private:
-  bool process_and_close_socket(int socket) override {
-    Connection connection(socket);
-    bool is_last = false;
-    while (!is_last && connection.wait_for_request(stop_event_)) {
-      is_last = is_stopping_;
-      was_read_to_its_end = false;
-      connection.allow(kMostHeaderBytes);
-      const bool was_answered = serve_request(connection, is_last);
-      if (!connection.flush() || !was_answered) return false;
-      if (!was_read_to_its_end) {
-        connection.linger();
-        break;
-      }
+  bool accept_one() {
+    const std::scoped_lock lock(mutex_);
+    if (sockets_.size() == kMostConnections) return false;
+    const int socket = accept4(svr_sock_, nullptr, nullptr, SOCK_CLOEXEC);
+    if (socket < 0) return false;
+    try {
+      std::thread([this, socket] {
+        serve_connection(socket);
+        const std::scoped_lock closing(mutex_);
+        sockets_.erase(socket);
+        close(socket);
+        one_closed_.notify_all();
+      }).detach();
+    } catch (const std::system_error&) {  // the system has no thread to spare
+      close(socket);
+      return false;
     }
+    sockets_.insert(socket);
     return true;
   }
 
-  // A template, so that the call which this release of cpp-httplib lacks is not compiled.
-  template <typename Self = Server>
+  void serve_connection(int socket) {
+    Connection connection(socket);
+    bool is_last = false;
+    while (!is_last && connection.wait_for_request(stopping_event_)) {
+      is_last = is_stopping_;
+      const bool can_go_on = serve_request(connection, is_last);
+      // The place is free before the last byte leaves, so the client's next request finds it.
+      if (!connection.flush()) return;
+      if (!can_go_on) connection.linger();
+      is_last |= !can_go_on;
+    }
+  }
+
   bool serve_request(Connection& connection, bool& is_last) {
-    const auto after_headers = [&](Request& request) {
-      connection.allow(2 * max_body_bytes_ + kMostHeaderBytes);  // chunks have some overhead
+    Exchange current(connection, limits_);
+    exchange = &current;
+    connection.set_deadline(std::chrono::seconds(limits_.transfer_seconds));
+    connection.allow(kMostHeaderBytes);
+    const bool was_answered = process_request(connection, is_last, is_last, [&](Request& request) {
+      connection.allow(2 * limits_.body_bytes + kMostHeaderBytes);  // chunks have some overhead
       // No route is longer, and matching one takes stack for each character.
       request.path = request.path.substr(0, kLongestPath);
       // cpp-httplib would obey these, and its Brotli takes seconds for one tensor.
       request.ranges.clear();
       request.headers.erase("Accept-Encoding");
-    };
-    Self& self = *this;
-    if constexpr (requires { self.process_request(connection, is_last, is_last, after_headers); }) {
-      return self.process_request(connection, is_last, is_last, after_headers);
-    } else {
-      std::string ip;
-      int port = 0;
-      connection.get_remote_ip_and_port(ip, port);
-      return self.process_request(connection, ip, port, "", 0, is_last, is_last, after_headers);
-    }
+    });
+    exchange = nullptr;
+    return was_answered && current.is_read();
   }
 
-  uint64_t max_body_bytes_;
+  Limits limits_;
   std::atomic<bool> is_stopping_ = false;
-  int stop_event_ = eventfd(0, EFD_CLOEXEC);
+  int stopping_event_ = eventfd(0, EFD_CLOEXEC);
+  std::mutex mutex_;
+  std::condition_variable one_closed_;
+  std::set<int> sockets_;
 };
 
-Listener::Listener(const Options& options, const Handler& handler)
-    : server_(std::make_unique<Server>(handler, options.limits.body_bytes)) {
-  const int port = server_->open_port(options.host, static_cast<int>(options.port));
-  const bool is_ipv6 = options.host.find(':') != std::string::npos;
-  url_ = concat("http://", is_ipv6 ? concat('[', options.host, ']') : options.host, ':', port);
+}  // namespace
+
+sigset_t hold_stop_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
 }
 
-Listener::~Listener() = default;
-
-void Listener::serve_until(const StopSignals& stop) {
-  std::future<bool> serving = std::async(std::launch::async, [this] {
-    const bool was_stopped = server_->listen_after_bind();
-    if (!was_stopped) StopSignals::send();
-    return was_stopped;
-  });
-  // Until it runs, stopping it has no effect.
-  while (!server_->is_running() &&
-         serving.wait_for(std::chrono::milliseconds(1)) == std::future_status::timeout) {
-  }
-  stop.wait();
-  server_->begin_stopping();
-  if (!serving.get()) throw std::runtime_error("cannot accept connections any more");
+void serve_until(const sigset_t& signals, const Options& options, const Handler& handler) {
+  Listener listener(options.limits, handler);
+  const std::string url = listener.open_port(options.host, static_cast<int>(options.port));
+  std::cout << concat("listening on ", url, '\n');
+  listener.accept_until(signalfd(-1, &signals, SFD_CLOEXEC));
+  sigwaitinfo(&signals, nullptr);
+  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);  // a second one ends the process at once
+  listener.drain();
 }
 
 }  // namespace encoding_server

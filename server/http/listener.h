@@ -1,31 +1,18 @@
 // Accepts connections, and has cpp-httplib parse their requests.
 #pragma once
 
-#include <memory>
-#include <string>
+#include <csignal>
 
 #include "http/message.h"
 #include "options.h"
-#include "stop_signals.h"
 
 namespace encoding_server {
 
-class Listener {
- public:
-  // Binds the port, or throws.
-  Listener(const Options& options, const Handler& handler);
-  ~Listener();
+// Holds back SIGTERM and SIGINT, in this thread and in all that it starts from now on.
+sigset_t hold_stop_signals();
 
-  [[nodiscard]] const std::string& url() const { return url_; }
-
-  // On the signal it closes the port, and finishes the requests in flight.
-  void serve_until(const StopSignals& stop);
-
- private:
-  class Server;
-
-  std::unique_ptr<Server> server_;
-  std::string url_;
-};
+// On the first signal it closes the port, and gives the requests in flight until the shutdown
+// timeout. Throws if it cannot listen.
+void serve_until(const sigset_t& signals, const Options& options, const Handler& handler);
 
 }  // namespace encoding_server

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -15,11 +16,13 @@ struct Call {
   std::string json_length;  // that header, or empty
   // Nothing is read or allocated before this is called. It may throw a Refusal.
   std::function<std::string()> read_body;
+  std::function<bool()> has_client_left;
 };
 
 struct Reply {
   std::string body;
   std::optional<size_t> json_length = std::nullopt;
+  std::shared_ptr<void> place = nullptr;  // in the queue, kept until the body has been sent
 };
 
 // May throw a Refusal.

@@ -1,7 +1,6 @@
 #include "protocol/json_scan.h"
 
 #include <nlohmann/json.hpp>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -142,10 +141,8 @@ class Scanner final : public json::json_sax_t {
   }
 
   json& add(json value) {
-    if (++values_ > kMostOutlineValues) {
-      throw Refusal(Status::kTooLarge, "the JSON has more than ", kMostOutlineValues,
-                    " values besides its inputs' \"data\"");
-    }
+    require(++values_ <= kMostOutlineValues, Status::kTooLarge, "the JSON has more than ",
+            kMostOutlineValues, " values besides its inputs' \"data\"");
     if (open_.empty()) return *outline_ = std::move(value);
     json& parent = *open_.back();
     if (parent.is_array()) return parent.emplace_back(std::move(value));
@@ -162,23 +159,38 @@ class Scanner final : public json::json_sax_t {
   int64_t values_ = 0;
 };
 
-json scan(std::string_view text, int64_t max_nesting, const ElementSink& sink) {
-  // The parser would take it for the end of the text, and ignore all that follows.
-  require(text.find('\0') == std::string_view::npos, "malformed JSON: it holds a zero byte");
-  json outline;
-  Scanner scanner(outline, max_nesting, sink);
-  json::sax_parse(text, &scanner);
-  return outline;
+// tritonclient writes NaN and the infinities bare, as Python does. Empty if the text has none.
+std::string with_non_finite_quoted(std::string_view text) {
+  if (text.find("NaN") == text.find("Infinity")) return {};  // neither is there
+  std::string quoted;
+  size_t copied = 0;
+  bool is_in_string = false;
+  char previous = 0;  // that is not white space
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') is_in_string = !is_in_string;
+    if (is_in_string && text[i] == '\\') ++i;
+    if (is_in_string || text[i] <= ' ') continue;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if ((previous == '[' || previous == ',') && text.substr(i).starts_with(word)) {
+        quoted.append(text, copied, i - copied).append("\"").append(word).append("\"");
+        copied = i + word.size();
+      }
+    }
+    previous = text[i];
+  }
+  return copied == 0 ? quoted : quoted.append(text, copied);
 }
 
 }  // namespace
 
-json outline_of(std::string_view text, int64_t max_nesting) {
-  return scan(text, max_nesting, nullptr);
-}
-
-void for_each_element(std::string_view text, int64_t max_nesting, const ElementSink& sink) {
-  scan(text, max_nesting, sink);
+json scan_json(std::string_view text, int64_t max_nesting, const ElementSink& sink) {
+  // The parser would take it for the end of the text, and ignore all that follows.
+  require(text.find('\0') == std::string_view::npos, "malformed JSON: it holds a zero byte");
+  json outline;
+  Scanner scanner(outline, max_nesting, sink);
+  const std::string quoted = with_non_finite_quoted(text);
+  json::sax_parse(quoted.empty() ? text : quoted, &scanner);
+  return outline;
 }
 
 }  // namespace encoding_server

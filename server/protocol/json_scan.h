@@ -10,12 +10,10 @@
 
 namespace encoding_server {
 
-// The document, with each input's "data" replaced by the shape of its nested arrays.
-nlohmann::json outline_of(std::string_view text, int64_t max_nesting);
-
 using ElementSink = std::function<void(size_t input, const nlohmann::json& element)>;
 
-// Passes on the elements of each input's "data", in order.
-void for_each_element(std::string_view text, int64_t max_nesting, const ElementSink& sink);
+// Returns the document, with each input's "data" replaced by the shape of its nested arrays. The
+// sink, if there is one, gets the elements in order.
+nlohmann::json scan_json(std::string_view text, int64_t max_nesting, const ElementSink& sink = {});
 
 }  // namespace encoding_server

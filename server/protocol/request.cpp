@@ -5,8 +5,6 @@
 #include <charconv>
 #include <cmath>
 #include <cstring>
-#include <limits>
-#include <new>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -20,7 +18,6 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "binary tensors are little-endian");
 
 constexpr size_t kMostDimensions = 16;
-constexpr std::align_val_t kAlignment{64};  // torch's, which compiled models count on
 
 struct Kind {
   json::value_t type;
@@ -75,16 +72,6 @@ class Fields {
   std::string owner_;
 };
 
-Datatype datatype_named(const std::string& name, const std::string& owner) {
-  std::string known;
-  for (const Datatype& datatype : kDatatypes) {
-    if (datatype.name == name) return datatype;
-    known.append(" ").append(datatype.name);
-  }
-  throw Refusal(Status::kBadRequest, owner, " has the datatype '", name, "', but needs one of",
-                known);
-}
-
 Shape shape_within(int64_t max_bytes, const json& sizes, Datatype datatype,
                    const std::string& owner) {
   require(sizes.size() <= kMostDimensions, owner, " has over ", kMostDimensions, " dimensions");
@@ -97,23 +84,25 @@ Shape shape_within(int64_t max_bytes, const json& sizes, Datatype datatype,
     room /= std::max<uint64_t>(size.get<uint64_t>(), 1);
     shape.push_back(size.get<int64_t>());
   }
-  if (room == 0) {
-    throw Refusal(Status::kTooLarge, owner, " of shape ", sizes.dump(), " is larger than ",
-                  max_bytes, " bytes (--max-tensor-bytes)");
-  }
+  require(room > 0, Status::kTooLarge, owner, " of shape ", sizes, " is larger than ", max_bytes,
+          " bytes (--max-tensor-bytes)");
   return shape;
 }
 
-// An input that has been checked, but has no memory yet.
-struct Declaration {
-  Tensor tensor;
-  std::optional<std::string_view> binary;
-};
+// Points the tensor at the front of `binary`, and takes those bytes off.
+void take_binary(Tensor& tensor, std::string_view& binary) {
+  require(tensor.byte_count() <= binary.size(), "input '", tensor.name, "' takes ",
+          tensor.byte_count(), " bytes, but the body has only ", binary.size(), " left");
+  tensor.data = {std::shared_ptr<void>(), binary.data()};  // the body owns them
+  binary.remove_prefix(tensor.byte_count());
+  require(tensor.datatype.scalar_type != c10::kBool ||
+              std::ranges::all_of(tensor.bytes(), [](unsigned char byte) { return byte <= 1; }),
+          "input '", tensor.name, "' is BOOL, so each of its bytes must be 0 or 1");
+}
 
-// Takes the input's bytes, if it has any, off the front of `binary`.
-Declaration declare(const json& entry, std::string_view& binary, const Limits& limits) {
-  Declaration input;
-  Tensor& tensor = input.tensor;
+// Checks an input. It has no data yet if that is in the JSON.
+Tensor declare(const json& entry, std::string_view& binary, const Limits& limits) {
+  Tensor tensor;
   tensor.name = Fields(entry, "an input").get("name", kString).get<std::string>();
   const std::string owner = concat("input '", tensor.name, "'");
   const Fields fields(entry, owner);
@@ -123,116 +112,86 @@ Declaration declare(const json& entry, std::string_view& binary, const Limits& l
       shape_within(limits.tensor_bytes, fields.get("shape", kArray), tensor.datatype, owner);
 
   if (const json* const size = fields.parameter("binary_data_size", kCount)) {
-    const size_t bytes = tensor.bytes();
     require(fields.find("data", kArray) == nullptr, owner,
             R"( has both "data" and "binary_data_size")");
-    require(size->get<size_t>() == bytes, owner, " of shape ", to_text(tensor.shape), " takes ",
-            bytes, " bytes, but its \"binary_data_size\" is ", size->get<size_t>());
-    require(bytes <= binary.size(), owner, " takes ", bytes, " bytes, but the body has only ",
-            binary.size(), " left");
-    input.binary = binary.substr(0, bytes);
-    binary.remove_prefix(bytes);
+    require(size->get<size_t>() == tensor.byte_count(), owner, " of shape ",
+            c10::IntArrayRef(tensor.shape), " takes ", tensor.byte_count(),
+            " bytes, but its \"binary_data_size\" is ", *size);
+    take_binary(tensor, binary);
   } else {
     const auto found = fields.get("data", kArray).get<Shape>();
-    const int64_t count = element_count(tensor.shape);
-    require(
-        found == tensor.shape || found == Shape{count} || (count == 0 && element_count(found) == 0),
-        owner, " has the shape ", to_text(tensor.shape), ", but its data has the shape ",
-        to_text(found));
+    const bool is_flat = found == Shape{tensor.numel()};
+    const bool is_empty = tensor.numel() == 0 && c10::multiply_integers(found) == 0;
+    require(found == tensor.shape || is_flat || is_empty, owner, " has the shape ",
+            c10::IntArrayRef(tensor.shape), ", but its data has the shape ",
+            c10::IntArrayRef(found));
   }
-  return input;
+  return tensor;
 }
 
-void allocate(Tensor& tensor) {
-  tensor.data = {operator new(tensor.bytes(), kAlignment),
-                 [](void* data) { operator delete(data, kAlignment); }};
-}
-
-void copy_binary(std::string_view bytes, const Tensor& tensor) {
-  if (tensor.datatype.scalar_type == c10::kBool) {
-    require(std::ranges::all_of(bytes, [](unsigned char byte) { return byte <= 1; }), "input '",
-            tensor.name, "' is BOOL, so each of its bytes must be 0 or 1");
-  }
-  std::memcpy(tensor.data.get(), bytes.data(), bytes.size());
-}
-
-// Each `store` returns whether the type can hold the value.
-bool store(const json& value, bool& element) {
-  if (!value.is_boolean()) return false;
-  element = value.get<bool>();
-  return true;
-}
-
-template <typename T>
-bool store_integer(const json& value, T& element) {
-  if (!value.is_number_integer()) return false;
-  element = value.get<T>();
-  return value.is_number_unsigned() ? std::in_range<T>(value.get<uint64_t>())
-                                    : std::in_range<T>(value.get<int64_t>());
-}
-
-std::optional<double> non_finite_named(const json& value) {
-  if (value == "NaN") return std::numeric_limits<double>::quiet_NaN();
-  if (value == "Infinity") return std::numeric_limits<double>::infinity();
-  if (value == "-Infinity") return -std::numeric_limits<double>::infinity();
-  return std::nullopt;
-}
-
+// Whether the type can hold the value.
 template <typename T>
 bool store(const json& value, T& element) {
-  if constexpr (std::is_integral_v<T>) {
-    return store_integer(value, element);
+  if constexpr (std::is_same_v<T, bool>) {
+    element = value == true;
+    return value.is_boolean();
+  } else if constexpr (std::is_integral_v<T>) {
+    if (!value.is_number_integer()) return false;
+    element = value.get<T>();
+    return value.is_number_unsigned() ? std::in_range<T>(value.get<uint64_t>())
+                                      : std::in_range<T>(value.get<int64_t>());
   } else {
-    const auto number = value.is_number() ? value.get<double>() : non_finite_named(value);
-    if (!number) return false;
-    element = static_cast<T>(*number);
-    return !value.is_number() || std::isfinite(static_cast<double>(element));
+    const bool is_number = value.is_number();
+    if (!is_number && value != "NaN" && value != "Infinity" && value != "-Infinity") return false;
+    element = static_cast<T>(is_number ? value.get<double>() : std::stod(value.get<std::string>()));
+    return !is_number || std::isfinite(static_cast<double>(element));
   }
 }
 
-void fill_from_json(std::string_view text, const std::vector<Tensor>& inputs,
-                    const Limits& limits) {
+void fill_from_json(std::string_view text, std::vector<Tensor>& inputs, const Limits& limits) {
+  if (std::ranges::all_of(inputs, [](const Tensor& input) { return input.data != nullptr; }))
+    return;
+  std::vector<char*> storage(inputs.size());
   std::vector<size_t> filled(inputs.size());
-  for_each_element(text, limits.nesting, [&](size_t input, const json& value) {
-    const Tensor& tensor = inputs[input];
+  scan_json(text, limits.nesting, [&](size_t input, const json& value) {
+    Tensor& tensor = inputs[input];
     const size_t index = filled[input]++;
-    if (!visit_elements(tensor, [&](auto* elements) { return store(value, elements[index]); })) {
-      throw Refusal(Status::kBadRequest, "input '", tensor.name, "' is ", tensor.datatype.name,
-                    ", which cannot hold its element ", index, ": ", value.dump());
+    if (index == 0) {
+      const auto owner = std::make_shared<std::vector<char>>(tensor.byte_count());
+      storage[input] = owner->data();
+      tensor.data = {owner, owner->data()};
     }
+    visit_type(tensor.datatype, [&](auto element) {
+      require(store(value, element), "input '", tensor.name, "' is ", tensor.datatype.name,
+              ", which cannot hold its element ", index, ": ", value);
+      std::memcpy(storage[input] + index * sizeof(element), &element, sizeof(element));
+    });
   });
 }
 
-std::vector<Tensor> decode_inputs(const json& entries, std::string_view text,
-                                  std::string_view binary, const Limits& limits) {
-  std::vector<Declaration> declarations;
-  for (const json& entry : entries) declarations.push_back(declare(entry, binary, limits));
-  require(binary.empty(), "the body ends with ", binary.size(), " bytes that belong to no input");
-
-  std::vector<Tensor> inputs;
-  bool has_json_data = false;
-  for (Declaration& input : declarations) {
-    allocate(input.tensor);
-    if (input.binary) {
-      copy_binary(*input.binary, input.tensor);
-    } else {
-      has_json_data = true;
-    }
-    inputs.push_back(std::move(input.tensor));
-  }
-  if (has_json_data) fill_from_json(text, inputs, limits);
-  return inputs;
+// Triton's raw binary request has no JSON: the body is the data of the model's only input.
+InferRequest decode_raw(std::string_view body, const Signature& signature, const Limits& limits) {
+  const std::vector<TensorSpec>& specs = signature.inputs;
+  require(specs.size() == 1 && !specs[0].datatype.empty() &&
+              std::ranges::count(specs[0].shape(), -1) <= 1,
+          "a raw binary request needs a package with one input, in which at most one size varies");
+  const std::string owner = concat("input '", specs[0].name, "'");
+  Tensor input{specs[0].name, datatype_named(specs[0].datatype, owner), specs[0].shape()};
+  const size_t step = std::abs(input.numel()) * input.datatype.bytes();
+  std::ranges::replace(input.shape, -1, static_cast<int64_t>(step == 0 ? 0 : body.size() / step));
+  shape_within(limits.tensor_bytes, std::vector<uint64_t>(input.shape.begin(), input.shape.end()),
+               input.datatype, owner);
+  require(input.byte_count() == body.size(), owner, " has the shape ",
+          c10::IntArrayRef(specs[0].shape()), ", which ", body.size(), " bytes of ",
+          input.datatype.name, " do not fill");
+  take_binary(input, body);
+  return {std::nullopt, {std::move(input)}, {}, /*wants_binary=*/true};
 }
 
-std::vector<RequestedOutput> decode_outputs(const json& entries, bool wants_binary) {
-  std::vector<RequestedOutput> outputs;
-  for (const json& entry : entries) {
-    const Fields fields(entry, "an output");
-    fields.refuse_other_extensions();
-    outputs.push_back(
-        {fields.get("name", kString).get<std::string>(), fields.flag("binary_data", wants_binary)});
-  }
-  return outputs;
+RequestedOutput decode_output(const json& entry, bool wants_binary) {
+  const Fields fields(entry, "an output");
+  fields.refuse_other_extensions();
+  return {fields.get("name", kString).get<std::string>(), fields.flag("binary_data", wants_binary)};
 }
 
 size_t json_bytes(const std::string& header, size_t body_bytes) {
@@ -249,19 +208,24 @@ size_t json_bytes(const std::string& header, size_t body_bytes) {
 }  // namespace
 
 InferRequest decode_request(std::string_view body, const std::string& json_length,
-                            const Limits& limits) {
+                            const Signature& signature, const Limits& limits) {
   const std::string_view text = body.substr(0, json_bytes(json_length, body.size()));
-  const json outline = outline_of(text, limits.nesting);
+  if (text.empty() && !json_length.empty()) return decode_raw(body, signature, limits);
+  const json outline = scan_json(text, limits.nesting);
   const Fields fields(outline, "the request");
 
   InferRequest request;
   if (const json* const id = fields.find("id", kString)) request.id = id->get<std::string>();
   request.wants_binary = fields.flag("binary_data_output", false);
   if (const json* const outputs = fields.find("outputs", kArray)) {
-    request.outputs = decode_outputs(*outputs, request.wants_binary);
+    for (const json& entry : *outputs)
+      request.outputs.push_back(decode_output(entry, request.wants_binary));
   }
-  request.inputs =
-      decode_inputs(fields.get("inputs", kArray), text, body.substr(text.size()), limits);
+  std::string_view binary = body.substr(text.size());
+  for (const json& entry : fields.get("inputs", kArray))
+    request.inputs.push_back(declare(entry, binary, limits));
+  require(binary.empty(), "the body ends with ", binary.size(), " bytes that belong to no input");
+  fill_from_json(text, request.inputs, limits);
   return request;
 }
 

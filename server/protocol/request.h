@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "options.h"
-#include "protocol/tensor.h"
+#include "protocol/signature.h"
 
 namespace encoding_server {
 
@@ -23,8 +23,9 @@ struct InferRequest {
   bool wants_binary = false;             // the default for each output
 };
 
-// `json_length` is the header Inference-Header-Content-Length, or empty. Throws a Refusal.
+// `json_length` is the header Inference-Header-Content-Length, or empty. Binary inputs point into
+// `body`. Throws a Refusal.
 InferRequest decode_request(std::string_view body, const std::string& json_length,
-                            const Limits& limits);
+                            const Signature& signature, const Limits& limits);
 
 }  // namespace encoding_server

@@ -1,36 +1,37 @@
 #include "protocol/response.h"
 
-#include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <map>
 #include <nlohmann/json.hpp>
-#include <span>
 
 namespace encoding_server {
 namespace {
 
 using nlohmann::json;
 
+constexpr int64_t kLongestNumber = 25;  // -2.2250738585072014e-308, and a comma
+constexpr int64_t kLongestKeys = 100;   // and punctuation, of one output
+
 template <typename T>
 json to_json_value(T element) {
-  if constexpr (std::is_integral_v<T>) {
-    return element;
-  } else {
-    // JSON has no such numbers. These names are protobuf's, and numpy reads them.
-    const auto number = static_cast<double>(element);
-    if (std::isnan(number)) return "NaN";
-    if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
-    return number;
-  }
+  if constexpr (std::is_integral_v<T>) return element;
+  // JSON has no such numbers. These names are protobuf's, and numpy reads them.
+  const auto number = static_cast<double>(element);
+  if (std::isnan(number)) return "NaN";
+  if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
+  return number;
 }
 
-json elements_of(const Tensor& tensor) {
-  const auto count = static_cast<size_t>(element_count(tensor.shape));
-  json::array_t values;
-  values.reserve(count);
-  visit_elements(tensor, [&](const auto* elements) {
-    for (const auto element : std::span(elements, count)) values.push_back(to_json_value(element));
+// One at a time, since an array of JSON values would take as much memory again as its text.
+void append_elements(const Tensor& tensor, std::string& text) {
+  const std::string_view bytes = tensor.bytes();
+  visit_type(tensor.datatype, [&](auto element) {
+    for (size_t at = 0; at < bytes.size(); at += sizeof(element)) {
+      std::memcpy(&element, &bytes[at], sizeof(element));
+      text.append(at == 0 ? "" : ",").append(to_json_value(element).dump());
+    }
   });
-  return values;
 }
 
 json describe(const std::vector<TensorSpec>& specs) {
@@ -41,26 +42,18 @@ json describe(const std::vector<TensorSpec>& specs) {
   return entries;
 }
 
-struct Choice {
-  const Tensor* tensor;
-  bool is_binary;
-};
-
-std::vector<Choice> choose_outputs(const InferRequest& request,
-                                   const std::vector<Tensor>& outputs) {
-  std::vector<Choice> choices;
-  if (request.outputs.empty()) {
-    for (const Tensor& output : outputs) choices.push_back({&output, request.wants_binary});
+// Goes by the shapes alone, so each element in JSON counts at its longest.
+void check_size(const std::vector<ChosenOutput>& outputs, int64_t max_bytes) {
+  double bytes = 0;  // an expanded tensor can overflow an integer
+  for (const auto& [position, tensor, is_binary] : outputs) {
+    const int64_t width = is_binary ? tensor.datatype.bytes() : kLongestNumber;
+    bytes += static_cast<double>(tensor.numel()) * static_cast<double>(width);
+    bytes += static_cast<double>(kLongestKeys + tensor.name.size() +
+                                 kLongestNumber * tensor.shape.size());
+    require(bytes <= static_cast<double>(max_bytes), Status::kTooLarge, "output '", tensor.name,
+            "' takes the response over ", max_bytes, " bytes (--max-response-bytes)",
+            is_binary ? "" : "; binary data is smaller");
   }
-  for (const RequestedOutput& wanted : request.outputs) {
-    const auto output = std::ranges::find(outputs, wanted.name, &Tensor::name);
-    require(output != outputs.end(), "the model has no output '", wanted.name,
-            "'; its outputs are ", names_of(outputs));
-    require(std::ranges::find(choices, &*output, &Choice::tensor) == choices.end(), "output '",
-            wanted.name, "' is requested twice");
-    choices.push_back({&*output, wanted.is_binary});
-  }
-  return choices;
 }
 
 }  // namespace
@@ -80,30 +73,54 @@ Reply model_metadata(const std::string& model_name, const Signature& signature) 
   return {metadata.dump()};
 }
 
-Reply encode_response(const std::string& model_name, const InferRequest& request,
-                      const std::vector<Tensor>& outputs) {
-  json response{{"model_name", model_name}, {"outputs", json::array()}};
-  if (request.id) response["id"] = *request.id;
-
-  std::vector<std::string_view> binaries;
-  size_t binary_bytes = 0;
-  for (const auto& [tensor, is_binary] : choose_outputs(request, outputs)) {
-    json entry{
-        {"name", tensor->name}, {"datatype", tensor->datatype.name}, {"shape", tensor->shape}};
-    if (is_binary) {
-      entry["parameters"]["binary_data_size"] = tensor->bytes();
-      binaries.emplace_back(static_cast<const char*>(tensor->data.get()), tensor->bytes());
-      binary_bytes += tensor->bytes();
-    } else {
-      entry["data"] = elements_of(*tensor);
-    }
-    response["outputs"].push_back(std::move(entry));
+std::vector<ChosenOutput> choose_outputs(const InferRequest& request,
+                                         const std::vector<Tensor>& outputs, const Limits& limits) {
+  std::vector<ChosenOutput> chosen;
+  std::map<std::string_view, size_t> unchosen;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    unchosen[outputs[i].name] = i;
+    if (request.outputs.empty()) chosen.push_back({i, outputs[i], request.wants_binary});
   }
+  for (const auto& [name, is_binary] : request.outputs) {
+    const auto found = unchosen.extract(name);
+    if (!found) {
+      require(std::ranges::count(outputs, name, &Tensor::name) == 0, "output '", name,
+              "' is requested twice");
+      throw Refusal(Status::kBadRequest, "the model has no output '", name, "'; its outputs are ",
+                    names_of(outputs));
+    }
+    chosen.push_back({found.mapped(), outputs[found.mapped()], is_binary});
+  }
+  check_size(chosen, limits.response_bytes);
+  return chosen;
+}
 
-  Reply reply{response.dump()};
-  if (!binaries.empty()) reply.json_length = reply.body.size();
-  reply.body.reserve(reply.body.size() + binary_bytes);
-  for (const std::string_view bytes : binaries) reply.body += bytes;
+Reply encode_response(const std::string& model_name, const InferRequest& request,
+                      const std::vector<ChosenOutput>& outputs) {
+  Reply reply{request.id ? concat(R"({"id":)", json(*request.id), ',') : "{"};
+  std::string& body = reply.body;
+  body += concat(R"("model_name":)", json(model_name), R"(,"outputs":[)");
+  std::optional<size_t> binary_bytes;
+  for (const auto& [position, tensor, is_binary] : outputs) {
+    json entry{{"name", tensor.name}, {"datatype", tensor.datatype.name}, {"shape", tensor.shape}};
+    if (body.back() != '[') body += ',';
+    if (is_binary) {
+      entry["parameters"]["binary_data_size"] = tensor.byte_count();
+      binary_bytes = binary_bytes.value_or(0) + tensor.byte_count();
+      body += entry.dump();
+    } else {
+      body += R"({"data":[)";
+      append_elements(tensor, body);
+      body += "]," + entry.dump().substr(1);
+    }
+  }
+  body += "]}";
+
+  if (binary_bytes) reply.json_length = body.size();
+  body.reserve(body.size() + binary_bytes.value_or(0));
+  for (const ChosenOutput& output : outputs) {
+    if (output.is_binary) body += output.tensor.bytes();
+  }
   return reply;
 }
 

@@ -2,12 +2,10 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "http/message.h"
 #include "protocol/request.h"
-#include "protocol/signature.h"
 
 namespace encoding_server {
 
@@ -15,8 +13,17 @@ Reply server_metadata();
 
 Reply model_metadata(const std::string& model_name, const Signature& signature);
 
-// Throws a Refusal if the request names an output that is not there.
+struct ChosenOutput {
+  size_t position;  // among the model's outputs
+  Tensor tensor;
+  bool is_binary;
+};
+
+// The outputs need no data yet. Throws a Refusal if one is not there, or they are too large.
+std::vector<ChosenOutput> choose_outputs(const InferRequest& request,
+                                         const std::vector<Tensor>& outputs, const Limits& limits);
+
 Reply encode_response(const std::string& model_name, const InferRequest& request,
-                      const std::vector<Tensor>& outputs);
+                      const std::vector<ChosenOutput>& outputs);
 
 }  // namespace encoding_server

@@ -1,7 +1,6 @@
 // What a model takes and returns, as far as its file tells.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,10 +20,9 @@ struct Dimension {
 struct TensorSpec {
   std::string name;
   bool is_optional = false;
-  std::string datatype;  // empty if unknown
-  std::optional<std::vector<Dimension>> dimensions;
-
-  static TensorSpec named(std::string name) { return {std::move(name), false, {}, {}}; }
+  bool is_list = false;    // of any number of tensors
+  std::string datatype{};  // empty for a script, whose dimensions are unknown too
+  std::vector<Dimension> dimensions{};
 
   // With -1 for a size that varies, and [-1] if even the rank is unknown.
   [[nodiscard]] Shape shape() const;
@@ -36,21 +34,19 @@ struct Signature {
   std::vector<TensorSpec> outputs;  // empty if they are known only after a run
 };
 
-// The names for a position are those of Triton's libtorch backend.
-inline std::string input_name(size_t position) { return concat("INPUT__", position); }
+// Numbered inputs and outputs are named as in Triton's libtorch backend.
 inline std::string output_name(size_t position) { return concat("OUTPUT__", position); }
 
-template <typename Named>
-std::string names_of(const std::vector<Named>& items) {
+std::string names_of(const auto& items) {
   std::string names;
-  for (const Named& item : items) names += concat(names.empty() ? "'" : ", '", item.name, "'");
+  for (const auto& item : items) names += concat(names.empty() ? "'" : ", '", item.name, "'");
   return names.empty() ? "none" : names;
 }
 
-// One for each input of the signature. An optional one that was left out is null.
-using Arguments = std::vector<const Tensor*>;
+// For each input of the signature: its tensor, a list's tensors, or none if it was left out.
+using Arguments = std::vector<std::vector<const Tensor*>>;
 
-// Matches the inputs by name, and checks them. Throws a Refusal.
+// Matches the inputs by name or number, and checks them. Throws a Refusal.
 Arguments bind_inputs(const Signature& signature, const std::vector<Tensor>& inputs);
 
 }  // namespace encoding_server

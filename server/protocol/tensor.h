@@ -2,15 +2,13 @@
 #pragma once
 
 #include <c10/core/ScalarType.h>
+#include <c10/util/ArrayRef.h>
+#include <c10/util/accumulate.h>
 
 #include <array>
-#include <cstddef>
-#include <functional>
 #include <memory>
-#include <numeric>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <vector>
 
 #include "refusal.h"
@@ -39,56 +37,38 @@ inline constexpr std::array<Datatype, 10> kDatatypes{{
     {"FP64", c10::kDouble},
 }};
 
+inline Datatype datatype_named(const std::string& name, const std::string& owner) {
+  std::string known;
+  for (const Datatype& datatype : kDatatypes) {
+    if (datatype.name == name) return datatype;
+    known.append(" ").append(datatype.name);
+  }
+  throw Refusal(Status::kBadRequest, owner, " has the datatype '", name, "', but needs one of",
+                known);
+}
+
 using Shape = std::vector<int64_t>;
 
-inline int64_t element_count(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
-
-inline std::string to_text(const Shape& shape) {
-  std::string sizes;
-  for (const int64_t size : shape) sizes += concat(sizes.empty() ? "" : ", ", size);
-  return concat('[', sizes, ']');
-}
-
-// Dense and row-major, in host memory.
+// Dense and row-major, in host memory. The data may lie in a request's body, and so be unaligned.
 struct Tensor {
   std::string name;
   Datatype datatype;
   Shape shape;
-  std::shared_ptr<void> data;
+  std::shared_ptr<const void> data = nullptr;
 
-  [[nodiscard]] size_t bytes() const { return element_count(shape) * datatype.bytes(); }
+  [[nodiscard]] std::string_view bytes() const {
+    return {static_cast<const char*>(data.get()), byte_count()};
+  }
+  [[nodiscard]] int64_t numel() const { return c10::multiply_integers(shape); }
+  [[nodiscard]] size_t byte_count() const { return numel() * datatype.bytes(); }
 };
 
-// Calls `visitor` with a pointer to the elements, in their own type.
-template <typename Visitor>
-auto visit_elements(const Tensor& tensor, Visitor visitor) {
-  void* const data = tensor.data.get();
-  switch (tensor.datatype.scalar_type) {
-    case c10::kBool:
-      return visitor(static_cast<bool*>(data));
-    case c10::kByte:
-      return visitor(static_cast<uint8_t*>(data));
-    case c10::kChar:
-      return visitor(static_cast<int8_t*>(data));
-    case c10::kShort:
-      return visitor(static_cast<int16_t*>(data));
-    case c10::kInt:
-      return visitor(static_cast<int32_t*>(data));
-    case c10::kLong:
-      return visitor(static_cast<int64_t*>(data));
-    case c10::kHalf:
-      return visitor(static_cast<c10::Half*>(data));
-    case c10::kBFloat16:
-      return visitor(static_cast<c10::BFloat16*>(data));
-    case c10::kFloat:
-      return visitor(static_cast<float*>(data));
-    case c10::kDouble:
-      return visitor(static_cast<double*>(data));
-    default:
-      throw std::logic_error("a datatype has no element type");
-  }
+// Calls `visitor` with a zero of the datatype's C++ type.
+void visit_type(Datatype datatype, const auto& visitor) {
+  [&]<typename... T>(T... zeros) {
+    ((c10::CppTypeToScalarType<T>::value == datatype.scalar_type ? visitor(zeros) : void()), ...);
+  }(false, uint8_t{}, int8_t{}, int16_t{}, int32_t{}, int64_t{}, c10::Half{}, c10::BFloat16{}, 0.0F,
+    0.0);
 }
 
 }  // namespace encoding_server

@@ -1,13 +1,16 @@
 // AOTInductor packages.
+#include <ATen/ops/rand.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
+#include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <string_view>
 
-#include "runtime/cerr_capture.h"
-#include "runtime/model.h"
-#include "runtime/package_inputs.h"
+#include "log.h"
+#include "runtime/hardware.h"
 #include "runtime/transfer.h"
 
 namespace encoding_server {
@@ -39,25 +42,41 @@ std::vector<TensorSpec> recorded_specs(const json& entries) {
       dimensions.push_back({size.at("symbol"), size.at("scale"), size.at("offset"),
                             size.at("least"), size.at("most")});
     }
-    specs.push_back({entry.at("name"), false, entry.at("datatype"), std::move(dimensions)});
+    specs.push_back({entry.at("name"), false, false, entry.at("datatype"), std::move(dimensions)});
   }
   return specs;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the model's arguments
-size_t leaf_count(const json& tree) {
-  size_t count = tree.at("type").is_null() ? 1 : 0;
-  for (const json& child : tree.at("children_spec")) count += leaf_count(child);
-  return count;
+// The smallest sizes that the signature allows, though none under 2. Indices are all 0.
+std::vector<at::Tensor> trial_inputs(const std::vector<TensorSpec>& specs, c10::Device device) {
+  std::map<std::string, int64_t> symbols;
+  const auto raise_to_fit = [&](const Dimension& size) {
+    int64_t& value = symbols[size.symbol];
+    while (size.scale > 0 && size.scale * value + size.offset < std::max(size.least, 2L)) ++value;
+    return size.scale * value + size.offset;
+  };
+  for (const TensorSpec& spec : specs) std::ranges::for_each(spec.dimensions, raise_to_fit);
+  std::vector<at::Tensor> inputs;
+  for (const TensorSpec& spec : specs) {
+    Shape shape(spec.dimensions.size());
+    std::ranges::transform(spec.dimensions, shape.begin(), raise_to_fit);
+    inputs.push_back(at::rand(shape).to(device, datatype_named(spec.datatype, "").scalar_type));
+  }
+  return inputs;
 }
 
-// A package tells how its tensors are nested, as a serialized pytree.
-std::vector<TensorSpec> numbered_specs(const std::string& pytree, std::string (*name)(size_t)) {
-  std::vector<TensorSpec> specs(leaf_count(json::parse(pytree).at(1)));
-  for (size_t position = 0; position < specs.size(); ++position) {
-    specs[position].name = name(position);
+// A hash of each weight and buffer. torch 2.6 does not show them.
+std::map<std::string, size_t> hash_constants(auto& runner) {
+  std::map<std::string, size_t> hashes;
+  if constexpr (requires { runner.extract_constants_map(false); }) {
+    for (const auto& [name, tensor] : runner.extract_constants_map(/*use_inactive=*/false)) {
+      if (tensor.layout() != c10::kStrided) continue;  // packed weights, which nothing writes
+      const auto data = to_host(tensor);
+      hashes[name] =
+          std::hash<std::string_view>()({static_cast<const char*>(data.get()), tensor.nbytes()});
+    }
   }
-  return specs;
+  return hashes;
 }
 
 // The first error is the cause, and those after it only pass it on.
@@ -73,71 +92,71 @@ std::string_view first_error(std::string_view printed) {
 
 class PackageModel final : public Model {
  public:
-  PackageModel(const std::string& path, c10::Device device, size_t runners)
+  PackageModel(const std::string& path, const json& record, c10::Device device, size_t runners)
       : package_(open_package<Package>(path, device, runners)), device_(device) {
-    auto metadata = package_->get_metadata();
-    const std::string compiled_for = metadata["AOTI_DEVICE_KEY"];
-    if (c10::Device(compiled_for).type() != device.type()) {
-      throw std::runtime_error(
-          concat("it was compiled for ", compiled_for, ", but --device is ", device));
-    }
-
-    signature_.platform = "pytorch_aotinductor";
-    if (metadata.contains(kSignatureKey)) {
-      const json recorded = json::parse(metadata[kSignatureKey]);
-      signature_.inputs = recorded_specs(recorded.at("inputs"));
-      signature_.outputs = recorded_specs(recorded.at("outputs"));
-    } else {
-      const std::vector<std::string> pytrees = package_->get_call_spec();
-      signature_.inputs = numbered_specs(pytrees.at(0), input_name);
-      signature_.outputs = numbered_specs(pytrees.at(1), output_name);
-      read_expected_inputs(path, signature_.inputs);
-      std::cerr << "warning: " << path
-                << " has no signature, so some wrong shapes go unnoticed and "
-                << "can crash the server. Make it with encoding_ops.serving.package.\n";
-    }
+    signature_ = {"pytorch_aotinductor", recorded_specs(record.at("inputs")),
+                  recorded_specs(record.at("outputs"))};
+    if (!record.value("is_stateless", false)) require_stateless();
   }
 
-  [[nodiscard]] const Signature& signature() const override { return signature_; }
-
-  std::vector<Tensor> run(const Arguments& arguments) override {
+  std::vector<Output> run(const Arguments& arguments) override {
     std::vector<at::Tensor> inputs;
-    for (const Tensor* argument : arguments) inputs.push_back(to_device(*argument, device_));
+    for (const auto& argument : arguments) inputs.push_back(to_device(*argument[0], device_));
     const std::vector<at::Tensor> results = forward(inputs);
-    if (results.size() != signature_.outputs.size()) {
-      throw Refusal(Status::kInternalError, "the package returned ", results.size(),
-                    " tensors, but declares ", signature_.outputs.size(),
-                    "; a model that writes to a parameter does so");
-    }
-    std::vector<Tensor> outputs;
-    outputs.reserve(results.size());
-    for (const at::Tensor& result : results) {
-      outputs.push_back(to_host(signature_.outputs.at(outputs.size()).name, result));
-    }
+    const std::vector<TensorSpec>& specs = signature_.outputs;
+    require(results.size() == specs.size(), Status::kInternalError, "the package returned ",
+            results.size(), " tensors, but declares ", specs.size());
+    std::vector<Output> outputs(results.size());
+    for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = {specs[i].name, results[i]};
     return outputs;
   }
 
  private:
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs) {
-    const CerrCapture printed;
+    // AOTInductor prints an error, and throws only "API call failed".
+    std::string printed;
+    captured_output = &printed;
+    const auto release = c10::make_scope_exit([] { captured_output = nullptr; });
     try {
       return package_->run(inputs);
     } catch (const std::exception&) {
-      if (printed.text().empty()) throw;
-      throw std::runtime_error(std::string(first_error(printed.text())));
+      if (printed.empty()) throw;
+      throw std::runtime_error(std::string(first_error(printed)));
+    }
+  }
+
+  // Compiled code writes through raw pointers, so only a run shows whether it keeps state.
+  void require_stateless() {
+    const c10::InferenceMode inference;
+    const auto before = hash_constants(*package_->get_runner());
+    try {
+      forward(trial_inputs(signature_.inputs, device_));
+    } catch (const std::exception& error) {  // the model may want other values
+      std::cerr << "warning: a trial run on random inputs failed: " << message_of(error) << '\n';
+    }
+    const auto after = hash_constants(*package_->get_runner());
+    for (const auto& [name, hash] : before) {
+      require(after.at(name) == hash, "it writes to '", name, "', so one request would change the ",
+              "next. Export a model that returns its new state instead.");
     }
   }
 
   std::unique_ptr<Package> package_;
   c10::Device device_;
-  Signature signature_;
 };
 
 }  // namespace
 
-std::unique_ptr<Model> load_package(const std::string& path, c10::Device device, int64_t workers) {
-  CerrCapture::install();
-  return std::make_unique<PackageModel>(path, device, workers);
+std::unique_ptr<Model> load_package(const std::string& path, const Metadata& metadata,
+                                    c10::Device device, int64_t workers) {
+  require_hardware(metadata, device);  // loading already runs the package's code
+  require(metadata.contains(kSignatureKey),
+          "it has no signature, without which a request of the wrong shape would get invented ",
+          "values. Add one in Python, with each input's own name, dtype and shape:\n",
+          "  encoding_ops.serving.add_signature(", std::quoted(path),
+          R"(, {"x": (torch.float32, [torch.export.Dim("batch"), 3, 224, 224])}))");
+  const json record = json::parse(metadata.at(kSignatureKey));
+  return std::make_unique<PackageModel>(path, record, device, workers);
 }
 
 }  // namespace encoding_server

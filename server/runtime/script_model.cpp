@@ -1,43 +1,53 @@
 // TorchScript files.
-#include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/serialization/import.h>
 
-#include <string_view>
-
-#include "runtime/model.h"
+#include "runtime/isolated_forward.h"
 #include "runtime/transfer.h"
 
 namespace encoding_server {
 namespace {
 
-bool takes_a_tensor(const c10::Argument& argument) {
-  return c10::TensorType::get()->isSubtypeOf(*argument.type());
-}
+bool takes_a_tensor(const c10::Type& type) { return c10::TensorType::get()->isSubtypeOf(type); }
+
+bool takes_none(const c10::Type& type) { return c10::NoneType::get()->isSubtypeOf(type); }
 
 bool may_be_left_out(const c10::Argument& argument) {
-  return argument.default_value() || c10::NoneType::get()->isSubtypeOf(*argument.type());
+  return argument.default_value() || takes_none(*argument.type());
 }
 
-// Leaves out those of a list or a dictionary, which only a run reveals.
-std::vector<TensorSpec> outputs_of(const c10::Type& result) {
-  const auto is_tensor = [](const c10::TypePtr& type) {
-    return type->kind() == c10::TypeKind::TensorType;
-  };
-  size_t count = result.kind() == c10::TypeKind::TensorType ? 1 : 0;
-  if (result.kind() == c10::TypeKind::TupleType &&
-      std::ranges::all_of(result.containedTypes(), is_tensor)) {
-    count = result.containedTypes().size();
+// NOLINTBEGIN(misc-no-recursion): as deep as the model's types
+
+// Adds the tensors and lists of tensors that make up the type. False if it holds anything else.
+bool add_tensors(const c10::Type& type, const std::string& name, std::vector<TensorSpec>& specs) {
+  const auto items = type.containedTypes();
+  if (type.kind() == c10::TypeKind::TupleType) {
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (!add_tensors(*items[i], concat(name, '.', i), specs)) return false;
+    }
+    return true;
   }
-  std::vector<TensorSpec> outputs;
-  outputs.reserve(count);
-  while (outputs.size() < count) outputs.push_back(TensorSpec::named(output_name(outputs.size())));
-  return outputs;
+  const bool is_list = type.kind() == c10::TypeKind::ListType;
+  specs.push_back({name, takes_none(type), is_list});
+  return takes_a_tensor(is_list ? *items[0] : type);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the model's return type
-void flatten(const c10::IValue& value, std::vector<Tensor>& outputs) {
+// Takes the inputs that add_tensors added for the type.
+c10::IValue build(const c10::TypePtr& type, Arguments::const_iterator& next, c10::Device device) {
+  if (const auto tuple = type->cast<c10::TupleType>()) {
+    std::vector<c10::IValue> items;
+    for (const auto& item : tuple->elements()) items.push_back(build(item, next, device));
+    return c10::ivalue::Tuple::createNamed(std::move(items), tuple);
+  }
+  const bool is_list = type->kind() == c10::TypeKind::ListType;
+  c10::impl::GenericList tensors(is_list ? type->containedType(0) : type);
+  for (const Tensor* tensor : *next++) tensors.push_back(to_device(*tensor, device));
+  if (is_list) return tensors;
+  return tensors.empty() ? c10::IValue() : tensors.get(0);
+}
+
+void flatten(const c10::IValue& value, std::vector<Output>& outputs) {
   if (value.isTensor()) {
-    outputs.push_back(to_host(output_name(outputs.size()), value.toTensor()));
+    outputs.push_back({output_name(outputs.size()), value.toTensor()});
   } else if (value.isTuple()) {
     for (const c10::IValue& item : value.toTupleRef().elements()) flatten(item, outputs);
   } else if (value.isList()) {
@@ -50,16 +60,25 @@ void flatten(const c10::IValue& value, std::vector<Tensor>& outputs) {
   }
 }
 
-bool is_dictionary_of_tensors(const c10::IValue& value) {
-  static const auto kType = c10::DictType::create(c10::StringType::get(), c10::TensorType::get());
-  return value.isGenericDict() && value.type()->isSubtypeOf(*kType);
+// NOLINTEND(misc-no-recursion)
+
+// None if the result holds a list, a dictionary or an optional, whose tensors only a run reveals.
+std::vector<TensorSpec> outputs_of(const c10::Type& result) {
+  std::vector<TensorSpec> outputs;
+  if (!add_tensors(result, "", outputs)) return {};
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].is_list || outputs[i].is_optional) return {};
+    outputs[i].name = output_name(i);
+  }
+  return outputs;
 }
 
-std::vector<Tensor> to_outputs(const c10::IValue& result) {
-  std::vector<Tensor> outputs;
-  if (is_dictionary_of_tensors(result)) {
+std::vector<Output> to_outputs(const c10::IValue& result) {
+  static const auto kNamed = c10::DictType::create(c10::StringType::get(), c10::TensorType::get());
+  std::vector<Output> outputs;
+  if (result.isGenericDict() && result.type()->isSubtypeOf(*kNamed)) {
     for (const auto& item : result.toGenericDict()) {
-      outputs.push_back(to_host(item.key().toStringRef(), item.value().toTensor()));
+      outputs.push_back({item.key().toStringRef(), item.value().toTensor()});
     }
   } else {
     flatten(result, outputs);
@@ -76,62 +95,54 @@ std::string_view without_traceback(std::string_view message) {
 
 class ScriptModel final : public Model {
  public:
-  ScriptModel(const std::string& path, c10::Device device)
-      : module_(torch::jit::load(path, device)), device_(device) {
-    module_.eval();  // or requests would race to update the running statistics
-    const c10::FunctionSchema& schema = module_.get_method("forward").function().getSchema();
-    parameters_.assign(schema.arguments().begin() + 1, schema.arguments().end());  // after self
-
+  ScriptModel(const torch::jit::Module& module, c10::Device device)
+      : forward_(module), device_(device) {
+    const c10::FunctionSchema& schema = module.get_method("forward").function().getSchema();
     signature_.platform = "pytorch_torchscript";
     signature_.outputs = outputs_of(*schema.returns().at(0).type());
+    parameters_.assign(schema.arguments().begin() + 1, schema.arguments().end());  // after self
     for (const c10::Argument& parameter : parameters_) {
-      if (takes_a_tensor(parameter)) {
-        signature_.inputs.push_back({parameter.name(), may_be_left_out(parameter), {}, {}});
-      } else if (!may_be_left_out(parameter)) {
-        throw std::runtime_error(concat("forward's argument '", parameter.name(), "' is ",
-                                        parameter.type()->repr_str(),
-                                        ", but must be a tensor or have a default"));
+      if (!may_be_left_out(parameter)) {
+        require(add_tensors(*parameter.type(), parameter.name(), signature_.inputs),
+                "forward's argument '", parameter.name(), "' is ", parameter.type()->repr_str(),
+                ", but must be a tensor, a list of tensors or a tuple of those, or have a default");
+      } else if (takes_a_tensor(*parameter.type())) {
+        signature_.inputs.push_back({parameter.name(), /*is_optional=*/true});
       }
     }
   }
 
-  [[nodiscard]] const Signature& signature() const override { return signature_; }
-
-  std::vector<Tensor> run(const Arguments& arguments) override {
-    std::vector<c10::IValue> stack;
-    auto next = arguments.begin();
-    for (const c10::Argument& parameter : parameters_) {
-      const Tensor* const given = takes_a_tensor(parameter) ? *next++ : nullptr;
-      if (given != nullptr) {
-        stack.emplace_back(to_device(*given, device_));
-      } else {
-        stack.push_back(parameter.default_value().value_or(c10::IValue()));
-      }
-    }
-    return to_outputs(forward(std::move(stack)));
-  }
-
- private:
-  c10::IValue forward(std::vector<c10::IValue> stack) {
-    // The optimizer would stall requests to compile for the sizes that it happens to see.
-    const torch::jit::GraphOptimizerEnabledGuard unoptimized(false);
+  std::vector<Output> run(const Arguments& arguments) override {
+    c10::IValue result;
     try {
-      return module_.forward(std::move(stack));
+      result = forward_([&](torch::jit::Stack& stack) { push_arguments(arguments, stack); });
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(std::string(without_traceback(error.what())));
     }
+    return to_outputs(result);
   }
 
-  torch::jit::Module module_;
+ private:
+  void push_arguments(const Arguments& arguments, torch::jit::Stack& stack) const {
+    auto next = arguments.begin();
+    for (const c10::Argument& parameter : parameters_) {
+      const bool is_input = takes_a_tensor(*parameter.type()) || !may_be_left_out(parameter);
+      const c10::IValue given = is_input ? build(parameter.type(), next, device_) : c10::IValue();
+      stack.push_back(given.isNone() ? parameter.default_value().value_or(given) : given);
+    }
+  }
+
+  IsolatedForward forward_;
   c10::Device device_;
   std::vector<c10::Argument> parameters_;
-  Signature signature_;
 };
 
 }  // namespace
 
 std::unique_ptr<Model> load_script(const std::string& path, c10::Device device) {
-  return std::make_unique<ScriptModel>(path, device);
+  torch::jit::Module module = torch::jit::load(path, device);
+  module.eval();
+  return std::make_unique<ScriptModel>(module, device);
 }
 
 }  // namespace encoding_server

@@ -7,30 +7,20 @@
 
 #include <algorithm>
 
-#include "refusal.h"
+#include "runtime/model.h"
 
 namespace encoding_server {
 namespace {
 
-void wait_for(c10::Stream stream) {
+// False if the device has failed.
+bool synchronize(c10::Stream stream) try {
   if (!stream.device().is_cpu()) stream.synchronize();
+  return true;
+} catch (const std::exception&) {
+  return false;
 }
 
 }  // namespace
-
-c10::Device usable_device(const std::string& name) {
-  if (name == "cpu") return c10::kCPU;
-  const int count = c10::impl::hasDeviceGuardImpl(c10::kCUDA)
-                        ? c10::impl::VirtualGuardImpl(c10::kCUDA).deviceCount()
-                        : 0;
-  std::string present = "cpu";
-  for (int index = 0; index < count; ++index) {
-    const c10::Device gpu(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
-    if (name == gpu.str() || name == "cuda") return gpu;
-    present += concat(", ", gpu);
-  }
-  throw std::runtime_error(concat("--device is '", name, "', but torch finds only ", present));
-}
 
 Workers::Workers(int64_t count, c10::Device device) {
   // Each worker has a team of threads to itself, and together they should not exceed the cores.
@@ -38,7 +28,7 @@ Workers::Workers(int64_t count, c10::Device device) {
 
   const c10::impl::VirtualGuardImpl backend(device.type());
   const c10::Stream loading = backend.getStream(device);
-  wait_for(loading);
+  if (!synchronize(loading)) throw std::runtime_error("the GPU failed during loading");
   for (int64_t i = 0; i < count; ++i) {
     const c10::Stream stream = device.is_cpu() ? loading : backend.getStreamFromGlobalPool(device);
     threads_.emplace_back([this, stream](const std::stop_token& stop) { work(stop, stream); });
@@ -51,10 +41,10 @@ void Workers::run(const std::function<void()>& job) {
       job();
     } catch (const Refusal&) {
       throw;
-    } catch (const c10::Error& error) {
-      refuse(stream, error.what_without_backtrace());
     } catch (const std::exception& error) {
-      refuse(stream, error.what());
+      if (!synchronize(stream)) has_lost_device_ = true;
+      require(!has_lost_device_, Status::kInternalError, "the GPU has failed: ", message_of(error));
+      throw Refusal(Status::kBadRequest, "the model failed: ", message_of(error));
     }
   });
   std::future<void> done = task.get_future();
@@ -78,16 +68,6 @@ void Workers::work(const std::stop_token& stop, c10::Stream stream) {
     lock.unlock();
     task(stream);
   }
-}
-
-void Workers::refuse(c10::Stream stream, const std::string& reason) {
-  try {
-    wait_for(stream);
-  } catch (const std::exception&) {
-    has_lost_device_ = true;
-    throw Refusal(Status::kInternalError, "the GPU has failed: ", reason);
-  }
-  throw Refusal(Status::kBadRequest, "the model failed: ", reason);
 }
 
 }  // namespace encoding_server

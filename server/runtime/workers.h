@@ -1,7 +1,6 @@
 // The threads that run models: each in inference mode, and with a stream of its own.
 #pragma once
 
-#include <c10/core/Device.h>
 #include <c10/core/Stream.h>
 
 #include <atomic>
@@ -10,14 +9,10 @@
 #include <future>
 #include <mutex>
 #include <queue>
-#include <string>
 #include <thread>
 #include <vector>
 
 namespace encoding_server {
-
-// Throws if the name is not that of the CPU or of a GPU that is present.
-c10::Device usable_device(const std::string& name);
 
 class Workers {
  public:
@@ -34,7 +29,6 @@ class Workers {
   using Task = std::packaged_task<void(c10::Stream)>;
 
   void work(const std::stop_token& stop, c10::Stream stream);
-  [[noreturn]] void refuse(c10::Stream stream, const std::string& reason);
 
   std::mutex mutex_;
   std::condition_variable_any has_task_;
