@@ -40,12 +40,12 @@ pip_install() {
 has_header() { "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <$1>" &>/dev/null; }
 has_server_packages() { has pkg-config && pkg-config --exists CLI11 cpp-httplib libzip nlohmann_json; }
 
-# build_server FOLDER [CMAKE_OPTION...]: against the encoding_ops that $python imports.
+# build_server FOLDER: against the encoding_ops that $python imports.
 build_server() {
   local prefix
   prefix=$("$python" -c 'import encoding_ops; print(encoding_ops.cmake_prefix_path())') &&
     cmake -S server -B "$1" --log-level=WARNING -DEncodingOps_DIR="$prefix/lib/cmake/EncodingOps" \
-      -DPython_EXECUTABLE="$python" "${@:2}" &&
+      -DPython_EXECUTABLE="$python" ${ENCODING_SERVER_WERROR:+-DCMAKE_COMPILE_WARNING_AS_ERROR=ON} &&
     cmake --build "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}" && return
   rm -f "$1/encoding-server" # it might be for another torch
   return 1

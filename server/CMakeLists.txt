@@ -16,6 +16,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip)
 include(Httplib.cmake)
 
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 set(protocol_sources
   protocol/json_scan.cpp protocol/request.cpp protocol/response.cpp protocol/signature.cpp)
 add_executable(encoding-server
@@ -27,7 +28,7 @@ add_executable(encoding-server
   runtime/workers.cpp)
 target_include_directories(encoding-server PRIVATE .)
 target_compile_definitions(encoding-server PRIVATE ENCODING_SERVER_VERSION="${EncodingOps_VERSION}")
-target_compile_options(encoding-server PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
+target_compile_options(encoding-server PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(encoding-server PRIVATE
   EncodingOps::encoding_ops CLI11::CLI11 httplib::httplib nlohmann_json::nlohmann_json
   PkgConfig::Zip Threads::Threads ${CMAKE_DL_LIBS})

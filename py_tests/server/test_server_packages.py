@@ -42,6 +42,13 @@ class Halves(torch.nn.Module):
         return gain * pairs[1::2] + singles
 
 
+class Assuming(torch.nn.Module):
+    """Its sizes must be related in ways that their symbols do not show."""
+
+    def forward(self, table, flat, pairs):
+        return table.flatten() + flat, (pairs[::2] + pairs[1::2])[: table.size(0)] + table[:, 0]
+
+
 class Remember(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -188,7 +195,7 @@ def test_concurrent_clients_get_their_serial_results(server):
 def test_operators_error_is_passed_on(served_device, families, tmp_path):
     """The record is made to allow any sizes, and is as release 0.1.0 wrote it."""
     record = json.loads(metadata_of(families)[SIGNATURE])
-    del record["is_stateless"]
+    del record["is_stateless"], record["guards"]
     record["inputs"][1]["shape"][0]["symbol"] = "another batch"
     loose = with_metadata(families, {SIGNATURE: json.dumps(record)}, tmp_path)
     inputs = family_inputs()
@@ -308,6 +315,25 @@ def test_package_for_another_gpu_is_refused(served_device, migrated, step, tmp_p
     path = with_metadata(migrated, {"AOTI_COMPUTE_CAPABILITY": str(own + step)}, tmp_path)
     error = refusal_to_load(path, "--device", served_device)
     assert f"compiled for sm_{own + step}, but cuda:0 is sm_{own}" in error
+
+
+def test_what_export_has_assumed_of_the_sizes_is_checked(tmp_path):
+    def inputs(rows, columns, flat, pairs):
+        sizes = {"table": (rows, columns), "flat": flat, "pairs": pairs}
+        return {name: torch.randn(size) for name, size in sizes.items()}
+
+    example = tuple(inputs(3, 4, 12, 14).values())
+    sizes = [[Dim.AUTO] * tensor.dim() for tensor in example]
+    package(torch.export.export(Assuming(), example, dynamic_shapes=sizes), tmp_path / "m.pt2")
+    with serving({"m": tmp_path / "m.pt2"}) as server:
+        for good in [inputs(5, 2, 10, 12), inputs(1, 6, 6, 8)]:
+            outputs = server.ask(infer_request("m", good)).outputs()
+            assert_close(tuple(outputs.values()), Assuming()(**good))
+        assert "satisfy Eq(flat.shape[0], table.shape[" in refusal(
+            server, "m", inputs(5, 5, 12, 14)
+        )
+        assert "(pairs.shape[0] + 1)//2" in refusal(server, "m", inputs(3, 4, 12, 15))
+        assert "table.shape[0] <" in refusal(server, "m", inputs(9, 2, 18, 8))
 
 
 @pytest.mark.parametrize("is_stated", [False, True], ids=["recorded", "stated"])

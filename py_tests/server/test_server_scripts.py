@@ -135,18 +135,22 @@ def test_traced_and_scripted_models_run_for_inference_on_the_device(served_devic
         assert server.ask(infer_request("traced", inputs)).outputs()["OUTPUT__0"].max() == 3
 
 
+def stream_id(x: torch.Tensor):
+    return torch.tensor(torch.cuda.current_stream(x.device).id())
+
+
 class StreamId(torch.nn.Module):
     def forward(self, x: torch.Tensor):
-        return torch.tensor(torch.cuda.current_stream(x.device).id())
+        return torch.stack([stream_id(x), torch.jit.wait(torch.jit.fork(stream_id, x))])
 
 
 @pytest.mark.cuda
-def test_each_worker_has_its_own_stream(tmp_path):
+def test_each_worker_has_its_own_stream_which_forks_share(tmp_path):
     with serving(scripted(tmp_path, id=StreamId()), "--device=cuda:0", "--workers=3") as server:
         requests = [infer_request("id", {"x": torch.ones(1)})] * 400
         with ThreadPoolExecutor(8) as clients:
             answers = list(clients.map(server.ask, requests))
-    streams = {int(answer.outputs()["OUTPUT__0"]) for answer in answers}
+    streams = {int(each) for answer in answers for each in answer.outputs()["OUTPUT__0"]}
     assert len(streams) == 3
     assert torch.cuda.default_stream().stream_id not in streams
 

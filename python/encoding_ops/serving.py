@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from encoding_ops._shape_guards import shape_guards
+
 __all__ = ["add_signature", "package"]
 
 _SIGNATURE_KEY = "encoding_ops.signature"  # server/runtime/package_model.cpp reads it
@@ -57,7 +59,7 @@ def package(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
             )
     results = [values.get(name) for name in program.graph_signature.user_outputs]
     outputs = dict(zip(_output_names(program), results, strict=True))
-    signature = {
+    signature: dict[str, Any] = {
         "inputs": [_describe(program, *item) for item in inputs.items()],
         "outputs": [_describe(program, *item) for item in outputs.items()],
         "is_stateless": True,
@@ -69,6 +71,8 @@ def package(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
                 f"package: the program writes to '{spec.target}', so one request would change the "
                 "next. Export it in eval mode, or have it take and return its state."
             )
+    # That has traced it again, which gives a program from a file its guards back.
+    signature["guards"] = shape_guards(inputs)
     torch._inductor.aoti_compile_and_package(
         program,
         package_path=os.fspath(path),

@@ -25,9 +25,9 @@ std::vector<Signature> signatures() {
   const Dimension two{.symbol = "", .offset = 2};
   const TensorSpec pairs{"pairs", false, false, "INT16", std::vector{twice_and_one}};
   const TensorSpec singles{"singles", false, false, "UINT8", std::vector{count, two}};
-  return {{"", {{"x"}, {"list", true, true}, {"other", true, true}}, {}},
-          {"", {pairs, singles}, {}},
-          {"", {singles}, {}}};
+  return {{"", {{"x"}, {"list", true, true}, {"other", true, true}}},
+          {"", {pairs, singles}, {}, {{"n < 9", {"n", "8", "<="}}}},
+          {"", {singles}}};
 }
 
 Reply echo(const InferRequest& request) {

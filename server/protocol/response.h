@@ -1,9 +1,6 @@
 // The bodies of the protocol's responses.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "http/message.h"
 #include "protocol/request.h"
 

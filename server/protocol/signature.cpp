@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
-#include <map>
+#include <cmath>
 #include <optional>
 
 namespace encoding_server {
@@ -10,11 +10,7 @@ namespace {
 
 using Specs = std::vector<TensorSpec>;
 using Items = std::map<size_t, const Tensor*>;
-
-struct Slot {
-  size_t position;
-  size_t item;
-};
+using Slot = std::pair<size_t, size_t>;  // an input's position, and an item if it is a list
 
 std::optional<size_t> number_after(std::string_view prefix, std::string_view name) {
   if (!name.starts_with(prefix)) return std::nullopt;
@@ -23,7 +19,6 @@ std::optional<size_t> number_after(std::string_view prefix, std::string_view nam
   return error == std::errc() && stop == name.end() ? std::optional<size_t>(number) : std::nullopt;
 }
 
-// The input that a name means, and the item if that input is a list.
 std::optional<Slot> slot_named(const std::string& name, const Specs& specs) {
   for (size_t position = 0; position < specs.size(); ++position) {
     const auto item = number_after(specs[position].name + '.', name);
@@ -51,8 +46,8 @@ Slot slot_numbered(size_t number, size_t last, const Specs& specs,
 std::vector<Items> sort_inputs(const Specs& specs, const std::vector<Tensor>& inputs) {
   std::vector<Items> sorted(specs.size());
   const auto put = [&](Slot slot, const Tensor* input) {
-    require(sorted[slot.position].emplace(slot.item, input).second, "input '",
-            specs[slot.position].name, "' is given twice");
+    require(sorted[slot.first].emplace(slot.second, input).second, "input '",
+            specs[slot.first].name, "' is given twice");
   };
   const bool has_list = std::ranges::any_of(specs, &TensorSpec::is_list);
   std::multimap<size_t, const Tensor*> numbered;
@@ -106,6 +101,28 @@ void check(const Tensor& input, const TensorSpec& spec, Symbols& symbols) {
   }
 }
 
+double floor_divide(double a, double b) { return std::floor(a / b); }
+
+// In doubles, which hold every size exactly and cannot trap.
+bool holds(const std::vector<std::string>& postfix, const Symbols& symbols) {
+  static const std::map<std::string, std::function<double(double, double)>> kOperators{
+      {"+", std::plus()},       {"*", std::multiplies()}, {"/", std::divides()},
+      {"//", floor_divide},     {"==", std::equal_to()},  {"<=", std::less_equal()},
+      {"max", std::ranges::max}};
+  std::vector<double> stack;
+  for (const std::string& token : postfix) {
+    if (kOperators.contains(token)) {
+      double& left = stack.at(stack.size() - 2);
+      left = kOperators.at(token)(left, stack.back());
+      stack.pop_back();
+    } else {
+      stack.push_back(symbols.contains(token) ? static_cast<double>(symbols.at(token).first)
+                                              : std::stod(token));
+    }
+  }
+  return stack.at(0) != 0;
+}
+
 }  // namespace
 
 Shape TensorSpec::shape() const {
@@ -130,6 +147,9 @@ Arguments bind_inputs(const Signature& signature, const std::vector<Tensor>& inp
       check(*input, spec, symbols);
       argument.push_back(input);
     }
+  }
+  for (const auto& [text, postfix] : signature.guards) {
+    require(holds(postfix, symbols), "the inputs' sizes must satisfy ", text);
   }
   return arguments;
 }

@@ -1,8 +1,7 @@
 // What a model takes and returns, as far as its file tells.
 #pragma once
 
-#include <string>
-#include <vector>
+#include <map>
 
 #include "protocol/tensor.h"
 
@@ -20,18 +19,23 @@ struct Dimension {
 struct TensorSpec {
   std::string name;
   bool is_optional = false;
-  bool is_list = false;    // of any number of tensors
-  std::string datatype{};  // empty for a script, whose dimensions are unknown too
-  std::vector<Dimension> dimensions{};
+  bool is_list = false;  // of any number of tensors
+  std::string datatype;  // empty for a script, whose dimensions are unknown too
+  std::vector<Dimension> dimensions;
 
   // With -1 for a size that varies, and [-1] if even the rank is unknown.
   [[nodiscard]] Shape shape() const;
 };
 
+// Relations that compiled code relies on: each one's text, and its symbols, numbers and binary
+// operators in postfix order.
+using Guards = std::map<std::string, std::vector<std::string>>;
+
 struct Signature {
   std::string platform;
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;  // empty if they are known only after a run
+  Guards guards;
 };
 
 // Numbered inputs and outputs are named as in Triton's libtorch backend.

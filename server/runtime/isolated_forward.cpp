@@ -174,8 +174,8 @@ c10::IValue IsolatedForward::operator()(
     for (c10::IValue& value : stack) value = copier.copy(value);
     try {
       const c10::impl::IncludeDispatchKeyGuard barrier(kWriteBarrier);
-      executor_.run(stack);
-      return std::move(stack.back());
+      // A fork runs here too: on another thread it would not be on this thread's stream.
+      return executor_.runAsync(stack, [](const std::function<void()>& task) { task(); })->value();
     } catch (const std::exception&) {
       if (shared.written_count == written_count) throw;
     }

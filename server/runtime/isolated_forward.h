@@ -2,9 +2,6 @@
 
 #include <torch/csrc/jit/api/module.h>
 
-#include <functional>
-#include <vector>
-
 namespace encoding_server {
 
 // A script's `forward`, each call of which starts from the module as it was loaded.

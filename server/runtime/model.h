@@ -2,10 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "protocol/signature.h"
 #include "runtime/archive.h"
 

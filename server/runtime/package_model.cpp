@@ -7,7 +7,6 @@
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <string_view>
 
 #include "log.h"
 #include "runtime/hardware.h"
@@ -95,7 +94,7 @@ class PackageModel final : public Model {
   PackageModel(const std::string& path, const json& record, c10::Device device, size_t runners)
       : package_(open_package<Package>(path, device, runners)), device_(device) {
     signature_ = {"pytorch_aotinductor", recorded_specs(record.at("inputs")),
-                  recorded_specs(record.at("outputs"))};
+                  recorded_specs(record.at("outputs")), record.value("guards", Guards())};
     if (!record.value("is_stateless", false)) require_stateless();
   }
 

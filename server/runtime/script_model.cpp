@@ -39,7 +39,7 @@ c10::IValue build(const c10::TypePtr& type, Arguments::const_iterator& next, c10
     return c10::ivalue::Tuple::createNamed(std::move(items), tuple);
   }
   const bool is_list = type->kind() == c10::TypeKind::ListType;
-  c10::impl::GenericList tensors(is_list ? type->containedType(0) : type);
+  const c10::impl::GenericList tensors(is_list ? type->containedType(0) : type);
   for (const Tensor* tensor : *next++) tensors.push_back(to_device(*tensor, device));
   if (is_list) return tensors;
   return tensors.empty() ? c10::IValue() : tensors.get(0);
@@ -116,7 +116,7 @@ class ScriptModel final : public Model {
     c10::IValue result;
     try {
       result = forward_([&](torch::jit::Stack& stack) { push_arguments(arguments, stack); });
-    } catch (const std::runtime_error& error) {
+    } catch (const std::exception& error) {
       throw std::runtime_error(std::string(without_traceback(error.what())));
     }
     return to_outputs(result);
