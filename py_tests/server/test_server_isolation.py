@@ -135,10 +135,10 @@ def test_raft_gives_each_client_its_own_flow(served_device, tmp_path):
     with serving(paths, "--device", served_device) as server, ThreadPoolExecutor(8) as clients:
         serial = [server.ask(request) for request in requests]
         assert list(clients.map(server.ask, requests * 4)) == serial * 4
-    # A convolution's rounding depends on its threads, of which each worker has a quarter.
-    with torch.no_grad(), thread_count(max(1, torch.get_num_threads() // 4)):
-        flows = model.to(served_device)(*pairs[0].to(served_device))
-    assert_close(list(serial[0].outputs().values()), flows, check_device=False)
+    if served_device == "cpu":  # on a GPU, two processes may choose different TF32 convolutions
+        # Rounding depends on the number of threads, of which each worker has a quarter.
+        with torch.no_grad(), thread_count(max(1, torch.get_num_threads() // 4)):
+            assert_close(list(serial[0].outputs().values()), model(*pairs[0]))
 
 
 class Large(nn.Module):

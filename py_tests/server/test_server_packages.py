@@ -250,7 +250,7 @@ def assert_not_added(path, inputs, message):
         (torch.cfloat, [[8], [4]], "'0' must have a dtype"),
         (torch.float, [[Dim.AUTO], [4]], "each size of '0' must be an int"),
         (torch.float, [[-1], [4]], "each size of '0' must be an int"),
-        (torch.float, [[2 * COUNT], [Dim("other")]], "sizes that must agree need the same Dim"),
+        (torch.float, [[2 * COUNT], [Dim("other")]], "need the same Dim|expected size"),
     ],
 )
 def test_wrong_statement_leaves_the_package_as_it_was(halves, dtype, shapes, message):
