@@ -63,8 +63,9 @@ std::vector<Items> sort_inputs(const Specs& specs, const std::vector<Tensor>& in
     }
   }
   const std::vector<Items> named = sorted;
-  for (const auto& [number, input] : numbered)
+  for (const auto& [number, input] : numbered) {
     put(slot_numbered(number, numbered.rbegin()->first, specs, named), input);
+  }
   return sorted;
 }
 
