@@ -94,6 +94,27 @@ def test_gradient_of_filter_interpolation(device):
     assert_accurate(input_gradient(functional.filter_interpolation, *tensors), exact)
 
 
+POOLERS = {
+    "roi_align": lambda image, rois: functional.roi_align(image, rois, 7, 1.0, 2),
+    "roi_pool": lambda image, rois: functional.roi_pool(image, rois, 7),
+    "roi_crop": lambda image, rois: functional.roi_crop(
+        image, image.new_full((1, len(rois) // 50, 2000, 2), 0.1)
+    ),
+}
+
+
+@each_layout
+@pytest.mark.parametrize("pooler", POOLERS.values(), ids=POOLERS)
+def test_gradients_of_the_poolers(device, layout, pooler):
+    def gradient(dtype):
+        image = torch.ones(1, 8, 8, 8, dtype=dtype, device=device)
+        image = in_layout(image, layout).requires_grad_()
+        output = pooler(image, torch.zeros(50_000, 5, device=device))
+        return torch.autograd.grad(output, image, torch.full_like(output, 0.7))[0]
+
+    assert_accurate(gradient(torch.float32), gradient(torch.float64))
+
+
 def test_results_on_the_cpu_do_not_depend_on_the_threads():
     flow = collapsing("cpu", [(539, 100), (360, 7), (720, 1500)])
     image = constant("cpu") + torch.rand(FRAMES["cpu"]) / 100

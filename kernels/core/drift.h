@@ -15,6 +15,9 @@ namespace encoding_ops::kernels {
 // 65 x 65 pixels are near a place, and can make its sum err by about 1e-4.
 inline constexpr int kNearPixels = 32;
 
+// So many terms can make a sum err by about as much.
+inline constexpr int kPlainTerms = 8192;
+
 ENCODING_HOST_DEVICE bool is_far(Point from, Point to, int near = kNearPixels) {
   return std::abs(to.y - from.y) > near || std::abs(to.x - from.x) > near;
 }

@@ -1,6 +1,7 @@
 #include <functional>
 
 #include "kernels/detection/cpu/bins.h"
+#include "kernels/detection/cpu/crowded_sums.h"
 #include "kernels/detection/cpu/schedule.h"
 
 namespace encoding_ops::kernels::detection {
@@ -86,10 +87,13 @@ void spread(const CpuContext& context, const std::vector<Band>& bands,
                          {0, static_cast<int>(grad_map.sizes[2])},
                          {0, static_cast<int>(grad_map.sizes[3])}});
       space.map.clear();
+      cpu::CrowdedSums<Real> crowded(space.map);
       for (const Band& band : cpu::bands_on(bands, plane)) {
         space.bins.read(grad_output, band.extent(channel));
         step(space);
+        crowded.count(band);
       }
+      crowded.restore();
       space.map.write(grad_map);
     }
   });

@@ -33,6 +33,9 @@ __device__ __forceinline__ bool aggregate_in_warp(const float* address, float (&
 #endif
 }
 
+}  // namespace detail
+
+// After an atomic addition of `term`, which found `before` at `sum`.
 __device__ __forceinline__ void cancel_rounding(float* sum, float before, float term) {
   if (!is_swamped(term, before)) return;
   const float after = __fadd_rn(before, term);
@@ -42,8 +45,6 @@ __device__ __forceinline__ void cancel_rounding(float* sum, float before, float 
   if (static_cast<float>(random) * 0x1p-32F * unit < fabsf(error))
     atomicAdd(sum, copysignf(unit, error));
 }
-
-}  // namespace detail
 
 // Adds the first `count` terms, which is at least 1, to sums that are `stride` apart. With
 // kOneVector, those are a whole, aligned vector of four.
@@ -69,7 +70,7 @@ __device__ __forceinline__ void add_unbiased(Real* first, int64_t stride, int co
         before[i] = i < count ? atomicAdd(first + i * stride, own[i]) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) detail::cancel_rounding(first + i * stride, before[i], own[i]);
+    for (int i = 0; i < kCount; ++i) cancel_rounding(first + i * stride, before[i], own[i]);
   } else {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) add_atomically_if(i < count, first + i * stride, own[i]);

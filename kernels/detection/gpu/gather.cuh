@@ -3,6 +3,7 @@
 // once.
 #pragma once
 
+#include "kernels/core/drift.h"
 #include "kernels/detection/gpu/tile.cuh"
 #include "kernels/detection/gpu/visit_queue.cuh"
 #include "kernels/detection/gpu/visits.cuh"
@@ -28,7 +29,8 @@ struct GatherJob {
 };
 
 template <typename T, bool kHasArgmax, typename Regions>
-__global__ void __launch_bounds__(kTilesPerBlock* kWarpSize, sizeof(T) == 8 || kHasArgmax ? 3 : 4)
+__global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
+                                  sizeof(T) >= (kHasArgmax ? 4 : 8) ? 3 : 4)
     gather_kernel(const Regions regions, const GatherJob<T> job) {
   using Sums = Tile<T, kHasArgmax>;
   using Visit = typename Sums::Visit;
@@ -66,9 +68,15 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize, sizeof(T) == 8 || k
   const auto add = [&](const auto&... visit) { sums.add(visit...); };
   OfWarp& mine = shared.of_warps[warp_index()];
   Queue queue(mine.queue, job.incoming, piece);
-  for_each_visit<Visit>(regions, job.index, tile, mine.found,
-                        [&](const Visit& visit) { queue.push(visit, add); });
+  typename Sums::Aside aside;
+  unsigned visits = 0;
+  for_each_visit<Visit>(regions, job.index, tile, mine.found, [&](const Visit& visit) {
+    queue.push(visit, add);
+    visits += kWarpSize;
+    if (visits % kPlainTerms == 0) sums.set_aside(aside, visits == kPlainTerms);
+  });
   queue.finish(add);
+  if (visits >= kPlainTerms) sums.take_back(aside);
 
   if (!level.packed) {
     sums.store_strided(level.map, image, first_piece, shared.turned);

@@ -4,6 +4,7 @@
 
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/unbiased_sum.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/pooling.h"
 
@@ -42,7 +43,8 @@ __device__ __forceinline__ void add_runs(float* sums, unsigned pixels, unsigned 
     const float later = __shfl_down_sync(kAllLanes, value, distance);
     if (distance < rest_of_run) value += later;
   }
-  if (starts_run && pixel < pixels) atomicAdd(&sums[pixel], value);
+  if (starts_run && pixel < pixels)
+    cancel_rounding(&sums[pixel], atomicAdd(&sums[pixel], value), value);
 }
 
 template <typename T>

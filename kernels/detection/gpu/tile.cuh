@@ -54,6 +54,28 @@ class Tile {
     }
   }
 
+  // Sums that are set aside now and then, and start again from zero, do not drift (drift.h).
+  struct Aside {
+    Lanes<T> latest[kRows * kColumns];
+    Lanes<T> total[kRows * kColumns];
+  };
+
+  __device__ __forceinline__ void set_aside(Aside& aside, bool is_first_time) {
+    for_each_pixel([&](int y, int x) {
+      aside.latest[y * kColumns + x] = sums_[y][x];
+      sums_[y][x] = Real{0};
+    });
+    // Not unrolled, so that both arrays stay in local memory and cost no registers.
+#pragma unroll 1
+    for (int i = 0; i < kRows * kColumns; ++i)
+      aside.total[i] = is_first_time ? aside.latest[i] : aside.total[i] + aside.latest[i];
+  }
+
+  __device__ __forceinline__ void take_back(Aside& aside) {
+    set_aside(aside, /*is_first_time=*/false);
+    for_each_pixel([&](int y, int x) { sums_[y][x] = aside.total[y * kColumns + x]; });
+  }
+
   __device__ __forceinline__ void store_packed(const View<T, 4>& map, int image, int piece) const {
     for_each_pixel([&](int y, int x) {
       if (top_ + y < map.sizes[2] && left_ + x < map.sizes[3]) {
