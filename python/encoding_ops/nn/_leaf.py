@@ -15,11 +15,13 @@ from torch.fx.proxy import TraceError
 
 class Leaf(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:  # the usual call, quickly
+            return super().__call__(args[0])
         tracer = None if torch.compiler.is_compiling() else _tracer_in((*args, *kwargs.values()))
         if tracer is None:
             return super().__call__(*args, **kwargs)
 
-        def record(*args: object, **kwargs: object) -> Proxy:
+        def record(*args: object, **kwargs: object) -> object:
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
         # Through the tracer, which keeps track of the module that each node belongs to.
@@ -38,9 +40,9 @@ def _tracer_in(values: Iterable[object]) -> Tracer | None:
     return None
 
 
-def refuse_to_trace(layer: nn.Module, input: Tensor) -> None:
+def refuse_to_trace(layer: nn.Module, input: object) -> None:
     """For a ``forward`` that depends on the mode. FX enters it if the layer is the root."""
-    if isinstance(cast(object, input), Proxy):
+    if isinstance(input, Proxy):
         raise TraceError(
             f"{type(layer).__name__}: tracing its forward would fix its train or eval mode. "
             "Trace a module that calls the layer, such as torch.nn.Sequential(layer)."

@@ -109,7 +109,7 @@ class NormBase(Leaf, nn.BatchNorm2d):
             torch_class = TORCH_CLASSES.get(getattr(self, "_converted_from", ""), self._TORCH_CLASS)
         elif self._replacement() is None:
             self._modules["norm"] = NormHandle(self)
-        self.__class__ = with_torch_base(declared, torch_class)
+        self.__class__ = with_torch_base(declared, torch_class)  # type: ignore[arg-type]
 
     @property
     def __jit_ignored_attributes__(self) -> list[str]:

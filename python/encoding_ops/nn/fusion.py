@@ -53,7 +53,7 @@ def _only_normalizes(norm: NormBase) -> bool:
 def _fuse_into_torch_layer(
     norm: _BatchNorm, input: Tensor, activation: str, slope: float | None, residual: Tensor | None
 ) -> Tensor:
-    norm._check_input_dim(input)  # type: ignore[no-untyped-call]
+    norm._check_input_dim(input)
     return normalize(
         input,
         residual,

@@ -71,14 +71,16 @@ class SyncBatchNorm(NormBase):
         group: str | None,
         unbiased: bool,
     ) -> Tensor:
+        weight, bias = self._affine()
+        mean, var, count = self._statistics()
         return normalize(
             input,
             residual,
-            weight=self.weight,
-            bias=self.bias,
-            mean=self.running_mean,
-            var=self.running_var,
-            count=self.num_batches_tracked,
+            weight=weight,
+            bias=bias,
+            mean=mean,
+            var=var,
+            count=count,
             training=self.training,
             tracks=self.track_running_stats,
             momentum=None if self.momentum is None else float(self.momentum),
@@ -89,6 +91,23 @@ class SyncBatchNorm(NormBase):
             slope=slope,
             inplace=self.inplace,
         )
+
+    # Module.__getattr__ would add a tenth to a small layer's time. But pruning, parametrizations
+    # and DataParallel take tensors out of their registries.
+
+    def _affine(self) -> tuple[Tensor | None, Tensor | None]:
+        if not torch.jit.is_scripting():
+            own = self._parameters
+            if "weight" in own and "bias" in own:
+                return own["weight"], own["bias"]
+        return self.weight, self.bias
+
+    def _statistics(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        if not torch.jit.is_scripting():
+            own = self._buffers
+            if "running_mean" in own and "running_var" in own and "num_batches_tracked" in own:
+                return own["running_mean"], own["running_var"], own["num_batches_tracked"]
+        return self.running_mean, self.running_var, self.num_batches_tracked
 
     def _absorb(self, norm: nn.Module) -> None:
         super()._absorb(norm)

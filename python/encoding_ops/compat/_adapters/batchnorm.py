@@ -29,7 +29,7 @@ class _LegacyBatchNorm(encoding_ops.nn.SyncBatchNorm):
         """A layer that the original pickled lacks what only ours, or a newer torch's, has."""
         ours = {"unbiased": self._UNBIASED, "sync": self._SYNC, "group_name": "default"}
         newer = {"activation": "none", "slope": 0.01, "inplace": False, "track_running_stats": True}
-        super().__setstate__(ours | newer | state)  # type: ignore[no-untyped-call]
+        super().__setstate__(ours | newer | state)
         if "num_batches_tracked" not in self._buffers:
             mean = self.running_mean
             count = None if mean is None else mean.new_zeros((), dtype=torch.long)
