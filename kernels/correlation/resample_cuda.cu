@@ -1,3 +1,4 @@
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/wide_sums.cuh"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
@@ -36,7 +37,9 @@ __global__ void __launch_bounds__(kThreads)
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, thread.pixel);
     for_each_batch(
         thread, output.sizes[1],
-        [&](int channel) { return sampler.read(image + channel * output.strides[1]); },
+        [&](int channel) {
+          return sampler.read(image + channel * output.strides[1], [](const T* at) { return *at; });
+        },
         [&](int first, int count, const auto& values) {
 #pragma unroll
           for (int i = 0; i < kBatchChannels; ++i) {
@@ -55,6 +58,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   using Real = Compute<T>;
   const SamplingThread thread(grid, frame_of(inputs.input));
   const Point pixel = thread.pixel;
+  const auto channels = static_cast<int>(inputs.input.sizes[1]);
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   const T* const grads = &gradients.of_output(thread.image, 0, pixel.y, pixel.x);
   Real grad_x = 0;
@@ -64,28 +68,34 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     const auto add_batch = chosen_scatter.start(thread, sampler);
     const bool has_slopes = Sample::kTaps > 1 && gradients.of_flow;
 
-    struct Channel {
-      T grad;
-      typename Sample::Values values;
-    };
-    const auto read = [&](int channel) {
-      Channel result{grads[channel * gradients.of_output.strides[1]], {}};
-      if (has_slopes) result.values = sampler.read(image + channel * inputs.input.strides[1]);
-      return result;
-    };
-    const auto use = [&](int first, int count, const auto& channels) {
+#pragma unroll 1
+    for (int first = thread.first_channel; first < channels;
+         first += kBatchChannels * thread.team) {
+      // The loads are predicated. Between branches, those of 16 bits would wait for each other.
+      T incoming[kBatchChannels];
+      typename Sample::Values values[kBatchChannels];
+      int count = 0;
+#pragma unroll
+      for (int i = 0; i < kBatchChannels; ++i) {
+        const int channel = first + i * thread.team;
+        const bool exists = channel < channels;
+        incoming[i] = load_or_zero(exists, grads + channel * gradients.of_output.strides[1]);
+        values[i] = sampler.read(image + channel * inputs.input.strides[1], [&](const T* at) {
+          return load_or_zero(exists && has_slopes, at);
+        });
+        count += exists;
+      }
       Batch<Real> batch;
 #pragma unroll
       for (int i = 0; i < kBatchChannels; ++i) {
-        batch.at[i] = widen(channels[i].grad);
+        batch.at[i] = widen(incoming[i]);
         if constexpr (Sample::kTaps > 1) {
-          grad_x += batch.at[i] * sampler.slope_x(channels[i].values);
-          grad_y += batch.at[i] * sampler.slope_y(channels[i].values);
+          grad_x += batch.at[i] * sampler.slope_x(values[i]);
+          grad_y += batch.at[i] * sampler.slope_y(values[i]);
         }
       }
       if (scatter.sums) add_batch(first, count, batch);
-    };
-    for_each_batch(thread, inputs.input.sizes[1], read, use);
+    }
   };
   const auto run = [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, pixel);

@@ -43,8 +43,9 @@ __device__ __forceinline__ void add_runs(float* sums, unsigned pixels, unsigned 
     const float later = __shfl_down_sync(kAllLanes, value, distance);
     if (distance < rest_of_run) value += later;
   }
-  if (starts_run && pixel < pixels)
-    cancel_rounding(&sums[pixel], atomicAdd(&sums[pixel], value), value);
+  if (!starts_run || pixel >= pixels) return;
+  const float before = atomicAdd(&sums[pixel], value);
+  if (fabsf(before) > kPlainTerms * fabsf(value)) cancel_rounding(&sums[pixel], before, value);
 }
 
 template <typename T>

@@ -117,12 +117,13 @@ class Sampler {
     [[nodiscard]] __device__ Real operator[](int tap) const { return widen(stored[tap]); }
   };
 
-  [[nodiscard]] __device__ __forceinline__ Values read(const T* plane) const {
+  template <typename Load>
+  [[nodiscard]] __device__ __forceinline__ Values read(const T* plane, const Load& load) const {
     Values values{};
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       for_each_pixel(tap, [&](Point at) {
-        const T value = plane[(at.y * frame().x + at.x) * inputs_.input.strides[3]];
+        const T value = load(plane + (at.y * frame().x + at.x) * inputs_.input.strides[3]);
         if constexpr (kSampling == Sampling::kSummed) {
           values.stored[tap] += widen(value);
         } else {
