@@ -51,8 +51,11 @@ void Workers::run(const std::function<void()>& job) {
   {
     const std::scoped_lock lock(mutex_);
     tasks_.push(std::move(task));
+    if (!idle_.empty()) {
+      idle_.back()->notify_one();
+      idle_.pop_back();
+    }
   }
-  has_task_.notify_one();
   done.get();
 }
 
@@ -60,9 +63,14 @@ void Workers::work(const std::stop_token& stop, c10::Stream stream) {
   at::init_num_threads();
   const c10::InferenceMode inference;
   const c10::StreamGuard on_stream(stream);
+  std::condition_variable_any wake;
+  const auto is_wanted = [&] { return std::ranges::find(idle_, &wake) == idle_.end(); };
   while (true) {
     std::unique_lock lock(mutex_);
-    if (!has_task_.wait(lock, stop, [&] { return !tasks_.empty(); })) return;
+    while (tasks_.empty()) {
+      idle_.push_back(&wake);
+      if (!wake.wait(lock, stop, is_wanted)) return;
+    }
     Task task = std::move(tasks_.front());
     tasks_.pop();
     lock.unlock();

@@ -31,7 +31,7 @@ class Workers {
   void work(const std::stop_token& stop, c10::Stream stream);
 
   std::mutex mutex_;
-  std::condition_variable_any has_task_;
+  std::vector<std::condition_variable_any*> idle_;  // the last has the warmest caches
   std::queue<Task> tasks_;
   std::atomic<bool> has_lost_device_ = false;
   std::vector<std::jthread> threads_;  // last, so that they end before the rest does
