@@ -144,7 +144,7 @@ class EveryOperator(torch.nn.Module):
 
 
 def random_inputs(batch=2, height=8, width=8, boxes=2, device="cpu"):
-    """`height` is from 8 to 14, for which `multiscale` infers the same scales."""
+    """The sides are from 8 to 14, for which `multiscale` infers the same scales."""
     corners, sides = 3 * torch.rand(2, boxes, 2)
     inputs = {
         "first": torch.randn(batch, CHANNELS, height, width) / 2,

@@ -2,6 +2,7 @@
 // then a plain scatter, and the input's gradient a plain gather.
 #include <atomic>
 #include <limits>
+#include <span>
 
 #include "kernels/core/cpu/sources.h"
 #include "kernels/core/cpu/stencil.h"
@@ -53,8 +54,7 @@ struct Splat {
   }
 
   [[nodiscard]] Pack mass_beside(const Pack& maximum) const {
-    const Pack shift = if_greater(max(maximum, -maximum), kSafeMetric, maximum, Pack(0));
-    return exp(min(kLargestExponent<Real>, metric - shift));
+    return exp(min(kLargestExponent<Real>, metric - maximum));
   }
 
   [[nodiscard]] Pack weight(int corner, const Target<Pack>& at) const {
@@ -113,6 +113,7 @@ class Splats {
   }
 
   void find_maxima(const View<Real, 4>& maxima) const {
+    constexpr Real kNone = -std::numeric_limits<Real>::infinity();
     const Span images{0, frames_.count};
     const Sources sources(context_, frames_, images, kLongestRun,
                           [&](const Run& run) { return corner_rows(context_, run, inputs_.flow); });
@@ -120,8 +121,13 @@ class Splats {
       return [&](int64_t image, Span rows) {
         Real* const plane = &maxima(image, 0, 0, 0);
         const Span owned{rows.begin * frames_.width, rows.end * frames_.width};
-        std::fill(plane + owned.begin, plane + owned.end, std::numeric_limits<Real>::lowest());
+        const std::span<Real> values(plane + owned.begin, plane + owned.end);
+        std::ranges::fill(values, kNone);
         sources.for_each(image, rows, [&](const Run& run) { raise_maxima(run, plane, owned); });
+        // As without this pass, so that no image depends on another.
+        for (Real& value : values) {
+          value = value == kNone || std::abs(value) <= kSafeMetric ? 0 : value;
+        }
       };
     });
   }

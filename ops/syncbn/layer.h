@@ -105,8 +105,8 @@ struct Layer {
   // the GPU, the kernel gives NaN instead.
   void check_exchange(const Tensor& summed, const std::optional<ProcessGroup>& ranks,
                       Direction direction) const {
-    if (!summed.defined() || input.size(1) == 0) return;
-    if (!summed.is_cpu() && !(ranks && ranks->sums_on_host)) return;
+    if (!ranks || !summed.defined() || input.size(1) == 0) return;
+    if (!summed.is_cpu() && !ranks->sums_on_host) return;
     const double tag = summed.select(0, kernels::syncbn::kTagWord).item<double>();
     check.require(tag == tag_of(direction), "every rank",
                   direction == Direction::kForward ? "in forward" : "in backward",

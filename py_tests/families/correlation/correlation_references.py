@@ -20,8 +20,8 @@ def _volume(first, second, patch, spacing):
     first = first.double().unsqueeze(3)
     padded = F.pad(second.double(), (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
     rows = [
-        (first * padded[:, :, top : top + height].unfold(3, width, spacing[1])).sum(1)
-        for top in range(0, tall + 1, spacing[0])
+        (first * padded[:, :, top : top + height].unfold(3, width, spacing[1] or 1)).sum(1)
+        for top in range(0, tall + 1, spacing[0] or 1)
     ]
     return torch.stack(rows, 1).transpose(2, 3)
 
@@ -42,7 +42,7 @@ def correlation(
     settings = map(_pair, (kernel_size, stride, padding, dilation))
     for dim, k, s, p, d in zip((3, 4), *settings, strict=True):
         outputs = (result.shape[dim] + 2 * p - d * (k - 1) - 1) // s + 1
-        result = _window_sums(result, dim, range(-p, outputs * s - p, s), range(0, k * d, d))
+        result = _window_sums(result, dim, range(-p, outputs * s - p, s), [i * d for i in range(k)])
     return result
 
 
@@ -107,5 +107,9 @@ def resample2d(input, flow, kernel_size=1, bilinear=True):
 
 
 def channelnorm(input, norm_deg=2):
-    total = input.double().abs().pow(norm_deg).sum(1, keepdim=True)
-    return total.masked_fill(total == 0, 1).pow(1 / norm_deg).masked_fill(total == 0, 0)
+    sizes = input.double().abs()
+    # In units of the largest, so that no power overflows.
+    unit = F.pad(sizes.detach(), (0, 0, 0, 0, 0, 1)).amax(1, keepdim=True)
+    unit = unit.where(unit.isfinite() & (unit > 0), 1)
+    total = (sizes / unit).pow(norm_deg).sum(1, keepdim=True)
+    return unit * total.masked_fill(total == 0, 1).pow(1 / norm_deg).masked_fill(total == 0, 0)

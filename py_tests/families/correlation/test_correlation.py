@@ -155,6 +155,8 @@ def test_dilation_of_a_single_tap_may_be_zero(device, sizes, unused):
     assert torch.equal(
         correlation(first, second, **sizes, **unused), correlation(first, second, **sizes)
     )
+    with pytest.raises(RuntimeError, match="expected dilation"):
+        correlation(first, second, kernel_size=3, patch_size=3, **unused)
 
 
 def test_maps_may_be_expanded(device):

@@ -30,8 +30,8 @@ BAD_VALUES = {
         "patch_size": [(0, 1), (1, -3), (3, 3, 3), (1, 2**62)],
         "stride": [(0, 1), (1, -1)],
         "padding": [(-1, 0), (0, -2), (0, 2**62)],
-        "dilation": [(0, 1), (1, -1)],
-        "dilation_patch": [(0, 1), (1, -1)],
+        "dilation": [(-1, 1), (1, -1)],
+        "dilation_patch": [(-1, 1), (1, -1)],
     },
     "flownet_correlation": {
         "input2": OTHER_MAPS,

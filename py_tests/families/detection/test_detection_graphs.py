@@ -114,7 +114,8 @@ def test_export_does_not_freeze_sizes(model, strict):
 
 def test_compiles_as_one_graph_for_all_sizes(model):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_like_eager(compiled, model, batch=11)  # the compiler ties equal sizes together
+    for _ in range(2):  # the pyramid's pooler learns its scale in the first call
+        assert_like_eager(compiled, model, batch=11)  # the compiler ties equal sizes together
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_like_eager(compiled, model, batch=3, frame=(14, 22), count=13)
 

@@ -13,7 +13,8 @@ def scale_of_map(map: Tensor, image_shapes: list[tuple[int, int]], earlier: floa
     for shape in image_shapes:
         height, width = max(height, shape[0]), max(width, shape[1])
     rows, columns = map.size(-2), map.size(-1)
-    by_height, by_width = _nearest_power_of_two(rows, height), _nearest_power_of_two(columns, width)
+    by_height = _nearest_power_of_two(rows * rows, height * height)
+    by_width = _nearest_power_of_two(columns * columns, width * width)
     usual = by_height if earlier is None else earlier
     if by_height == usual and by_width == usual:
         return usual
@@ -26,24 +27,23 @@ def scale_of_map(map: Tensor, image_shapes: list[tuple[int, int]], earlier: floa
 
 
 def scales_of_pyramid(maps: list[Tensor], first_scale: float) -> list[float]:
-    """The maps share their padding, so each is compared with the one before."""
+    """The maps share their padding, so each one's diagonal is compared with the one before."""
+    squares = [map.size(-2) * map.size(-2) + map.size(-1) * map.size(-1) for map in maps]
     scales = [first_scale]
     for level in range(1, len(maps)):
-        sides = [max(map.size(-2), map.size(-1)) for map in maps[level - 1 : level + 1]]
-        scales.append(scales[-1] * _nearest_power_of_two(sides[1], sides[0]))
+        scales.append(scales[-1] * _nearest_power_of_two(squares[level], squares[level - 1]))
     return scales
 
 
-def _nearest_power_of_two(numerator: int, denominator: int) -> float:
-    if numerator < 1 or denominator < 1:
+def _nearest_power_of_two(above: int, below: int) -> float:
+    """To the ratio of two lengths, from their squares."""
+    if above < 1 or below < 1:
         raise ValueError(
-            "MultiScaleRoIAlign: expected x and image_shapes to be at least 1 pixel a side, got "
-            f"{numerator} and {denominator}"
+            "MultiScaleRoIAlign: expected x and image_shapes to be at least 1 pixel a side, got 0"
         )
     # Comparing integers, unlike taking a logarithm, leaves the sizes of a compiled graph dynamic.
-    above, below = numerator * numerator, denominator * denominator
     power = 1.0
-    while 2 * above < below:
+    while 2 * above <= below:
         above, power = 4 * above, power / 2
     while above > 2 * below:
         below, power = 4 * below, power * 2
