@@ -126,6 +126,34 @@ def test_every_request_gets_what_a_newly_loaded_model_gives(server, paths, serve
     assert_close(answers, expected * 8, check_device=False)
 
 
+class Assigns(Attributes):
+    def forward(self, x: Tensor):
+        self.calls += 1
+        return x + self.calls
+
+
+class Appends(Attributes):
+    def forward(self, x: Tensor):
+        self.seen.append(x)
+        return x + len(self.seen)
+
+
+class Inserts(Attributes):
+    def forward(self, x: Tensor):
+        self.table[str(len(self.table))] = ([0], 0)
+        return x + len(self.table) - 1
+
+
+def test_each_kind_of_change_is_noticed_on_its_own(tmp_path):
+    forked = Forked()
+    forked.inner = Assigns()
+    models = {"assigns": Assigns(), "appends": Appends(), "inserts": Inserts(), "forked": forked}
+    with serving(scripted(tmp_path, **models)) as server:
+        for name in [*models] * 2:
+            answer = server.ask(infer_request(name, {"x": torch.zeros(1)}))
+            assert answer.outputs()["OUTPUT__0"] == 1, name
+
+
 def test_raft_gives_each_client_its_own_flow(served_device, tmp_path):
     model = raft_small().eval()
     model.corr_block = CorrelationPyramid(num_levels=4, radius=3)

@@ -6,6 +6,7 @@
 #include <torch/csrc/jit/runtime/graph_iterator.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
@@ -132,6 +133,20 @@ void stop_shared_writes(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   op.callBoxed(stack);
 }
 
+// Whether the node may change an object, a list or a dictionary. A call that was not inlined may.
+bool may_change_containers(const torch::jit::Node& node) {
+  const auto is_changed = [](const c10::Argument& argument) {
+    return argument.alias_info() != nullptr && argument.alias_info()->isWrite() &&
+           !argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor());
+  };
+  if (const c10::FunctionSchema* const schema = node.maybeSchema()) {
+    if (std::ranges::any_of(schema->arguments(), is_changed)) return true;
+  }
+  const c10::Symbol kind = node.kind();
+  return kind == c10::prim::SetAttr || kind == c10::prim::CallMethod ||
+         kind == c10::prim::CallFunction || node.hasAttribute(c10::attr::Subgraph);
+}
+
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&stop_shared_writes>());
 }
@@ -145,6 +160,7 @@ IsolatedForward::IsolatedForward(const torch::jit::Module& module) : self_(modul
   // A traced model keeps plain tensor attributes as constants, and may write to them as well.
   torch::jit::DepthFirstGraphNodeIterator nodes(graph);
   while (torch::jit::Node* const node = nodes.next()) {
+    changes_containers_ |= may_change_containers(*node);
     if (node->kind() != c10::prim::Constant) continue;
     const auto constant = torch::jit::toIValue(node->output());
     if (!constant || !(constant->isTensor() || constant->isTensorList())) continue;
@@ -170,8 +186,10 @@ c10::IValue IsolatedForward::operator()(
     torch::jit::Stack stack{self_};
     push_arguments(stack);
     stack.insert(stack.end(), constants_.begin(), constants_.end());
-    Copier copier(written_count);
-    for (c10::IValue& value : stack) value = copier.copy(value);
+    if (changes_containers_ || written_count > 0) {
+      Copier copier(written_count);
+      for (c10::IValue& value : stack) value = copier.copy(value);
+    }
     try {
       const c10::impl::IncludeDispatchKeyGuard barrier(kWriteBarrier);
       // A fork runs here too: on another thread it would not be on this thread's stream.
