@@ -89,6 +89,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
 #pragma unroll
       for (int i = 0; i < kBatchChannels; ++i) {
         batch.at[i] = widen(incoming[i]);
+        // Or the compiler would widen it again for each tap, which then needs a branch.
+        if constexpr (sizeof(T) == 2) asm volatile("" : "+f"(batch.at[i]));
         if constexpr (Sample::kTaps > 1) {
           grad_x += batch.at[i] * sampler.slope_x(values[i]);
           grad_y += batch.at[i] * sampler.slope_y(values[i]);

@@ -18,6 +18,9 @@ namespace {
 
 using GroupPointer = c10::intrusive_ptr<c10d::ProcessGroup>;
 
+// A plain call would let the compiler inline the method on a guess, and with it symbols of c10d.
+int (c10d::ProcessGroup::* volatile const kSizeOf)() const = &c10d::ProcessGroup::getSize;
+
 // torch reports an unknown name only by throwing, which takes about 20 microseconds.
 GroupPointer resolve(const std::string& name) {
   if (&c10d::resolve_process_group == nullptr) return {};
@@ -50,7 +53,7 @@ std::optional<ProcessGroup> find_process_group(const std::string& name) {
   const GroupPointer group = resolve(name);
   if (!group) return std::nullopt;
   return ProcessGroup{.name = name,
-                      .size = group->getSize(),
+                      .size = (group.get()->*kSizeOf)(),
                       .sums_on_host = group->getBackendType() == c10d::ProcessGroup::GLOO,
                       .id = id_of(name, group)};
 }

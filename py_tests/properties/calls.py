@@ -84,6 +84,8 @@ class Call:
         call = self.on(device)
         returned = self.op(*call.arguments.values())
         results = [*returned] if isinstance(returned, tuple | list) else [returned]
+        if self.name == "_softsplat" and call.arguments["mode"] == "soft" and device == "cuda":
+            results[1][:, 1].nan_to_num_(0)  # the maximum of a place where nothing lands
         results += [call.arguments[key] for key in self.overwritten]
         results = [result for result in results if result is not None]
         return results if device == "meta" else [result.cpu() for result in results]
