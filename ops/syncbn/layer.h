@@ -107,7 +107,7 @@ struct Layer {
                       Direction direction) const {
     if (!ranks || !summed.defined() || input.size(1) == 0) return;
     if (!summed.is_cpu() && !ranks->sums_on_host) return;
-    const double tag = summed.select(0, kernels::syncbn::kTagWord).item<double>();
+    const auto tag = summed.select(0, kernels::syncbn::kTagWord).item<double>();
     check.require(tag == tag_of(direction), "every rank",
                   direction == Direction::kForward ? "in forward" : "in backward",
                   "one in the other pass. All ranks must run the same forward and backward "

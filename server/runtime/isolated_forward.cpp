@@ -139,9 +139,8 @@ bool may_change_containers(const torch::jit::Node& node) {
     return argument.alias_info() != nullptr && argument.alias_info()->isWrite() &&
            !argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor());
   };
-  if (const c10::FunctionSchema* const schema = node.maybeSchema()) {
-    if (std::ranges::any_of(schema->arguments(), is_changed)) return true;
-  }
+  const c10::FunctionSchema* const schema = node.maybeSchema();
+  if (schema != nullptr && std::ranges::any_of(schema->arguments(), is_changed)) return true;
   const c10::Symbol kind = node.kind();
   return kind == c10::prim::SetAttr || kind == c10::prim::CallMethod ||
          kind == c10::prim::CallFunction || node.hasAttribute(c10::attr::Subgraph);

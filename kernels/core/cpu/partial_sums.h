@@ -20,7 +20,7 @@ struct Probe {
   Point pixel;
 
   explicit Probe(const Run& run)
-      : index(scramble(scramble(run.y) + run.x) * static_cast<uint64_t>(run.size) >> 32),
+      : index(int64_t{scramble(scramble(run.y) + run.x)} * run.size >> 32),
         pixel{run.y, run.x + static_cast<int>(index)} {}
 
   [[nodiscard]] bool is_far_from(int64_t place, int64_t width) const {
