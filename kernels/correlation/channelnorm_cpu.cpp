@@ -19,8 +19,10 @@ struct AnyDegree {
     }
   }
 
-  void turn_into_norms(Real* sums, int64_t count) const {
-    for (int64_t i = 0; i < count; ++i) sums[i] = norm.of_sum(sums[i]);
+  // Returns whether a sum may be out of range.
+  bool take_roots(const Real* sums, Real* norms, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) norms[i] = norm.of_sum(sums[i]);
+    return true;
   }
 
   void turn_into_gradients(Matrix<Real> values, int64_t channels, const Real* norms,
@@ -50,9 +52,23 @@ struct Euclidean {
     });
   }
 
-  void turn_into_norms(Real* sums, int64_t count) const {
-    for_each_vector(count,
-                    [=]<typename Pack>(int64_t i) { sqrt(Pack::load(sums + i)).store(sums + i); });
+  bool take_roots(const Real* sums, Real* norms, int64_t count) const {
+    bool is_any_out = false;
+    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+      Pack least = 1;
+      Pack largest = 1;
+      const Real* const from = sums;  // stores cannot alias locals
+      Real* const to = norms;
+      for (int64_t i = 0, end = count; i < end; i += Pack::kLanes) {
+        const Pack sum = Pack::load(from + i);
+        sqrt(sum).store(to + i);
+        least = min(sum, least);
+        largest = max(sum, largest);
+      }
+      is_any_out = any_greater(Pack(Norm<Real>::kLeastSafeSum), least) ||
+                   any_greater(largest, Pack(Norm<Real>::kLargest));
+    });
+    return is_any_out;
   }
 
   void turn_into_gradients(Matrix<Real> values, int64_t channels, const Real* norms,
@@ -116,35 +132,17 @@ class Tile {
   }
 
   void find_norms(int64_t image, Span pixels) {
-    norms_.clear();
+    sums_.clear();
     for_each_piece(input_.sizes[1], kTileChannels, [&](Span channels) {
       load(image, channels, pixels);
-      steps_.add_terms(values_.all(), channels.size(), norms_[0], pixels.size());
+      steps_.add_terms(values_.all(), channels.size(), sums_[0], pixels.size());
     });
-    const bool in_range = sums_are_in_range(pixels.size());
-    if (!in_range) std::copy_n(norms_[0], pixels.size(), sums_[0]);
-    steps_.turn_into_norms(norms_[0], pixels.size());
-    for (int64_t i = 0; !in_range && i < pixels.size(); ++i) {
+    if (!steps_.take_roots(sums_[0], norms_[0], pixels.size())) return;
+    for (int64_t i = 0; i < pixels.size(); ++i) {
       if (!Norm<Real>::is_out_of_range(sums_[0][i])) continue;
       norms_[0][i] = steps_.norm.rescaled(
           input_.sizes[1], [&](int64_t c) { return widen(input_(image, c, pixels.begin + i)); });
     }
-  }
-
-  // Lanes past the last pixel may raise a false alarm.
-  bool sums_are_in_range(int64_t count) {
-    bool in_range = true;
-    for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
-      Pack least = 1;
-      Pack largest = 1;
-      for (int64_t i = 0; i < count; i += Pack::kLanes) {
-        least = min(Pack::load(norms_[0] + i), least);
-        largest = max(Pack::load(norms_[0] + i), largest);
-      }
-      in_range = !any_greater(Pack(Norm<Real>::kLeastSafeSum), least) &&
-                 !any_greater(largest, Pack(Norm<Real>::kLargest));
-    });
-    return in_range;
   }
 
   const CpuContext& context_;
