@@ -41,7 +41,7 @@ def has_hooks(module: nn.Module) -> bool:
 def has_torch_forward(module: nn.Module) -> bool:
     """Whether it is a batch norm that does nothing but what torch's do."""
     known = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
-    return "forward" not in vars(module) and type(module).forward in known
+    return "forward" not in module.__dict__ and type(module).forward in known
 
 
 class NormBase(Leaf, nn.BatchNorm2d):

@@ -47,7 +47,7 @@ def _kernel_takes(input: Tensor, residual: Tensor | None) -> bool:
 
 
 def _only_normalizes(norm: NormBase) -> bool:
-    return "norm" not in norm._modules and "forward" not in vars(norm)
+    return "norm" not in norm._modules and "forward" not in norm.__dict__
 
 
 def _fuse_into_torch_layer(
