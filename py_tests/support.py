@@ -94,6 +94,15 @@ def evaluate(function, arguments, grad_output, wanted=None, dtype=None):
 
 
 @contextmanager
+def waiting_raises():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
 def deterministic_algorithms(enabled=True):
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(enabled)

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
 #pragma unroll 1
     for (int first = thread.first_channel; first < channels;
          first += kBatchChannels * thread.team) {
-      // The loads are predicated. Between branches, those of 16 bits would wait for each other.
+      // The loads are predicated, so that no branch separates them.
       T incoming[kBatchChannels];
       typename Sample::Values values[kBatchChannels];
       int count = 0;

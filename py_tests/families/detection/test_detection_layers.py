@@ -1,7 +1,6 @@
 """The detection family's functions and layers: the forms of their arguments."""
 
 import math
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch.testing import assert_close
 
 from box_cases import clustered, scattered
 from encoding_ops import functional, nn
-from support import each_16_bit_dtype, each_dtype, needs_torchscript, run_python
+from support import each_16_bit_dtype, each_dtype, needs_torchscript, run_python, waiting_raises
 
 operators = torch.ops.encoding
 
@@ -204,15 +203,6 @@ def test_pyramid_layer_refuses(names, heights, image_shapes, error, message):
 def test_pyramid_layer_refuses_three_sizes():
     with pytest.raises(ValueError, match=r"^MultiScaleRoIAlign: expected output_size to be"):
         nn.MultiScaleRoIAlign(["0"], [2, 2, 2], 2)
-
-
-@contextmanager
-def waiting_raises():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.cuda

@@ -6,7 +6,6 @@ import io
 import math
 import pickle
 import textwrap
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -31,6 +30,7 @@ from support import (
     column,
     needs_torchscript,
     run_python,
+    waiting_raises,
 )
 from syncbn_cases import SHAPES, assert_matches, random_arguments, run, safe_gradient
 
@@ -430,15 +430,6 @@ def test_model_exported_within_a_group_also_runs_without_one(ranks, tmp_path, st
     assert_values(model(column([0, 2], "cpu")), [-1, 1])
 
 
-@contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 def on_nccl(rank):
     equals_one_call(rank, "cuda", (1,))
     trains_under_ddp(rank, "cuda", "eager")
@@ -453,7 +444,7 @@ def on_nccl(rank):
     graphs = [make_fx(step)(x) for x in inputs]
     assert graphs[0].code.count("_c10d_functional.all_reduce") == 2
     plain = SyncBatchNorm(8, momentum=None, activation="relu", device="cuda")
-    with never_waiting():
+    with waiting_raises():
         for x, with_exchange in zip(inputs, graphs, strict=True):
             with_exchange(x.detach())
             plain(x).sum().backward()
@@ -488,7 +479,7 @@ def mismatch_on_nccl(rank, direction):
     of_forward = operators._syncbn_totals(x)
     of_backward = operators._syncbn_backward_totals(*saved, "none", None, False, [False] * 2)[0]
     mixed = of_forward + of_backward
-    with never_waiting():
+    with waiting_raises():
         if direction == "forward":
             spoilt = forward(broken, mixed)[0]
         else:
