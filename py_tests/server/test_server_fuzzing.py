@@ -64,7 +64,10 @@ def test_decoder_under_libfuzzer(thorough, tmp_path):
     words.write_text("".join(f"{json.dumps(token)}\n" for token in tokens))
     runs = 1_000_000 if thorough else 10_000
     flags = ["-seed=1", f"-runs={runs}", "-max_len=1000", f"-dict={words}"]
-    result = attempt(tmp_path / "fuzz/fuzz-requests", *flags, corpus, cwd=tmp_path)
+    # libFuzzer's own limit reads the peak resident size, which a child inherits from pytest.
+    flags += ["-rss_limit_mb=0", "-malloc_limit_mb=2048"]
+    fuzzer = tmp_path / "fuzz/fuzz-requests"
+    result = attempt(fuzzer, *flags, corpus, cwd=tmp_path, ASAN_OPTIONS="hard_rss_limit_mb=2048")
     assert result.returncode == 0, result.stderr[-5000:]
     # The mutations must reach code that the good requests do not.
     seeded, reached = map(int, re.findall(r"(?:INITED|DONE) +cov: (\d+)", result.stderr))
