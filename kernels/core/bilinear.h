@@ -11,12 +11,12 @@ namespace encoding_ops::kernels {
 inline constexpr int kMaxSide = (1 << 29) - 1;
 
 template <typename Real>
-struct Between {
+struct LinearTaps {
   int cell;       // the pixel at or before the position
   Real fraction;  // NaN if the position is not finite
 
   // For a position that is known to be in the range of an int.
-  ENCODING_HOST_DEVICE static Between at(Real position) {
+  ENCODING_HOST_DEVICE static LinearTaps at(Real position) {
     const Real whole = std::floor(position);
     return {static_cast<int>(whole), position - whole};
   }
@@ -29,7 +29,7 @@ struct Between {
 
 // Only the cell is clamped, so that any value is safe as an index. NaN gives `low`.
 template <typename Real>
-ENCODING_HOST_DEVICE Between<Real> locate(Real position, int low, int high) {
+ENCODING_HOST_DEVICE LinearTaps<Real> locate(Real position, int low, int high) {
   constexpr Real kFar = 0x1p30;
   const Real whole = std::floor(position);
   const Real not_far_below = whole > -kFar ? whole : -kFar;

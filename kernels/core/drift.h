@@ -23,12 +23,12 @@ ENCODING_HOST_DEVICE bool is_far(Point from, Point to, int near = kNearPixels) {
 }
 
 // Otherwise the addition errs by at most 2^-16 of the term itself.
-ENCODING_HOST_DEVICE bool is_swamped(float term, float sum) {
+ENCODING_HOST_DEVICE bool is_absorbed(float term, float sum) {
   return term != 0 && std::fabs(sum) > 256 * std::fabs(term);
 }
 
 // Spreads the bits of a key over the high bits of the result.
-ENCODING_HOST_DEVICE uint32_t scramble(uint32_t key) {
+ENCODING_HOST_DEVICE uint32_t hash32(uint32_t key) {
   constexpr uint32_t kGoldenRatio = 0x9e3779b1;
   key *= kGoldenRatio;
   return (key ^ key >> 15) * kGoldenRatio;

@@ -19,7 +19,7 @@ int64_t lanes_for(int64_t channels) {
 // Large stencils get shorter runs, so that their table stays in the cache.
 int64_t longest_run(int64_t taps) {
   constexpr int64_t kTableEntries = 4096;
-  return std::clamp(kTableEntries / taps / kMostLanes * kMostLanes, kMostLanes, kLongestRun);
+  return std::clamp(kTableEntries / taps / kMaxLanes * kMaxLanes, kMaxLanes, kMaxRunLength);
 }
 
 // Copies one group of channels of a run between a map and (channel, pixel) storage that has `lanes`
@@ -31,7 +31,7 @@ class Interleaver {
       : context_(context),
         channels_(channels),
         lanes_(lanes_for(channels.size())),
-        padded_(channels.size() < lanes_ ? lanes_ : 0, kLongestRun) {}
+        padded_(channels.size() < lanes_ ? lanes_ : 0, kMaxRunLength) {}
 
   void load(const Run& run, const AnyMap<const Real>& map, Matrix<Real> to) {
     if (channels_.size() == lanes_) return run.load(context_, map, channels_, to);
@@ -75,14 +75,15 @@ struct Canvas {
 
   template <typename MakeWorker>
   void share(const CpuContext& context, double cost_per_value, const MakeWorker& make) const {
-    share_rows(context, images, frames.height, cost_of(cost_per_value, lanes, frames.width), make);
+    parallel_rows(context, images, frames.height, cost_of(cost_per_value, lanes, frames.width),
+                  make);
   }
 
   void load(const CpuContext& context, const AnyMap<const Real>& source) const {
     share(context, 1, [&] {
       return [&, copier = Interleaver<Real>(context, channels)](int64_t image, Span rows) mutable {
         if (rows.begin == 0) std::fill_n(at(image, kNowhere), lanes, Real{0});
-        for_each_run(image, rows, frames.width, kLongestRun,
+        for_each_run(image, rows, frames.width, kMaxRunLength,
                      [&](const Run& run) { copier.load(run, source, part(run)); });
       };
     });
@@ -131,7 +132,7 @@ class Worker {
       probe(run, owned);
     });
     partial_sums_.restore();
-    for_each_run(image, rows, canvas_.frames.width, kLongestRun,
+    for_each_run(image, rows, canvas_.frames.width, kMaxRunLength,
                  [&](const Run& run) { copier_.store(run, canvas_.part(run), result); });
   }
 
@@ -173,8 +174,8 @@ class Worker {
     const TapTable<Real> table{places_.all(), weights_.all()};
     stencil_.locate(run, table);
     with_lanes([&]<int kLanes>() {
-      for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
-        visit(TapLoops<Pack, kLanes>(table, stencil_.taps, run.size));
+      for_best_instruction_set<Real>(context_, [&]<typename Vec>(std::type_identity<Vec>) {
+        visit(TapLoops<Vec, kLanes>(table, stencil_.taps, run.size));
       });
     });
   }
@@ -228,8 +229,8 @@ void Sampler<Real>::gather(const Stencil<Real>& stencil, const AnyMap<const Real
   const auto earlier_dots = results.partner && source.size(1) > kGroup
                                 ? round.scratch<Real>(context_, stencil.taps)
                                 : View<Real, 4>{};
-  for_each_piece(frames_.count, images_per_round_, [&](Span images) {
-    for_each_piece(source.size(1), kGroup, [&](Span channels) {
+  for_each_chunk(frames_.count, images_per_round_, [&](Span images) {
+    for_each_chunk(source.size(1), kGroup, [&](Span channels) {
       const Canvas<Real> canvas{canvas_, frames_, images, channels};
       canvas.load(context_, source);
       run_pass(context_, stencil, canvas, [&](Worker<Real>& worker, int64_t image, Span rows) {
@@ -242,9 +243,9 @@ void Sampler<Real>::gather(const Stencil<Real>& stencil, const AnyMap<const Real
 template <typename Real>
 void Sampler<Real>::scatter(const Stencil<Real>& stencil, const AnyMap<const Real>& values,
                             const AnyMap<Real>& sums) const {
-  for_each_piece(frames_.count, images_per_round_, [&](Span images) {
+  for_each_chunk(frames_.count, images_per_round_, [&](Span images) {
     const Sources sources(context_, frames_, images, longest_run(stencil.taps), stencil.reach);
-    for_each_piece(sums.size(1), kGroup, [&](Span channels) {
+    for_each_chunk(sums.size(1), kGroup, [&](Span channels) {
       const Canvas<Real> canvas{canvas_, frames_, images, channels};
       run_pass(context_, stencil, canvas, [&](Worker<Real>& worker, int64_t image, Span rows) {
         worker.scatter(image, rows, sources, values, sums);

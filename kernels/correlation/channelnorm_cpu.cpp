@@ -42,10 +42,10 @@ struct Euclidean {
   const CpuContext& context;
 
   void add_terms(Matrix<Real> values, int64_t channels, Real* sums, int64_t count) const {
-    for_each_vector(count, [=]<typename Pack>(int64_t i) {
-      Pack sum = Pack::load(sums + i);
+    for_each_vector(count, [=]<typename Vec>(int64_t i) {
+      Vec sum = Vec::load(sums + i);
       for (int64_t c = 0; c < channels; ++c) {
-        const Pack value = Pack::load(values[c] + i);
+        const Vec value = Vec::load(values[c] + i);
         sum = multiply_add(value, value, sum);
       }
       sum.store(sums + i);
@@ -54,32 +54,31 @@ struct Euclidean {
 
   bool take_roots(const Real* sums, Real* norms, int64_t count) const {
     bool is_any_out = false;
-    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-      Pack least = 1;
-      Pack largest = 1;
+    for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+      Vec least = 1;
+      Vec largest = 1;
       const Real* const from = sums;  // stores cannot alias locals
       Real* const to = norms;
-      for (int64_t i = 0, end = count; i < end; i += Pack::kLanes) {
-        const Pack sum = Pack::load(from + i);
+      for (int64_t i = 0, end = count; i < end; i += Vec::kLanes) {
+        const Vec sum = Vec::load(from + i);
         sqrt(sum).store(to + i);
         least = min(sum, least);
         largest = max(sum, largest);
       }
-      is_any_out = any_greater(Pack(Norm<Real>::kLeastSafeSum), least) ||
-                   any_greater(largest, Pack(Norm<Real>::kLargest));
+      is_any_out = any_greater(Vec(Norm<Real>::kLeastSafeSum), least) ||
+                   any_greater(largest, Vec(Norm<Real>::kLargest));
     });
     return is_any_out;
   }
 
   void turn_into_gradients(Matrix<Real> values, int64_t channels, const Real* norms,
                            const Real* incoming, int64_t count) const {
-    for_each_vector(count, [=]<typename Pack>(int64_t i) {
-      const Pack norm = Pack::load(norms + i);
-      const Pack inverse =
-          if_greater(Pack(Norm<Real>::kLeastNormal), norm, Pack(0), reciprocal(norm));
-      const Pack gradient = Pack::load(incoming + i);
+    for_each_vector(count, [=]<typename Vec>(int64_t i) {
+      const Vec norm = Vec::load(norms + i);
+      const Vec inverse = if_greater(Vec(Norm<Real>::kLeastNormal), norm, Vec(0), reciprocal(norm));
+      const Vec gradient = Vec::load(incoming + i);
       for (int64_t c = 0; c < channels; ++c) {
-        (Pack::load(values[c] + i) * inverse * gradient).store(values[c] + i);
+        (Vec::load(values[c] + i) * inverse * gradient).store(values[c] + i);
       }
     });
   }
@@ -110,7 +109,7 @@ class Tile {
     const View<const T, 2>& incoming = params.grad_output;
     copy_matrix(context_, Matrix<const T>{&incoming(image, pixels.begin), 0, incoming.strides[1]},
                 incoming_.all(), 1, pixels.size());
-    for_each_piece(input_.sizes[1], kTileChannels, [&](Span channels) {
+    for_each_chunk(input_.sizes[1], kTileChannels, [&](Span channels) {
       if (input_.sizes[1] > kTileChannels) load(image, channels, pixels);  // else still there
       steps_.turn_into_gradients(values_.all(), channels.size(), norms_[0], incoming_[0],
                                  pixels.size());
@@ -133,7 +132,7 @@ class Tile {
 
   void find_norms(int64_t image, Span pixels) {
     sums_.clear();
-    for_each_piece(input_.sizes[1], kTileChannels, [&](Span channels) {
+    for_each_chunk(input_.sizes[1], kTileChannels, [&](Span channels) {
       load(image, channels, pixels);
       steps_.add_terms(values_.all(), channels.size(), sums_[0], pixels.size());
     });
@@ -161,15 +160,16 @@ void for_each_tile(const CpuContext& context, const View<const T, 3>& input, int
   using Real = Compute<T>;
   const int64_t pixels = input.sizes[2];
   const auto run = [&]<typename Steps>(const Steps& steps) {
-    share_rows(context, {0, input.sizes[0]}, ceil_div(pixels, kTilePixels),
-               cost_of(input.sizes[1], std::min(pixels, kTilePixels)), [&] {
-                 return [&, tile = Tile<T, Steps>(context, input, steps)](int64_t image,
-                                                                          Span tiles) mutable {
-                   for (int64_t i = tiles.begin; i < tiles.end; ++i) {
-                     visit(tile, image, {i * kTilePixels, std::min((i + 1) * kTilePixels, pixels)});
-                   }
-                 };
-               });
+    parallel_rows(
+        context, {0, input.sizes[0]}, ceil_div(pixels, kTilePixels),
+        cost_of(input.sizes[1], std::min(pixels, kTilePixels)), [&] {
+          return
+              [&, tile = Tile<T, Steps>(context, input, steps)](int64_t image, Span tiles) mutable {
+                for (int64_t i = tiles.begin; i < tiles.end; ++i) {
+                  visit(tile, image, {i * kTilePixels, std::min((i + 1) * kTilePixels, pixels)});
+                }
+              };
+        });
   };
   degree == 2 ? run(Euclidean<Real>{.context = context})
               : run(AnyDegree<Real>{{static_cast<Real>(degree)}});

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/core/gpu/launch.cuh"
-#include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/vectors.h"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/core/integer.h"
 #include "kernels/correlation/channelnorm.h"
@@ -66,7 +66,7 @@ class TeamNorms {
     unsigned out_of_range = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      sum_over_team(team_, norms[i]);
+      subwarp_sum(team_, norms[i]);
       out_of_range |= unsigned{norm.is_out_of_range(norms[i])} << i;
       norms[i] = is_euclidean_ ? sqrt(norms[i]) : norm.of_sum(norms[i]);
     }

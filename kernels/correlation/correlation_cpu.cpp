@@ -49,8 +49,8 @@ class PackedImages {
         y_step_(sizes[1] * pitch_),
         image_step_(sizes[2] * y_step_),
         capacity_(images_per_round(sizes[0], image_step_)),
-        data_(context.scratch<Real>(kMostLanes + capacity_ * image_step_) + kMostLanes) {
-    std::fill_n(data_ - kMostLanes, kMostLanes, Real{0});
+        data_(context.scratch<Real>(kMaxLanes + capacity_ * image_step_) + kMaxLanes) {
+    std::fill_n(data_ - kMaxLanes, kMaxLanes, Real{0});
   }
 
   // Calls use(images) for each few images, once they are packed.
@@ -65,8 +65,8 @@ class PackedImages {
         for (int64_t c = 0; c < channels; ++c) std::fill(to[c] + width, to[c + 1], Real{0});
       }
     };
-    for_each_piece(map.sizes[0], capacity_, [&](Span images) {
-      share_rows(context_, images, map.sizes[2], cost_of(y_step_), [&] { return pack; });
+    for_each_chunk(map.sizes[0], capacity_, [&](Span images) {
+      parallel_rows(context_, images, map.sizes[2], cost_of(y_step_), [&] { return pack; });
       use(images);
     });
   }
@@ -257,8 +257,8 @@ void correlate(const CpuContext& context, const ForwardParams<T>& params) {
   const double cost = row_cost(params.geometry, params.first.sizes[1]);
   PackedImages<T> second(context, params.second.sizes);
   second.for_each_round(params.second, [&](Span images) {
-    share_rows(context, images, params.geometry.y.outputs, cost,
-               [&] { return Forward<T>(context, params, second); });
+    parallel_rows(context, images, params.geometry.y.outputs, cost,
+                  [&] { return Forward<T>(context, params, second); });
   });
 }
 
@@ -269,8 +269,8 @@ void correlate_backward(const CpuContext& context, const BackwardParams<T>& para
   for (const bool of_second : {false, true}) {
     if (!(of_second ? params.grad_second : params.grad_first)) continue;
     other.for_each_round(of_second ? params.first : params.second, [&](Span images) {
-      share_rows(context, images, params.geometry.y.size, cost,
-                 [&] { return Backward<T>(context, params, other, of_second); });
+      parallel_rows(context, images, params.geometry.y.size, cost,
+                    [&] { return Backward<T>(context, params, other, of_second); });
     });
   }
 }

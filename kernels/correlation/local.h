@@ -13,8 +13,8 @@ inline constexpr int kMaxRadius = 16383;  // a window's pixels are counted in an
 template <typename Real>
 struct Lookup {
   // The cells are the window's first row and column. One outside the frame is moved to touch it.
-  Between<Real> y;
-  Between<Real> x;
+  LinearTaps<Real> y;
+  LinearTaps<Real> x;
 
   // Output (i, j), where i is horizontal and dot(row, column) gives the window's dot products.
   template <typename Dot>
@@ -61,8 +61,8 @@ struct LocalInputs {
   }
 
  private:
-  [[nodiscard]] ENCODING_HOST_DEVICE Between<Compute<T>> start(Compute<T> centre,
-                                                               int64_t size) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE LinearTaps<Compute<T>> start(Compute<T> centre,
+                                                                  int64_t size) const {
     const auto between = locate(centre, -radius - 2, static_cast<int>(size) + radius);
     return {between.cell - radius, between.fraction};
   }

@@ -10,7 +10,7 @@ namespace {
 
 using namespace cpu;
 
-constexpr int64_t kLongestRun = 64;
+constexpr int64_t kMaxRunLength = 64;
 
 template <typename T>
 Slicing slicing_of(const LocalInputs<T>& inputs) {
@@ -49,10 +49,10 @@ class SlicedImages {
         }
       }
     };
-    for_each_piece(map_.sizes[0], capacity_, [&](Span images) {
+    for_each_chunk(map_.sizes[0], capacity_, [&](Span images) {
       if (slice_step_ > 0) {
-        share_rows(context_, images, map_.sizes[2], cost_of(map_.sizes[1], map_.sizes[3]),
-                   [&] { return pack; });
+        parallel_rows(context_, images, map_.sizes[2], cost_of(map_.sizes[1], map_.sizes[3]),
+                      [&] { return pack; });
       }
       use(images);
     });
@@ -86,7 +86,7 @@ class Worker {
         inputs_(inputs),
         slicing_(slicing_of(inputs)),
         outputs_(int64_t{inputs.diameter()} * inputs.diameter()),
-        longest_(std::min(kLongestRun, inputs.first.sizes[3])),
+        longest_(std::min(kMaxRunLength, inputs.first.sizes[3])),
         blender_(context, inputs.diameter(), longest_),
         table_(int64_t{inputs.window()} * inputs.window(), longest_),
         at_outputs_(outputs_, longest_),
@@ -187,7 +187,7 @@ class Worker {
   Slicing slicing_;
   int64_t outputs_;
   int64_t longest_;
-  Corner corners_[kLongestRun] = {};
+  Corner corners_[kMaxRunLength] = {};
   Blender<Real> blender_;
   Rows<Real> table_;
   Rows<Real> at_outputs_;  // the outputs, or their gradients
@@ -201,7 +201,7 @@ void run_pass(const CpuContext& context, const LocalInputs<T>& inputs, const Res
   const double cost = row_cost(inputs, inputs.first.sizes[1]);
   SlicedImages<T> second(context, inputs);
   second.for_each_round([&](Span images) {
-    share_rows(context, images, inputs.first.sizes[2], cost, [&] {
+    parallel_rows(context, images, inputs.first.sizes[2], cost, [&] {
       return [&, worker = Worker<T>(context, inputs)](int64_t image, Span rows) mutable {
         (worker.*kPass)(image, rows, second, results);
       };
@@ -227,7 +227,7 @@ void look_up_backward(const CpuContext& context, const LocalInputs<T>& inputs,
   const int64_t height = inputs.second.sizes[2];
   const double cost =
       row_cost(inputs, slicing.depth) * cost_of(inputs.first.sizes[2]) / cost_of(height);
-  share_rows(context, {0, inputs.second.sizes[0] * slicing.count}, height, cost, [&] {
+  parallel_rows(context, {0, inputs.second.sizes[0] * slicing.count}, height, cost, [&] {
     return [&, worker = Worker<T>(context, inputs)](int64_t slice, Span rows) mutable {
       worker.write_second_gradient(slice / slicing.count, slicing[slice % slicing.count], rows,
                                    gradients);

@@ -145,7 +145,7 @@ template <auto kPass, typename T, typename Results>
 void run_pass(const CpuContext& context, const ResampleInputs<T>& inputs, const Results& results) {
   const auto& sizes = inputs.input.sizes;
   const double cost = cost_of(4, sizes[1], sizes[3], inputs.kernel_size, inputs.kernel_size);
-  share_rows(context, {0, sizes[0]}, sizes[2], cost, [&] {
+  parallel_rows(context, {0, sizes[0]}, sizes[2], cost, [&] {
     return [&, worker = Worker<T>(context, inputs)](int64_t image, Span rows) mutable {
       (worker.*kPass)(image, rows, results);
     };

@@ -1,5 +1,5 @@
+#include "kernels/core/gpu/float_accumulator.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
-#include "kernels/core/gpu/wide_sums.cuh"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
 
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     for_sampling(inputs, run);
   }
 
-  sum_over_team(thread.team, grad_x, grad_y);
+  subwarp_sum(thread.team, grad_x, grad_y);
   if (!thread.has_pixel || thread.first_channel != 0) return;
   gradients.of_flow.set(grad_x, thread.image, 0, pixel.y, pixel.x);
   gradients.of_flow.set(grad_y, thread.image, 1, pixel.y, pixel.x);
@@ -133,7 +133,7 @@ __device__ __forceinline__ void for_each_element(const SamplingGrid& grid, const
 
 template <typename T>
 __global__ void find_largest_kernel(const SamplingGrid grid, const View<const T, 4> grads,
-                                    Largest<Compute<T>>* largest) {
+                                    MaxMagnitude<Compute<T>>* largest) {
   for_each_element(grid, grads, [&](int64_t image, int channel, int y, int x) {
     largest[image * grads.sizes[1] + channel].include(widen(grads(image, channel, y, x)));
   });
@@ -188,7 +188,7 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
   const int64_t at_once = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
   auto* const sums =
       context.scratch<FixedPointSum<Real>>(images * at_once * pixels_of(inputs.input));
-  auto* const largest = context.scratch<Largest<Real>>(images * at_once);
+  auto* const largest = context.scratch<MaxMagnitude<Real>>(images * at_once);
 
   for (int64_t first = 0; first < channels; first += at_once) {
     const auto some_of = [&](auto view) {

@@ -36,7 +36,7 @@ struct Contest {
     for (int word = 0; word <= warp_index(); ++word) {
       const int first = word * kWarpSize;
       unsigned suspects = alive ? shared.rivals.suspects(mine, first, kWarpSize, rule.offset) : 0;
-      if (word == warp_index()) suspects &= earlier_lanes();
+      if (word == warp_index()) suspects &= lanemask_lt();
       shared.my_conflicts(word) =
           shared.rivals.conflicts(mine, first, suspects, rule, /*one_will_do=*/false);
     }
@@ -65,7 +65,7 @@ struct Contest {
     bool kept = alive;
     bool changed;
     do {
-      const unsigned lanes = lanes_where(kept);
+      const unsigned lanes = warp_ballot(kept);
       if (lane_index() == 0) shared.kept[warp_index()] = lanes;
       __syncthreads();
       unsigned suppressors = 0;

@@ -1,4 +1,4 @@
-#include "kernels/core/gpu/repack.cuh"
+#include "kernels/core/gpu/transpose.cuh"
 #include "kernels/detection/gpu/forward.cuh"
 #include "kernels/detection/gpu/gather.cuh"
 #include "kernels/detection/gpu/grid_gradient.cuh"
@@ -37,8 +37,7 @@ void roi_align(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
 template <typename T>
 void roi_align_backward(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
                         const View<const T, 4>& grad_output, const Pyramid<T>& grad_maps) {
-  gather<false>(context, RoiRegions(context, pooler), densely_packed(context, grad_output),
-                grad_maps);
+  gather<false>(context, RoiRegions(context, pooler), dense_nhwc(context, grad_output), grad_maps);
 }
 
 template <typename T>
@@ -58,9 +57,9 @@ void roi_pool_backward(const CudaContext& context, const RoiPool& pooler,
     if (!context.deterministic && job.is_possible()) return scatter(context, job);
   }
   const int64_t argmax_pitch =
-      round_up(argmax.sizes[1], std::max(kPieceChannels<T>, kPieceChannels<int32_t>));
-  gather<true>(context, RoiRegions(context, pooler), densely_packed(context, grad_output),
-               Pyramid<T>{{grad_map}}, densely_packed(context, argmax, argmax_pitch));
+      round_up(argmax.sizes[1], std::max(kVectorChannels<T>, kVectorChannels<int32_t>));
+  gather<true>(context, RoiRegions(context, pooler), dense_nhwc(context, grad_output),
+               Pyramid<T>{{grad_map}}, dense_nhwc(context, argmax, argmax_pitch));
 }
 
 template <typename T>
@@ -74,7 +73,7 @@ void roi_crop(const CudaContext& context, const RoiCrop<Compute<T>>& pooler,
 template <typename T>
 void roi_crop_backward(const CudaContext& context, const RoiCrop<Compute<T>>& pooler,
                        const View<const T, 4>& map, const CropGradients<T>& gradients) {
-  const View<const T, 4> grad_output = densely_packed(context, gradients.of_output);
+  const View<const T, 4> grad_output = dense_nhwc(context, gradients.of_output);
   if (gradients.of_map) {
     gather<false>(context, GridRegions<Compute<T>>{pooler}, grad_output,
                   Pyramid<T>{{gradients.of_map}});

@@ -34,8 +34,8 @@ void process_parts(const CpuContext& context, const Params<T>& p, const Parts<Co
   const bool pools = Steps::of(p).pools;
   context.parallel_for(parts.count, grain, [&](int64_t first_part, int64_t last_part) {
     [[maybe_unused]] const FlushToZero flush;
-    for_best_instruction_set<Compute<T>>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-      CpuTile<T, Pack> tile(p, codewords);
+    for_best_instruction_set<Compute<T>>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+      CpuTile<T, Vec> tile(p, codewords);
       for (int64_t part = first_part; part < last_part; ++part) {
         tile.begin(parts.image(part));
         for (int64_t i = parts.begin(part); i < parts.end(part, p.sizes); i += kCpuTile) {
@@ -49,17 +49,17 @@ void process_parts(const CpuContext& context, const Params<T>& p, const Parts<Co
 }
 
 // Adds `count` rows, which are `pitch` apart, and writes `sign` times their sum.
-template <typename Pack, typename Real, typename Stored>
+template <typename Vec, typename Real, typename Stored>
 void add_rows(const Real* rows, int64_t pitch, int64_t count, int64_t width, Real sign,
               Stored* to) {
-  const auto add_column = [&]<typename Lanes>(int64_t column) {
-    const auto sum = add_in_runs<Lanes>(
-        count, [&](int64_t row) { return Lanes::load(rows + row * pitch + column); });
+  const auto add_column = [&]<typename ThreadVector>(int64_t column) {
+    const auto sum = add_in_runs<ThreadVector>(
+        count, [&](int64_t row) { return ThreadVector::load(rows + row * pitch + column); });
     (sum * sign).store(to + column);
   };
   int64_t column = 0;
-  for (; column + Pack::kLanes <= width; column += Pack::kLanes) {
-    add_column.template operator()<Pack>(column);
+  for (; column + Vec::kLanes <= width; column += Vec::kLanes) {
+    add_column.template operator()<Vec>(column);
   }
   for (; column < width; ++column) add_column.template operator()<Simd<Real, 1>>(column);
 }
@@ -79,13 +79,13 @@ void add_parts(const CpuContext& context, const Params<T>& p, const Parts<Comput
   const int64_t terms = p.encoded ? parts.per_image : parts.count;
   const int64_t grain = ceil_div(kOperationsPerThread / 16, terms * features);
   context.parallel_for(parts.count / terms * codewords, grain, [&](int64_t first, int64_t last) {
-    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+    for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       for (int64_t row = first; row < last; ++row) {
         const int64_t image = row / codewords;
         const int64_t k = row % codewords;
         const auto add = [&](auto* to) {
-          add_rows<Pack>(parts.pooled + (image * terms * codewords + k) * features,
-                         codewords * features, terms, features, Real(p.encoded ? 1 : -1), to);
+          add_rows<Vec>(parts.pooled + (image * terms * codewords + k) * features,
+                        codewords * features, terms, features, Real(p.encoded ? 1 : -1), to);
         };
         p.encoded.with_pointer(add, image, k, 0);
         p.grad_codewords.with_pointer(add, k, 0);

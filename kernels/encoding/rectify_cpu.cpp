@@ -11,18 +11,17 @@ constexpr int64_t kElementsPerThread = int64_t{1} << 15;
 constexpr int64_t kMostCachedBytes = int64_t{16} << 20;
 
 // The factor is factors[i], or with kUniform factors[0].
-template <typename Pack, bool kUniform, typename T>
+template <typename Vec, bool kUniform, typename T>
 void multiply(const T* source, const Compute<T>* factors, T* result, int64_t count) {
   int64_t i = 0;
-  for (; i + Pack::kLanes <= count; i += Pack::kLanes) {
-    (Pack::load(source + i) * (kUniform ? Pack(*factors) : Pack::load(factors + i)))
-        .store(result + i);
+  for (; i + Vec::kLanes <= count; i += Vec::kLanes) {
+    (Vec::load(source + i) * (kUniform ? Vec(*factors) : Vec::load(factors + i))).store(result + i);
   }
   for (; i < count; ++i) result[i] = narrow<T>(widen(source[i]) * factors[kUniform ? 0 : i]);
 }
 
 // The same, but whole cache lines go straight to memory, which saves reading them first.
-template <typename Pack, typename T>
+template <typename Vec, typename T>
 void multiply_past_caches(const T* source, const Compute<T>* factors, T* result, int64_t count) {
   int64_t done = 0;
 #ifdef __x86_64__
@@ -30,12 +29,12 @@ void multiply_past_caches(const T* source, const Compute<T>* factors, T* result,
   constexpr int64_t kLine = kLineBytes / sizeof(T);
   done = std::min<int64_t>((kLineBytes - misalignment(result, kLineBytes)) % kLineBytes / sizeof(T),
                            count);
-  multiply<Pack, false>(source, factors, result, done);
+  multiply<Vec, false>(source, factors, result, done);
   for (; done + kLine <= count; done += kLine) {
     alignas(kLineBytes) T line[kLine];
 #pragma GCC unroll 8
-    for (int i = 0; i < kLine; i += Pack::kLanes) {
-      (Pack::load(source + done + i) * Pack::load(factors + done + i)).store(line + i);
+    for (int i = 0; i < kLine; i += Vec::kLanes) {
+      (Vec::load(source + done + i) * Vec::load(factors + done + i)).store(line + i);
     }
 #pragma GCC unroll 4
     for (int i = 0; i < kLineBytes / 16; ++i) {
@@ -44,7 +43,7 @@ void multiply_past_caches(const T* source, const Compute<T>* factors, T* result,
     }
   }
 #endif
-  multiply<Pack, false>(source + done, factors + done, result + done, count - done);
+  multiply<Vec, false>(source + done, factors + done, result + done, count - done);
 }
 
 }  // namespace
@@ -66,19 +65,19 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
   const bool streams = params.source != params.result.data &&
                        params.elements() * int64_t{sizeof(T)} > kMostCachedBytes;
   const auto scale_rows = [&](int64_t first, int64_t last) {
-    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+    for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       while (first < last) {
         const int64_t y = first % height;
         const int64_t pixels = std::min(height - y, last - first) * width;
         const T* const source = params.source + first * row_size;
         T* const result = params.result.data + first * row_size;
         if (depth == 1) {
-          streams ? multiply_past_caches<Pack>(source, &factors[y * width], result, pixels)
-                  : multiply<Pack, false>(source, &factors[y * width], result, pixels);
+          streams ? multiply_past_caches<Vec>(source, &factors[y * width], result, pixels)
+                  : multiply<Vec, false>(source, &factors[y * width], result, pixels);
         }
         for (int64_t i = 0; i < pixels && depth > 1; ++i) {
-          multiply<Pack, true>(source + i * depth, &factors[y * width + i], result + i * depth,
-                               depth);
+          multiply<Vec, true>(source + i * depth, &factors[y * width + i], result + i * depth,
+                              depth);
         }
         first += height - y;
       }
@@ -109,11 +108,11 @@ void rectify_border(const CpuContext& context, const Window& window, const View<
   const int64_t depth = output.strides[1] == 1 ? output.sizes[1] : 1;
   const int64_t groups = output.sizes[1] / depth;
   const auto scale_groups = [&](int64_t first, int64_t last) {
-    for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+    for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       for (int64_t group = first; group < last; ++group) {
         T* const start = &output(group / groups, group % groups, 0, 0);
         for (const auto& [offset, factor] : places) {
-          multiply<Pack, true>(start + offset, &factor, start + offset, depth);
+          multiply<Vec, true>(start + offset, &factor, start + offset, depth);
         }
       }
     });

@@ -1,8 +1,8 @@
 #include <numeric>
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/core/integer.h"
 #include "kernels/encoding/rectify.h"
 
@@ -30,20 +30,20 @@ struct Rows {
 };
 
 template <typename T>
-__device__ __forceinline__ Lanes<T> factors_from(int64_t element, const Window& window,
-                                                 const Rows& rows) {
+__device__ __forceinline__ ThreadVector<T> factors_from(int64_t element, const Window& window,
+                                                        const Rows& rows) {
   const int64_t pixel_number = element / rows.by_depth;
   const int64_t row_number = pixel_number / rows.by_width;
   int64_t channel = element - pixel_number * rows.depth;
   Pixel pixel{row_number - row_number / rows.by_height * rows.height,
               pixel_number - row_number * rows.width};
   auto factor = window.factor<Compute<T>>(pixel);
-  const bool one_pixel = channel + Lanes<T>::kLanes <= rows.depth;
+  const bool one_pixel = channel + ThreadVector<T>::kLanes <= rows.depth;
   if (one_pixel || (window.columns.is_inner(pixel.x) &&
-                    window.columns.is_inner(pixel.x + Lanes<T>::kLanes - 1))) {
+                    window.columns.is_inner(pixel.x + ThreadVector<T>::kLanes - 1))) {
     return factor;
   }
-  return Lanes<T>::generate([&](int lane) {
+  return ThreadVector<T>::generate([&](int lane) {
     if (lane == 0 || ++channel < rows.depth) return factor;
     channel = 0;
     const bool was_inner = window.columns.is_inner(pixel.x);
@@ -58,7 +58,7 @@ __device__ __forceinline__ Lanes<T> factors_from(int64_t element, const Window& 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     rectify_kernel(const Window window, const Rows rows, const T* source, T* result) {
-  using Pack = Lanes<T>;
+  using Pack = ThreadVector<T>;
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t band = thread / rows.by_columns;
   const int64_t element = (thread - band * rows.columns) * Pack::kLanes;
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads)
     if constexpr (std::is_same_v<Piece, T>) {
       *addresses[i] = narrow<T>(widen(values[i]) * factor);
     } else {
-      *addresses[i] = (Lanes<T>::unpack(values[i]) * factor).pack();
+      *addresses[i] = (ThreadVector<T>::unpack(values[i]) * factor).pack();
     }
   }
 }
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename T>
 void rectify(const CudaContext& context, const RectifyParams<T>& params) {
-  constexpr int64_t kLanes = Lanes<T>::kLanes;
+  constexpr int64_t kLanes = ThreadVector<T>::kLanes;
   // Rows of at least a block's width keep a warp's accesses together.
   const int64_t span = round_up(kThreads * kLanes, std::lcm(params.period(), kLanes));
   const Rows rows{.elements = params.elements(),
@@ -164,7 +164,7 @@ template <typename T>
 void rectify_border(const CudaContext& context, const Window& window, const View<T, 4>& output) {
   const Border border(window);
   if (border.size() == 0) return;
-  constexpr int kLanes = Lanes<T>::kLanes;
+  constexpr int kLanes = ThreadVector<T>::kLanes;
   const auto [per_image, per_channel, per_row, per_column] = output.strides;
   const int64_t channels = output.sizes[1];
   const bool vectors = per_channel == 1 && is_aligned(output.data) &&

@@ -13,8 +13,8 @@ enum Moment : uint8_t { kMean, kSum };
 
 Span moments_of(int64_t axis) { return {2 * axis, 2 * axis + 2}; }
 
-template <typename Pack>
-Pack if_centred(const Pack& sum, const Pack& then, const Pack& otherwise) {
+template <typename Vec>
+Vec if_centred(const Vec& sum, const Vec& then, const Vec& otherwise) {
   return if_greater(max(sum, -sum), 0, then, otherwise);
 }
 
@@ -22,11 +22,11 @@ Pack if_centred(const Pack& sum, const Pack& then, const Pack& otherwise) {
 // few taps at a time gives the hardware's prefetcher a few long streams, not many short ones.
 template <typename Visit>
 void share_tiles(const CpuContext& context, const Frames& frames, double cost, const Visit& visit) {
-  share_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
+  parallel_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
     return [&](int64_t image, Span rows) {
       Run runs[kRunsPerTile];
       size_t count = 0;
-      for_each_run(image, rows, frames.width, kLongestRun, [&](const Run& run) {
+      for_each_run(image, rows, frames.width, kMaxRunLength, [&](const Run& run) {
         if (count == kRunsPerTile) visit(Tile(runs, std::exchange(count, 0)));
         runs[count++] = run;
       });
@@ -41,12 +41,12 @@ void add_taps(const CpuContext& context, const Run& run, const AnyMap<const Real
               Span taps, RunValues<Real, kTapsAtOnce>& weights, RunValues<Real, 2>& moments) {
   run.load(context, filter, taps, weights.all());
   const bool is_last = taps.end == filter.size(1);
-  for_each_vector<Real>(context, run.size, [&, taps, is_last]<typename Pack>(int64_t x) {
-    Pack first = taps.begin == 0 ? 0 : Pack::load(moments[kMean] + x);
-    Pack sum = taps.begin == 0 ? 0 : Pack::load(moments[kSum] + x);
-    Pack tap = static_cast<Real>(taps.begin);
+  for_each_vector<Real>(context, run.size, [&, taps, is_last]<typename Vec>(int64_t x) {
+    Vec first = taps.begin == 0 ? 0 : Vec::load(moments[kMean] + x);
+    Vec sum = taps.begin == 0 ? 0 : Vec::load(moments[kSum] + x);
+    Vec tap = static_cast<Real>(taps.begin);
     for (int i = 0; i < taps.size(); ++i, tap = tap + 1) {
-      const Pack weight = Pack::load(weights[i] + x);
+      const Vec weight = Vec::load(weights[i] + x);
       first = multiply_add(weight, tap, first);
       sum = sum + weight;
     }
@@ -67,16 +67,15 @@ void find_centroids(const CpuContext& context, const FilterPair<const Real>& fil
     RunValues<Real, kTapsAtOnce> weights;
     RunValues<Real, 1> centroids;
     for (const int axis : {0, 1}) {
-      for_each_piece(count, kTapsAtOnce, [&](Span taps) {
+      for_each_chunk(count, kTapsAtOnce, [&](Span taps) {
         for (size_t i = 0; i < runs.size(); ++i) {
           add_taps(context, runs[i], filters.along[axis], taps, weights, of_runs[i]);
         }
       });
       for (size_t i = 0; i < runs.size(); ++i) {
         RunValues<Real, 2>& own = of_runs[i];
-        for_each_vector<Real>(context, runs[i].size, [&]<typename Pack>(int64_t x) {
-          if_centred<Pack>(Pack::load(own[kSum] + x), Pack::load(own[kMean] + x) - centre,
-                           kNoCentroid)
+        for_each_vector<Real>(context, runs[i].size, [&]<typename Vec>(int64_t x) {
+          if_centred<Vec>(Vec::load(own[kSum] + x), Vec::load(own[kMean] + x) - centre, kNoCentroid)
               .store(centroids[0] + x);
         });
         runs[i].store(context, own.all(), moments, moments_of(axis));
@@ -96,15 +95,15 @@ void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>
       RunValues<Real, 2> own;
       RunValues<Real, 1> incoming;
       RunValues<Real, kTapsAtOnce> results;
-      for_each_piece(gradient.size(1), kTapsAtOnce, [&](Span taps) {
+      for_each_chunk(gradient.size(1), kTapsAtOnce, [&](Span taps) {
         for (const Run& run : runs) {
           run.load(context, moments, moments_of(axis), own.all());
           run.load(context, of_output, {axis, axis + 1}, incoming.all());
-          for_each_vector<Real>(context, run.size, [&, taps]<typename Pack>(int64_t x) {
-            const Pack sum = Pack::load(own[kSum] + x);
-            const Pack mean = if_centred<Pack>(sum, Pack::load(own[kMean] + x), 0);
-            const Pack slope = if_centred<Pack>(sum, Pack::load(incoming[0] + x) / sum, 0);
-            Pack tap = static_cast<Real>(taps.begin);
+          for_each_vector<Real>(context, run.size, [&, taps]<typename Vec>(int64_t x) {
+            const Vec sum = Vec::load(own[kSum] + x);
+            const Vec mean = if_centred<Vec>(sum, Vec::load(own[kMean] + x), 0);
+            const Vec slope = if_centred<Vec>(sum, Vec::load(incoming[0] + x) / sum, 0);
+            Vec tap = static_cast<Real>(taps.begin);
             for (int i = 0; i < taps.size(); ++i, tap = tap + 1) {
               (slope * (tap - mean)).store(results[i] + x);
             }

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
   filter.with_pointer(add_taps, thread.image, thread.first_tap, thread.pixel.y, thread.pixel.x);
-  sum_over_team(thread.team, moment, sum);
+  subwarp_sum(thread.team, moment, sum);
   if (!thread.has_pixel || thread.first_tap != 0) return;
   const Real mean = moment / sum;
   const Real centre = static_cast<Real>(taps - 1) / 2;

@@ -19,19 +19,19 @@ void weigh_incoming(const CpuContext& context, const Run& run, const View<const 
   if (with_output) {
     RunValues<Real, 2> means;
     means.load(context, run, output);
-    for_each_vector<Real>(context, run.size, [&]<typename Pack>(int64_t i) {
+    for_each_vector<Real>(context, run.size, [&]<typename Vec>(int64_t i) {
       const auto product = [&](int c) {
-        return Pack::load(values[c] + i) * Pack::load(means[c] + i);
+        return Vec::load(values[c] + i) * Vec::load(means[c] + i);
       };
       (product(0) + product(1)).store(values[2] + i);
     });
   }
   RunValues<Real, 1> own_totals;
   own_totals.load(context, run, totals);
-  for_each_vector<Real>(context, run.size, [&]<typename Pack>(int64_t i) {
-    const Pack total = Pack::load(own_totals[0] + i);
+  for_each_vector<Real>(context, run.size, [&]<typename Vec>(int64_t i) {
+    const Vec total = Vec::load(own_totals[0] + i);
     unrolled<3>([&](int c) {
-      if_nonpositive(total, 0, Pack::load(values[c] + i) / total).store(values[c] + i);
+      if_nonpositive(total, 0, Vec::load(values[c] + i) / total).store(values[c] + i);
     });
   });
   run.store(context, values.all(), incoming, {0, incoming.sizes[1]});
@@ -54,18 +54,18 @@ void write_mean_gradients(const CpuContext& context, const Run& run,
   const RunValues<Real, 1> weights = weights_of(context, inputs, run);
   RunValues<Real, 2> of_flow;
   RunValues<Real, 1> of_weights;
-  const auto visit = [&]<typename Pack>(const Motion<Pack>& motion, int64_t i) {
+  const auto visit = [&]<typename Vec>(const Motion<Vec>& motion, int64_t i) {
     const Landing landing(motion, domain);
     const auto sum_of_votes = [&](int channel) {
       const Real* const plane = &weighed(run.image, channel, 0, 0);
-      Pack sum = 0;
+      Vec sum = 0;
       unrolled<2>(
           [&](int down) { sum = sum - gather(plane, landing.clamped_place(down, 0, frames)); });
       return sum;
     };
-    const Pack u = sum_of_votes(0);
-    const Pack v = sum_of_votes(1);
-    const Pack weight = Pack::load(weights[0] + i);
+    const Vec u = sum_of_votes(0);
+    const Vec v = sum_of_votes(1);
+    const Vec weight = Vec::load(weights[0] + i);
     landing.select(weight * u).store(of_flow[0] + i);
     landing.select(weight * v).store(of_flow[1] + i);
     if (!gradients.of_inv_depth) return;
@@ -82,8 +82,8 @@ void credit_winners(const CpuContext& context, const View<const int32_t, 4>& win
                     const AnyMap<const Real>& incoming, const AnyMap<Real>& of_flow) {
   const Frames frames = Frames::of(of_flow);
   RunValues<Real, 2> zeros;
-  share_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, of_flow); });
-  share_runs(context, frames, 4, [&](const Run& run) {
+  parallel_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, of_flow); });
+  parallel_runs(context, frames, 4, [&](const Run& run) {
     RunValues<Real, 2> values;
     values.load(context, run, incoming);
     const int32_t* const own_winners = run.part_of(winners).data;
@@ -106,9 +106,9 @@ void project(const CpuContext& context, const ProjectionInputs<Real>& inputs,
   const Frames frames = Frames::of(inputs.flow);
   const Span images{0, frames.count};
   const auto to_beat = kNearest ? frames.scratch<Real>(context, 1) : View<Real, 4>{};
-  const Sources sources(context, frames, images, kLongestRun,
+  const Sources sources(context, frames, images, kMaxRunLength,
                         [&](const Run& run) { return corner_rows(context, run, inputs.flow); });
-  share_rows(context, images, frames.height, cost_of(12, frames.width), [&] {
+  parallel_rows(context, images, frames.height, cost_of(12, frames.width), [&] {
     return [&](int64_t image, Span rows) {
       const auto hold = [&](auto& election) {
         sources.for_each(image, rows, [&](const Run& run) {
@@ -135,7 +135,7 @@ void project_backward(const CpuContext& context, const ProjectionInputs<Real>& i
   const Frames frames = Frames::of(inputs.flow);
   const auto copy_before_filling = [&] {
     const View<Real, 4> copy = frames.scratch<Real>(context, gradients.of_inv_depth ? 3 : 2);
-    share_runs(context, frames, 2, [&](const Run& run) {
+    parallel_runs(context, frames, 2, [&](const Run& run) {
       run.load(context, gradients.of_output, {0, 2}, run.part_of(copy));
     });
     if (inputs.fill_holes) Holes(context, frames, support).fill_backward(copy);
@@ -147,12 +147,12 @@ void project_backward(const CpuContext& context, const ProjectionInputs<Real>& i
                          gradients.of_flow);
   } else {
     const View<Real, 4> incoming = copy_before_filling();
-    share_runs(context, frames, 4, [&](const Run& run) {
+    parallel_runs(context, frames, 4, [&](const Run& run) {
       weigh_incoming(context, run, output, support, incoming);
       if (run.x + run.size < frames.width) return;
       sum_pairs(context, image_row(incoming, run.image, run.y), incoming.sizes[1], frames.width);
     });
-    share_runs(context, frames, 12, [&](const Run& run) {
+    parallel_runs(context, frames, 12, [&](const Run& run) {
       write_mean_gradients(context, run, inputs, incoming, gradients);
     });
   }

@@ -8,17 +8,17 @@ namespace {
 
 // For each of `lines`, calls use(line, the sum of filter[tap] * window(line, tap)). Every element
 // is the start of a vector. A few lines share each load of the filter.
-template <typename Pack, typename Real, typename Use>
+template <typename Vec, typename Real, typename Use>
 void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span lines,
                   const Use& use) {
   for_each_block<8>(lines, [&]<int kLines>(int64_t first) {
-    Pack sums[kLines];
+    Vec sums[kLines];
     unrolled<kLines>([&](int line) { sums[line] = 0; });
     for (int64_t tap = 0; tap < taps; ++tap) {
-      const Pack weight = Pack::load(filter[tap]);
+      const Vec weight = Vec::load(filter[tap]);
       const Matrix<Real> values = window.from(first, tap);
       unrolled<kLines>([&](int line) {
-        sums[line] = multiply_add(weight, Pack::load(values[line]), sums[line]);
+        sums[line] = multiply_add(weight, Vec::load(values[line]), sums[line]);
       });
     }
     unrolled<kLines>([&](int line) { use(first + line, sums[line]); });
@@ -40,7 +40,7 @@ class Planes {
   // Calls visit(images) for as many at a time as there is room for.
   template <typename Visit>
   void for_each_round(const Visit& visit) const {
-    for_each_piece(frames_.count, images_per_round_, visit);
+    for_each_chunk(frames_.count, images_per_round_, visit);
   }
 
   // As (y, x).
@@ -56,7 +56,7 @@ class Planes {
   }
 
   void load(const CpuContext& context, Span images, const AnyMap<const Real>& from) const {
-    share_rows(context, images, frames_.height, cost_of(channels_, frames_.width), [&] {
+    parallel_rows(context, images, frames_.height, cost_of(channels_, frames_.width), [&] {
       return [&](int64_t image, Span rows) {
         clear(image, rows);  // or the spare lanes might be subnormal, which is slow
         for_each_run(image, rows, frames_.width, frames_.width,
@@ -94,7 +94,7 @@ class Worker {
         outputs_(Frames::of(inputs.vertical)),
         channels_(inputs.input.size(1)),
         taps_(inputs.vertical.size(1)),
-        longest_(std::min<int64_t>(kLongestRun, outputs_.width)),
+        longest_(std::min<int64_t>(kMaxRunLength, outputs_.width)),
         vertical_(taps_, longest_),
         horizontal_(taps_, longest_ + taps_),
         values_(channels_, longest_),
@@ -106,12 +106,12 @@ class Worker {
       for (int64_t c = 0; c < channels_; ++c) {
         const auto visit = [window = window(run, c), vertical = vertical_.all(),
                             horizontal = horizontal_.all(), taps = taps_,
-                            results = values_[c]]<typename Pack>(int64_t x) {
-          Pack sum = 0;
-          filter_lines<Pack>(horizontal.from(0, x), taps, window.from(0, x), {0, taps},
-                             [&](int64_t row, const Pack& filtered) {
-                               sum = multiply_add(Pack::load(vertical[row] + x), filtered, sum);
-                             });
+                            results = values_[c]]<typename Vec>(int64_t x) {
+          Vec sum = 0;
+          filter_lines<Vec>(horizontal.from(0, x), taps, window.from(0, x), {0, taps},
+                            [&](int64_t row, const Vec& filtered) {
+                              sum = multiply_add(Vec::load(vertical[row] + x), filtered, sum);
+                            });
           sum.store(results + x);
         };
         for_each_vector<Real>(context_, run.size, visit);
@@ -161,14 +161,14 @@ class Worker {
     const Matrix<Real> sums = products_.all();
     for (int64_t c = 0; c < channels_; ++c) {
       const auto visit = [=, window = window(run, c), taps = taps_,
-                          incoming = values_[c]]<typename Pack>(int64_t x) {
-        const Pack of_output = Pack::load(incoming + x);
+                          incoming = values_[c]]<typename Vec>(int64_t x) {
+        const Vec of_output = Vec::load(incoming + x);
         const Matrix<Real> own = window.from(0, x);
-        filter_lines<Pack>(other.from(0, x), taps, of_columns ? own.transposed() : own, {0, taps},
-                           [&](int64_t line, const Pack& filtered) {
-                             Real* const sum = sums[line] + x;
-                             multiply_add(of_output, filtered, Pack::load(sum)).store(sum);
-                           });
+        filter_lines<Vec>(other.from(0, x), taps, of_columns ? own.transposed() : own, {0, taps},
+                          [&](int64_t line, const Vec& filtered) {
+                            Real* const sum = sums[line] + x;
+                            multiply_add(of_output, filtered, Vec::load(sum)).store(sum);
+                          });
       };
       for_each_vector<Real>(context_, run.size, visit);
     }
@@ -182,8 +182,8 @@ class Worker {
     const Matrix<Real> horizontal = horizontal_.all();
     for (int64_t line = lines.begin; line < lines.end; ++line) {
       const auto weigh = [incoming = values_[channel], weights = vertical_[line],
-                          results = products[line]]<typename Pack>(int64_t x) {
-        (Pack::load(incoming + x) * Pack::load(weights + x)).store(results + x);
+                          results = products[line]]<typename Vec>(int64_t x) {
+        (Vec::load(incoming + x) * Vec::load(weights + x)).store(results + x);
       };
       for_each_vector<Real>(context_, run.size, weigh);
       std::fill(products[line] + run.size, products[line + 1], Real{0});
@@ -193,11 +193,11 @@ class Worker {
         std::fill(horizontal[tap] + run.size, horizontal[tap + 1], Real{0});
       }
     }
-    const auto add = [=, sums = window(run, channel), taps = taps_]<typename Pack>(int64_t x) {
+    const auto add = [=, sums = window(run, channel), taps = taps_]<typename Vec>(int64_t x) {
       const Matrix<Real> filter{horizontal.data + x, horizontal.row_stride - 1};
       const Matrix<Real> terms{products.data + x, products.row_stride, -1};
-      filter_lines<Pack>(filter, taps, terms, lines, [&](int64_t line, const Pack& filtered) {
-        (Pack::load(sums[line] + x) + filtered).store(sums[line] + x);
+      filter_lines<Vec>(filter, taps, terms, lines, [&](int64_t line, const Vec& filtered) {
+        (Vec::load(sums[line] + x) + filtered).store(sums[line] + x);
       });
     };
     for_each_vector<Real>(context_, run.size + taps_ - 1, add);
@@ -223,7 +223,7 @@ void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
               const Planes<Real>& planes, Span images, int64_t rows, const Results& results) {
   const int64_t taps = inputs.vertical.size(1);
   const double cost = cost_of(taps, taps, inputs.input.size(1), inputs.vertical.size(3));
-  share_rows(context, images, rows, cost, [&] {
+  parallel_rows(context, images, rows, cost, [&] {
     return [&, worker = Worker(context, inputs, planes)](int64_t image, Span own) mutable {
       (worker.*kPass)(image, own, results);
     };

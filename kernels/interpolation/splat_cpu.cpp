@@ -15,49 +15,47 @@ namespace {
 using namespace cpu;
 
 // One corner of a vector of pixels.
-template <typename Pack>
+template <typename Vec>
 struct Target {
-  IntsOf<Pack> place;  // in the frame, even where the corner does not count
-  Pack mass;
-  Pack total;   // 1 if there are no totals
-  Pack counts;  // 0 or 1
+  IntsOf<Vec> place;  // in the frame, even where the corner does not count
+  Vec mass;
+  Vec total;   // 1 if there are no totals
+  Vec counts;  // 0 or 1
 
-  [[nodiscard]] Pack select(const Pack& value) const {
-    return if_greater(counts, 0, value, Pack(0));
-  }
+  [[nodiscard]] Vec select(const Vec& value) const { return if_greater(counts, 0, value, Vec(0)); }
 };
 
 // A vector of pixels.
-template <typename Pack>
+template <typename Vec>
 struct Splat {
-  using Real = Pack::Scalar;
+  using Real = Vec::Scalar;
 
-  Landing<Pack> landing;
-  Pack metric;  // the mass itself, unless there are maxima
+  Landing<Vec> landing;
+  Vec metric;  // the mass itself, unless there are maxima
   Frames frames;
   // Of this image, or null.
   const Real* totals;
   const Real* maxima;
 
-  [[nodiscard]] Target<Pack> target(int corner) const {
-    using Ints = IntsOf<Pack>;
+  [[nodiscard]] Target<Vec> target(int corner) const {
+    using Ints = IntsOf<Vec>;
     const Ints row = landing.y.cell + corner / 2;
     const Ints column = landing.x.cell + corner % 2;
     const Ints margin =
         min(min(row + 1, frames.height - row), min(column + 1, frames.width - column));
-    const Pack in_frame = landing.select(if_greater(margin, 0, Pack(1), Pack(0)));
+    const Vec in_frame = landing.select(if_greater(margin, 0, Vec(1), Vec(0)));
     const Ints place = landing.clamped_place(corner / 2, corner % 2, frames);
-    const Pack mass = maxima == nullptr ? metric : mass_beside(gather(maxima, place));
+    const Vec mass = maxima == nullptr ? metric : mass_beside(gather(maxima, place));
     if (totals == nullptr) return {place, mass, 1, in_frame};
-    const Pack total = gather(totals, place);
+    const Vec total = gather(totals, place);
     return {place, mass, total, if_nonpositive(max(total, -total), 0, in_frame)};
   }
 
-  [[nodiscard]] Pack mass_beside(const Pack& maximum) const {
+  [[nodiscard]] Vec mass_beside(const Vec& maximum) const {
     return exp(min(kLargestExponent<Real>, metric - maximum));
   }
 
-  [[nodiscard]] Pack weight(int corner, const Target<Pack>& at) const {
+  [[nodiscard]] Vec weight(int corner, const Target<Vec>& at) const {
     return at.mass * landing.weight(corner) / at.total;
   }
 };
@@ -67,13 +65,13 @@ template <typename Real>
 bool needs_maxima(const CpuContext& context, const SplatInputs<Real>& inputs) {
   if (inputs.mode != SplatMode::kSoft) return false;
   std::atomic<bool> found = false;
-  share_runs(context, Frames::of(inputs.metric), 1, [&](const Run& run) {
+  parallel_runs(context, Frames::of(inputs.metric), 1, [&](const Run& run) {
     if (found.load(std::memory_order_relaxed)) return;
     RunValues<Real, 1> metric;
     metric.load(context, run, inputs.metric);
-    for_each_vector<Real>(context, run.size, [&]<typename Pack>(int64_t i) {
-      const Pack values = Pack::load(metric[0] + i);
-      if (any_greater(max(values, -values), Pack(kSafeMetric))) found = true;
+    for_each_vector<Real>(context, run.size, [&]<typename Vec>(int64_t i) {
+      const Vec values = Vec::load(metric[0] + i);
+      if (any_greater(max(values, -values), Vec(kSafeMetric))) found = true;
     });
   });
   return found;
@@ -96,14 +94,13 @@ class Splats {
     const auto locate = [this, factors](const Run& run, TapTable<Real> table) {
       const bool scaled = static_cast<bool>(factors);
       if (scaled) run.load(context_, factors, {0, 4}, table.weights);
-      for_each(run, [table, scaled]<typename Pack>(const Splat<Pack>& splat, int64_t i) {
+      for_each(run, [table, scaled]<typename Vec>(const Splat<Vec>& splat, int64_t i) {
         unrolled<4>([&](int corner) {
-          const Target<Pack> at = splat.target(corner);
+          const Target<Vec> at = splat.target(corner);
           Real* const weights = table.weights[corner] + i;
-          const Pack weight = splat.weight(corner, at);
-          at.select(scaled ? weight * Pack::load(weights) : weight).store(weights);
-          if_greater(at.counts, 0, at.place, IntsOf<Pack>(kNowhere))
-              .store(table.places[corner] + i);
+          const Vec weight = splat.weight(corner, at);
+          at.select(scaled ? weight * Vec::load(weights) : weight).store(weights);
+          if_greater(at.counts, 0, at.place, IntsOf<Vec>(kNowhere)).store(table.places[corner] + i);
         });
       });
     };
@@ -115,9 +112,9 @@ class Splats {
   void find_maxima(const View<Real, 4>& maxima) const {
     constexpr Real kNone = -std::numeric_limits<Real>::infinity();
     const Span images{0, frames_.count};
-    const Sources sources(context_, frames_, images, kLongestRun,
+    const Sources sources(context_, frames_, images, kMaxRunLength,
                           [&](const Run& run) { return corner_rows(context_, run, inputs_.flow); });
-    share_rows(context_, images, frames_.height, cost_of(4, frames_.width), [&] {
+    parallel_rows(context_, images, frames_.height, cost_of(4, frames_.width), [&] {
       return [&](int64_t image, Span rows) {
         Real* const plane = &maxima(image, 0, 0, 0);
         const Span owned{rows.begin * frames_.width, rows.end * frames_.width};
@@ -139,16 +136,16 @@ class Splats {
     RunValues<Real, 2> of_flow;
     RunValues<Real, 1> of_metric;
     const bool is_soft = inputs_.mode == SplatMode::kSoft;
-    for_each(run, [&, dots, output_dots]<typename Pack>(const Splat<Pack>& splat, int64_t i) {
-      Pack of_weight[4];  // the bilinear one
-      Pack metric_sum = 0;
+    for_each(run, [&, dots, output_dots]<typename Vec>(const Splat<Vec>& splat, int64_t i) {
+      Vec of_weight[4];  // the bilinear one
+      Vec metric_sum = 0;
       unrolled<4>([&](int corner) {
-        const Target<Pack> at = splat.target(corner);
-        Pack dot = Pack::load(dots[corner] + i);
+        const Target<Vec> at = splat.target(corner);
+        Vec dot = Vec::load(dots[corner] + i);
         if (output_dots != nullptr) dot = dot - gather(output_dots, at.place);
-        const Pack ratio = at.mass / at.total;
+        const Vec ratio = at.mass / at.total;
         of_weight[corner] = at.select(dot * (is_soft ? min(kLargestRatio<Real>, ratio) : ratio));
-        const Pack of_mass = is_soft ? of_weight[corner] : at.select(dot / at.total);
+        const Vec of_mass = is_soft ? of_weight[corner] : at.select(dot / at.total);
         metric_sum = multiply_add(splat.landing.weight(corner), of_mass, metric_sum);
       });
       splat.landing.slope_x(of_weight).store(of_flow[0] + i);
@@ -162,11 +159,11 @@ class Splats {
  private:
   void raise_maxima(const Run& run, Real* maxima, Span owned) const {
     RunValues<int32_t, 4> places;
-    const auto locate = [&places, frames = frames_]<typename Pack>(const Landing<Pack>& landing,
-                                                                   int64_t i) {
+    const auto locate = [&places, frames = frames_]<typename Vec>(const Landing<Vec>& landing,
+                                                                  int64_t i) {
       unrolled<4>([&](int corner) {
-        const Target<Pack> at = Splat<Pack>{landing, 1, frames, nullptr, nullptr}.target(corner);
-        if_greater(at.select(landing.weight(corner)), 0, at.place, IntsOf<Pack>(kNowhere))
+        const Target<Vec> at = Splat<Vec>{landing, 1, frames, nullptr, nullptr}.target(corner);
+        if_greater(at.select(landing.weight(corner)), 0, at.place, IntsOf<Vec>(kNowhere))
             .store(places[corner] + i);
       });
     };
@@ -191,12 +188,12 @@ class Splats {
       return map ? &map(run.image, 0, 0, 0) : nullptr;
     };
     const auto with_metric = [&metric, visit, mode = inputs_.mode, frames = frames_,
-                              totals = plane(totals_), maxima = plane(maxima_)]<typename Pack>(
-                                 const Landing<Pack>& at, int64_t i) {
-      Pack own = 1;
-      if (mode == SplatMode::kLinear || mode == SplatMode::kSoft) own = Pack::load(metric[0] + i);
+                              totals = plane(totals_), maxima = plane(maxima_)]<typename Vec>(
+                                 const Landing<Vec>& at, int64_t i) {
+      Vec own = 1;
+      if (mode == SplatMode::kLinear || mode == SplatMode::kSoft) own = Vec::load(metric[0] + i);
       if (mode == SplatMode::kSoft && maxima == nullptr) own = exp(own);
-      visit(Splat<Pack>{at, own, frames, totals, maxima}, i);
+      visit(Splat<Vec>{at, own, frames, totals, maxima}, i);
     };
     for_each_landing(context_, run, inputs_.flow, domain_, with_metric);
   }
@@ -221,7 +218,7 @@ void splat(const CpuContext& context, const SplatInputs<Real>& inputs, const Any
     Splats<Real>(context, inputs, {}, {}).find_maxima(maxima);
   } else if (maxima) {
     RunValues<Real, 1> zeros;
-    share_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, maxima); });
+    parallel_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, maxima); });
     maxima = {};
   }
   const Sampler<Real> sampler(context, frames, inputs.input.size(1));
@@ -256,7 +253,7 @@ void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
   gather(inputs.input,
          [&](const Run& run, Matrix<Real> dots) { run.store(context, dots, all_dots, {0, 4}); });
   sampler.scatter(splats.stencil(all_dots), {}, output_dots);
-  share_runs(context, frames, 16, [&](const Run& run) {
+  parallel_runs(context, frames, 16, [&](const Run& run) {
     RunValues<Real, 4> dots;
     dots.load(context, run, all_dots);
     splats.write_gradients(run, dots.all(), &output_dots(run.image, 0, 0, 0), gradients);

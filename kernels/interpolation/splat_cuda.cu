@@ -19,7 +19,7 @@ __device__ __forceinline__ void add_weights(const TileThread& thread, const Land
                                             const Real (&weights)[2][2],
                                             const View<Real, 4>& sums) {
   TileScatter<Real, 2, 1> scatter(thread.pixel, landing.corner(),
-                                  landing.takes_part && thread.leads_team);
+                                  landing.takes_part && thread.leads_subwarp);
   scatter.set_weights(Bilinear<Real>::whole(), weights);
   const Point frame = frame_of(sums);
   scatter.add({1}, [&](Point at, const ChannelPack<Real, 1>& sum, bool from_far) {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kTileThreads)
     const Point at = landing.corner() + Point{j, i};
     if (landing.weight(j, i) == 0 || !is_in_frame(at, tiles.frame())) return;
     Real* const maximum = element(kMaximumChannel, at);
-    if (!looks_first || !(*maximum >= metric)) raise_atomically(maximum, metric);
+    if (!looks_first || !(*maximum >= metric)) atomic_max(maximum, metric);
   });
 }
 
@@ -110,7 +110,7 @@ struct Splat {
     });
     Real slopes[2];
     landing.find_slopes(of_weights, slopes);
-    if (!thread.leads_team) return;
+    if (!thread.leads_subwarp) return;
     store_pixel(gradients.of_flow, thread.image, thread.pixel, slopes);
     store_pixel(gradients.of_metric, thread.image, thread.pixel, of_metric);
   }
@@ -157,8 +157,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
                   const PackMap<const T, kVectors> of_output, const PackMap<T, kVectors> of_input,
                   const SplatGradients<Compute<T>> gradients, const Dots<Compute<T>> kept) {
   using Real = Compute<T>;
-  constexpr int kStep = kTeam<kVectors> * kPackLanes<T>;
-  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
+  constexpr int kStep = kTeam<kVectors> * kPackSize<T>;
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackSize<T>>();
   const Splat<Real> splat(stencil, thread);
   Corners corners(of_output, thread, splat.landing.corner(), tiles.frame());
   const T* from = input.address(thread.image, thread.first_channel, thread.pixel);
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
   for_each_corner([&](int j, int i) {
     const Real dot = splat.counts(j, i) ? dots[j][i] : 0;
     weights[j][i] *= dot;
-    store_if(thread.leads_team, &kept.of_corner(thread.image, thread.pixel, j, i), dot);
+    store_if(thread.leads_subwarp, &kept.of_corner(thread.image, thread.pixel, j, i), dot);
   });
   if (kept.of_output) add_weights(thread, splat.landing, weights, kept.of_output);
 }
@@ -228,7 +228,7 @@ void gather(const CudaContext& context, const Splatting<Real>& shares,
   const auto of_input = gradients.of_input.template as<T>();
   const auto run = [&]<bool kVectors>() {
     const auto tiles = needs_dots ? PixelTiles::with_all_channels(input, kTeam<kVectors>)
-                                  : PixelTiles::filling_the_gpu(context, input, kTeam<kVectors>);
+                                  : PixelTiles::for_occupancy(context, input, kTeam<kVectors>);
     launch(context, gather_kernel<T, kVectors>, tiles.shape(), tiles, shares,
            needs_dots ? input : View<const T, 4>{}, of_output, of_input, gradients, kept);
   };

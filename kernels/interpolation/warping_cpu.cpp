@@ -35,9 +35,9 @@ class Bilinear {
   void write_gradients(const Run& run, Matrix<Real> dots,
                        const WarpGradients<Real>& gradients) const {
     RunValues<Real, 2> slopes;
-    for_each(run, [&slopes, dots]<typename Pack>(const Landing<Pack>& landing, int64_t i) {
-      Pack values[4];
-      unrolled<4>([&](int tap) { values[tap] = Pack::load(dots[tap] + i); });
+    for_each(run, [&slopes, dots]<typename Vec>(const Landing<Vec>& landing, int64_t i) {
+      Vec values[4];
+      unrolled<4>([&](int tap) { values[tap] = Vec::load(dots[tap] + i); });
       landing.select(landing.slope_x(values)).store(slopes[0] + i);
       landing.select(landing.slope_y(values)).store(slopes[1] + i);
     });
@@ -79,15 +79,15 @@ class Filtered {
   // A pixel that does not take part copies itself, with its first tap.
   void locate(const Run& run, TapTable<Real> table, bool with_weights) const {
     if (with_weights) run.load(context_, inputs_.filter, {0, taps()}, table.weights);
-    const auto fill = [=, y = run.y, frames = frames_, side = side_]<typename Pack>(
-                          const Landing<Pack>& landing, const IntsOf<Pack>& column, int64_t i) {
+    const auto fill = [=, y = run.y, frames = frames_, side = side_]<typename Vec>(
+                          const Landing<Vec>& landing, const IntsOf<Vec>& column, int64_t i) {
       const auto own_place = min(column, frames.width - 1) + y * frames.width;
       for_each_tap(side, [&](int64_t tap, int down, int across) {
         const auto place = landing.clamped_place(down, across, frames);
         landing.select(place, tap == 0 ? own_place : kNowhere).store(table.places[tap] + i);
         if (!with_weights) return;
         Real* const weights = table.weights[tap] + i;
-        const Pack weight = landing.weight(quadrant(down, across)) * Pack::load(weights);
+        const Vec weight = landing.weight(quadrant(down, across)) * Vec::load(weights);
         landing.select(weight, tap == 0 ? 1 : 0).store(weights);
       });
     };
@@ -98,11 +98,11 @@ class Filtered {
                        const WarpGradients<Real>& gradients) const {
     if (gradients.of_flow) write_flow_gradient(run, dots, gradients.of_flow);
     if (!gradients.of_filter) return;
-    const auto weigh = [=, side = side_]<typename Pack>(const Landing<Pack>& landing,
-                                                        const IntsOf<Pack>& /*column*/, int64_t i) {
+    const auto weigh = [=, side = side_]<typename Vec>(const Landing<Vec>& landing,
+                                                       const IntsOf<Vec>& /*column*/, int64_t i) {
       for_each_tap(side, [&](int64_t tap, int down, int across) {
         Real* const dot = dots[tap] + i;
-        landing.select(landing.weight(quadrant(down, across)) * Pack::load(dot)).store(dot);
+        landing.select(landing.weight(quadrant(down, across)) * Vec::load(dot)).store(dot);
       });
     };
     for_each(run, weigh);
@@ -129,16 +129,16 @@ class Filtered {
       run.load(context_, inputs_.filter, {tap, tap + 1}, filter.all());
       const Real* const dot = dots[tap];
       Real* const sum = quadrants[quadrant(down, across)];
-      for_each_vector<Real>(context_, run.size, [&filter, dot, sum]<typename Pack>(int64_t i) {
-        multiply_add(Pack::load(filter[0] + i), Pack::load(dot + i), Pack::load(sum + i))
+      for_each_vector<Real>(context_, run.size, [&filter, dot, sum]<typename Vec>(int64_t i) {
+        multiply_add(Vec::load(filter[0] + i), Vec::load(dot + i), Vec::load(sum + i))
             .store(sum + i);
       });
     });
     RunValues<Real, 2> slopes;
-    for_each(run, [&]<typename Pack>(const Landing<Pack>& landing, const IntsOf<Pack>& /*column*/,
-                                     int64_t i) {
-      Pack values[4];
-      unrolled<4>([&](int corner) { values[corner] = Pack::load(quadrants[corner] + i); });
+    for_each(run, [&]<typename Vec>(const Landing<Vec>& landing, const IntsOf<Vec>& /*column*/,
+                                    int64_t i) {
+      Vec values[4];
+      unrolled<4>([&](int corner) { values[corner] = Vec::load(quadrants[corner] + i); });
       landing.select(landing.slope_x(values)).store(slopes[0] + i);
       landing.select(landing.slope_y(values)).store(slopes[1] + i);
     });

@@ -16,7 +16,7 @@ Flow<Real> bilinear_flow(const WarpInputs<Real>& inputs) {
 template <bool kVectors, typename T, typename Real>
 void bilinear_forward(const CudaContext& context, const WarpInputs<Real>& inputs,
                       const View<const T, 4>& input, const View<T, 4>& output) {
-  const auto tiles = PixelTiles::filling_the_gpu(context, input, kTeam<kVectors>);
+  const auto tiles = PixelTiles::for_occupancy(context, input, kTeam<kVectors>);
   launch(context, warp_kernel<T, kVectors>, tiles.shape(), tiles, bilinear_flow(inputs), input,
          output);
 }
@@ -52,7 +52,7 @@ void filtered_forward(const CudaContext& context, const WarpInputs<Real>& inputs
                       const View<const T, 4>& input, const View<T, 4>& output) {
   for_filter<kVectors>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
     constexpr bool kUsesVectors = decltype(vectors)::value;
-    const auto tiles = PixelTiles::filling_the_gpu(context, input, kTeam<kUsesVectors>);
+    const auto tiles = PixelTiles::for_occupancy(context, input, kTeam<kUsesVectors>);
     launch(context, filter_kernel<Stencil, T, kUsesVectors>, tiles.shape(), tiles, stencil, input,
            output);
   });

@@ -50,7 +50,7 @@ void for_each_block(Span span, const Body& body) {
 
 // Calls visit(piece) for consecutive pieces of [0, count), all but the last of the given size.
 template <typename Visit>
-void for_each_piece(int64_t count, int64_t size, const Visit& visit) {
+void for_each_chunk(int64_t count, int64_t size, const Visit& visit) {
   for (int64_t begin = 0; begin < count; begin += size) {
     visit(Span{begin, std::min(begin + size, count)});
   }
@@ -59,8 +59,8 @@ void for_each_piece(int64_t count, int64_t size, const Visit& visit) {
 // Shares the rows of some planes among the threads. Each thread calls make_worker() once, and then
 // worker(plane, rows) for each plane in which it has rows. A row has `row_cost` multiplications.
 template <typename MakeWorker>
-void share_rows(const CpuContext& context, Span planes, int64_t rows, double row_cost,
-                const MakeWorker& make_worker) {
+void parallel_rows(const CpuContext& context, Span planes, int64_t rows, double row_cost,
+                   const MakeWorker& make_worker) {
   constexpr double kLeastCostPerThread = 1 << 16;
   const auto grain = static_cast<int64_t>(kLeastCostPerThread / (row_cost + 1)) + 1;
   context.parallel_for(planes.size() * rows, grain, [&](int64_t begin, int64_t end) {

@@ -20,7 +20,7 @@ struct Probe {
   Point pixel;
 
   explicit Probe(const Run& run)
-      : index(int64_t{scramble(scramble(run.y) + run.x)} * run.size >> 32),
+      : index(int64_t{hash32(hash32(run.y) + run.x)} * run.size >> 32),
         pixel{run.y, run.x + static_cast<int>(index)} {}
 
   [[nodiscard]] bool is_far_from(int64_t place, int64_t width) const {
@@ -33,7 +33,7 @@ class PartialSums {
  public:
   void check(Real term, Real& sum) {
     if constexpr (std::is_same_v<Real, float>) {
-      if (is_swamped(term, sum)) moved_[&sum] += std::exchange(sum, 0.0F);
+      if (is_absorbed(term, sum)) moved_[&sum] += std::exchange(sum, 0.0F);
     }
   }
 

@@ -8,14 +8,14 @@
 
 namespace encoding_ops::kernels {
 
-template <typename Pack>
-using IntsOf = Simd<int32_t, Pack::kLanes>;
+template <typename Vec>
+using IntsOf = Simd<int32_t, Vec::kLanes>;
 
 // The columns of a vector that starts at pixel `i` of a run.
-template <typename Pack>
-IntsOf<Pack> columns_of(const Run& run, int64_t i) {
-  static constexpr int32_t kLaneNumbers[kMostLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return IntsOf<Pack>::load(kLaneNumbers) + static_cast<int>(run.x + i);
+template <typename Vec>
+IntsOf<Vec> columns_of(const Run& run, int64_t i) {
+  static constexpr int32_t kLaneNumbers[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
+  return IntsOf<Vec>::load(kLaneNumbers) + static_cast<int>(run.x + i);
 }
 
 // from[place], for each lane.
@@ -26,49 +26,47 @@ Simd<T, kLanes> gather(const T* from, const Simd<int32_t, kLanes>& places) {
   return Simd<T, kLanes>::gather(from, indices);
 }
 
-template <typename Pack>
-struct VectorBetween {
-  IntsOf<Pack> cell;
-  Pack fraction;
+template <typename Vec>
+struct SimdLinearTaps {
+  IntsOf<Vec> cell;
+  Vec fraction;
 
   // The position must be finite, and fit in an int.
-  explicit VectorBetween(const Pack& position) {
-    const Pack truncated = position.template cast<int32_t>().template cast<typename Pack::Scalar>();
-    const Pack whole = if_nonpositive(truncated - position, truncated, truncated - 1);
+  explicit SimdLinearTaps(const Vec& position) {
+    const Vec truncated = position.template cast<int32_t>().template cast<typename Vec::Scalar>();
+    const Vec whole = if_nonpositive(truncated - position, truncated, truncated - 1);
     cell = whole.template cast<int32_t>();
     fraction = position - whole;
   }
 
-  [[nodiscard]] Pack weight(int tap) const { return tap == 0 ? 1 - fraction : fraction; }
+  [[nodiscard]] Vec weight(int tap) const { return tap == 0 ? 1 - fraction : fraction; }
 };
 
 // The four pixels around a position. Corner 2 * m + n is in row m and column n of them.
-template <typename Pack>
+template <typename Vec>
 struct Corners {
-  VectorBetween<Pack> x;
-  VectorBetween<Pack> y;
+  SimdLinearTaps<Vec> x;
+  SimdLinearTaps<Vec> y;
 
-  [[nodiscard]] Pack weight(int corner) const {
-    return y.weight(corner / 2) * x.weight(corner % 2);
-  }
+  [[nodiscard]] Vec weight(int corner) const { return y.weight(corner / 2) * x.weight(corner % 2); }
 
   // The derivatives of the weighted sum of `values` by the position.
-  [[nodiscard]] Pack slope_x(const Pack (&values)[4]) const {
+  [[nodiscard]] Vec slope_x(const Vec (&values)[4]) const {
     return y.weight(0) * (values[1] - values[0]) + y.weight(1) * (values[3] - values[2]);
   }
-  [[nodiscard]] Pack slope_y(const Pack (&values)[4]) const {
+  [[nodiscard]] Vec slope_y(const Vec (&values)[4]) const {
     return x.weight(0) * (values[2] - values[0]) + x.weight(1) * (values[3] - values[1]);
   }
 };
 
 // A vector of pixels, their flow, and where it takes them. That may be anywhere, or NaN.
-template <typename Pack>
+template <typename Vec>
 struct Motion {
-  IntsOf<Pack> column;
-  Pack u;
-  Pack v;
-  Pack x;
-  Pack y;
+  IntsOf<Vec> column;
+  Vec u;
+  Vec v;
+  Vec x;
+  Vec y;
 };
 
 // Calls visit(motion, index in the run) for whole vectors. Lanes past the run have no flow.
@@ -77,13 +75,12 @@ void for_each_motion(const CpuContext& context, const Run& run, const Map& flow,
                      const Visit& visit) {
   RunValues<Real, 2> steps;
   steps.load(context, run, flow);
-  for_each_vector<Real>(context, run.size, [&steps, run, visit]<typename Pack>(int64_t i) {
-    const auto column = columns_of<Pack>(run, i);
-    const Pack u = Pack::load(steps[0] + i);
-    const Pack v = Pack::load(steps[1] + i);
-    visit(
-        Motion<Pack>{column, u, v, column.template cast<Real>() + u, static_cast<Real>(run.y) + v},
-        i);
+  for_each_vector<Real>(context, run.size, [&steps, run, visit]<typename Vec>(int64_t i) {
+    const auto column = columns_of<Vec>(run, i);
+    const Vec u = Vec::load(steps[0] + i);
+    const Vec v = Vec::load(steps[1] + i);
+    visit(Motion<Vec>{column, u, v, column.template cast<Real>() + u, static_cast<Real>(run.y) + v},
+          i);
   });
 }
 
@@ -94,15 +91,15 @@ Span rows_reached(const CpuContext& context, const Run& run, const Real* v, int 
   constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
   Real lowest = kInfinity;
   Real highest = -kInfinity;
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    Pack low = lowest;
-    Pack high = highest;
-    for (int64_t i = 0; i < run.size; i += Pack::kLanes) {
-      const Pack values = max(Pack::load(v + i), -kInfinity);
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    Vec low = lowest;
+    Vec high = highest;
+    for (int64_t i = 0; i < run.size; i += Vec::kLanes) {
+      const Vec values = max(Vec::load(v + i), -kInfinity);
       low = min(low, values);
       high = max(high, values);
     }
-    unrolled<Pack::kLanes>([&](int lane) {
+    unrolled<Vec::kLanes>([&](int lane) {
       lowest = std::min(lowest, low.get(lane));
       highest = std::max(highest, high.get(lane));
     });

@@ -12,7 +12,7 @@
 
 namespace encoding_ops::kernels {
 
-inline constexpr int64_t kMostLanes = 8;
+inline constexpr int64_t kMaxLanes = 8;
 
 template <typename T>
 struct Matrix {
@@ -40,7 +40,7 @@ Matrix<T> image_row(const View<T, 4>& map, int64_t image, int64_t y) {
 // Leaves a vector's worth of gap between rows. An odd number of vectors spreads a column over all
 // cache sets.
 constexpr int64_t padded_pitch(int64_t length) {
-  return (round_up(length, kMostLanes) + kMostLanes) | kMostLanes;
+  return (round_up(length, kMaxLanes) + kMaxLanes) | kMaxLanes;
 }
 
 // Aligned rows, zero at first. A vector that overlaps a row stays within it and its two gaps.
@@ -48,11 +48,11 @@ template <typename Real>
 class Rows {
  public:
   Rows(int64_t count, int64_t length)
-      : pitch_(padded_pitch(length)), values_(count * pitch_ + 2 * kMostLanes) {}
+      : pitch_(padded_pitch(length)), values_(count * pitch_ + 2 * kMaxLanes) {}
 
   Real* operator[](int64_t row) {
-    const int64_t skew = misalignment(values_.data(), kMostLanes * sizeof(Real)) / sizeof(Real);
-    return values_.data() + 2 * kMostLanes - skew + row * pitch_;
+    const int64_t skew = misalignment(values_.data(), kMaxLanes * sizeof(Real)) / sizeof(Real);
+    return values_.data() + 2 * kMaxLanes - skew + row * pitch_;
   }
   Matrix<Real> from(int64_t row, int64_t column = 0) { return {(*this)[row] + column, pitch_}; }
   Matrix<Real> all() { return from(0); }
@@ -64,45 +64,45 @@ class Rows {
   std::vector<Real> values_;
 };
 
-// Calls body.operator()<Pack>(first index) for the vectors of padded rows of `length`.
+// Calls body.operator()<Vec>(first index) for the vectors of padded rows of `length`.
 template <typename Real, typename Body>
 void for_each_vector(const CpuContext& context, int64_t length, const Body& body) {
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
     const Body local = body;  // stores cannot alias a local, so its captures stay in registers
-    for (int64_t i = 0, end = length; i < end; i += Pack::kLanes) {
-      local.template operator()<Pack>(i);
+    for (int64_t i = 0, end = length; i < end; i += Vec::kLanes) {
+      local.template operator()<Vec>(i);
     }
   });
 }
 
 // Calls visit(first index) for vectors that cover at least one vector's worth. The last one moves
 // back to fit.
-template <typename Pack, typename Visit>
+template <typename Vec, typename Visit>
 void cover_with_vectors(int64_t count, const Visit& visit) {
-  for (int64_t i = 0; i < count - Pack::kLanes; i += Pack::kLanes) visit(i);
-  visit(count - Pack::kLanes);
+  for (int64_t i = 0; i < count - Vec::kLanes; i += Vec::kLanes) visit(i);
+  visit(count - Vec::kLanes);
 }
 
-template <typename Pack, typename From, typename To>
+template <typename Vec, typename From, typename To>
 void copy_with(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns, Compute<To> scale) {
-  const bool fills_vectors = to.column_stride == 1 && columns >= Pack::kLanes;
+  const bool fills_vectors = to.column_stride == 1 && columns >= Vec::kLanes;
   if (fills_vectors && from.column_stride == 1) {
     for (int64_t row = 0; row < rows; ++row) {
-      cover_with_vectors<Pack>(columns, [&](int64_t column) {
-        (Pack::load(from[row] + column) * scale).store(to[row] + column);
+      cover_with_vectors<Vec>(columns, [&](int64_t column) {
+        (Vec::load(from[row] + column) * scale).store(to[row] + column);
       });
     }
-  } else if (fills_vectors && from.row_stride == 1 && rows >= Pack::kLanes) {
-    cover_with_vectors<Pack>(rows, [&](int64_t row) {
-      cover_with_vectors<Pack>(columns, [&](int64_t column) {
-        Pack block[Pack::kLanes];
-        unrolled<Pack::kLanes>([&](int i) { block[i] = Pack::load(&from(row, column + i)); });
-        Pack::transpose(block);
-        unrolled<Pack::kLanes>([&](int i) { (block[i] * scale).store(to[row + i] + column); });
+  } else if (fills_vectors && from.row_stride == 1 && rows >= Vec::kLanes) {
+    cover_with_vectors<Vec>(rows, [&](int64_t row) {
+      cover_with_vectors<Vec>(columns, [&](int64_t column) {
+        Vec block[Vec::kLanes];
+        unrolled<Vec::kLanes>([&](int i) { block[i] = Vec::load(&from(row, column + i)); });
+        Vec::transpose(block);
+        unrolled<Vec::kLanes>([&](int i) { (block[i] * scale).store(to[row + i] + column); });
       });
     });
-  } else if (Pack::kLanes > 4 && to.column_stride == 1 && std::min(rows, columns) >= 4) {
-    if constexpr (Pack::kLanes > 4) copy_with<Simd<Compute<To>, 4>>(from, to, rows, columns, scale);
+  } else if (Vec::kLanes > 4 && to.column_stride == 1 && std::min(rows, columns) >= 4) {
+    if constexpr (Vec::kLanes > 4) copy_with<Simd<Compute<To>, 4>>(from, to, rows, columns, scale);
   } else {
     if (columns < rows) {  // the longer loop goes inside
       from = from.transposed();
@@ -124,18 +124,18 @@ template <typename From, typename To>
     to = to.transposed();
     std::swap(rows, columns);
   }
-  for_best_instruction_set<Compute<To>>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    copy_with<Pack>(from, to, rows, columns, scale);
+  for_best_instruction_set<Compute<To>>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    copy_with<Vec>(from, to, rows, columns, scale);
   });
 }
 
-template <typename Pack, typename Real>
+template <typename Vec, typename Real>
 void add_with(Matrix<Real> from, Matrix<Real> to, int64_t rows, int64_t columns) {
   const bool contiguous = from.column_stride == 1 && to.column_stride == 1;
   for (int64_t row = 0; row < rows; ++row) {
     int64_t i = 0;
-    for (; contiguous && i + Pack::kLanes <= columns; i += Pack::kLanes) {
-      (Pack::load(to[row] + i) + Pack::load(from[row] + i)).store(to[row] + i);
+    for (; contiguous && i + Vec::kLanes <= columns; i += Vec::kLanes) {
+      (Vec::load(to[row] + i) + Vec::load(from[row] + i)).store(to[row] + i);
     }
     for (; i < columns; ++i) to(row, i) += from(row, i);
   }
@@ -145,8 +145,8 @@ void add_with(Matrix<Real> from, Matrix<Real> to, int64_t rows, int64_t columns)
 template <typename Real>
 void add_matrix(const CpuContext& context, Matrix<Real> from, Matrix<Real> to, int64_t rows,
                 int64_t columns) {
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    add_with<Pack>(from, to, rows, columns);
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    add_with<Vec>(from, to, rows, columns);
   });
 }
 

@@ -48,16 +48,16 @@ struct Run {
   }
 };
 
-inline constexpr int64_t kLongestRun = 256;
+inline constexpr int64_t kMaxRunLength = 256;
 
 // Room on the stack for a few channels of a run. They are zero at first.
 template <typename Real, int kChannels>
 struct RunValues {
-  alignas(64) Real values[kChannels][kLongestRun] = {};
+  alignas(64) Real values[kChannels][kMaxRunLength] = {};
 
   Real* operator[](int channel) { return values[channel]; }
   const Real* operator[](int channel) const { return values[channel]; }
-  Matrix<Real> all() { return {values[0], kLongestRun}; }
+  Matrix<Real> all() { return {values[0], kMaxRunLength}; }
 
   template <typename Map>
   void load(const CpuContext& context, const Run& run, const Map& map) {
@@ -96,7 +96,7 @@ struct Frames {
 template <typename Visit>
 void for_each_run(int64_t image, Span rows, int64_t width, int64_t longest, const Visit& visit) {
   for (int64_t y = rows.begin; y < rows.end; ++y) {
-    for_each_piece(width, longest, [&](Span pixels) {
+    for_each_chunk(width, longest, [&](Span pixels) {
       visit(Run{image, static_cast<int>(y), static_cast<int>(pixels.begin), pixels.size()});
     });
   }
@@ -104,10 +104,11 @@ void for_each_run(int64_t image, Span rows, int64_t width, int64_t longest, cons
 
 // Calls visit(run) all over some frames, on all threads. A pixel has `cost` multiplications.
 template <typename Visit>
-void share_runs(const CpuContext& context, const Frames& frames, double cost, const Visit& visit) {
-  share_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
+void parallel_runs(const CpuContext& context, const Frames& frames, double cost,
+                   const Visit& visit) {
+  parallel_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
     return [&](int64_t image, Span rows) {
-      for_each_run(image, rows, frames.width, kLongestRun, visit);
+      for_each_run(image, rows, frames.width, kMaxRunLength, visit);
     };
   });
 }

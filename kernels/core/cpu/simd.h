@@ -1,5 +1,5 @@
-// A CPU vector of floats or doubles. Lanes (lanes.cuh) has the same vocabulary on the GPU, so
-// element-wise arithmetic is written once, as a template over either.
+// A CPU vector of floats or doubles. Lanes (thread_vector.cuh) has the same vocabulary on the GPU,
+// so element-wise arithmetic is written once, as a template over either.
 #pragma once
 
 #include <cmath>

@@ -20,7 +20,7 @@ class Sources {
         longest_(longest),
         runs_per_row_(ceil_div(frames.width, longest)),
         reaches_(images.size() * frames.height * runs_per_row_) {
-    share_rows(context, images, frames.height, frames.width, [&] {
+    parallel_rows(context, images, frames.height, frames.width, [&] {
       return [&](int64_t image, Span rows) {
         Span* next = &reaches_[first_run(image, rows.begin)];
         for_each_run(image, rows, frames.width, longest,

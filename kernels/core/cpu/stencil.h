@@ -18,7 +18,7 @@ struct TapTable {
   Matrix<Real> weights;
 };
 
-// Its functions are called from several threads, on runs of at most kLongestRun pixels.
+// Its functions are called from several threads, on runs of at most kMaxRunLength pixels.
 template <typename Real>
 struct Stencil {
   int64_t taps;

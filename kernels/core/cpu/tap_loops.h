@@ -6,10 +6,10 @@
 
 namespace encoding_ops::kernels {
 
-template <typename Pack, int kLanes>
+template <typename Vec, int kLanes>
 class TapLoops {
-  using Real = Pack::Scalar;
-  static constexpr int kWidth = std::min(kLanes, Pack::kLanes);
+  using Real = Vec::Scalar;
+  static constexpr int kWidth = std::min(kLanes, Vec::kLanes);
   static constexpr int kParts = kLanes / kWidth;
   using Part = Simd<Real, kWidth>;
 

@@ -8,9 +8,9 @@
 
 namespace encoding_ops::kernels {
 
-__device__ __forceinline__ void add_atomically(float* sum, float value) { atomicAdd(sum, value); }
+__device__ __forceinline__ void atomic_add(float* sum, float value) { atomicAdd(sum, value); }
 
-__device__ __forceinline__ void add_atomically(double* sum, double value) {
+__device__ __forceinline__ void atomic_add(double* sum, double value) {
 #if __CUDA_ARCH__ >= 600
   atomicAdd(sum, value);
 #else
@@ -23,22 +23,22 @@ __device__ __forceinline__ void add_atomically(double* sum, double value) {
 }
 
 // Given a plain condition, the compiler branches around each sum and the arithmetic of its address.
-__device__ __forceinline__ void add_atomically_if(bool wanted, float* global, float value) {
+__device__ __forceinline__ void atomic_add_if(bool wanted, float* global, float value) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(global),
       "f"(value), "r"(int{wanted})
       : "memory");
 }
 
-__device__ __forceinline__ void add_atomically_if(bool wanted, double* global, double value) {
-  if (wanted) add_atomically(global, value);
+__device__ __forceinline__ void atomic_add_if(bool wanted, double* global, double value) {
+  if (wanted) atomic_add(global, value);
 }
 
 // The hardware's sum of floats takes a subnormal for zero. This one does so only beside a normal,
 // or when it has lost to many other terms, since waiting for its turn among millions would take
 // hours.
 template <typename Real>
-__device__ __forceinline__ void add_keeping_subnormals(Real* global, Real value) {
+__device__ __forceinline__ void atomic_add_keeping_subnormals(Real* global, Real value) {
   if constexpr (std::is_same_v<Real, float>) {
     if (fabs(value) < FLT_MIN) {
       if (value == 0) return;
@@ -54,13 +54,13 @@ __device__ __forceinline__ void add_keeping_subnormals(Real* global, Real value)
       return;
     }
   }
-  add_atomically(global, value);
+  atomic_add(global, value);
 }
 
 // A maximum starts with all bits set, which is a NaN. Non-negative numbers are ordered like their
 // bits as signed integers, and negative ones against their bits as unsigned integers.
 template <typename Real>
-__device__ __forceinline__ void raise_atomically(Real* maximum, Real value) {
+__device__ __forceinline__ void atomic_max(Real* maximum, Real value) {
   using Signed = std::conditional_t<sizeof(Real) == 8, long long, int>;
   using Unsigned = std::make_unsigned_t<Signed>;
   Signed bits;

@@ -16,7 +16,7 @@ struct BoundingBox {
   __device__ __forceinline__ static BoundingBox in_tile(Point origin, int side, bool counts) {
     __shared__ int4 of_warps[kTileWarps];
     const auto least = [](int4 v) {
-      return int4{least_in_warp(v.x), least_in_warp(v.y), least_in_warp(v.z), least_in_warp(v.w)};
+      return int4{warp_min(v.x), warp_min(v.y), warp_min(v.z), warp_min(v.w)};
     };
     const int4 own = least(counts ? int4{origin.y, origin.x, -origin.y, -origin.x}
                                   : int4{INT_MAX, INT_MAX, INT_MAX, INT_MAX});

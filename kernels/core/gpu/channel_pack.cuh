@@ -4,16 +4,16 @@
 
 #include "kernels/core/gpu/maps.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
-#include "kernels/core/gpu/pieces.h"
 #include "kernels/core/gpu/unbiased_sum.cuh"
+#include "kernels/core/gpu/vectors.h"
 
 namespace encoding_ops::kernels {
 
 // One access to shared memory moves a pack.
 template <typename T>
-inline constexpr int kPackLanes = kPieceChannels<Compute<T>>;
+inline constexpr int kPackSize = kVectorChannels<Compute<T>>;
 
-template <typename T, int kLanes = kPackLanes<T>>
+template <typename T, int kLanes = kPackSize<T>>
 struct alignas(kLanes * sizeof(T)) ChannelPack {
   using Real = Compute<T>;
 
@@ -50,8 +50,8 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, uint64_t bytes) {
 template <typename Run, typename T, typename... Others>
 void for_layout(const Run& run, const View<T, 4>& first, const Others&... others) {
   if constexpr (sizeof(T) < 8) {
-    const auto allows = [](const auto& map) { return !map || has_vectors(map, 1, kPackLanes<T>); };
-    if (first.sizes[1] > kPackLanes<T> && allows(first) && (allows(others) && ...))
+    const auto allows = [](const auto& map) { return !map || has_vectors(map, 1, kPackSize<T>); };
+    if (first.sizes[1] > kPackSize<T> && allows(first) && (allows(others) && ...))
       return run.template operator()<true>();
   }
   run.template operator()<false>();
@@ -64,7 +64,7 @@ class PackMap {
 
  public:
   using Stored = ChannelPack<std::remove_const_t<T>>;
-  static constexpr int kLanes = kPackLanes<T>;
+  static constexpr int kLanes = kPackSize<T>;
 
   // NOLINTNEXTLINE(misc-explicit-constructor): it only changes the unit of the strides
   PackMap(const View<T, 4>& view) : data_(view.data) {
@@ -127,7 +127,7 @@ class PackMap {
     {
 #pragma unroll
       for (int i = 0; i < kLanes; ++i)
-        add_atomically_if(i == 0 || i < left, plus_bytes(to, i * channel_bytes()), pack.at[i]);
+        atomic_add_if(i == 0 || i < left, plus_bytes(to, i * channel_bytes()), pack.at[i]);
     }
   }
 

@@ -9,7 +9,7 @@ namespace encoding_ops::kernels {
 
 // The largest finite magnitude among some values. It starts as zero bytes.
 template <typename Real>
-struct Largest {
+struct MaxMagnitude {
   using Bits = std::conditional_t<sizeof(Real) == 8, unsigned long long, unsigned>;
 
   Bits bits;  // magnitudes are ordered like their bits

@@ -111,7 +111,7 @@ __device__ __forceinline__ void store_if(bool wanted, T* global, T value) {
 
 // Copies 16 aligned bytes. It takes no L2 cache hint: with one, ptxas 13.0 can emit an illegal
 // instruction.
-__device__ __forceinline__ void copy_async(SharedAddress to, const void* global) {
+__device__ __forceinline__ void cp_async(SharedAddress to, const void* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 #else
@@ -121,7 +121,7 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* global)
 
 // Reads only the first `bytes` of the 16, and fills the rest with zeros. L2 fetches the whole cache
 // line, for a caller that wants the rest of it next. From sm_80 on.
-__device__ __forceinline__ void copy_async_padded(SharedAddress to, const void* global, int bytes) {
+__device__ __forceinline__ void cp_async_zfill(SharedAddress to, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
                "r"(bytes)
                : "memory");
@@ -129,7 +129,7 @@ __device__ __forceinline__ void copy_async_padded(SharedAddress to, const void* 
 
 // Copies one aligned value of 4 or 8 bytes, or writes zero without reading.
 template <typename T>
-__device__ __forceinline__ void copy_async_or_zero(bool wanted, T* shared, const T* global) {
+__device__ __forceinline__ void cp_async_or_zero(bool wanted, T* shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
                    static_cast<SharedAddress>(__cvta_generic_to_shared(shared))),
@@ -141,7 +141,7 @@ __device__ __forceinline__ void copy_async_or_zero(bool wanted, T* shared, const
 }
 
 // Closes a group of this thread's copies. A group may be empty.
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -149,7 +149,7 @@ __device__ __forceinline__ void commit_copies() {
 
 // Waits for all of this thread's groups but the newest kPending.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif

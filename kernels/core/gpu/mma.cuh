@@ -1,4 +1,4 @@
-// The tensor-core instructions of sm_80 and later, one function each. square.cuh builds on them.
+// The tensor-core instructions of sm_80 and later, one function each. fragment.cuh builds on them.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace encoding_ops::kernels {
 
 // Four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
 template <bool kTransposed>
-__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&words)[4], SharedAddress row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -26,7 +26,7 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddres
 
 // Four such matrices as the quarters of a 16x16 one, the left ones first.
 template <int kPitchBytes>
-__device__ __forceinline__ void store_matrices(SharedAddress corner, const uint32_t (&words)[4]) {
+__device__ __forceinline__ void stmatrix_x4(SharedAddress corner, const uint32_t (&words)[4]) {
   const int lane = lane_index();
 #if __CUDA_ARCH__ >= 900
   const SharedAddress row = corner + lane % 16 * kPitchBytes + lane / 16 * 16;
@@ -76,14 +76,16 @@ __device__ __forceinline__ uint32_t round_to_tf32(float value) {
 }
 
 // What mma_tf32 ignores of a float. Volatile for the same reason.
-__device__ __forceinline__ uint32_t tf32_rest(uint32_t bits) {
+__device__ __forceinline__ uint32_t tf32_low_part(uint32_t bits) {
   uint32_t kept;
   asm volatile("and.b32 %0, %1, 0xffffe000;" : "=r"(kept) : "r"(bits));
   return __float_as_uint(__uint_as_float(bits) - __uint_as_float(kept));
 }
-__device__ __forceinline__ uint2 tf32_rest(uint2 b) { return {tf32_rest(b.x), tf32_rest(b.y)}; }
-__device__ __forceinline__ uint4 tf32_rest(uint4 a) {
-  return {tf32_rest(a.x), tf32_rest(a.y), tf32_rest(a.z), tf32_rest(a.w)};
+__device__ __forceinline__ uint2 tf32_low_part(uint2 b) {
+  return {tf32_low_part(b.x), tf32_low_part(b.y)};
+}
+__device__ __forceinline__ uint4 tf32_low_part(uint4 a) {
+  return {tf32_low_part(a.x), tf32_low_part(a.y), tf32_low_part(a.z), tf32_low_part(a.w)};
 }
 
 // A lane's words of one operand: uint4 on the left of a product, uint2 on the right. A float is
@@ -114,8 +116,8 @@ struct Operand {
 // sum (16x8) += a[0] * b[0] + a[1] * b[1] + ... Beside floats, 16-bit values are given widened, and
 // are exact in TF32.
 template <typename A, typename B, int kCount>
-__device__ __forceinline__ void add_products(float* sum, const Operand<A, uint4> (&a)[kCount],
-                                             const Operand<B, uint2> (&b)[kCount]) {
+__device__ __forceinline__ void mma_accumulate(float* sum, const Operand<A, uint4> (&a)[kCount],
+                                               const Operand<B, uint2> (&b)[kCount]) {
   if constexpr (sizeof(A) == 2) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) mma_16_bit<A>(sum, a[i].leading, b[i].leading);

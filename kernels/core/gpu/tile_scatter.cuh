@@ -20,7 +20,7 @@ struct Panel {
 };
 
 // All threads of a block make each call together, and a kernel may make one of these.
-template <typename Real, int kSide, int kLanes = kPackLanes<Real>>
+template <typename Real, int kSide, int kLanes = kPackSize<Real>>
 class TileScatter {
   static_assert(std::has_single_bit(unsigned{kSide}));
   static constexpr int kCellsPerThread = 4;

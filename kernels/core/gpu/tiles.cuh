@@ -59,7 +59,7 @@ struct TileThread {
   int image;
   Point pixel;  // the nearest in the frame, if the thread has none
   bool has_pixel;
-  bool leads_team;  // and has a pixel
+  bool leads_subwarp;  // and has a pixel
   int first_channel;
   int end_channel;
 };
@@ -80,8 +80,7 @@ class PixelTiles {
 
   // Divides the channels too, if the tiles alone would not keep the GPU busy to the end.
   template <typename T>
-  static PixelTiles filling_the_gpu(const CudaContext& context, const View<T, 4>& map,
-                                    int team = 1) {
+  static PixelTiles for_occupancy(const CudaContext& context, const View<T, 4>& map, int team = 1) {
     constexpr int kBlocksPerMultiprocessor = 32;
     constexpr int kLeastChannels = 32;
     const int64_t channels = map.sizes[1];

@@ -18,7 +18,7 @@ template <int kCount>
 __device__ __forceinline__ bool aggregate_in_warp(const float* address, float (&terms)[kCount]) {
 #if __CUDA_ARCH__ >= 700
   const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<uintptr_t>(address));
-  const bool is_first = (peers & earlier_lanes()) == 0;
+  const bool is_first = (peers & lanemask_lt()) == 0;
 #pragma unroll 1
   for (unsigned others = peers & (peers - 1); others != 0; others &= others - 1) {
 #pragma unroll
@@ -37,11 +37,11 @@ __device__ __forceinline__ bool aggregate_in_warp(const float* address, float (&
 
 // After an atomic addition of `term`, which found `before` at `sum`.
 __device__ __forceinline__ void cancel_rounding(float* sum, float before, float term) {
-  if (!is_swamped(term, before)) return;
+  if (!is_absorbed(term, before)) return;
   const float after = __fadd_rn(before, term);
   const float error = term - (after - before);
   const float unit = __uint_as_float(__float_as_uint(after) & 0x7f800000) * FLT_EPSILON;
-  const uint32_t random = scramble(scramble(blockIdx.x * blockDim.x + threadIdx.x) + clock());
+  const uint32_t random = hash32(hash32(blockIdx.x * blockDim.x + threadIdx.x) + clock());
   if (static_cast<float>(random) * 0x1p-32F * unit < fabsf(error))
     atomicAdd(sum, copysignf(unit, error));
 }
@@ -73,7 +73,7 @@ __device__ __forceinline__ void add_unbiased(Real* first, int64_t stride, int co
     for (int i = 0; i < kCount; ++i) cancel_rounding(first + i * stride, before[i], own[i]);
   } else {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) add_atomically_if(i < count, first + i * stride, own[i]);
+    for (int i = 0; i < kCount; ++i) atomic_add_if(i < count, first + i * stride, own[i]);
   }
 }
 
@@ -84,7 +84,7 @@ __device__ __forceinline__ void add_weighted(bool from_far, Real* first, int64_t
   if (from_far && fabs(terms[kCount - 1]) >= 0x1p-100F)
     return add_unbiased(first, stride, kCount, terms);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) add_keeping_subnormals(first + i * stride, terms[i]);
+  for (int i = 0; i < kCount; ++i) atomic_add_keeping_subnormals(first + i * stride, terms[i]);
 }
 
 }  // namespace encoding_ops::kernels

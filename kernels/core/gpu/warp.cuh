@@ -11,11 +11,11 @@ __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 // Sets of lanes are bits.
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
-__device__ __forceinline__ unsigned lanes_where(bool condition) {
+__device__ __forceinline__ unsigned warp_ballot(bool condition) {
   return __ballot_sync(kAllLanes, condition);
 }
 
-__device__ __forceinline__ unsigned earlier_lanes() { return (1U << lane_index()) - 1; }
+__device__ __forceinline__ unsigned lanemask_lt() { return (1U << lane_index()) - 1; }
 
 // All of them, if `count` is 32 or more.
 __device__ __forceinline__ unsigned lowest_bits(int count) {
@@ -23,7 +23,7 @@ __device__ __forceinline__ unsigned lowest_bits(int count) {
 }
 
 __device__ __forceinline__ int count_before_lane(unsigned lanes) {
-  return __popc(lanes & earlier_lanes());
+  return __popc(lanes & lanemask_lt());
 }
 
 // Combines the lanes whose numbers differ only in the bits from kFirstBit up to kEndBit, both
@@ -44,12 +44,12 @@ __device__ __forceinline__ Value sum_lanes(Value value) {
 
 // Sums each value over a *team*: adjacent lanes, as many as some power of two.
 template <typename... Values>
-__device__ __forceinline__ void sum_over_team(int team, Values&... values) {
+__device__ __forceinline__ void subwarp_sum(int team, Values&... values) {
   for (int bit = 1; bit < team; bit *= 2)
     ((values += __shfl_xor_sync(kAllLanes, values, bit)), ...);
 }
 
-__device__ __forceinline__ int least_in_warp(int value) {
+__device__ __forceinline__ int warp_min(int value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(kAllLanes, value);
 #else

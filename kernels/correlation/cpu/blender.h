@@ -19,8 +19,8 @@ class Blender {
   }
 
   void blend(int64_t pixels, Matrix<Real> dots, Matrix<Real> outputs) {
-    for_each_lookup(pixels, [=]<typename Pack>(const Lookup<Pack>& at, int64_t x, int side) {
-      const auto dot = reader<Pack>(dots.from(0, x), side + 1);
+    for_each_lookup(pixels, [=]<typename Vec>(const Lookup<Vec>& at, int64_t x, int side) {
+      const auto dot = reader<Vec>(dots.from(0, x), side + 1);
       for (int i = 0; i < side; ++i) {
         for (int j = 0; j < side; ++j) at.blend(i, j, dot).store(outputs[i * side + j] + x);
       }
@@ -29,11 +29,11 @@ class Blender {
 
   // Row 0 of `slopes` gets the gradient of x, and row 1 that of y.
   void find_slopes(int64_t pixels, Matrix<Real> dots, Matrix<Real> incoming, Matrix<Real> slopes) {
-    for_each_lookup(pixels, [=]<typename Pack>(const Lookup<Pack>& at, int64_t x, int side) {
-      const auto dot = reader<Pack>(dots.from(0, x), side + 1);
-      const auto grad = reader<Pack>(incoming.from(0, x), side);
-      Pack along_x = 0;
-      Pack along_y = 0;
+    for_each_lookup(pixels, [=]<typename Vec>(const Lookup<Vec>& at, int64_t x, int side) {
+      const auto dot = reader<Vec>(dots.from(0, x), side + 1);
+      const auto grad = reader<Vec>(incoming.from(0, x), side);
+      Vec along_x = 0;
+      Vec along_y = 0;
       for (int i = 0; i < side; ++i) {
         for (int j = 0; j < side; ++j) {
           along_x = multiply_add(grad(i, j), at.slope_x(i, j, dot), along_x);
@@ -47,9 +47,9 @@ class Blender {
 
   // The gradients of the dot products.
   void find_weights(int64_t pixels, Matrix<Real> incoming, Matrix<Real> weights) {
-    for_each_lookup(pixels, [=]<typename Pack>(const Lookup<Pack>& at, int64_t x, int side) {
-      const auto grad = [&, read = reader<Pack>(incoming.from(0, x), side)](int i, int j) {
-        return std::min(i, j) < 0 || std::max(i, j) == side ? Pack(0) : read(i, j);
+    for_each_lookup(pixels, [=]<typename Vec>(const Lookup<Vec>& at, int64_t x, int side) {
+      const auto grad = [&, read = reader<Vec>(incoming.from(0, x), side)](int i, int j) {
+        return std::min(i, j) < 0 || std::max(i, j) == side ? Vec(0) : read(i, j);
       };
       for (int row = 0; row <= side; ++row) {
         for (int column = 0; column <= side; ++column) {
@@ -61,17 +61,17 @@ class Blender {
 
  private:
   // Of rows that stand for the places in a square.
-  template <typename Pack>
+  template <typename Vec>
   static auto reader(Matrix<Real> rows, int64_t side) {
-    return [=](int slow, int fast) { return Pack::load(rows[slow * side + fast]); };
+    return [=](int slow, int fast) { return Vec::load(rows[slow * side + fast]); };
   }
 
   // Calls visit(lookup, first pixel, diameter) for each vector of pixels.
   template <typename Visit>
   void for_each_lookup(int64_t pixels, const Visit& visit) {
     const Matrix<Real> fractions = fractions_.all();
-    for_each_vector<Real>(context_, pixels, [=, side = diameter_]<typename Pack>(int64_t x) {
-      visit(Lookup<Pack>{{0, Pack::load(fractions[0] + x)}, {0, Pack::load(fractions[1] + x)}}, x,
+    for_each_vector<Real>(context_, pixels, [=, side = diameter_]<typename Vec>(int64_t x) {
+      visit(Lookup<Vec>{{0, Vec::load(fractions[0] + x)}, {0, Vec::load(fractions[1] + x)}}, x,
             side);
     });
   }

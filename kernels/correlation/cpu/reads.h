@@ -21,7 +21,7 @@ struct Frame {
       : channels(input.sizes[1]),
         height(static_cast<int>(input.sizes[2])),
         width(static_cast<int>(input.sizes[3])),
-        lanes_are_channels(input.strides[3] >= kMostLanes ||
+        lanes_are_channels(input.strides[3] >= kMaxLanes ||
                            input.strides[2] * height > std::numeric_limits<int32_t>::max()),
         unit(lanes_are_channels ? 1 : static_cast<int>(input.strides[3])) {}
 
@@ -31,23 +31,23 @@ struct Frame {
 };
 
 // Taps (resample.h), for a vector of positions.
-template <typename Pack>
+template <typename Vec>
 struct VectorTaps {
-  using Real = Pack::Scalar;
-  using Ints = IntsOf<Pack>;
+  using Real = Vec::Scalar;
+  using Ints = IntsOf<Vec>;
 
   Ints index[2];
-  Pack fraction;
+  Vec fraction;
 
   // `shift` is the offset within the kernel.
-  VectorTaps(const Pack& position, int size, int shift) {
+  VectorTaps(const Vec& position, int size, int shift) {
     constexpr Real kFar = 0x1p30;
-    const VectorBetween<Pack> near(min(max(position, -kFar), kFar));
+    const SimdLinearTaps<Vec> near(min(max(position, -kFar), kFar));
     unrolled<2>([&](int tap) { index[tap] = min(max(near.cell + tap, 0) + shift, size - 1); });
     fraction = near.fraction + position * 0;  // NaN if the position is not finite
   }
 
-  [[nodiscard]] Pack weight(int tap) const { return tap == 0 ? 1 - fraction : fraction; }
+  [[nodiscard]] Vec weight(int tap) const { return tap == 0 ? 1 - fraction : fraction; }
   [[nodiscard]] Ints nearest() const {
     const Ints step = if_nonpositive(0.5F - fraction, 1, 0).template cast<int32_t>();
     return min(index[0] + step, index[1]);
@@ -79,19 +79,19 @@ struct Reads {
   // whole, which is safe: any flow gives places inside the frame.
   void locate(const CpuContext& context, const Run& run, int down, int across) {
     size = run.size;
-    for_each_vector<Real>(context, size, [=, this, in = frame]<typename Pack>(int64_t i) {
-      using Ints = VectorTaps<Pack>::Ints;
-      const auto x = columns_of<Pack>(run, i).template cast<Real>();
+    for_each_vector<Real>(context, size, [=, this, in = frame]<typename Vec>(int64_t i) {
+      using Ints = VectorTaps<Vec>::Ints;
+      const auto x = columns_of<Vec>(run, i).template cast<Real>();
       const auto y = static_cast<Real>(run.y);
-      const VectorTaps<Pack> columns(x + Pack::load(flow[0] + i), in.width, across);
-      const VectorTaps<Pack> rows(y + Pack::load(flow[1] + i), in.height, down);
+      const VectorTaps<Vec> columns(x + Vec::load(flow[0] + i), in.width, across);
+      const VectorTaps<Vec> rows(y + Vec::load(flow[1] + i), in.height, down);
       const auto put = [&](const Ints& row, const Ints& column, int32_t* places) {
         (row * (in.width * in.unit) + column * in.unit).store(places + i);
       };
       put(min(rows.index[1] + kRowsAhead, in.height - 1), columns.index[0], ahead);
       if (!bilinear) {
         put(rows.nearest(), columns.nearest(), place[0]);
-        Pack(1).store(weight[0] + i);
+        Vec(1).store(weight[0] + i);
         return;
       }
       columns.fraction.store(fraction[0] + i);

@@ -24,15 +24,15 @@ struct Shifts {
 };
 
 // sums[v] += first[c] * (second[c] moved by v steps), over the channels. All rows have one pitch.
-template <typename Pack, int kShifts, typename Real>
+template <typename Vec, int kShifts, typename Real>
 void add_dots(const Real* first, const Real* second, Real* sums, int64_t pitch, int64_t step,
               int64_t channels) {
-  Pack block[kShifts];
-  unrolled<kShifts>([&](int v) { block[v] = Pack::load(sums + v * pitch); });
+  Vec block[kShifts];
+  unrolled<kShifts>([&](int v) { block[v] = Vec::load(sums + v * pitch); });
   for (; channels > 0; --channels, first += pitch, second += pitch) {
-    const Pack value = Pack::load(first);
+    const Vec value = Vec::load(first);
     unrolled<kShifts>(
-        [&](int v) { block[v] = multiply_add(value, Pack::load(second + v * step), block[v]); });
+        [&](int v) { block[v] = multiply_add(value, Vec::load(second + v * step), block[v]); });
   }
   unrolled<kShifts>([&](int v) { block[v].store(sums + v * pitch); });
 }
@@ -43,13 +43,13 @@ void add_volume_row(const CpuContext& context, Matrix<Real> first, Matrix<Real> 
                     int64_t channels, const Shifts& shifts, Matrix<Real> sums) {
   constexpr int64_t kChannelsInCache = 64;
   constexpr int kShiftsInRegisters = 9;
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    for_each_piece(channels, kChannelsInCache, [&](Span piece) {
-      for (int64_t x = 0; x < shifts.size; x += Pack::kLanes) {
-        const Span inside = shifts.inside(x, Pack::kLanes);
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    for_each_chunk(channels, kChannelsInCache, [&](Span piece) {
+      for (int64_t x = 0; x < shifts.size; x += Vec::kLanes) {
+        const Span inside = shifts.inside(x, Vec::kLanes);
         for_each_block<kShiftsInRegisters>(inside, [&]<int kShifts>(int64_t v) {
-          add_dots<Pack, kShifts>(first[piece.begin] + x, second[piece.begin] + x + shifts[v],
-                                  sums[v] + x, sums.row_stride, shifts.step, piece.size());
+          add_dots<Vec, kShifts>(first[piece.begin] + x, second[piece.begin] + x + shifts[v],
+                                 sums[v] + x, sums.row_stride, shifts.step, piece.size());
         });
       }
     });
@@ -67,24 +67,24 @@ struct WeightedRows {
   bool shifts_weights;
 };
 
-template <typename Pack, int kChannels, typename Real>
+template <typename Vec, int kChannels, typename Real>
 void sum_weighted(const WeightedRows<Real>& terms, int64_t channel, int64_t x, Matrix<Real> sums) {
   const int64_t pitch = sums.row_stride;
   const Shifts& shifts = terms.shifts;
-  const Span inside = shifts.inside(x, Pack::kLanes);
+  const Span inside = shifts.inside(x, Vec::kLanes);
   const int64_t shifted = x + shifts[inside.begin];
   const int64_t weight_step = pitch + (terms.shifts_weights ? shifts.step : 0);
 
-  Pack block[kChannels];
+  Vec block[kChannels];
   unrolled<kChannels>([&](int c) { block[c] = 0; });
   for (int64_t u = 0; u < terms.count && inside.size() > 0; ++u) {
     const Real* weights = terms.weights + (u * shifts.count + inside.begin) * pitch +
                           (terms.shifts_weights ? shifted : x);
     const Real* features = terms.features + u * terms.feature_step + channel * pitch + shifted;
     for (int64_t left = inside.size(); left > 0; --left) {
-      const Pack weight = Pack::load(weights);
+      const Vec weight = Vec::load(weights);
       unrolled<kChannels>([&](int c) {
-        block[c] = multiply_add(weight, Pack::load(features + c * pitch), block[c]);
+        block[c] = multiply_add(weight, Vec::load(features + c * pitch), block[c]);
       });
       weights += weight_step;
       features += shifts.step;
@@ -98,10 +98,10 @@ template <typename Real>
 void sum_weighted_rows(const CpuContext& context, const WeightedRows<Real>& terms, int64_t channels,
                        Matrix<Real> sums) {
   constexpr int kChannelsInRegisters = 8;
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
     for_each_block<kChannelsInRegisters>({0, channels}, [&]<int kChannels>(int64_t channel) {
-      for (int64_t x = 0; x < terms.shifts.size; x += Pack::kLanes) {
-        sum_weighted<Pack, kChannels>(terms, channel, x, sums);
+      for (int64_t x = 0; x < terms.shifts.size; x += Vec::kLanes) {
+        sum_weighted<Vec, kChannels>(terms, channel, x, sums);
       }
     });
   });

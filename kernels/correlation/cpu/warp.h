@@ -7,42 +7,40 @@
 namespace encoding_ops::kernels::correlation::cpu {
 
 // What a vector holds: here, adjacent outputs of one channel.
-template <typename Pack, typename T>
+template <typename Vec, typename T>
 struct AlongOutputs {
-  using Real = Pack::Scalar;
+  using Real = Vec::Scalar;
   const T* channel;
   int64_t x;
 
   // These take a run's arrays, which have a value for each output.
-  [[nodiscard]] Pack read(const int32_t* places) const { return Pack::gather(channel, places + x); }
-  [[nodiscard]] Pack of(const Real* values) const { return Pack::load(values + x); }
-  void add(const Pack& terms, Real* sums) const { (of(sums) + terms).store(sums + x); }
+  [[nodiscard]] Vec read(const int32_t* places) const { return Vec::gather(channel, places + x); }
+  [[nodiscard]] Vec of(const Real* values) const { return Vec::load(values + x); }
+  void add(const Vec& terms, Real* sums) const { (of(sums) + terms).store(sums + x); }
 };
 
 // And here, adjacent channels of one output.
-template <typename Pack, typename T>
+template <typename Vec, typename T>
 struct AlongChannels {
-  using Real = Pack::Scalar;
+  using Real = Vec::Scalar;
   Matrix<const T> channels;
   int64_t x;
 
-  [[nodiscard]] Pack read(const int32_t* places) const {
-    return Pack::load(&channels(0, places[x]));
-  }
-  [[nodiscard]] Pack of(const Real* values) const { return values[x]; }
-  void add(const Pack& terms, Real* sums) const { sums[x] += terms.sum(); }
+  [[nodiscard]] Vec read(const int32_t* places) const { return Vec::load(&channels(0, places[x])); }
+  [[nodiscard]] Vec of(const Real* values) const { return values[x]; }
+  void add(const Vec& terms, Real* sums) const { sums[x] += terms.sum(); }
 };
 
 // Calls body.operator()<Part>(index) for whole vectors, and then for single lanes.
-template <typename Pack, typename Body>
+template <typename Vec, typename Body>
 void for_each_part(int64_t count, const Body& body) {
   int64_t i = 0;
-  for (; i + Pack::kLanes <= count; i += Pack::kLanes) body.template operator()<Pack>(i);
-  for (; i < count; ++i) body.template operator()<Simd<typename Pack::Scalar, 1>>(i);
+  for (; i + Vec::kLanes <= count; i += Vec::kLanes) body.template operator()<Vec>(i);
+  for (; i < count; ++i) body.template operator()<Simd<typename Vec::Scalar, 1>>(i);
 }
 
-// Calls visit.operator()<Pack>(one of the two above, its elements of `values`) all over a run.
-template <typename Pack, typename T, typename Real, typename Visit>
+// Calls visit.operator()<Vec>(one of the two above, its elements of `values`) all over a run.
+template <typename Vec, typename T, typename Real, typename Visit>
 void visit_vectors(const Reads<Real>& reads, Matrix<const T> image, Matrix<Real> values,
                    Visit visit) {
   const int64_t channels = reads.frame.channels;
@@ -50,7 +48,7 @@ void visit_vectors(const Reads<Real>& reads, Matrix<const T> image, Matrix<Real>
   if (reads.frame.lanes_are_channels) {
     for (int64_t x = 0; x < size; ++x) {
       Real* const own = &values(0, x);
-      for_each_part<Pack>(channels, [&]<typename Part>(int64_t c) {
+      for_each_part<Vec>(channels, [&]<typename Part>(int64_t c) {
         const Matrix<const T> from_here{image.data + c, 1, channels};
         visit.template operator()<Part>(AlongChannels<Part, T>{from_here, x}, own + c);
       });
@@ -58,9 +56,9 @@ void visit_vectors(const Reads<Real>& reads, Matrix<const T> image, Matrix<Real>
     return;
   }
   for (int64_t c = 0; c < channels; ++c) {
-    for (int64_t x = 0; x < size; x += Pack::kLanes) {
+    for (int64_t x = 0; x < size; x += Vec::kLanes) {
       __builtin_prefetch(image[c] + reads.ahead[x]);
-      visit.template operator()<Pack>(AlongOutputs<Pack, T>{image[c], x}, values[c] + x);
+      visit.template operator()<Vec>(AlongOutputs<Vec, T>{image[c], x}, values[c] + x);
     }
   }
 }
@@ -69,15 +67,15 @@ void visit_vectors(const Reads<Real>& reads, Matrix<const T> image, Matrix<Real>
 template <typename T, typename Real>
 void add_samples(const CpuContext& context, const Reads<Real>& reads, Matrix<const T> image,
                  Matrix<Real> outputs) {
-  const auto visit = [&reads]<typename Pack>(const auto& lanes, Real* output) {
-    Pack sum = Pack::load(output);
+  const auto visit = [&reads]<typename Vec>(const auto& lanes, Real* output) {
+    Vec sum = Vec::load(output);
     reads.for_each_tap([&](int tap) {
       sum = multiply_add(lanes.of(reads.weight[tap]), lanes.read(reads.place[tap]), sum);
     });
     sum.store(output);
   };
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    visit_vectors<Pack>(reads, image, outputs, visit);
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    visit_vectors<Vec>(reads, image, outputs, visit);
   });
 }
 
@@ -85,23 +83,23 @@ void add_samples(const CpuContext& context, const Reads<Real>& reads, Matrix<con
 template <typename T, typename Real>
 void add_slopes(const CpuContext& context, const Reads<Real>& reads, Matrix<const T> image,
                 Matrix<Real> incoming, Matrix<Real> slopes) {
-  const auto visit = [&reads, slopes]<typename Pack>(const auto& lanes, const Real* of_output) {
-    Pack value[4];
+  const auto visit = [&reads, slopes]<typename Vec>(const auto& lanes, const Real* of_output) {
+    Vec value[4];
     unrolled<4>([&](int tap) { value[tap] = lanes.read(reads.place[tap]); });
-    const Pack grad = Pack::load(of_output);
-    const Pack across = lanes.of(reads.fraction[0]);
-    const Pack down = lanes.of(reads.fraction[1]);
-    const Pack along_x = (1 - down) * (value[1] - value[0]) + down * (value[3] - value[2]);
-    const Pack along_y = (1 - across) * (value[2] - value[0]) + across * (value[3] - value[1]);
+    const Vec grad = Vec::load(of_output);
+    const Vec across = lanes.of(reads.fraction[0]);
+    const Vec down = lanes.of(reads.fraction[1]);
+    const Vec along_x = (1 - down) * (value[1] - value[0]) + down * (value[3] - value[2]);
+    const Vec along_y = (1 - across) * (value[2] - value[0]) + across * (value[3] - value[1]);
     lanes.add(grad * along_x, slopes[0]);
     lanes.add(grad * along_y, slopes[1]);
   };
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    visit_vectors<Pack>(reads, image, incoming, visit);
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    visit_vectors<Vec>(reads, image, incoming, visit);
   });
 }
 
-template <typename Pack, typename Real>
+template <typename Vec, typename Real>
 void scatter_with(const Reads<Real>& reads, Matrix<Real> incoming, Matrix<Real> sums, Span places) {
   const int64_t channels = reads.frame.channels;
   // Calls add(weight, place in `sums`).
@@ -116,7 +114,7 @@ void scatter_with(const Reads<Real>& reads, Matrix<Real> incoming, Matrix<Real> 
       const Real* const grad = &incoming(0, x);
       for_each_read(x, [&](Real weight, int64_t place) {
         Real* const sum = &sums(0, place);
-        for_each_part<Pack>(channels, [&]<typename Part>(int64_t c) {
+        for_each_part<Vec>(channels, [&]<typename Part>(int64_t c) {
           multiply_add(Part(weight), Part::load(grad + c), Part::load(sum + c)).store(sum + c);
         });
       });
@@ -126,7 +124,7 @@ void scatter_with(const Reads<Real>& reads, Matrix<Real> incoming, Matrix<Real> 
   // Outputs could collide, so this is scalar. A few channels share the cost of finding each place.
   for_each_block<4>({0, channels}, [&]<int kChannels>(int64_t first) {
     for (int64_t x = 0; x < reads.size; ++x) {
-      if (x % kMostLanes == 0 && places.contains(reads.ahead[x])) {
+      if (x % kMaxLanes == 0 && places.contains(reads.ahead[x])) {
         const Real* const ahead = sums[first] + (reads.ahead[x] - places.begin);
         for (int c = 0; c < kChannels; ++c) __builtin_prefetch(ahead + c * sums.row_stride);
       }
@@ -143,8 +141,8 @@ void scatter_with(const Reads<Real>& reads, Matrix<Real> incoming, Matrix<Real> 
 template <typename Real>
 void scatter(const CpuContext& context, const Reads<Real>& reads, Matrix<Real> incoming,
              Matrix<Real> sums, Span rows) {
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    scatter_with<Pack>(reads, incoming, sums, reads.frame.places(rows));
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    scatter_with<Vec>(reads, incoming, sums, reads.frame.places(rows));
   });
 }
 

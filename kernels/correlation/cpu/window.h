@@ -22,7 +22,7 @@ struct Slicing {
   Slicing(int64_t all_channels, int64_t width, int64_t window)
       : channels(all_channels),
         count(ceil_div(channels, kMostChannels)),
-        depth(count == 0 ? 0 : round_up(ceil_div(channels, count), kMostLanes)),
+        depth(count == 0 ? 0 : round_up(ceil_div(channels, count), kMaxLanes)),
         // With this skew, the rows of a window follow each other through the cache's sets.
         pitch((width + (width < 32 ? 0 : (window - width) & 15)) * depth) {}
 
@@ -61,17 +61,17 @@ struct Windows {
   Matrix<Real> features;  // (pixel, channel of the slice): the first map, or its gradient
 };
 
-// Calls body.operator()<Pack, kVectors>(features, sweep) for each pixel and each few vectors of its
+// Calls body.operator()<Vec, kVectors>(features, sweep) for each pixel and each few vectors of its
 // channels. sweep(visit) calls visit(entry of the table, the same channels in the slice) for each
 // place in the pixel's window that the slice has.
 template <typename Real, typename Body>
 void for_each_window(const CpuContext& context, const Windows<Real>& windows,
                      const Slice<Real>& slice, const Body& body) {
   constexpr int kVectorsInRegisters = 8;
-  for_best_instruction_set<Real>(context, [&]<typename Pack>(std::type_identity<Pack>) {
-    const Span vectors{0, slice.depth / Pack::kLanes};
+  for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    const Span vectors{0, slice.depth / Vec::kLanes};
     for_each_block<kVectorsInRegisters>(vectors, [&]<int kVectors>(int64_t vector) {
-      const int64_t channel = vector * Pack::kLanes;
+      const int64_t channel = vector * Vec::kLanes;
       for (int64_t pixel = 0; pixel < windows.count; ++pixel) {
         const Corner corner = windows.corners[pixel];
         const Span rows = steps_within(slice.rows, corner.y, 1, windows.side);
@@ -86,7 +86,7 @@ void for_each_window(const CpuContext& context, const Windows<Real>& windows,
             }
           }
         };
-        body.template operator()<Pack, kVectors>(windows.features[pixel] + channel, sweep);
+        body.template operator()<Vec, kVectors>(windows.features[pixel] + channel, sweep);
       }
     });
   });
@@ -96,13 +96,13 @@ void for_each_window(const CpuContext& context, const Windows<Real>& windows,
 template <typename Real>
 void add_window_dots(const CpuContext& context, const Windows<Real>& windows,
                      const Slice<Real>& slice) {
-  const auto body = []<typename Pack, int kVectors>(const Real* features, const auto& sweep) {
-    Pack own[kVectors];
-    unrolled<kVectors>([&](int i) { own[i] = Pack::load(features + i * Pack::kLanes); });
+  const auto body = []<typename Vec, int kVectors>(const Real* features, const auto& sweep) {
+    Vec own[kVectors];
+    unrolled<kVectors>([&](int i) { own[i] = Vec::load(features + i * Vec::kLanes); });
     sweep([&](Real& dot, const Real* values) {
-      Pack sums[2];  // two chains hide some of the latency
+      Vec sums[2];  // two chains hide some of the latency
       unrolled<kVectors>([&](int i) {
-        const Pack value = Pack::load(values + i * Pack::kLanes);
+        const Vec value = Vec::load(values + i * Vec::kLanes);
         sums[i % 2] = i < 2 ? own[i] * value : multiply_add(own[i], value, sums[i % 2]);
       });
       dot += (kVectors == 1 ? sums[0] : sums[0] + sums[1]).sum();
@@ -115,15 +115,15 @@ void add_window_dots(const CpuContext& context, const Windows<Real>& windows,
 template <typename Real>
 void gather_windows(const CpuContext& context, const Windows<Real>& windows,
                     const Slice<Real>& slice) {
-  const auto body = []<typename Pack, int kVectors>(Real* features, const auto& sweep) {
-    Pack sums[kVectors];
+  const auto body = []<typename Vec, int kVectors>(Real* features, const auto& sweep) {
+    Vec sums[kVectors];
     unrolled<kVectors>([&](int i) { sums[i] = 0; });
-    sweep([&](const Pack& weight, const Real* values) {
+    sweep([&](const Vec& weight, const Real* values) {
       unrolled<kVectors>([&](int i) {
-        sums[i] = multiply_add(weight, Pack::load(values + i * Pack::kLanes), sums[i]);
+        sums[i] = multiply_add(weight, Vec::load(values + i * Vec::kLanes), sums[i]);
       });
     });
-    unrolled<kVectors>([&](int i) { sums[i].store(features + i * Pack::kLanes); });
+    unrolled<kVectors>([&](int i) { sums[i].store(features + i * Vec::kLanes); });
   };
   for_each_window(context, windows, slice, body);
 }
@@ -132,13 +132,13 @@ void gather_windows(const CpuContext& context, const Windows<Real>& windows,
 template <typename Real>
 void scatter_windows(const CpuContext& context, const Windows<Real>& windows,
                      const Slice<Real>& slice) {
-  const auto body = []<typename Pack, int kVectors>(const Real* features, const auto& sweep) {
-    Pack own[kVectors];
-    unrolled<kVectors>([&](int i) { own[i] = Pack::load(features + i * Pack::kLanes); });
-    sweep([&](const Pack& weight, Real* sums) {
+  const auto body = []<typename Vec, int kVectors>(const Real* features, const auto& sweep) {
+    Vec own[kVectors];
+    unrolled<kVectors>([&](int i) { own[i] = Vec::load(features + i * Vec::kLanes); });
+    sweep([&](const Vec& weight, Real* sums) {
       unrolled<kVectors>([&](int i) {
-        Real* const sum = sums + i * Pack::kLanes;
-        multiply_add(weight, own[i], Pack::load(sum)).store(sum);
+        Real* const sum = sums + i * Vec::kLanes;
+        multiply_add(weight, own[i], Vec::load(sum)).store(sum);
       });
     });
   };

@@ -5,7 +5,7 @@
 
 #include "kernels/core/frame.h"
 #include "kernels/core/gpu/limits.h"
-#include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/vectors.h"
 
 namespace encoding_ops::kernels::correlation {
 
@@ -14,7 +14,7 @@ inline constexpr int kThreads = kWarps * kWarpSize;
 
 // A pixel's channels are multiplied in *steps* of a few pieces.
 inline constexpr int kStepPieces = 4;
-inline constexpr int kStepBytes = kStepPieces * kPieceBytes;
+inline constexpr int kStepBytes = kStepPieces * kVectorBytes;
 template <typename T>
 inline constexpr int kStepChannels = kStepBytes / sizeof(T);
 

@@ -46,8 +46,7 @@ struct alignas(16) Box {
   // Around the boxes of the lanes that take part.
   [[nodiscard]] __device__ Box merged_over_warp(bool takes_part) const {
     const Box own = takes_part ? *this : none();
-    return {least_in_warp(own.top), least_in_warp(own.left), -least_in_warp(-own.bottom),
-            -least_in_warp(-own.right)};
+    return {warp_min(own.top), warp_min(own.left), -warp_min(-own.bottom), -warp_min(-own.right)};
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include "kernels/core/bilinear.h"
 #include "kernels/core/dtypes.h"
-#include "kernels/core/gpu/strided_pieces.cuh"
+#include "kernels/core/gpu/strided_vectors.cuh"
 #include "kernels/correlation/correlation.h"
 #include "kernels/correlation/gpu/block_sizes.h"
 
@@ -41,7 +41,7 @@ struct Image {
   template <int kPieces>
   __device__ __forceinline__ void read(uint4 (&pieces)[kPieces], int pixel, int first,
                                        int end) const {
-    read_strided_pieces(pieces, address(pixel, first), channel_stride, end - first);
+    load_strided_vectors(pieces, address(pixel, first), channel_stride, end - first);
   }
 };
 

@@ -1,7 +1,7 @@
 // Packed feature maps, which load fastest.
 #pragma once
 
-#include "kernels/core/gpu/repack.cuh"
+#include "kernels/core/gpu/transpose.cuh"
 #include "kernels/correlation/gpu/image.cuh"
 
 namespace encoding_ops::kernels::correlation {
@@ -9,17 +9,17 @@ namespace encoding_ops::kernels::correlation {
 // The kernels keep the distance between pixels in 32 bits.
 template <typename T>
 bool is_closely_packed(const FeatureMap<T>& map) {
-  return is_packed(map) && map.strides[3] <= kMaxSide;
+  return is_vectorized_nhwc(map) && map.strides[3] <= kMaxSide;
 }
 
 // Points the maps that are not closely packed to copies that are. Either map may be null.
 template <typename T>
 void pack(const CudaContext& context, FeatureMap<T>* first, FeatureMap<T>* second = nullptr) {
   const auto replace = [&](FeatureMap<T>* map) {
-    if (map == nullptr || is_closely_packed(*map)) return RepackJob<T>{};
-    return point_to_copy(context, *map, piece_count(*map));
+    if (map == nullptr || is_closely_packed(*map)) return TransposeJob<T>{};
+    return redirect_to_nhwc(context, *map, vectors_per_pixel(*map));
   };
-  repack(context, replace(first), replace(second));
+  transpose_to_nhwc(context, replace(first), replace(second));
 }
 
 // One image of a closely packed map.

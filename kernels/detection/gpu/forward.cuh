@@ -8,9 +8,9 @@
 
 #include <bit>
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/detection/gpu/indices.cuh"
 
 namespace encoding_ops::kernels::detection {
@@ -42,7 +42,7 @@ struct ForwardJob {
   // Odd, so that a warp's eight pieces by four bins meet all banks.
   [[nodiscard]] ENCODING_HOST_DEVICE int pitch() const { return run | 1; }
   [[nodiscard]] ENCODING_HOST_DEVICE int staged_values() const {
-    return pitch() * (kPieceChannels<T> << log2_span);
+    return pitch() * (kVectorChannels<T> << log2_span);
   }
 };
 
@@ -67,7 +67,7 @@ __device__ __forceinline__ void write_staged(const ForwardJob<T>& job, const Val
 template <typename T, typename Reader>
 __global__ void __launch_bounds__(kForwardThreads, kForwardBlocks<T>)
     forward_kernel(const Reader reader, const ForwardJob<T> job) {
-  constexpr int kChannels = kPieceChannels<T>;
+  constexpr int kChannels = kVectorChannels<T>;
   extern __shared__ uint4 staging[];
   T* const staged_output = reinterpret_cast<T*>(staging);
   auto* const staged_argmax = reinterpret_cast<int32_t*>(staged_output + job.staged_values());
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kForwardThreads, kForwardBlocks<T>)
     const unsigned columns = reader.pooler.columns;
     for (int bin = my_first_bin; bin < bins; bin += step) {
       PieceOfIndices<T> argmax;
-      const Lanes<T> values =
+      const ThreadVector<T> values =
           pool_bin(plane, (first_bin + bin) / columns, (first_bin + bin) % columns, argmax);
       if (job.staged) {
 #pragma unroll
@@ -130,15 +130,15 @@ void launch_forward(const CudaContext& context, const Reader& reader, const View
   job.output = output.data;
   job.argmax = argmax;
   job.channels = static_cast<int>(output.sizes[1]);
-  job.pieces = piece_count(output);
+  job.pieces = vectors_per_pixel(output);
   job.bins = static_cast<int>(output.sizes[2] * output.sizes[3]);
   const bool channels_last = output.strides[1] == 1;
   job.channel_stride = channels_last ? 1 : job.bins;
   job.bin_stride = channels_last ? job.channels : 1;
-  job.staged = !is_packed(output);
+  job.staged = !is_vectorized_nhwc(output);
 
   const int span = std::min<int>(std::bit_ceil(static_cast<unsigned>(job.pieces)), kMostPieces);
-  const int bin_bytes = job.staged ? span * kPieceChannels<T> * kValueBytes : 1;
+  const int bin_bytes = job.staged ? span * kVectorChannels<T> * kValueBytes : 1;
   job.log2_span = std::countr_zero(static_cast<unsigned>(span));
   job.spans = ceil_div(job.pieces, span);
   job.run =

@@ -92,7 +92,7 @@ void gather(const CudaContext& context, const Regions& regions, const View<const
   using Sums = Tile<T, kHasArgmax>;
   GatherJob<T> job{};
   job.incoming = {BinRows::of(grad_output), BinRows::of(argmax)};
-  job.pieces = piece_count(grad_output);
+  job.pieces = vectors_per_pixel(grad_output);
   job.piece_groups = ceil_div(job.pieces, kWarpSize);
   job.level_count = grad_maps.count;
 
@@ -102,7 +102,7 @@ void gather(const CudaContext& context, const Regions& regions, const View<const
   for (int i = grad_maps.count - 1; i >= 0; --i) {
     auto& level = job.levels[i];
     level.map = grad_maps.levels[i];
-    level.packed = is_packed(level.map);
+    level.packed = is_vectorized_nhwc(level.map);
     level.first_block = static_cast<unsigned>(blocks);
     level.blocks_down = ceil_div(level.map.sizes[2], Sums::kRows);
     level.blocks_across = ceil_div(level.map.sizes[3], kTilesPerBlock * Sums::kColumns);

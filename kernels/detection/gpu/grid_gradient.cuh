@@ -24,15 +24,17 @@ __global__ void __launch_bounds__(kGridGradientThreads)
   const CropPoint<Real> point = pooler.point(roi, row, column);
 
   Real dots[4] = {};
-  const int pieces = piece_count(map.view);
+  const int pieces = vectors_per_pixel(map.view);
   for (int piece = part; point.on_map() && piece < pieces; piece += kLanesPerPoint) {
-    const auto gradient = Lanes<T>::unpack(__ldg(grad_output + int64_t{index} * pieces + piece));
+    const auto gradient =
+        ThreadVector<T>::unpack(__ldg(grad_output + int64_t{index} * pieces + piece));
     uint4 taps[4];
     with_plane(map, pooler.image_of(roi), [&](const auto& first) {
       first.after(piece).read(point.y.taps, point.x.taps, taps);
     });
 #pragma unroll
-    for (int tap = 0; tap < 4; ++tap) dots[tap] += (Lanes<T>::unpack(taps[tap]) * gradient).sum();
+    for (int tap = 0; tap < 4; ++tap)
+      dots[tap] += (ThreadVector<T>::unpack(taps[tap]) * gradient).sum();
   }
 #pragma unroll
   for (Real& dot : dots) dot = sum_lanes<1, kLanesPerPoint>(dot);

@@ -3,14 +3,14 @@
 
 #include <cstdint>
 
-#include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/vectors.h"
 
 namespace encoding_ops::kernels::detection {
 
 // The argmax that goes with a piece of T.
 template <typename T>
 struct alignas(sizeof(T) == 8 ? 8 : 16) PieceOfIndices {
-  int32_t at[kPieceChannels<T>];
+  int32_t at[kVectorChannels<T>];
 };
 
 }  // namespace encoding_ops::kernels::detection

@@ -23,15 +23,15 @@ struct AlignReader {
     with_plane(maps[table.region().level], table.region().image, [&](const auto& first) {
       table.with_axes([&](const auto& rows, const auto& columns) {
         use(first, [&](const auto& plane, int row, int column, PieceOfIndices<T>& /*argmax*/) {
-          Lanes<T> sum = Real{0};
+          ThreadVector<T> sum = Real{0};
           rows.for_each_sample(row, [&](const Taps<Real>& y) {
-            const auto add_line_to = [&](Lanes<T>& total) {
+            const auto add_line_to = [&](ThreadVector<T>& total) {
               columns.for_each_sample(column,
                                       [&](const Taps<Real>& x) { plane.add_blend(total, y, x); });
             };
             if constexpr (std::is_same_v<decltype(rows), const SampledAxis<Real>&>) {
               // One running sum of a million samples would lose their low bits.
-              Lanes<T> line = Real{0};
+              ThreadVector<T> line = Real{0};
               add_line_to(line);
               sum = sum + line;
             } else {
@@ -59,7 +59,7 @@ struct CropReader {
   __device__ __forceinline__ void for_roi(int roi, const Use& use) const {
     with_plane(map, pooler.image_of(roi), [&](const auto& first) {
       use(first, [&](const auto& plane, int row, int column, PieceOfIndices<T>& /*argmax*/) {
-        Lanes<T> sum = Real{0};
+        ThreadVector<T> sum = Real{0};
         const CropPoint<Real> point = pooler.point(roi, row, column);
         if (point.on_map()) plane.add_blend(sum, point.y.taps, point.x.taps);
         return sum;
@@ -90,10 +90,11 @@ struct MaxReader {
   }
 
   template <typename Plane>
-  __device__ __forceinline__ static Lanes<T> maximum(const Plane& plane, Span rows, Span columns,
-                                                     int width, PieceOfIndices<T>& argmax) {
+  __device__ __forceinline__ static ThreadVector<T> maximum(const Plane& plane, Span rows,
+                                                            Span columns, int width,
+                                                            PieceOfIndices<T>& argmax) {
     const int pixels = rows.size() * columns.size();
-    Lanes<T> best = pixels > 0 ? Real{kLowestFinite<T>} : Real{0};
+    ThreadVector<T> best = pixels > 0 ? Real{kLowestFinite<T>} : Real{0};
 #pragma unroll
     for (int32_t& index : argmax.at) index = -1;
 
@@ -114,9 +115,9 @@ struct MaxReader {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto values = Lanes<T>::unpack(pieces[i]);
+        const auto values = ThreadVector<T>::unpack(pieces[i]);
 #pragma unroll
-        for (int lane = 0; lane < kPieceChannels<T>; ++lane) {
+        for (int lane = 0; lane < kVectorChannels<T>; ++lane) {
           if (values.get(lane) > best.get(lane)) {
             best.set(lane, values.get(lane));
             argmax.at[lane] = indices[i];

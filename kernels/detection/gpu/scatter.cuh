@@ -36,7 +36,7 @@ struct ScatterJob {
 __device__ __forceinline__ void add_runs(float* sums, unsigned pixels, unsigned pixel,
                                          float value) {
   const bool starts_run = __shfl_up_sync(kAllLanes, pixel, 1) != pixel || lane_index() == 0;
-  const unsigned later_runs = (lanes_where(starts_run) >> 1 | 1U << 31) >> lane_index();
+  const unsigned later_runs = (warp_ballot(starts_run) >> 1 | 1U << 31) >> lane_index();
   const int rest_of_run = __ffs(later_runs);
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -1,9 +1,9 @@
 // How the kernels read a map: in whole pieces if it is packed, and otherwise through its strides.
 #pragma once
 
-#include "kernels/core/gpu/lanes.cuh"
-#include "kernels/core/gpu/repack.cuh"
-#include "kernels/core/gpu/strided_pieces.cuh"
+#include "kernels/core/gpu/strided_vectors.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
+#include "kernels/core/gpu/transpose.cuh"
 #include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection {
@@ -18,18 +18,18 @@ struct SourceMap {
 // more often. With few channels, strides cost little.
 template <typename T>
 SourceMap<T> source_map(const CudaContext& context, View<const T, 4> map, double reads_per_pixel) {
-  if (!is_packed(map)) {
+  if (!is_vectorized_nhwc(map)) {
     if (reads_per_pixel < 8 || map.sizes[1] < 16) return {map, false};
-    map = densely_packed(context, map);
+    map = dense_nhwc(context, map);
   }
   const int64_t last = (map.sizes[2] - 1) * map.strides[2] + (map.sizes[3] - 1) * map.strides[3];
-  return {map, last / kPieceChannels<T> <= UINT32_MAX};
+  return {map, last / kVectorChannels<T> <= UINT32_MAX};
 }
 
 // One piece of every pixel of an image.
 template <typename T, bool kPacked>
 class PiecePlane {
-  static constexpr int kUnit = kPacked ? kPieceChannels<T> : 1;
+  static constexpr int kUnit = kPacked ? kVectorChannels<T> : 1;
 
  public:
   using Offset = std::conditional_t<kPacked, uint32_t, int64_t>;
@@ -46,8 +46,8 @@ class PiecePlane {
 
   [[nodiscard]] __device__ PiecePlane after(int pieces) const {
     PiecePlane later = *this;
-    later.data_ += pieces * kPieceChannels<T> * channel_stride_;
-    later.channels_ -= pieces * kPieceChannels<T>;
+    later.data_ += pieces * kVectorChannels<T> * channel_stride_;
+    later.channels_ -= pieces * kVectorChannels<T>;
     return later;
   }
 
@@ -59,7 +59,7 @@ class PiecePlane {
     if constexpr (kPacked) {
       return __ldg(reinterpret_cast<const uint4*>(data_) + offset);
     } else {
-      return read_strided_piece(data_ + offset, channel_stride_, channels_);
+      return load_strided_vector(data_ + offset, channel_stride_, channels_);
     }
   }
 
@@ -72,13 +72,14 @@ class PiecePlane {
   }
 
   template <typename Real>
-  __device__ __forceinline__ void add_blend(Lanes<T>& sum, const Taps<Real>& y,
+  __device__ __forceinline__ void add_blend(ThreadVector<T>& sum, const Taps<Real>& y,
                                             const Taps<Real>& x) const {
     uint4 pieces[4];
     read(y, x, pieces);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sum = multiply_add(Lanes<T>::unpack(pieces[i]), y.weight[i / 2] * x.weight[i % 2], sum);
+      sum =
+          multiply_add(ThreadVector<T>::unpack(pieces[i]), y.weight[i / 2] * x.weight[i % 2], sum);
     }
   }
 

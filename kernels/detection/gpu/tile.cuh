@@ -1,8 +1,8 @@
 // The gradient of a few pixels, which a warp sums in registers. Each lane has one piece of them.
 #pragma once
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/gpu/indices.cuh"
 #include "kernels/detection/gpu/regions.cuh"
@@ -14,7 +14,7 @@ inline constexpr int kTilesPerBlock = 4;  // side by side, so that their rows ar
 template <typename T, bool kHasArgmax>
 class Tile {
   using Real = Compute<T>;
-  static constexpr int kChannels = kPieceChannels<T>;
+  static constexpr int kChannels = kVectorChannels<T>;
 
  public:
   static constexpr int kRows = sizeof(T) == 2 ? 2 : 4;  // 64 registers either way
@@ -32,7 +32,7 @@ class Tile {
   }
 
   // The whole warp skips a pixel without weight. That also keeps a NaN from reaching it.
-  __device__ __forceinline__ void add(const Visit& visit, const Lanes<T>& gradient,
+  __device__ __forceinline__ void add(const Visit& visit, const ThreadVector<T>& gradient,
                                       const PieceOfIndices<T>& argmax) {
 #pragma unroll
     for (int y = 0; y < kRows; ++y) {
@@ -40,7 +40,7 @@ class Tile {
 #pragma unroll
       for (int x = 0; x < kColumns; ++x) {
         if (visit.column_weights[x] == 0) continue;
-        Lanes<T>& sum = sums_[y][x];
+        ThreadVector<T>& sum = sums_[y][x];
         if constexpr (kHasArgmax) {
           const int pixel = (top_ + y) * map_width_ + left_ + x;
 #pragma unroll
@@ -56,8 +56,8 @@ class Tile {
 
   // Sums that are set aside now and then, and start again from zero, do not drift (drift.h).
   struct Aside {
-    Lanes<T> latest[kRows * kColumns];
-    Lanes<T> total[kRows * kColumns];
+    ThreadVector<T> latest[kRows * kColumns];
+    ThreadVector<T> total[kRows * kColumns];
   };
 
   __device__ __forceinline__ void set_aside(Aside& aside, bool is_first_time) {
@@ -124,7 +124,7 @@ class Tile {
   int top_;
   int left_;
   int map_width_;
-  Lanes<T> sums_[kRows][kColumns];
+  ThreadVector<T> sums_[kRows][kColumns];
 };
 
 }  // namespace encoding_ops::kernels::detection

@@ -1,8 +1,8 @@
 // Holds a warp's visits back while their gradients are on the way into shared memory.
 #pragma once
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/gpu/indices.cuh"
 
@@ -58,7 +58,7 @@ class VisitQueue {
   // Takes a visit from each lane, and adds all but the latest few.
   template <typename Add>
   __device__ __forceinline__ void push(const Visit& mine, const Add& add) {
-    const unsigned visitors = lanes_where(mine.has_weight());
+    const unsigned visitors = warp_ballot(mine.has_weight());
     if (mine.has_weight()) visit(fetched_ + count_before_lane(visitors)) = mine;
     __syncwarp();
     const unsigned end = fetched_ + __popc(visitors);
@@ -67,7 +67,7 @@ class VisitQueue {
 #pragma unroll 1
     while (fetched_ != end) {
       const int bin = visit(fetched_).bin;
-      wait_for_copies<kInFlight - 1>();
+      cp_async_wait<kInFlight - 1>();
       const Arrived oldest = arrived(fetched_ - kInFlight);
       add(oldest.visit, oldest.gradient, oldest.argmax);
       fetch(bin);
@@ -77,7 +77,7 @@ class VisitQueue {
 
   template <typename Add>
   __device__ __forceinline__ void finish(const Add& add) {
-    wait_for_copies<0>();
+    cp_async_wait<0>();
 #pragma unroll 1
     for (; waiting_ > 0; --waiting_) {
       const Arrived oldest = arrived(fetched_ - waiting_);
@@ -88,7 +88,7 @@ class VisitQueue {
  private:
   struct Arrived {
     Visit visit;
-    Lanes<T> gradient;
+    ThreadVector<T> gradient;
     Indices argmax;
   };
 
@@ -100,25 +100,26 @@ class VisitQueue {
   }
 
   __device__ __forceinline__ void fetch(int bin) {
-    copy_async(slot<uint4>(gradients_, fetched_), incoming_.gradient.row(bin));
+    cp_async(slot<uint4>(gradients_, fetched_), incoming_.gradient.row(bin));
     if constexpr (kHasArgmax) {
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
         const SharedAddress to = slot<Indices>(argmax_, fetched_) + i * sizeof(Part);
         const Part* const from = reinterpret_cast<const Part*>(incoming_.argmax.row(bin)) + i;
         if constexpr (sizeof(Part) == sizeof(uint4)) {
-          copy_async(to, from);
+          cp_async(to, from);
         } else {
           store_shared(to, *from);
         }
       }
     }
-    commit_copies();
+    cp_async_commit();
     ++fetched_;
   }
 
   __device__ __forceinline__ Arrived arrived(unsigned number) const {
-    Arrived result{visit(number), Lanes<T>::unpack(load_shared(slot<uint4>(gradients_, number)))};
+    Arrived result{visit(number),
+                   ThreadVector<T>::unpack(load_shared(slot<uint4>(gradients_, number)))};
     if constexpr (kHasArgmax) {
       Part parts[kParts];
 #pragma unroll

@@ -33,7 +33,7 @@ class RegionSearch {
                                       int* found) {
     int count = 0;
     while (count < kWarpSize) {
-      if (lanes_where(waiting_ != 0) == 0) {
+      if (warp_ballot(waiting_ != 0) == 0) {
         if (first_group_ + kWarpSize >= index.groups) break;
         first_group_ += kWarpSize;
         if (group() < index.groups) waiting_ = index.near(tile, group());

@@ -55,17 +55,17 @@ class Matrix {
 };
 
 // The part of a product that stays in registers.
-template <typename Pack>
+template <typename Vec>
 struct Block {
-  using Real = Pack::Scalar;
+  using Real = Vec::Scalar;
   static constexpr int kRows = 4;
   static constexpr int kVectors = 2;
-  static constexpr int kColumns = kVectors * Pack::kLanes;
+  static constexpr int kColumns = kVectors * Vec::kLanes;
 
-  Pack sums[kRows][kVectors];
+  Vec sums[kRows][kVectors];
 
   Block() {
-    for_each([](int /*row*/, int /*column*/, Pack& sum) { sum = 0; });
+    for_each([](int /*row*/, int /*column*/, Vec& sum) { sum = 0; });
   }
 
   // Calls visit(row, first column, sum).
@@ -74,7 +74,7 @@ struct Block {
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
-      for (int v = 0; v < kVectors; ++v) visit(row, v * Pack::kLanes, sums[row][v]);
+      for (int v = 0; v < kVectors; ++v) visit(row, v * Vec::kLanes, sums[row][v]);
     }
   }
 
@@ -82,32 +82,32 @@ struct Block {
   void add_product(const Real* left, int64_t left_row_stride, int64_t left_step, const Real* right,
                    int64_t right_step, int64_t depth) {
     for (; depth > 0; --depth, left += left_step, right += right_step) {
-      for_each([&](int row, int column, Pack& sum) {
-        sum = multiply_add(Pack(left[row * left_row_stride]), Pack::load(right + column), sum);
+      for_each([&](int row, int column, Vec& sum) {
+        sum = multiply_add(Vec(left[row * left_row_stride]), Vec::load(right + column), sum);
       });
     }
   }
 
   void add_to(Matrix<Real>& matrix, int64_t first_row, int64_t first_column) {
-    for_each([&](int row, int column, Pack& sum) {
+    for_each([&](int row, int column, Vec& sum) {
       Real* const to = matrix[first_row + row] + first_column + column;
-      (Pack::load(to) + sum).store(to);
+      (Vec::load(to) + sum).store(to);
     });
   }
 };
 
-template <typename Pack, typename From, typename To>
+template <typename Vec, typename From, typename To>
 void convert(const From* from, To* to, int64_t count) {
   int64_t i = 0;
-  for (; i + Pack::kLanes <= count; i += Pack::kLanes) Pack::load(from + i).store(to + i);
+  for (; i + Vec::kLanes <= count; i += Vec::kLanes) Vec::load(from + i).store(to + i);
   for (; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
 }
 
 // to[j][i] = from[i][j], minus subtrahends[j] if there are any.
-template <typename Pack, typename From, typename To>
+template <typename Vec, typename From, typename To>
 void transpose(Pitched<From> from, Pitched<To> to, int64_t rows, int64_t columns,
-               const typename Pack::Scalar* subtrahends = nullptr) {
-  constexpr int kSide = Pack::kLanes;
+               const typename Vec::Scalar* subtrahends = nullptr) {
+  constexpr int kSide = Vec::kLanes;
   if (rows < kSide || columns < kSide) {
     for (int64_t j = 0; j < columns; ++j) {
       const auto subtrahend = subtrahends != nullptr ? subtrahends[j] : 0;
@@ -120,13 +120,13 @@ void transpose(Pitched<From> from, Pitched<To> to, int64_t rows, int64_t columns
     const int64_t i = std::min(down, rows - kSide);
     for (int64_t across = 0; across < columns; across += kSide) {
       const int64_t j = std::min(across, columns - kSide);
-      Pack square[kSide];
+      Vec square[kSide];
 #pragma GCC unroll 8
       for (int n = 0; n < kSide; ++n) {
-        square[n] = Pack::load(from[i + n] + j);
-        if (subtrahends != nullptr) square[n] = square[n] - Pack::load(subtrahends + j);
+        square[n] = Vec::load(from[i + n] + j);
+        if (subtrahends != nullptr) square[n] = square[n] - Vec::load(subtrahends + j);
       }
-      Pack::transpose(square);
+      Vec::transpose(square);
 #pragma GCC unroll 8
       for (int n = 0; n < kSide; ++n) square[n].store(to[j + n] + i);
     }
@@ -134,11 +134,11 @@ void transpose(Pitched<From> from, Pitched<To> to, int64_t rows, int64_t columns
 }
 
 // Of two padded rows.
-template <typename Pack, typename Real>
+template <typename Vec, typename Real>
 Real dot(const Real* a, const Real* b, int64_t count) {
-  Pack sum = 0;
-  for (int64_t i = 0; i < count; i += Pack::kLanes) {
-    sum = multiply_add(Pack::load(a + i), Pack::load(b + i), sum);
+  Vec sum = 0;
+  for (int64_t i = 0; i < count; i += Vec::kLanes) {
+    sum = multiply_add(Vec::load(a + i), Vec::load(b + i), sum);
   }
   return sum.sum();
 }

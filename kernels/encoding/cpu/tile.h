@@ -35,11 +35,11 @@ struct CentredCodewords {
   }
 };
 
-template <typename T, typename Pack>
+template <typename T, typename Vec>
 class CpuTile {
   using Real = Compute<T>;
-  using Product = Block<Pack>;
-  static constexpr int kLanes = Pack::kLanes;
+  using Product = Block<Vec>;
+  static constexpr int kLanes = Vec::kLanes;
   static constexpr int kPerCacheLine = 64 / sizeof(T);
 
  public:
@@ -54,9 +54,9 @@ class CpuTile {
     if (steps_.has_weights) pooled_.clear();
     for (int64_t k = 0; k < codewords_; ++k) {
       p_.grad_encoded.with_pointer(
-          [&](const auto* row) { convert<Pack>(row, gradient_[k], features_); }, image, k, 0);
+          [&](const auto* row) { convert<Vec>(row, gradient_[k], features_); }, image, k, 0);
       Entry& entry = entries_[k];
-      entry.constant = dot<Pack>(directions()[k], offsets_[k], features_);
+      entry.constant = dot<Vec>(directions()[k], offsets_[k], features_);
       entry.share_total = entry.weight_total = entry.grad_scale_total = 0;
     }
   }
@@ -79,18 +79,18 @@ class CpuTile {
   // The run's part of the pooled (K, D) sum, and of the scale's gradient.
   void end(Real* pooled, Real* grad_scale) {
     if (steps_.pools && steps_.has_weights) {
-      transpose<Pack>(pooled_.pitched(), flipped_.pitched(), features_, codewords_);
+      transpose<Vec>(pooled_.pitched(), flipped_.pitched(), features_, codewords_);
     }
     for (int64_t k = 0; k < codewords_; ++k) {
       grad_scale[k] = entries_[k].grad_scale_total.sum();
       if (!steps_.pools) continue;
-      const Pack weight = entries_[k].weight_total.sum();
-      const Pack share = entries_[k].share_total.sum();
+      const Vec weight = entries_[k].weight_total.sum();
+      const Vec share = entries_[k].share_total.sum();
       for (int64_t d = 0; d < features_; d += kLanes) {
-        Pack sum = 0;
+        Vec sum = 0;
         if (steps_.has_weights)
-          sum = multiply_add(weight, Pack::load(offsets_[k] + d), Pack::load(flipped_[k] + d));
-        if (steps_.has_gradient) sum = multiply_add(share, Pack::load(gradient_[k] + d), sum);
+          sum = multiply_add(weight, Vec::load(offsets_[k] + d), Vec::load(flipped_[k] + d));
+        if (steps_.has_gradient) sum = multiply_add(share, Vec::load(gradient_[k] + d), sum);
         sum.store(flipped_[k] + d);
       }
       std::copy_n(flipped_[k], features_, pooled + k * features_);
@@ -98,20 +98,20 @@ class CpuTile {
   }
 
  private:
-  struct alignas(sizeof(Pack)) Entry {
-    Pack share = 0;
-    Pack weight = 0;
-    Pack grad_scale = 0;
-    Pack share_total = 0;
-    Pack weight_total = 0;
-    Pack grad_scale_total = 0;
+  struct alignas(sizeof(Vec)) Entry {
+    Vec share = 0;
+    Vec weight = 0;
+    Vec grad_scale = 0;
+    Vec share_total = 0;
+    Vec weight_total = 0;
+    Vec grad_scale_total = 0;
     Real scale = 0;
     Real constant = 0;  // the projection of a position at the centre
   };
 
   // The row of weights.h for a vector of positions.
   struct Row {
-    using Value = Pack;
+    using Value = Vec;
 
     CpuTile& tile;
     int first;
@@ -121,31 +121,31 @@ class CpuTile {
       for (int64_t k = 0; k < tile.codewords_; ++k) function(k);
     }
     template <typename Function>
-    Pack sum(const Function& function) {
-      Pack total = 0;
+    Vec sum(const Function& function) {
+      Vec total = 0;
       each([&](int64_t k) { total = total + function(k); });
       return total;
     }
     template <typename Function>
-    Pack max(const Function& function) {
-      Pack largest = std::numeric_limits<Real>::lowest();
+    Vec max(const Function& function) {
+      Vec largest = std::numeric_limits<Real>::lowest();
       each([&](int64_t k) {
-        const Pack value = function(k);
+        const Vec value = function(k);
         largest = if_nonpositive(largest - value, value, largest);
       });
       return largest;
     }
 
-    [[nodiscard]] Pack projection(int64_t k) const {
-      const Pack product = Pack::load(tile.products_[k] + first);
+    [[nodiscard]] Vec projection(int64_t k) const {
+      const Vec product = Vec::load(tile.products_[k] + first);
       return tile.steps_.has_gradient ? product + tile.entries_[k].constant : product;
     }
-    [[nodiscard]] Pack given(int64_t k) const { return Pack::load(tile.given_[k] + first); }
-    [[nodiscard]] Pack scale(int64_t k) const { return tile.entries_[k].scale; }
-    void put(int64_t k, const Pack& value) { value.store(tile.results_[k] + first); }
-    Pack& share(int64_t k) { return tile.entries_[k].share; }
-    Pack& weight(int64_t k) { return tile.entries_[k].weight; }
-    Pack& grad_scale(int64_t k) { return tile.entries_[k].grad_scale; }
+    [[nodiscard]] Vec given(int64_t k) const { return Vec::load(tile.given_[k] + first); }
+    [[nodiscard]] Vec scale(int64_t k) const { return tile.entries_[k].scale; }
+    void put(int64_t k, const Vec& value) { value.store(tile.results_[k] + first); }
+    Vec& share(int64_t k) { return tile.entries_[k].share; }
+    Vec& weight(int64_t k) { return tile.entries_[k].weight; }
+    Vec& grad_scale(int64_t k) { return tile.entries_[k].grad_scale; }
   };
 
   // What x is multiplied with in projecting.
@@ -155,15 +155,15 @@ class CpuTile {
 
   void load_x() {
     if (!p_.planar()) {
-      return transpose<Pack>(Pitched<const T>{&p_.x(image_, first_, 0), features_}, x_.pitched(),
-                             size_, features_, centre_.data());
+      return transpose<Vec>(Pitched<const T>{&p_.x(image_, first_, 0), features_}, x_.pitched(),
+                            size_, features_, centre_.data());
     }
     for (int64_t d = 0; d < features_; ++d) {
       const T* const row = &p_.x(image_, first_, d);
       prefetch_next_tile(row);
-      convert<Pack>(row, x_[d], size_);
+      convert<Vec>(row, x_[d], size_);
       for (int i = 0; i < kCpuTile; i += kLanes) {
-        (Pack::load(x_[d] + i) - centre_[d]).store(x_[d] + i);
+        (Vec::load(x_[d] + i) - centre_[d]).store(x_[d] + i);
       }
     }
   }
@@ -211,11 +211,11 @@ class CpuTile {
         }
       }
       for (int i = 0; i < kCpuTile && !steps_.has_gradient; i += kLanes) {
-        Pack sum = 0;
+        Vec sum = 0;
         for (int64_t row = d; row < d + depth; ++row) {
-          sum = multiply_add(Pack::load(x_[row] + i), Pack::load(x_[row] + i), sum);
+          sum = multiply_add(Vec::load(x_[row] + i), Vec::load(x_[row] + i), sum);
         }
-        (Pack::load(squared_norms_[0] + i) + sum).store(squared_norms_[0] + i);
+        (Vec::load(squared_norms_[0] + i) + sum).store(squared_norms_[0] + i);
       }
     }
   }
@@ -226,14 +226,14 @@ class CpuTile {
       Real* const distances = products_[k];
       const Real constant = entries_[k].constant;
       const Real least_trusted = kCancellationShare<T> * constant;
-      Pack least = least_trusted;
+      Vec least = least_trusted;
       for (int i = 0; i < size_; i += kLanes) {
-        const Pack distance = Pack::load(squared_norms_[0] + i) +
-                              multiply_add(Pack::load(distances + i), 2, constant);
+        const Vec distance =
+            Vec::load(squared_norms_[0] + i) + multiply_add(Vec::load(distances + i), 2, constant);
         distance.store(distances + i);
         least = min(distance, least);
       }
-      if (!any_greater(Pack(least_trusted), least)) continue;
+      if (!any_greater(Vec(least_trusted), least)) continue;
       for (int i = 0; i < size_; ++i) {
         if (distances[i] < least_trusted) distances[i] = direct_distance(p_, image_, first_ + i, k);
       }
@@ -246,15 +246,15 @@ class CpuTile {
       Row row{*this, first};
       weigh(p_.task, row);
 
-      Pack beyond_end = 0;  // positive in lanes that hold no position
+      Vec beyond_end = 0;  // positive in lanes that hold no position
       for (int lane = 0; lane < kLanes; ++lane) beyond_end.set(lane, first + lane + 1 - size_);
-      Pack weight_sum = 0;
+      Vec weight_sum = 0;
       for (int64_t k = 0; k < codewords_; ++k) {
         Entry& entry = entries_[k];
         entry.share.store(shares_[k] + first);
         entry.weight.store(weights_[k] + first);
         weight_sum = weight_sum + entry.weight;
-        const auto add = [&](Pack& total, const Pack& term) {
+        const auto add = [&](Vec& total, const Vec& term) {
           total = total + if_nonpositive(beyond_end, term, 0);
         };
         add(entry.share_total, entry.share);
@@ -271,8 +271,8 @@ class CpuTile {
     const int64_t stride = p_.given_table.stride(2);
     const int64_t pitch = p_.given_table.stride(1);
     if (stride == 1) {
-      return transpose<Pack>(Pitched<const Stored>{table, pitch}, given_.pitched(), size_,
-                             codewords_);
+      return transpose<Vec>(Pitched<const Stored>{table, pitch}, given_.pitched(), size_,
+                            codewords_);
     }
     for (int64_t k = 0; k < codewords_; ++k) {
       for (int64_t i = 0; i < size_; ++i) given_[k][i] = widen(table[i * pitch + k * stride]);
@@ -281,11 +281,11 @@ class CpuTile {
 
   template <typename Stored>
   void store_table(Stored* table) {
-    transpose<Pack>(results_.pitched(), Pitched<Stored>{table, codewords_}, codewords_, size_);
+    transpose<Vec>(results_.pitched(), Pitched<Stored>{table, codewords_}, codewords_, size_);
   }
 
   void pool() {
-    transpose<Pack>(weights_.pitched(), table_.pitched(), codewords_, size_);
+    transpose<Vec>(weights_.pitched(), table_.pitched(), codewords_, size_);
     for (int64_t d = 0; d < features_; d += Product::kRows) {
       for (int64_t k = 0; k < codewords_; k += Product::kColumns) {
         prefetch_ahead();
@@ -308,10 +308,10 @@ class CpuTile {
         };
         if (steps_.has_gradient) add(gradient_, shares_);
         if (steps_.has_weights) add(offsets_, weights_);
-        block.for_each([&](int row, int column, Pack& sum) {
+        block.for_each([&](int row, int column, Vec& sum) {
           Real* const x = x_[d + row] + i + column;
           if (steps_.has_weights) {
-            sum = multiply_add(Pack::load(weight_sums_[0] + i + column), Pack::load(x), sum);
+            sum = multiply_add(Vec::load(weight_sums_[0] + i + column), Vec::load(x), sum);
           }
           sum.store(x);
         });
@@ -324,12 +324,12 @@ class CpuTile {
       for (int64_t d = 0; d < features_; ++d) {
         T* const row = &p_.grad_x(image_, first_, d);
         prefetch_next_tile(row);
-        convert<Pack>(x_[d], row, size_);
+        convert<Vec>(x_[d], row, size_);
       }
       return;
     }
-    transpose<Pack>(x_.pitched(), Pitched<T>{&p_.grad_x(image_, first_, 0), features_}, features_,
-                    size_);
+    transpose<Vec>(x_.pitched(), Pitched<T>{&p_.grad_x(image_, first_, 0), features_}, features_,
+                   size_);
   }
 
   const Params<T>& p_;

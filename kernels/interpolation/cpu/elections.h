@@ -113,7 +113,7 @@ class Mean {
         add_matrix(context_, row.all(), sums, 3, width_);
       }
       unrolled<3>([&](int c) { sums[c][width_ - 1] *= 2; });
-      for_each_run(image_, {y, y + 1}, width_, kLongestRun,
+      for_each_run(image_, {y, y + 1}, width_, kMaxRunLength,
                    [&](const Run& part) { write_means(part, sums.from(0, part.x)); });
       std::swap(above_, row);
     }
@@ -124,11 +124,11 @@ class Mean {
   void write_means(const Run& run, Matrix<Real> columns) const {
     RunValues<Real, 2> means;
     RunValues<Real, 1> totals;
-    for_each_vector<Real>(context_, run.size, [&, columns]<typename Pack>(int64_t i) {
+    for_each_vector<Real>(context_, run.size, [&, columns]<typename Vec>(int64_t i) {
       const auto sum = [&](int c) {
-        return Pack::load(columns[c] + i - 1) + Pack::load(columns[c] + i);
+        return Vec::load(columns[c] + i - 1) + Vec::load(columns[c] + i);
       };
-      const Pack total = sum(2);
+      const Vec total = sum(2);
       total.store(totals[0] + i);
       unrolled<2>([&](int c) { if_nonpositive(total, 0, sum(c) / total).store(means[c] + i); });
     });

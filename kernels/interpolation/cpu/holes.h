@@ -22,7 +22,7 @@ class Holes {
         frames_(frames),
         support_(support),
         is_hole_(frames.scratch<uint8_t>(context, 1)) {
-    share_runs(context, frames, 1, [&](const Run& run) {
+    parallel_runs(context, frames, 1, [&](const Run& run) {
       const Support* const from = run.part_of(support).data;
       std::transform(from, from + run.size, run.part_of(is_hole_).data,
                      [](Support value) { return is_hole(value) ? 1 : 0; });
@@ -163,7 +163,7 @@ class Holes {
 
   template <typename Visit>
   void for_each_whole_gap(const Visit& visit) const {
-    share_rows(context_, {0, frames_.count}, frames_.height, frames_.width, [&] {
+    parallel_rows(context_, {0, frames_.count}, frames_.height, frames_.width, [&] {
       return [&](int64_t image, Span rows) {
         for (int64_t y = rows.begin; y < rows.end; ++y) {
           for_each_gap(image, static_cast<int>(y), {0, frames_.width}, visit);
@@ -191,8 +191,9 @@ class Holes {
 
   template <typename Visit>
   void for_each_strip(const Visit& visit) const {
-    share_rows(context_, {0, frames_.count}, frames_.width, frames_.height,
-               [&] { return [&](int64_t image, Span columns) { visit(Strip{image, columns}); }; });
+    parallel_rows(context_, {0, frames_.count}, frames_.width, frames_.height, [&] {
+      return [&](int64_t image, Span columns) { visit(Strip{image, columns}); };
+    });
   }
 
   // Calls visit(gap, step, two values for each of its columns), downwards and then upwards. The

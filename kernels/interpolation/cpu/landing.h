@@ -7,27 +7,27 @@
 namespace encoding_ops::kernels::interpolation::cpu {
 
 // Pixels that do not take part get the corners of some position in the domain.
-template <typename Pack>
-class Landing : public Corners<Pack> {
-  using Real = Pack::Scalar;
-  using Ints = IntsOf<Pack>;
+template <typename Vec>
+class Landing : public Corners<Vec> {
+  using Real = Vec::Scalar;
+  using Ints = IntsOf<Vec>;
 
  public:
-  Landing(const Motion<Pack>& motion, const Domain<Real>& domain)
-      : Corners<Pack>{VectorBetween(nearest(motion.x, domain.x)),
-                      VectorBetween(nearest(motion.y, domain.y))} {
+  Landing(const Motion<Vec>& motion, const Domain<Real>& domain)
+      : Corners<Vec>{SimdLinearTaps(nearest(motion.x, domain.x)),
+                     SimdLinearTaps(nearest(motion.y, domain.y))} {
     require(motion.x, domain.x);
     require(motion.y, domain.y);
   }
 
   // Leaves out the pixels whose value is not in the interval.
-  void require(const Pack& value, const Interval<Real>& interval) {
-    const Pack excess = value - nearest(value, interval);
+  void require(const Vec& value, const Interval<Real>& interval) {
+    const Vec excess = value - nearest(value, interval);
     takes_part_ = if_nonpositive(max(excess, -excess), takes_part_, 0);
   }
 
   // These two give `value` for the pixels that take part.
-  [[nodiscard]] Pack select(const Pack& value, const Pack& otherwise = 0) const {
+  [[nodiscard]] Vec select(const Vec& value, const Vec& otherwise = 0) const {
     return if_greater(takes_part_, 0, value, otherwise);
   }
   [[nodiscard]] Ints select(const Ints& value, const Ints& otherwise) const {
@@ -41,11 +41,11 @@ class Landing : public Corners<Pack> {
   }
 
  private:
-  static Pack nearest(const Pack& value, const Interval<Real>& interval) {
+  static Vec nearest(const Vec& value, const Interval<Real>& interval) {
     return min(max(value, interval.low), interval.high);
   }
 
-  Pack takes_part_ = 1;
+  Vec takes_part_ = 1;
 };
 
 // Calls visit(landing, index in the run) for whole vectors.

@@ -10,8 +10,8 @@ template <typename T, bool kVectors>
 __global__ void __launch_bounds__(kTileThreads)
     warp_kernel(const PixelTiles tiles, const Flow<Compute<T>> flow,
                 const PackMap<const T, kVectors> input, const PackMap<T, kVectors> output) {
-  constexpr int kStep = kTeam<kVectors> * kPackLanes<T>;
-  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
+  constexpr int kStep = kTeam<kVectors> * kPackSize<T>;
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackSize<T>>();
   if (!thread.has_pixel) return;
   const auto landing = flow.land(thread.image, thread.pixel, true);
   Corners corners(input, thread, landing.corner(), tiles.frame());
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
                          const AnyMap<Compute<T>> of_flow) {
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
-  constexpr int kStep = kTeam<kVectors> * kPackLanes<T>;
-  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
+  constexpr int kStep = kTeam<kVectors> * kPackSize<T>;
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackSize<T>>();
   const T* from = of_output.address(thread.image, thread.first_channel, thread.pixel);
   ChannelPack<T> incoming = of_output.load(from, thread.end_channel - thread.first_channel);
   const auto landing = flow.land(thread.image, thread.pixel, thread.has_pixel);
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
       for_each_corner([&](int j, int i) {
         Pack term{};
         term.add(landing.weight(j, i), pack);
-        sums.add(targets.address(j, i), kPackLanes<T>, term, from_far);
+        sums.add(targets.address(j, i), kPackSize<T>, term, from_far);
       });
       targets.advance();
     });
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
 
   Real slopes[2];
   landing.find_slopes(dots, slopes);
-  if (thread.leads_team) store_pixel(of_flow, thread.image, thread.pixel, slopes);
+  if (thread.leads_subwarp) store_pixel(of_flow, thread.image, thread.pixel, slopes);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

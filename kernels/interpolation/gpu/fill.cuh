@@ -42,7 +42,7 @@ static __global__ void __launch_bounds__(kPatchThreads)
     const uint32_t bits = step < count ? line[index].donors : 0;
     const int offered =
         index * kPatchSide + nearest_bit(bits, end == kBefore ? kPatchSide : -1, end);
-    const unsigned offers = lanes_where(bits != 0);
+    const unsigned offers = warp_ballot(bits != 0);
     const auto latest_before = [&](int lane) {
       const int giver = nearest_bit(offers, lane, kBefore);
       const int position = __shfl_sync(kAllLanes, offered, max(giver, 0));

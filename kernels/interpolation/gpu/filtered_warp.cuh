@@ -19,7 +19,7 @@ __device__ __forceinline__ void copy_pixel(const TileThread& thread,
                                            const PackMap<const T, kVectors>& input,
                                            const PackMap<T, kVectors>& output) {
   constexpr int kPacks = 4;
-  constexpr int kStep = kTeam<kVectors> * kPackLanes<T>;
+  constexpr int kStep = kTeam<kVectors> * kPackSize<T>;
 #pragma unroll 1
   for (int first = thread.first_channel; first < thread.end_channel; first += kPacks * kStep) {
     const T* const from = input.address(thread.image, first, thread.pixel);
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
   constexpr int kSide = Stencil::kSide;
-  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackSize<T>>();
   const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
   const int side = stencil.side();
   const bool is_one_panel = side <= kSide;
@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   // The weights of one panel serve all channels. With several, each pack goes through them all.
   T* to = output.address(thread.image, thread.first_channel, thread.pixel);
 #pragma unroll 1
-  for (int first = thread.first_channel; first < thread.end_channel; first += kPackLanes<T>) {
+  for (int first = thread.first_channel; first < thread.end_channel; first += kPackSize<T>) {
     const int end =
-        is_one_panel ? thread.end_channel : min(first + kPackLanes<T>, thread.end_channel);
+        is_one_panel ? thread.end_channel : min(first + kPackSize<T>, thread.end_channel);
     Pack sum{};
     for_each_panel(stencil, [&](Panel panel) {
       const bool is_last = panel.first.y + kSide >= side && panel.first.x + kSide >= side;
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
   constexpr int kSide = Stencil::kSide;
-  const TileThread thread = tiles.own<kTeam<kVectors>, kPackLanes<T>>();
+  const TileThread thread = tiles.own<kTeam<kVectors>, kPackSize<T>>();
   const int first = kVectors ? thread.first_channel : 0;
   const int channels = thread.end_channel;
   const auto landing =
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
     ChannelPack<T> next = of_output.load(from, channels - first);
     reader.sweep(panel, first, channels, [&](int channel, const auto& for_each_tap) {
       const Pack pack = next.widened();
-      if (const int left = channels - channel - kTeam<kVectors> * kPackLanes<T>; left > 0)
+      if (const int left = channels - channel - kTeam<kVectors> * kPackSize<T>; left > 0)
         next = of_output.load(from = of_output.after_packs(from, kTeam<kVectors>), left);
       for_each_tap(
           [&](int j, int i, const Pack& tap) { dots[j][i] = pack.add_dot(dots[j][i], tap); });
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
         });
       });
     }
-    if (!thread.leads_team) return;
+    if (!thread.leads_subwarp) return;
     stencil.weigh(thread.image, landing, panel, dots);
     stencil.for_each_tap(of_filter, thread.image, thread.pixel, panel,
                          [&]<typename Tap>(int j, int i, bool exists, Tap* tap) {
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
 
   Real slopes[2];
   landing.find_slopes(quadrants, slopes);
-  if (thread.leads_team) store_pixel(of_flow, thread.image, thread.pixel, slopes);
+  if (thread.leads_subwarp) store_pixel(of_flow, thread.image, thread.pixel, slopes);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

@@ -84,14 +84,14 @@ struct DonorBits {
   __device__ __forceinline__ void collect(const PatchThread& thread,
                                           const bool (&is_donor)[kPatchRows]) {
     for_each_row([&](int n) {
-      const uint32_t row = lanes_where(is_donor[n]);
+      const uint32_t row = warp_ballot(is_donor[n]);
       if (lane_index() == 0) of_lines[kRow][thread.in_patch(n).y] = row;
     });
     __syncthreads();
     const uint32_t row = of_lines[kRow][lane_index()];
     for_each_row([&](int n) {
       const int x = thread.in_patch(n).y;
-      const uint32_t column = lanes_where((row >> x & 1) != 0);
+      const uint32_t column = warp_ballot((row >> x & 1) != 0);
       if (lane_index() == 0) of_lines[kColumn][x] = column;
     });
     __syncthreads();

@@ -39,8 +39,8 @@ struct Motion {
 template <typename Real>
 struct Landing {
   Motion<Real> motion;
-  Between<Real> x;
-  Between<Real> y;
+  LinearTaps<Real> x;
+  LinearTaps<Real> y;
   bool takes_part;
 
   [[nodiscard]] __device__ Point corner() const { return {y.cell, x.cell}; }
@@ -84,8 +84,8 @@ struct Flow {
     const Real x = static_cast<Real>(pixel.x) + motion.along[0];
     const Real y = static_cast<Real>(pixel.y) + motion.along[1];
     const bool takes_part = exists & domain.contains(x, y);
-    return {motion, Between<Real>::at(takes_part ? x : 0), Between<Real>::at(takes_part ? y : 0),
-            takes_part};
+    return {motion, LinearTaps<Real>::at(takes_part ? x : 0),
+            LinearTaps<Real>::at(takes_part ? y : 0), takes_part};
   }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int image, Point pixel,

@@ -3,7 +3,7 @@
 // two planes, and the weight in a third.
 #pragma once
 
-#include "kernels/core/gpu/wide_sums.cuh"
+#include "kernels/core/gpu/float_accumulator.cuh"
 #include "kernels/interpolation/gpu/fill.cuh"
 #include "kernels/interpolation/gpu/sources.cuh"
 #include "kernels/interpolation/gpu/voters.cuh"

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kTileThreads)
     ordered_scatter_kernel(const PixelTiles tiles, const Stencil stencil, const Sources sources,
                            const PackMap<const T, false> values, const PackMap<T, false> result) {
   using Real = Compute<T>;
-  constexpr int kLanes = kPackLanes<T>;
+  constexpr int kLanes = kPackSize<T>;
   using Sums = Real[kOrderedPacks * kLanes];
   const TileThread thread = tiles.own();
   const int image = sources.first_image + thread.image;
@@ -94,7 +94,7 @@ template <typename Stencil, typename T>
 void scatter_in_order(const CudaContext& context, const Stencil& stencil, const Sources& sources,
                       const View<const T, 4>& values, const View<T, 4>& result) {
   const PixelTiles tiles(sources.images, sources.frame, result.sizes[1],
-                         kOrderedPacks * kPackLanes<T>);
+                         kOrderedPacks * kPackSize<T>);
   launch(context, ordered_scatter_kernel<Stencil, T>, tiles.shape(), tiles, stencil, sources,
          values, result);
 }

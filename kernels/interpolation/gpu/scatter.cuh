@@ -1,7 +1,7 @@
 // Adds each pixel's channels to its stencil's window, in any order.
 #pragma once
 
-#include "kernels/core/gpu/wide_sums.cuh"
+#include "kernels/core/gpu/float_accumulator.cuh"
 #include "kernels/interpolation/gpu/stencils.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
                    const PackMap<Compute<T>, kVectors> sums) {
   using Real = Compute<T>;
   constexpr int kSide = Stencil::kSide;
-  constexpr int kLanes = kPackLanes<T>;
+  constexpr int kLanes = kPackSize<T>;
   const TileThread thread = tiles.own();
   const auto first_of_pixel = [&] {
     return values.address(thread.image, thread.first_channel, thread.pixel);
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
 template <bool kVectors, typename Stencil, typename T>
 void scatter(const CudaContext& context, const Stencil& stencil, const View<const T, 4>& values,
              const View<T, 4>& result) {
-  const auto tiles = PixelTiles::filling_the_gpu(context, values);
+  const auto tiles = PixelTiles::for_occupancy(context, values);
   sum_into(context, result, [&](const View<Compute<T>, 4>& sums) {
     launch(context, scatter_kernel<Stencil, T, kVectors>, tiles.shape(), tiles, stencil, values,
            sums);

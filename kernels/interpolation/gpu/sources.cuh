@@ -53,13 +53,13 @@ struct Sources {
       }
     };
 #pragma unroll 1
-    for (int row = first.y; lanes_where(exists && row <= last.y) != 0; ++row) {
+    for (int row = first.y; warp_ballot(exists && row <= last.y) != 0; ++row) {
       const bool has_cells = exists && row <= last.y && first.x <= last.x;
       const unsigned begin = has_cells ? starts[cell(image, {row, first.x})] : 0;
       const unsigned end = has_cells ? starts[cell(image, {row, last.x}) + 1] : 0;
       const bool is_long = end - begin > 2 * kWarpSize;
       if (!is_long) add_range(sums, target, begin, end, 1);
-      for (unsigned waiting = lanes_where(is_long); waiting != 0; waiting &= waiting - 1) {
+      for (unsigned waiting = warp_ballot(is_long); waiting != 0; waiting &= waiting - 1) {
         const int owner = __ffs(static_cast<int>(waiting)) - 1;
         const auto owners = [owner](auto value) { return __shfl_sync(kAllLanes, value, owner); };
         // Two levels of short sums do not drift as one long sum would.

@@ -21,7 +21,7 @@ class TeamWindowReader {
   __device__ __forceinline__ void sweep(Panel /*panel*/, int first, int end, const Use& use) const {
     const T* corner = map_.address(image_, first, nearest_in_frame(origin_, frame_));
 #pragma unroll 1
-    for (int channel = first; channel < end; channel += kTeam<true> * kPackLanes<T>) {
+    for (int channel = first; channel < end; channel += kTeam<true> * kPackSize<T>) {
       use(channel, [&](const auto& visit) {
         if (is_active_) visit_taps(corner, visit);
       });
@@ -45,7 +45,7 @@ class TeamWindowReader {
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
         tap = map_.beside_if(i > 0 && moves_to(origin_.x + i, frame_.x), tap);
-        packs[i] = map_.load(tap, kPackLanes<T>);
+        packs[i] = map_.load(tap, kPackSize<T>);
       }
 #pragma unroll
       for (int i = 0; i < kSide; ++i) visit(j, i, packs[i].widened());

@@ -12,7 +12,7 @@ template <typename T>
 class WindowReader {
   using Pack = ChannelPack<Compute<T>>;
   static constexpr int kSide = 4;
-  static constexpr int kLanes = kPackLanes<T>;
+  static constexpr int kLanes = kPackSize<T>;
   static constexpr int kCellsPerThread = 4;
   // A multiple of 8, so that a step down does not change the bank.
   static constexpr int kBoxWidth = kTileWidth + 16;

@@ -73,11 +73,11 @@ class CpuSweep {
     Total* totals;  // this part's, indexed by channel
   };
 
-  template <typename Pack>
+  template <typename Vec>
   struct Accumulator {
-    Coefficients<Pack> coefficients;
-    Pack first;
-    Pack second;
+    Coefficients<Vec> coefficients;
+    Vec first;
+    Vec second;
   };
 
   template <typename Visit>
@@ -118,12 +118,12 @@ class CpuSweep {
     return total.template as<Real>();
   }
 
-  // Calls body<Pack>(pass), compiled for this CPU and for the pass's most common settings.
+  // Calls body<Vec>(pass), compiled for this CPU and for the pass's most common settings.
   template <typename Body>
   void specialized(const Body& body) const {
-    for_best_instruction_set<Real>(context_, [&]<typename Pack>(std::type_identity<Pack>) {
+    for_best_instruction_set<Real>(context_, [&]<typename Vec>(std::type_identity<Vec>) {
       const Pass pass = pass_;  // a local copy, which the compiler can tell that no store changes
-      pass.unswitch([&] { body.template operator()<Pack>(pass); });
+      pass.unswitch([&] { body.template operator()<Vec>(pass); });
     });
   }
 
@@ -131,13 +131,13 @@ class CpuSweep {
     if constexpr (Pass::kSummedInputs > 0) {
       if (!pass_.sums) return;
       std::fill(tile.totals + tile.first_channel, tile.totals + tile.end_channel, Total{});
-      specialized([&]<typename Pack>(const Pass& pass) {
+      specialized([&]<typename Vec>(const Pass& pass) {
         if (geometry_.interleaved()) {
-          const int64_t split = end_of_whole_packs<Pack>(tile);
-          sum_interleaved<Pack>(pass, tile, tile.first_channel, split);
+          const int64_t split = end_of_whole_packs<Vec>(tile);
+          sum_interleaved<Vec>(pass, tile, tile.first_channel, split);
           sum_interleaved<Tail>(pass, tile, split, tile.end_channel);
         } else {
-          sum_planar<Pack>(pass, tile);
+          sum_planar<Vec>(pass, tile);
         }
       });
     }
@@ -146,11 +146,11 @@ class CpuSweep {
   void map(const Tile& tile) const {
     if constexpr (Pass::kOutputs > 0) {
       if (!pass_.maps) return;
-      specialized([&]<typename Pack>(const Pass& pass) {
+      specialized([&]<typename Vec>(const Pass& pass) {
         if (geometry_.interleaved()) {
-          map_interleaved<Pack>(pass, tile);
+          map_interleaved<Vec>(pass, tile);
         } else {
-          map_planar<Pack>(pass, tile);
+          map_planar<Vec>(pass, tile);
         }
       });
     }
@@ -170,7 +170,7 @@ class CpuSweep {
     }
   }
 
-  template <typename Pack>
+  template <typename Vec>
   void sum_planar(const Pass& pass, const Tile& tile) const {
     for_each_run(tile, [&](int64_t channel, int64_t offset, int64_t count) {
       for (const int64_t run_end = offset + count; offset < run_end;) {
@@ -178,9 +178,9 @@ class CpuSweep {
         const int64_t end = offset + stretch;
         Coefficients<Real> c = coefficients_[channel];
         c.centre = Total::kNeedsPivot ? widen(pass.inputs[0][offset]) : c.centre;
-        Accumulator<Pack> body{spread_over_lanes<Pack>(&c, 0), 0, 0};
+        Accumulator<Vec> body{spread_over_lanes<Vec>(&c, 0), 0, 0};
         Accumulator<Tail> tail{spread_over_lanes<Tail>(&c, 0), 0, 0};
-        for (; offset + Pack::kLanes <= end; offset += Pack::kLanes) add(pass, body, offset);
+        for (; offset + Vec::kLanes <= end; offset += Vec::kLanes) add(pass, body, offset);
         for (; offset < end; ++offset) add(pass, tail, offset);
         tile.totals[channel] =
             merge(tile.totals[channel], Total::of(static_cast<double>(stretch), c.centre,
@@ -190,13 +190,13 @@ class CpuSweep {
     });
   }
 
-  template <typename Pack>
+  template <typename Vec>
   void map_planar(const Pass& pass, const Tile& tile) const {
     for_each_run(tile, [&](int64_t channel, int64_t offset, int64_t count) {
       const int64_t end = offset + count;
-      const auto body = spread_over_lanes<Pack>(coefficients_ + channel, 0);
+      const auto body = spread_over_lanes<Vec>(coefficients_ + channel, 0);
       const auto tail = spread_over_lanes<Tail>(coefficients_ + channel, 0);
-      for (; offset + Pack::kLanes <= end; offset += Pack::kLanes) map_pack(pass, body, offset);
+      for (; offset + Vec::kLanes <= end; offset += Vec::kLanes) map_pack(pass, body, offset);
       for (; offset < end; ++offset) map_pack(pass, tail, offset);
     });
   }
@@ -210,33 +210,33 @@ class CpuSweep {
     for (; row < end; row += band) visit(row * geometry_.channels, std::min(band, end - row));
   }
 
-  template <typename Pack>
+  template <typename Vec>
   static int64_t end_of_whole_packs(const Tile& tile) {
-    return tile.end_channel - (tile.end_channel - tile.first_channel) % Pack::kLanes;
+    return tile.end_channel - (tile.end_channel - tile.first_channel) % Vec::kLanes;
   }
 
-  template <typename Pack>
+  template <typename Vec>
   void sum_interleaved(const Pass& pass, const Tile& tile, int64_t first_channel,
                        int64_t end_channel) const {
-    const int64_t packs = (end_channel - first_channel) / Pack::kLanes;
+    const int64_t packs = (end_channel - first_channel) / Vec::kLanes;
     if (packs <= 0) return;
-    Accumulator<Pack> sums[kMaxTileChannels / Pack::kLanes];
+    Accumulator<Vec> sums[kMaxTileChannels / Vec::kLanes];
     for (int64_t row = tile.begin; row < tile.end;) {
       const int64_t stretch = std::min(kInterleavedStretch, tile.end - row);
       for (int64_t i = 0; i < packs; ++i) {
-        const int64_t channel = first_channel + i * Pack::kLanes;
-        sums[i] = {spread_over_lanes<Pack>(coefficients_ + channel, 1), 0, 0};
+        const int64_t channel = first_channel + i * Vec::kLanes;
+        sums[i] = {spread_over_lanes<Vec>(coefficients_ + channel, 1), 0, 0};
         if constexpr (Total::kNeedsPivot) {
           sums[i].coefficients.centre =
-              Pack::load(pass.inputs[0] + row * geometry_.channels + channel);
+              Vec::load(pass.inputs[0] + row * geometry_.channels + channel);
         }
       }
       for_each_band(row, row + stretch, [&](int64_t offset, int64_t rows) {
         for (int64_t i = 0; i < packs; ++i) {
-          Accumulator<Pack> in_registers = sums[i];
+          Accumulator<Vec> in_registers = sums[i];
           for (int j = 0; j < rows; ++j) {
             add(pass, in_registers,
-                offset + j * pass.geometry.channels + first_channel + i * Pack::kLanes);
+                offset + j * pass.geometry.channels + first_channel + i * Vec::kLanes);
           }
           sums[i].first = in_registers.first;
           sums[i].second = in_registers.second;
@@ -244,8 +244,8 @@ class CpuSweep {
       });
       row += stretch;
       for (int64_t i = 0; i < end_channel - first_channel; ++i) {
-        const auto& [c, first, second] = sums[i / Pack::kLanes];
-        const auto lane = static_cast<int>(i % Pack::kLanes);
+        const auto& [c, first, second] = sums[i / Vec::kLanes];
+        const auto lane = static_cast<int>(i % Vec::kLanes);
         Total& total = tile.totals[first_channel + i];
         total = merge(total, Total::of(static_cast<double>(stretch), c.centre.get(lane),
                                        first.get(lane), second.get(lane)));
@@ -253,13 +253,13 @@ class CpuSweep {
     }
   }
 
-  template <typename Pack>
+  template <typename Vec>
   void map_interleaved(const Pass& pass, const Tile& tile) const {
-    const int64_t split = end_of_whole_packs<Pack>(tile);
-    const int64_t packs = (split - tile.first_channel) / Pack::kLanes;
-    Coefficients<Pack> table[kMaxTileChannels / Pack::kLanes];
+    const int64_t split = end_of_whole_packs<Vec>(tile);
+    const int64_t packs = (split - tile.first_channel) / Vec::kLanes;
+    Coefficients<Vec> table[kMaxTileChannels / Vec::kLanes];
     for (int64_t i = 0; i < packs; ++i) {
-      table[i] = spread_over_lanes<Pack>(coefficients_ + tile.first_channel + i * Pack::kLanes, 1);
+      table[i] = spread_over_lanes<Vec>(coefficients_ + tile.first_channel + i * Vec::kLanes, 1);
     }
     for_each_band(tile.begin, tile.end, [&](int64_t offset, int64_t rows) {
       // NOLINTNEXTLINE(performance-unnecessary-value-param): a copy stays in registers
@@ -268,34 +268,34 @@ class CpuSweep {
           map_pack(pass, c, offset + j * pass.geometry.channels + channel);
       };
       for (int64_t i = 0; i < packs; ++i)
-        map_column(table[i], tile.first_channel + i * Pack::kLanes);
+        map_column(table[i], tile.first_channel + i * Vec::kLanes);
       for (int64_t channel = split; channel < tile.end_channel; ++channel) {
         map_column(spread_over_lanes<Tail>(coefficients_ + channel, 0), channel);
       }
     });
   }
 
-  template <typename Pack, int kCount>
-  static void load(const Pass& pass, int64_t offset, Pack (&in)[kCount]) {
+  template <typename Vec, int kCount>
+  static void load(const Pass& pass, int64_t offset, Vec (&in)[kCount]) {
 #pragma GCC unroll 4
     for (int k = 0; k < kCount; ++k) {
-      in[k] = k == 0 || pass.inputs[k] != nullptr ? Pack::load(pass.inputs[k] + offset) : Pack(0);
+      in[k] = k == 0 || pass.inputs[k] != nullptr ? Vec::load(pass.inputs[k] + offset) : Vec(0);
     }
   }
 
-  template <typename Pack>
-  static void add(const Pass& pass, Accumulator<Pack>& sums, int64_t offset) {
-    Pack in[Pass::kSummedInputs];
+  template <typename Vec>
+  static void add(const Pass& pass, Accumulator<Vec>& sums, int64_t offset) {
+    Vec in[Pass::kSummedInputs];
     load(pass, offset, in);
     const auto [a, b] = pass.factors(sums.coefficients, in);
     sums.first = sums.first + a;
     sums.second = multiply_add(a, b, sums.second);
   }
 
-  template <typename Pack>
-  static void map_pack(const Pass& pass, const Coefficients<Pack>& c, int64_t offset) {
-    Pack in[Pass::kInputs];
-    Pack out[Pass::kOutputs];
+  template <typename Vec>
+  static void map_pack(const Pass& pass, const Coefficients<Vec>& c, int64_t offset) {
+    Vec in[Pass::kInputs];
+    Vec out[Pass::kOutputs];
     load(pass, offset, in);
     pass.map(c, in, out);
 #pragma GCC unroll 4

@@ -4,9 +4,9 @@
 
 #include <limits>
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/syncbn/gpu/walk.h"
 
 namespace encoding_ops::kernels::syncbn {
@@ -14,7 +14,7 @@ namespace encoding_ops::kernels::syncbn {
 template <typename Pass>
 __global__ void planes_kernel(const Pass pass, const IntDivisor by_length,
                               const IntDivisor by_channels, unsigned slots) {
-  using Pack = Lanes<typename Pass::Element>;
+  using Pack = ThreadVector<typename Pass::Element>;
   const unsigned slot = blockIdx.x * blockDim.x + threadIdx.x;
   if (slot >= slots) return;
   const uint4 bits = reinterpret_cast<const uint4*>(pass.inputs[0])[slot];
@@ -42,7 +42,7 @@ __global__ void planes_kernel(const Pass pass, const IntDivisor by_length,
 template <typename Pass>
 bool map_planes(const CudaContext& context, const Pass& pass) {
   static_assert(Pass::kInputs == 1 && Pass::kSummedInputs == 0 && Pass::kOutputs == 1);
-  constexpr int kLanes = Lanes<typename Pass::Element>::kLanes;
+  constexpr int kLanes = ThreadVector<typename Pass::Element>::kLanes;
   constexpr int kThreads = 256;
   const Geometry& geometry = pass.geometry;
   const int64_t elements = geometry.elements();

@@ -13,7 +13,7 @@ namespace encoding_ops::kernels::syncbn {
 template <typename Pass>
 class StripColumn {
   using Real = Pass::Real;
-  using Pack = Lanes<typename Pass::Element>;
+  using Pack = ThreadVector<typename Pass::Element>;
   using Total = TotalOf<Pass>;
 
  public:
@@ -37,10 +37,10 @@ class StripColumn {
     for_each_step([&](int64_t offset, SharedAddress cell) {
 #pragma unroll
       for (int k = 0; k < Pass::kInputs; ++k) {
-        if (has_input(k)) copy_async(cell + k * input_bytes_, pass.inputs[k] + offset);
+        if (has_input(k)) cp_async(cell + k * input_bytes_, pass.inputs[k] + offset);
       }
     });
-    commit_copies();
+    cp_async_commit();
   }
 
   // From a table of the strip's channels.
@@ -55,7 +55,7 @@ class StripColumn {
   // The totals of this thread's channel and of the next one.
   __device__ __forceinline__ void sum(Coefficients<Pack> c, Total (&totals)[2]) const {
     constexpr int kLast = Pack::kLanes - 1;
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     if (Total::kNeedsPivot && steps_ > 0) {
       const Pack values = Pack::unpack(load_shared(cell_));
       c.centre = by_channel(values.get(0), values.get(kLast));
@@ -79,7 +79,7 @@ class StripColumn {
   }
 
   __device__ __forceinline__ void map(const Coefficients<Pack>& c) const {
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     pass_.unswitch([&] {
       for_each_step([&](int64_t offset, SharedAddress cell) {
         Pack in[Pass::kInputs];
@@ -157,7 +157,7 @@ __device__ __forceinline__ Total merge_channel(const Total (*thread_totals)[2], 
 template <typename Pass>
 __global__ void __launch_bounds__(kMaxThreads)
     short_rows_kernel(const Pass pass, const Strip strip) {
-  using Pack = Lanes<typename Pass::Element>;
+  using Pack = ThreadVector<typename Pass::Element>;
   using Total = TotalOf<Pass>;
   extern __shared__ uint4 tiles[];
   __shared__ Coefficients<typename Pass::Real> table[Strip::kMaxChannels];
@@ -206,7 +206,7 @@ bool sweep_short_rows(const CudaContext& context, const GpuLimits& gpu, const Pa
   if (!(pass.sums || pass.maps) || !pass.aligned_to(kSlotBytes)) return false;
   const int inputs = pass.inputs_to_read();
   const std::optional<Strip> strip =
-      choose_strip(pass.geometry, Lanes<typename Pass::Element>::kLanes, inputs,
+      choose_strip(pass.geometry, ThreadVector<typename Pass::Element>::kLanes, inputs,
                    prepare_kernel<kKernel>(context, gpu).dynamic_shared_bytes, gpu);
   if (!strip) return false;
   const int64_t slots = pass.geometry.rows * strip->columns * inputs;

@@ -1,8 +1,8 @@
 // One thread's view of a unit: its slots, streamed through a private ring in shared memory.
 #pragma once
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/syncbn/gpu/schedule.h"
 
 namespace encoding_ops::kernels::syncbn {
@@ -42,9 +42,9 @@ inline constexpr int kLookahead = Pass::kSummedInputs > 1 ? 4 : 8;
 // For the slots that a 16-byte access cannot serve. Kept out of the hot loops.
 template <typename T>
 __device__ __noinline__ void copy_lanes(SharedAddress to, const T* global, LaneSet lanes) {
-  T elements[Lanes<T>::kLanes] = {};
+  T elements[ThreadVector<T>::kLanes] = {};
 #pragma unroll
-  for (int i = 0; i < Lanes<T>::kLanes; ++i) {
+  for (int i = 0; i < ThreadVector<T>::kLanes; ++i) {
     if (lanes.contains(i)) elements[i] = global[i];
   }
   uint4 bits;
@@ -58,7 +58,7 @@ __device__ __noinline__ void copy_lanes(SharedAddress to, const T* global, LaneS
 template <typename Pass, typename Walk>
 class SlotStream {
   using T = Pass::Element;
-  using Pack = Lanes<T>;
+  using Pack = ThreadVector<T>;
   using Cursor = Walk::Cursor;
   static constexpr int kAhead = kLookahead<Pass>;
 
@@ -86,7 +86,7 @@ class SlotStream {
 #pragma unroll 1
     for (int i = 0; i < kAhead; ++i) {
       if (i < steps_) up ? fetch_up(i) : fetch_down();
-      commit_copies();
+      cp_async_commit();
     }
   }
 
@@ -97,7 +97,7 @@ class SlotStream {
     if constexpr (Walk::kChannelsPerThread == 1) {
       return widen(nearest_);
     } else {
-      wait_for_copies<kAhead - 1>();
+      cp_async_wait<kAhead - 1>();
       return steps_ == 0 ? 0 : Pack::unpack(load_shared(reading_.cell));
     }
   }
@@ -110,7 +110,7 @@ class SlotStream {
       Pack in[Pass::kSummedInputs];
       read(in);
       if (next < steps_) fetch_up(next);
-      commit_copies();
+      cp_async_commit();
       visit(reading_.cursor, in);
       move_up(reading_);
     }
@@ -129,7 +129,7 @@ class SlotStream {
       Pack in[Pass::kInputs];
       read(in);
       if (step >= launch_.pinned + kAhead) fetch_down();
-      commit_copies();
+      cp_async_commit();
       visit(reading_.cursor, in);
       move_down(reading_, step > launch_.pinned);
     }
@@ -216,7 +216,7 @@ class SlotStream {
       }
     };
     if (offset <= launch_.last_vector) {
-      for_each_input([&](SharedAddress to, const T* from) { copy_async(to, from); });
+      for_each_input([&](SharedAddress to, const T* from) { cp_async(to, from); });
     } else {
       const LaneSet lanes = walk_.lanes(fetching_.cursor);
       for_each_input([&](SharedAddress to, const T* from) { copy_lanes(to, from, lanes); });
@@ -225,7 +225,7 @@ class SlotStream {
 
   template <int kCount>
   __device__ __forceinline__ void read(Pack (&in)[kCount]) const {
-    wait_for_copies<kAhead - 1>();
+    cp_async_wait<kAhead - 1>();
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       in[k] = has_input(k) ? Pack::unpack(load_shared(reading_.cell + k * launch_.input_bytes)) : 0;

@@ -46,7 +46,7 @@ __device__ __forceinline__ TotalOf<Pass> sum_share(const Pass& pass, const Walk&
                                                    SlotStream<Pass, Walk>& stream,
                                                    const Coefficients<typename Pass::Real>& owned) {
   using Real = Pass::Real;
-  using Pack = Lanes<typename Pass::Element>;
+  using Pack = ThreadVector<typename Pass::Element>;
   using Total = TotalOf<Pass>;
   constexpr bool kPlanar = Walk::kChannelsPerThread == 1;
 
@@ -88,7 +88,7 @@ __device__ __forceinline__ void map_share(const Pass& pass, const Walk& walk,
                                           const ChannelCrew& crew, SlotStream<Pass, Walk>& stream,
                                           const Coefficients<typename Pass::Real>& owned,
                                           bool evict_first) {
-  using Pack = Lanes<typename Pass::Element>;
+  using Pack = ThreadVector<typename Pass::Element>;
   const Coefficients<Pack> c = share_coefficients<Pack>(walk, crew, owned);
   const auto map = [&](const typename Walk::Cursor& cursor, const Pack* in) {
     Pack out[Pass::kOutputs];
@@ -169,18 +169,19 @@ Launch<Walk> describe_launch(const Pass& pass, const Walk& walk, int inputs,
   const bool vectors = walk.aligned() && pass.aligned_to(kSlotBytes);
   const uint32_t input_bytes = schedule.threads * kSlotBytes;
   const int cycling = std::min(schedule.ring, kLookahead<Pass>);
-  return {.schedule = schedule,
-          .duties = duties,
-          .slots = walk.slots(),
-          .up = walk.stride(schedule.threads),
-          .down = walk.stride(-schedule.threads),
-          .last_vector = static_cast<Walk::Offset>(
-              vectors ? pass.geometry.elements() - Lanes<typename Pass::Element>::kLanes : -1),
-          .input_bytes = input_bytes,
-          .step_bytes = input_bytes * inputs,
-          .ring_bytes = input_bytes * inputs * schedule.ring,
-          .cycle_bytes = input_bytes * inputs * cycling,
-          .pinned = schedule.ring - cycling};
+  return {
+      .schedule = schedule,
+      .duties = duties,
+      .slots = walk.slots(),
+      .up = walk.stride(schedule.threads),
+      .down = walk.stride(-schedule.threads),
+      .last_vector = static_cast<Walk::Offset>(
+          vectors ? pass.geometry.elements() - ThreadVector<typename Pass::Element>::kLanes : -1),
+      .input_bytes = input_bytes,
+      .step_bytes = input_bytes * inputs,
+      .ring_bytes = input_bytes * inputs * schedule.ring,
+      .cycle_bytes = input_bytes * inputs * cycling,
+      .pinned = schedule.ring - cycling};
 }
 
 template <typename Pass, typename Walk>
@@ -236,7 +237,7 @@ void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pa
 
 template <typename Pass>
 void sweep(const CudaContext& context, const Pass& pass) {
-  constexpr int kLanes = Lanes<typename Pass::Element>::kLanes;
+  constexpr int kLanes = ThreadVector<typename Pass::Element>::kLanes;
   const Geometry& geometry = pass.geometry;
   if (geometry.channels == 0) return;
   const GpuLimits gpu = gpu_limits(context);

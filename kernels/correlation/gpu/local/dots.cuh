@@ -1,8 +1,8 @@
 // Fills the table with each member's dot products for a part of its window.
 #pragma once
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/mma.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
 #include "kernels/correlation/gpu/packed_image.cuh"
 
@@ -89,7 +89,7 @@ class DotsTable {
     const Point frame = frame_of(map);
     const auto image = Image<T>::of(map, tile_.image);
     for (int step = warp_index(); some.first + step * kStepChannels<T> < some.end; step += kWarps) {
-      const int channel = some.first + (step * kStepPieces + lane_index() % 4) * kPieceChannels<T>;
+      const int channel = some.first + (step * kStepPieces + lane_index() % 4) * kVectorChannels<T>;
       const auto load = [&](const auto& read) {
         uint4 pieces[kTileHeight][1] = {};
 #pragma unroll
@@ -186,10 +186,10 @@ class DotsTable {
       pixels[strip] = pixel_at(strip, lane_index() / 4);
     }
     // Beyond it the members are zero, so any piece will do.
-    const int last_piece = (some.end - 1) / kPieceChannels<T> * kPieceChannels<T>;
+    const int last_piece = (some.end - 1) / kVectorChannels<T> * kVectorChannels<T>;
     const auto channel_in = [&](int step) {
       const int piece = step * kStepPieces + lane_index() % 4;
-      return min(some.first + piece * kPieceChannels<T>, last_piece);
+      return min(some.first + piece * kVectorChannels<T>, last_piece);
     };
     uint4 listed[kMostStrips];
 #pragma unroll
@@ -209,7 +209,7 @@ class DotsTable {
                                             {{listed[strip].z, listed[strip].w}}};
 #pragma unroll
         for (int row = 0; row < kTileHeight; row += 2) {
-          add_products(&dots[strip][row][0], own[row / 2], halves);
+          mma_accumulate(&dots[strip][row][0], own[row / 2], halves);
         }
         listed[strip] = second.read(pixels[strip], next_channel);
       }
@@ -224,17 +224,18 @@ class DotsTable {
                                                    int second_pixel, Channels some) const {
     const PackedImage<T> second(job_.inputs.second, tile_.image);
 #pragma unroll 2
-    for (int piece = 0; some.first + piece * kPieceChannels<T> < some.end; ++piece) {
-      const int channel = some.first + piece * kPieceChannels<T>;
-      const Lanes<T> listed[] = {Lanes<T>::unpack(second.read(first_pixel, channel)),
-                                 Lanes<T>::unpack(second.read(second_pixel, channel))};
+    for (int piece = 0; some.first + piece * kVectorChannels<T> < some.end; ++piece) {
+      const int channel = some.first + piece * kVectorChannels<T>;
+      const ThreadVector<T> listed[] = {
+          ThreadVector<T>::unpack(second.read(first_pixel, channel)),
+          ThreadVector<T>::unpack(second.read(second_pixel, channel))};
 #pragma unroll
       for (int row = 0; row < kTileHeight; row += 2) {
         const int lane = lane_index() / 4 * 4 + piece % kStepPieces;
         const uint4 a = operand(piece / kStepPieces, row, lane);
         const uint4 b = operand(piece / kStepPieces, row + 1, lane);
-        const Lanes<T> own[] = {Lanes<T>::unpack({a.x, a.z, b.x, b.z}),
-                                Lanes<T>::unpack({a.y, a.w, b.y, b.w})};
+        const ThreadVector<T> own[] = {ThreadVector<T>::unpack({a.x, a.z, b.x, b.z}),
+                                       ThreadVector<T>::unpack({a.y, a.w, b.y, b.w})};
 #pragma unroll
         for (int j = 0; j < 4; ++j) dots[row + j / 2][j % 2] += (own[j / 2] * listed[j % 2]).sum();
       }

@@ -59,7 +59,7 @@ struct SumsPlan {
   static constexpr int kWarpChannels = 32;
   static constexpr int kRangeChannels = kWarps * kWarpChannels;
   static constexpr int kBatch = 2 * kStrip;  // a list is padded to a multiple of it
-  static constexpr int kWeightsPitch = kWarpSize + kPieceChannels<Compute<T>>;
+  static constexpr int kWeightsPitch = kWarpSize + kVectorChannels<Compute<T>>;
   static constexpr int kBytesPerListed = sizeof(int) + kWeightsPitch * sizeof(Compute<T>);
   static constexpr int kMostStaticBytes = 6 << 10;
 

@@ -1,8 +1,8 @@
 // For each member and channel, a weighted sum of listed pixels.
 #pragma once
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/mma.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
 #include "kernels/correlation/gpu/packed_image.cuh"
 
@@ -15,7 +15,7 @@ struct WeightedList {
   static constexpr int kPitch = SumsPlan<T>::kWeightsPitch;
 
   // Those of one listed pixel for a column of the tile.
-  struct alignas(kPieceBytes) Column {
+  struct alignas(kVectorBytes) Column {
     Real at[kTileHeight];
   };
 
@@ -40,7 +40,7 @@ struct WeightedList {
 
   // The whole block calls it.
   __device__ void clear_weights(int length) const {
-    for (int i = threadIdx.x; i < length * kPitch / kPieceChannels<Real>; i += kThreads) {
+    for (int i = threadIdx.x; i < length * kPitch / kVectorChannels<Real>; i += kThreads) {
       reinterpret_cast<uint4*>(weights)[i] = {};
     }
   }
@@ -175,21 +175,21 @@ class TileSums {
     for (int j = 0; j < 4; ++j) {
       const Operand<T, uint2> listed[] = {make_uint2(strips.widened(0, j), strips.widened(1, j)),
                                           make_uint2(strips.widened(2, j), strips.widened(3, j))};
-      add_products(sums_[0][j], weights[0], listed);
-      add_products(sums_[1][j], weights[1], listed);
+      mma_accumulate(sums_[0][j], weights[0], listed);
+      mma_accumulate(sums_[1][j], weights[1], listed);
     }
   }
 
   __device__ __forceinline__ void add_exactly(const WeightedList<T>& list, int length) {
-    constexpr int kPerPiece = kPieceChannels<T>;
+    constexpr int kPerPiece = kVectorChannels<T>;
 #pragma unroll 2
     for (int position = 0; position < length; ++position) {
       const auto weights = list.column(position, lane_index() / 4);
-      Lanes<T> pieces[kLaneChannels / kPerPiece];
+      ThreadVector<T> pieces[kLaneChannels / kPerPiece];
 #pragma unroll
       for (int i = 0; i < kLaneChannels; i += kPerPiece) {
-        pieces[i / kPerPiece] =
-            Lanes<T>::unpack(image_.read(list.pixels[position], readable(lane_channel() + i)));
+        pieces[i / kPerPiece] = ThreadVector<T>::unpack(
+            image_.read(list.pixels[position], readable(lane_channel() + i)));
       }
       for_each([&](Real& sum, int row, int i) {
         if (weights.at[row] != 0) sum += weights.at[row] * pieces[i / kPerPiece].get(i % kPerPiece);

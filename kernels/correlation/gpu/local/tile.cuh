@@ -57,7 +57,7 @@ template <typename Visit>
 __device__ __forceinline__ void cover(const Box& window, int side, int most_pixels,
                                       const Visit& visit) {
   constexpr int kReach = 8;
-  for (bool waits = !window.is_empty(); const unsigned waiting = lanes_where(waits);) {
+  for (bool waits = !window.is_empty(); const unsigned waiting = warp_ballot(waits);) {
     bool serves = waits;
     Box cluster = window.merged_over_warp(serves);
     if (cluster.area() / 2 > (side + kReach) * (side + kReach)) {

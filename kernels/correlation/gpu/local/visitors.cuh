@@ -99,7 +99,7 @@ class VisitorSearch {
     for (; surveyed_ / Survey::kBatch < batches; surveyed_ += kWarpSize * Survey::kBatch) {
       const int batch = surveyed_ / Survey::kBatch + lane_index();
       if (const unsigned near =
-              lanes_where(batch < batches && boxes[batch].overlaps(tile_.box()))) {
+              warp_ballot(batch < batches && boxes[batch].overlaps(tile_.box()))) {
         surveyed_ += (__ffs(near) - 1) * Survey::kBatch;
         return;
       }

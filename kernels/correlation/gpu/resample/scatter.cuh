@@ -68,14 +68,14 @@ struct GlobalScatter {
   // With a larger kernel, even near pixels bring too many terms.
   template <typename Sample>
   __device__ static bool may_drift(const SamplingThread& thread, const Sample& sampler) {
-    return Sample::kSumsBoxes || lanes_where(is_far(thread.pixel, sampler.pixel(0))) != 0;
+    return Sample::kSumsBoxes || warp_ballot(is_far(thread.pixel, sampler.pixel(0))) != 0;
   }
 
   template <typename Sample>
   __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
     return [&](int first, int count, const Batch<Real>& grads) {
       for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
-        add_atomically(sum_at(sums, thread.image, channel, at), term);
+        atomic_add(sum_at(sums, thread.image, channel, at), term);
       });
     };
   }
@@ -96,7 +96,7 @@ struct WindowedScatter {
   template <typename Sample>
   __device__ static bool may_drift(const SamplingThread& thread, const Sample& sampler) {
     const bool in_window = fits(sampler.pixel(3) - corner_of(sampler));
-    return lanes_where(is_far(thread.pixel, sampler.pixel(0), (in_window ? 4 : 2) * kNearPixels)) !=
+    return warp_ballot(is_far(thread.pixel, sampler.pixel(0), (in_window ? 4 : 2) * kNearPixels)) !=
            0;
   }
 
@@ -107,13 +107,13 @@ struct WindowedScatter {
     const Point corner = corner_of(sampler);
     const Point last = sampler.pixel(3) - corner;
     const bool is_within = thread.has_pixel && fits(last);
-    const int cells = (1 - least_in_warp(is_within ? -last.y : 1)) * kWidth;
+    const int cells = (1 - warp_min(is_within ? -last.y : 1)) * kWidth;
     for (int cell = lane_index(); cell < cells; cell += kWarpSize) window[cell] = {};
 
     // Shared memory has no atomic sum of floats. Lanes whose taps may coincide take turns.
     const int turn =
         turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
-    const int turns = 1 - least_in_warp(-turn);
+    const int turns = 1 - warp_min(-turn);
 
     return [=, this, &thread, &sampler](int first, int count, const Batch<Real>& grads) {
 #pragma unroll 1
@@ -139,7 +139,7 @@ struct WindowedScatter {
 #pragma unroll
         for (int i = 0; i < kBatchChannels; ++i) {
           // Nothing was added beyond the frame.
-          if (i < count && sum.at[i] != 0) add_atomically(to + i * sums.strides[1], sum.at[i]);
+          if (i < count && sum.at[i] != 0) atomic_add(to + i * sums.strides[1], sum.at[i]);
         }
         to += kWarpSize / kWidth * sums.strides[2];
       }
@@ -150,7 +150,7 @@ struct WindowedScatter {
  private:
   template <typename Sample>
   __device__ static Point corner_of(const Sample& sampler) {
-    return {least_in_warp(sampler.pixel(0).y), least_in_warp(sampler.pixel(0).x)};
+    return {warp_min(sampler.pixel(0).y), warp_min(sampler.pixel(0).x)};
   }
   __device__ static bool fits(Point last) { return last.y < kHeight && last.x < kWidth; }
 
@@ -172,7 +172,7 @@ struct WindowedScatter {
 template <typename Real>
 struct FixedPointScatter {
   View<FixedPointSum<Real>, 4> sums;
-  Largest<Real>* largest;
+  MaxMagnitude<Real>* largest;
   int log2_terms;
 
   [[nodiscard]] __device__ FixedPointSum<Real>::Format format(int64_t image,

@@ -51,7 +51,7 @@ __device__ __forceinline__ void gather(const Block& block, const Operands<T>& op
                                        const WarpList& list, int slots, const Weights& weights,
                                        const Exact& exact, const Destination<T>& to) {
   using Real = Compute<T>;
-  using Sums = Lanes<Real>;
+  using Sums = ThreadVector<Real>;
   const ChannelStream<T, sizeof(T) < sizeof(Weight) ? 2 : 4> stream(block, operands, slots);
   const WeightedSums<T, Weight> sums(block, list, stream.pitch(), weights);
 

@@ -103,7 +103,7 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
         .steps = steps,
         .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
         .table_bytes =
-            round_up(int64_t{table.elements(tiling.groups())} * sizes.element_bytes, kPieceBytes)};
+            round_up(int64_t{table.elements(tiling.groups())} * sizes.element_bytes, kVectorBytes)};
     // Two blocks share a multiprocessor's work, and wait at the same time. One cannot keep it busy.
     constexpr int64_t kWaitingCycles = 8000;
     const int64_t in_turn = ceil_div(blocks, gpu.multiprocessors);

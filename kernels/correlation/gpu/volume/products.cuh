@@ -4,14 +4,14 @@
 
 #include <type_traits>
 
-#include "kernels/core/gpu/lanes.cuh"
 #include "kernels/core/gpu/mma.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/correlation/gpu/image.cuh"
 #include "kernels/correlation/gpu/volume/block.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
-// Where this lane points load_matrices(), for 32 bytes of two strips. The words come in the pairs
+// Where this lane points ldmatrix_x4(), for 32 bytes of two strips. The words come in the pairs
 // that a product takes: of one strip, or if transposed, of one piece.
 template <bool kTransposed>
 class StripRows {
@@ -22,12 +22,12 @@ class StripRows {
     const int pair = lane / 16;
     list.for_each_strip<2>([&](int strip) {
       const int slot = list.slot(8 * (strip + (kTransposed ? within_pair : pair)) + lane % 8);
-      offsets_[strip / 2] = slot * pitch + (kTransposed ? pair : within_pair) * kPieceBytes;
+      offsets_[strip / 2] = slot * pitch + (kTransposed ? pair : within_pair) * kVectorBytes;
     });
   }
 
   __device__ __forceinline__ void load(uint32_t (&words)[4], int strip, SharedAddress step) const {
-    load_matrices<kTransposed>(words, step + offsets_[strip / 2]);
+    ldmatrix_x4<kTransposed>(words, step + offsets_[strip / 2]);
   }
 
  private:
@@ -47,21 +47,22 @@ class Dots {
 
   __device__ __forceinline__ void add_step(SharedAddress step) {
     if constexpr (kUsesTensorCores<T>) {
-      const int own = block_.pixel_of(lane_index() % 16) * pitch_ + lane_index() / 16 * kPieceBytes;
+      const int own =
+          block_.pixel_of(lane_index() % 16) * pitch_ + lane_index() / 16 * kVectorBytes;
       add_32_bytes(step, own);
       add_32_bytes(step + 32, own);
     } else {
 #pragma unroll 1
-      for (int offset = 0; offset < kStepBytes; offset += kPieceBytes) add_piece(step + offset);
+      for (int offset = 0; offset < kStepBytes; offset += kVectorBytes) add_piece(step + offset);
     }
   }
 
  private:
   __device__ __forceinline__ void add_32_bytes(SharedAddress start, int own_offset) {
     uint32_t words[4];
-    load_matrices<false>(words, start + own_offset);
+    ldmatrix_x4<false>(words, start + own_offset);
     const uint4 own{words[0], words[1], words[2], words[3]};
-    const uint4 own_rest = tf32_rest(own);
+    const uint4 own_rest = tf32_low_part(own);
     list_.for_each_strip<2>([&](int strip) {
       rows_.load(words, strip, start);
 #pragma unroll
@@ -72,7 +73,7 @@ class Dots {
         } else {
           float sum[4] = {};  // tensor cores truncate, so they are not given the long sum
           mma_tf32(sum, own_rest, listed);
-          mma_tf32(sum, own, tf32_rest(listed));
+          mma_tf32(sum, own, tf32_low_part(listed));
           mma_tf32(sum, own, listed);
 #pragma unroll
           for (int j = 0; j < 4; ++j) at[strip + i][j] += sum[j];
@@ -83,13 +84,13 @@ class Dots {
 
   __device__ __forceinline__ void add_piece(SharedAddress start) {
     const auto piece = [&](int slot) {
-      return Lanes<T>::unpack(load_shared(start + slot * pitch_));
+      return ThreadVector<T>::unpack(load_shared(start + slot * pitch_));
     };
-    const Lanes<T> own[] = {piece(block_.pixel_of(Block::member(0))),
-                            piece(block_.pixel_of(Block::member(1)))};
+    const ThreadVector<T> own[] = {piece(block_.pixel_of(Block::member(0))),
+                                   piece(block_.pixel_of(Block::member(1)))};
     list_.for_each_strip([&](int strip) {
       const int2 slots = list_.lane_slots(strip);
-      const Lanes<T> listed[] = {piece(slots.x), piece(slots.y)};
+      const ThreadVector<T> listed[] = {piece(slots.x), piece(slots.y)};
 #pragma unroll
       for (int j = 0; j < 4; ++j) at[strip][j] += (own[j / 2] * listed[j % 2]).sum();
     });
@@ -144,7 +145,7 @@ class WeightedSums {
   __device__ __forceinline__ void write_step(SharedAddress step) const {
     if constexpr (!kUsesTensorCores<T>) {
 #pragma unroll 1
-      for (int piece = 0; piece < kStepBytes / kPieceBytes; ++piece) write_piece(step, piece);
+      for (int piece = 0; piece < kStepBytes / kVectorBytes; ++piece) write_piece(step, piece);
     } else if constexpr (sizeof(T) == 2) {
       write_16_bit_step(step);
     } else {
@@ -175,7 +176,7 @@ class WeightedSums {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint4 weights = wide_weights(strip + i);
-          const uint4 rest = tf32_rest(weights);
+          const uint4 rest = tf32_low_part(weights);
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
             const uint32_t pair = words[j / 2][j % 2 * 2 + i];  // exact in TF32
@@ -207,12 +208,12 @@ class WeightedSums {
       const auto second = load_shared<uint2>(start + slots.y * pitch_);
       const uint2 listed[] = {{first.x, second.x}, {first.y, second.y}};
       const uint4 weights = wide_weights(strip);
-      const uint4 rest = tf32_rest(weights);
+      const uint4 rest = tf32_low_part(weights);
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         mma_tf32(rests[j], rest, listed[j]);
         mma_tf32(sums[j], weights, listed[j]);
-        mma_tf32(rests[j], weights, tf32_rest(listed[j]));
+        mma_tf32(rests[j], weights, tf32_low_part(listed[j]));
       }
     });
 #pragma unroll
@@ -225,21 +226,21 @@ class WeightedSums {
 
   __device__ __forceinline__ void write_piece(SharedAddress step, int piece) const {
     const auto listed = [&](int slot) {
-      return Lanes<T>::unpack(load_shared(step + piece * kPieceBytes + slot * pitch_));
+      return ThreadVector<T>::unpack(load_shared(step + piece * kVectorBytes + slot * pitch_));
     };
-    Lanes<T> sums[] = {Real{0}, Real{0}};
+    ThreadVector<T> sums[] = {Real{0}, Real{0}};
     list_.for_each_strip([&](int strip) {
       const int2 slots = list_.lane_slots(strip);
-      const Lanes<T> values[] = {listed(slots.x), listed(slots.y)};
+      const ThreadVector<T> values[] = {listed(slots.x), listed(slots.y)};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        sums[j / 2] = multiply_add(Lanes<T>(at_[strip][j]), values[j % 2], sums[j / 2]);
+        sums[j / 2] = multiply_add(ThreadVector<T>(at_[strip][j]), values[j % 2], sums[j / 2]);
       }
     });
 #pragma unroll
-    for (int i = 0; i < 2 * Lanes<T>::kLanes; ++i) {
+    for (int i = 0; i < 2 * ThreadVector<T>::kLanes; ++i) {
       const Real sum = sum_lanes<1, 4>(sums[i % 2].get(i / 2));
-      const int channel = piece * Lanes<T>::kLanes + i / 2;
+      const int channel = piece * ThreadVector<T>::kLanes + i / 2;
       if (lane_index() % 4 == 0) store_shared(partials_[i % 2] + channel * sizeof(Real), sum);
     }
   }

@@ -66,7 +66,7 @@ class ChannelStream {
   [[nodiscard]] __device__ int buffer_bytes() const { return (slots_ + 1) * pitch(); }
 
   __device__ static void wait_for_block() {
-    wait_for_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
   }
 
@@ -78,20 +78,20 @@ class ChannelStream {
     const int left = operands_.channels - first;
     const int steps = min(steps_, (left + kStepChannels<T> - 1) / kStepChannels<T>);
     if (threadIdx.x < steps * kStepPieces) {
-      store_shared(buffer + slots_ * pitch() + threadIdx.x * kPieceBytes, uint4{});
+      store_shared(buffer + slots_ * pitch() + threadIdx.x * kVectorBytes, uint4{});
     }
     operands_.packed ? copy_pieces(buffer, first, steps) : transpose(buffer, first, steps);
-    commit_copies();
+    cp_async_commit();
   }
 
   __device__ __forceinline__ void copy_pieces(SharedAddress buffer, int first, int steps) const {
     const int log2_pieces = __ffs(steps_ * kStepPieces) - 1;
     const int piece = threadIdx.x & (steps_ * kStepPieces - 1);
     if (piece >= steps * kStepPieces) return;
-    const int channel = first + piece * kPieceChannels<T>;
+    const int channel = first + piece * kVectorChannels<T>;
     const int stride = kThreads >> log2_pieces;
     int slot = threadIdx.x >> log2_pieces;
-    SharedAddress to = buffer + slot * pitch() + piece * kPieceBytes;
+    SharedAddress to = buffer + slot * pitch() + piece * kVectorBytes;
     if (channel >= operands_.channels) {
       for (; slot < slots_; slot += stride, to += stride * pitch()) store_shared(to, uint4{});
       return;
@@ -101,7 +101,7 @@ class ChannelStream {
       const auto pixel_stride = static_cast<unsigned>(image.pixel_stride);
 #pragma unroll 1
       for (; slot < end; slot += stride, to += stride * pitch()) {
-        copy_async(to, from + uint64_t{pixel_stride} * static_cast<unsigned>(source_of(slot)));
+        cp_async(to, from + uint64_t{pixel_stride} * static_cast<unsigned>(source_of(slot)));
       }
     };
     copy_up_to(operands_.own_slots, operands_.own);
@@ -117,11 +117,11 @@ class ChannelStream {
       const auto [part, slot] = order.point(item);
       const int piece = part * kPiecesAtOnce;
       uint4 pieces[kPiecesAtOnce];
-      operands_.of_slot(slot).read(pieces, source_of(slot), first + piece * kPieceChannels<T>,
+      operands_.of_slot(slot).read(pieces, source_of(slot), first + piece * kVectorChannels<T>,
                                    operands_.channels);
 #pragma unroll
       for (int i = 0; i < kPiecesAtOnce; ++i) {
-        store_shared(buffer + slot * pitch() + (piece + i) * kPieceBytes, pieces[i]);
+        store_shared(buffer + slot * pitch() + (piece + i) * kVectorBytes, pieces[i]);
       }
     }
   }

@@ -24,8 +24,8 @@ class Table {
   __device__ void clear() const {
     const SharedAddress end = address(shape_.table.elements(block_.tiling().groups()));
 #pragma unroll 2
-    for (SharedAddress to = address(0) + threadIdx.x * kPieceBytes; to < end;
-         to += kThreads * kPieceBytes) {
+    for (SharedAddress to = address(0) + threadIdx.x * kVectorBytes; to < end;
+         to += kThreads * kVectorBytes) {
       store_shared(to, uint4{});
     }
   }

@@ -63,7 +63,7 @@ struct Tiling {
 
 // An odd number of pieces apart, neighbouring slots fall into different banks.
 ENCODING_HOST_DEVICE constexpr int slot_pitch(int steps) {
-  return steps * kStepBytes + kPieceBytes;
+  return steps * kStepBytes + kVectorBytes;
 }
 
 // The *table* has a row for each pixel of the tile, with an element for each of its group's list.
@@ -86,7 +86,7 @@ struct TableShape {
 
 // Each warp's sums over its split, for one step.
 template <typename T>
-inline constexpr int kPartialPitch = kStepChannels<T> * (sizeof(T) == 8 ? 8 : 4) + kPieceBytes;
+inline constexpr int kPartialPitch = kStepChannels<T> * (sizeof(T) == 8 ? 8 : 4) + kVectorBytes;
 template <typename T>
 inline constexpr int kPartialBytes = kWarps * kGroupPixels * kPartialPitch<T>;
 
@@ -108,7 +108,7 @@ struct SharedLayout {
 
   // Takes what holds all steps at once, but no more than `budget`.
   static std::optional<SharedLayout> of(const SharedNeeds& needs, int budget) {
-    const int64_t partials = kSources + round_up(needs.slots * int{sizeof(int)}, kPieceBytes);
+    const int64_t partials = kSources + round_up(needs.slots * int{sizeof(int)}, kVectorBytes);
     const int64_t slots = partials + needs.partial_bytes;
     const auto bytes_with = [&](int pitch) {
       return std::max(slots + (needs.slots + 1) * pitch, partials + needs.table_bytes);

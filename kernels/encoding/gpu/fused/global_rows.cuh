@@ -1,7 +1,7 @@
 // Moves one warp's slice of a tile (plan.h) between global and shared memory.
 #pragma once
 
-#include "kernels/core/gpu/square.cuh"
+#include "kernels/core/gpu/fragment.cuh"
 #include "kernels/encoding/gpu/fused/plan.h"
 
 namespace encoding_ops::kernels::encoding {
@@ -30,7 +30,7 @@ class GlobalRows {
   using T = Layout::Element;
   using Tile = SharedMatrix<T, Layout::kPitch>;
   static constexpr int kChunks = Layout::kColumns * sizeof(T) / 16;  // of 16 bytes, in a row
-  static constexpr int kBands = Layout::kRows / Square::kSide;
+  static constexpr int kBands = Layout::kRows / Fragment::kSide;
   static constexpr int kRowsAtOnce = kWarpSize / kChunks;
   // A lane's rows are then a multiple of 16 bytes apart, and so misaligned alike.
   static constexpr bool kShiftRepeats = kRowsAtOnce * sizeof(T) % 16 == 0;
@@ -73,7 +73,8 @@ class GlobalRows {
     const int chunk = lane % kChunks;
     const Chunk first = chunk_of(start_ + lane / kChunks * pitch_, chunk);
 #pragma unroll
-    for (int down = band * Square::kSide; down < (band + 1) * Square::kSide; down += kRowsAtOnce) {
+    for (int down = band * Fragment::kSide; down < (band + 1) * Fragment::kSide;
+         down += kRowsAtOnce) {
       copy(tile, down + lane / kChunks, chunk,
            {first.start + down * sizeof(T) * pitch_, first.bytes});
     }
@@ -111,7 +112,7 @@ class GlobalRows {
     constexpr int kPieces = Layout::kColumns / kWidth;  // in a row
     constexpr int kRowLanes = kPieces < kWarpSize ? kPieces : kWarpSize;
     constexpr int kRowStep = kWarpSize / kRowLanes;
-    const int first_row = band * Square::kSide + lane_index() / kRowLanes;
+    const int first_row = band * Fragment::kSide + lane_index() / kRowLanes;
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kPieces; first += kRowLanes) {
@@ -119,7 +120,7 @@ class GlobalRows {
       const int rows = column < columns_ ? rows_ - first_row : 0;
       T* to = start_ + first_row * pitch_ + column;
 #pragma unroll 4  // more would spill registers
-      for (int row = 0; row < Square::kSide; row += kRowStep, to += kRowStep * pitch_) {
+      for (int row = 0; row < Fragment::kSide; row += kRowStep, to += kRowStep * pitch_) {
         const auto piece = load_shared<Piece>(tile.address(first_row + row, column));
         if (row >= rows) continue;
         if constexpr (kWidth == 1) {
@@ -145,7 +146,7 @@ class GlobalRows {
     const Element* from = start_ + first_row * pitch_ + column;
 #pragma unroll
     for (int row = 0; row < Layout::kRows; row += kRowsAtOnce, from += kRowsAtOnce * pitch_) {
-      copy_async_padded(tile.address(first_row + row, column), from, row < rows ? 16 : 0);
+      cp_async_zfill(tile.address(first_row + row, column), from, row < rows ? 16 : 0);
     }
   }
 
@@ -157,7 +158,7 @@ class GlobalRows {
   }
 
   __device__ void copy(const Tile& tile, int row, int chunk, const Chunk& from) const {
-    copy_async_padded(tile.address(row, 0) + 16 * chunk, from.start, row < rows_ ? from.bytes : 0);
+    cp_async_zfill(tile.address(row, 0) + 16 * chunk, from.start, row < rows_ ? from.bytes : 0);
   }
 
   Element* start_;

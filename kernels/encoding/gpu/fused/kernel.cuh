@@ -30,13 +30,13 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
   stream.fetch_next();
   FusedRow<Shape> row(p, shared);
   row.fetch(stream.place());
-  wait_for_copies<1>();
+  cp_async_wait<1>();
   const auto codewords = slice.read(p.codewords);
   if (gradient_waits) slice.fetch(p.grad_encoded, stream.place().image);
   // Copies in flight slow all shared memory down, so the other tasks fill only after this.
   if (kMemoryBound && !gradient_waits) stream.fill();
   slice.take_codewords(codewords, samples);
-  if (gradient_waits) wait_for_copies<0>();
+  if (gradient_waits) cp_async_wait<0>();
 
   if (only_totals_shares) admit_next_kernel();
   float grad_scale = 0;  // of the codeword with this lane's number
@@ -88,11 +88,11 @@ __device__ __forceinline__ void run_block(const Params<typename Shape::Element>&
     if (stream.done()) break;
     if (steps.has_gradient) {
       slice.fetch(p.grad_encoded, stream.place().image);
-      wait_for_copies<0>();
+      cp_async_wait<0>();
     }
   }
 
-  wait_for_copies<0>();
+  cp_async_wait<0>();
   if (!pools && !has_grad_scale) return;
   if (has_grad_scale && warp_index() == 0) {
     scratch.totals[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;

@@ -8,16 +8,16 @@ namespace encoding_ops::kernels::encoding {
 
 // A vector of floats in shared memory, repeated to fill the index-th square along it.
 template <bool kAlongRows>
-__device__ __forceinline__ Square repeated(SharedAddress vector, int index) {
-  vector += 4 * Square::kSide * index;
+__device__ __forceinline__ Fragment repeated(SharedAddress vector, int index) {
+  vector += 4 * Fragment::kSide * index;
   if constexpr (kAlongRows) {
-    const float values[] = {load_shared<float>(vector + 4 * Square::row(0)),
-                            load_shared<float>(vector + 4 * Square::row(2))};
-    return Square::generate([&](int i) { return values[i / 2 % 2]; });
+    const float values[] = {load_shared<float>(vector + 4 * Fragment::row(0)),
+                            load_shared<float>(vector + 4 * Fragment::row(2))};
+    return Fragment::generate([&](int i) { return values[i / 2 % 2]; });
   } else {
-    const float2 pairs[] = {load_shared<float2>(vector + 4 * Square::column(0)),
-                            load_shared<float2>(vector + 4 * Square::column(4))};
-    return Square::generate([&](int i) { return i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y; });
+    const float2 pairs[] = {load_shared<float2>(vector + 4 * Fragment::column(0)),
+                            load_shared<float2>(vector + 4 * Fragment::column(4))};
+    return Fragment::generate([&](int i) { return i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y; });
   }
 }
 
@@ -25,15 +25,15 @@ __device__ __forceinline__ Square repeated(SharedAddress vector, int index) {
 template <typename Shape>
 class Slice {
   using T = Shape::Element;
-  using Part = PartOf<T>;
+  using Part = SplitType<T>;
   using Form = Compact<T, Shape::kExact>;
   using Weights = Operand<T, Shape::kExactWeights>;
   static constexpr bool kBackward = is_backward(Shape::kTask);
   static constexpr bool kHasGradient = Steps::of(Shape::kTask).has_gradient;
   static constexpr bool kHasWeights = Steps::of(Shape::kTask).has_weights;
   static constexpr bool kPlanar = Shape::kPlanar;
-  static constexpr int kFeatureSquares = Shape::kSlice / Square::kSide;
-  static constexpr int kPositionSquares = Shape::kPositions / Square::kSide;
+  static constexpr int kFeatureSquares = Shape::kSlice / Fragment::kSide;
+  static constexpr int kPositionSquares = Shape::kPositions / Fragment::kSide;
   // bfloat16 goes to the tensor cores as it is, which is exact. Its centre is taken off afterwards;
   // with 8 bits of precision it cannot have an offset that float32 sums would not survive.
   static constexpr bool kCentresX = !std::is_same_v<T, BFloat16>;
@@ -46,7 +46,7 @@ class Slice {
 
   // This slice of a (K, D) matrix, transposed.
   struct Matrix {
-    Square at[kFeatureSquares][kCodewordSquares];
+    Fragment at[kFeatureSquares][kCodewordSquares];
   };
 
   __device__ Slice(const Params<T>& params, const FusedPlan& plan, SharedAddress shared)
@@ -58,7 +58,7 @@ class Slice {
                                         Image... image) const {
     __syncwarp();
     with_rows([](const auto& rows, const auto& tile) { rows.fetch(tile); }, tensor, image...);
-    commit_copies();
+    cp_async_commit();
   }
 
   // For a G that has to wait until c has been read.
@@ -110,15 +110,15 @@ class Slice {
       float centres[2] = {};
 #pragma unroll
       for (int half = 0; half < 2 && !Shape::kExact; ++half) {
-        const SharedAddress place = centre() + 4 * (d * Square::kSide + Square::row(2 * half));
+        const SharedAddress place = centre() + 4 * (d * Fragment::kSide + Fragment::row(2 * half));
         centres[half] =
             centre_of_row(codewords.at[d], half, has_offsets ? load_shared<float>(place) : 0);
         store_shared(place, centres[half]);
       }
 #pragma unroll
       for (int k = 0; k < kCodewordSquares; ++k) {
-        offsets_[d][k] = Form::of(
-            Square::generate([&](int j) { return centres[j / 2 % 2] - codewords.at[d][k].at[j]; }));
+        offsets_[d][k] = Form::of(Fragment::generate(
+            [&](int j) { return centres[j / 2 % 2] - codewords.at[d][k].at[j]; }));
       }
     }
     __syncwarp();
@@ -136,11 +136,11 @@ class Slice {
 
   // Leaves this slice's part of the tile's projections in shared memory.
   __device__ __forceinline__ void project(const Tile& tile) const {
-    Square products[kPositionSquares][kCodewordSquares] = {};
+    Fragment products[kPositionSquares][kCodewordSquares] = {};
     float norms[kPositionSquares][2] = {};
 #pragma unroll
     for (int d = 0; d < kFeatureSquares; ++d) {
-      const Square centres = kCentresX || !kHasGradient ? centre_along<false>(d) : Square{};
+      const Fragment centres = kCentresX || !kHasGradient ? centre_along<false>(d) : Fragment{};
       Operand<T, Shape::kExact> directions[kCodewordSquares];
 #pragma unroll
       for (int k = 0; k < kCodewordSquares; ++k) {
@@ -148,38 +148,39 @@ class Slice {
       }
 #pragma unroll
       for (int i = 0; i < kPositionSquares; ++i) {
-        const StoredSquare<T> x = tile.template load<kPlanar>(i, d);
-        const Square centred = x.values() - centres;
+        const RawFragment<T> x = tile.template load<kPlanar>(i, d);
+        const Fragment centred = x.values() - centres;
 #pragma unroll
-        for (int j = 0; j < Square::kValues; ++j) {
+        for (int j = 0; j < Fragment::kValues; ++j) {
           norms[i][j / 2 % 2] = fmaf(centred.at[j], centred.at[j], norms[i][j / 2 % 2]);
         }
         const auto factor = x_operand(x, centred);
 #pragma unroll
         for (int k = 0; k < kCodewordSquares; ++k)
-          add_product(products[i][k], factor, directions[k]);
+          mma_fragments(products[i][k], factor, directions[k]);
       }
     }
 
     const PartialProjections<Shape> partial{shared_ + Shape::kProjections};
-    const Square constant[] = {repeated<false>(constants(), 0), repeated<false>(constants(), 1)};
+    const Fragment constant[] = {repeated<false>(constants(), 0), repeated<false>(constants(), 1)};
 #pragma unroll
     for (int i = 0; i < kPositionSquares; ++i) {
 #pragma unroll
       for (float& norm : norms[i]) norm = kHasGradient ? 0 : sum_lanes<1, 4>(norm);
 #pragma unroll
       for (int k = 0; k < kCodewordSquares; ++k) {
-        const Square sum = Square::generate([&](int j) {
+        const Fragment sum = Fragment::generate([&](int j) {
           const float linear = fmaf(kProductFactor, products[i][k].at[j], constant[k].at[j]);
           return kHasGradient ? linear : linear + norms[i][j / 2 % 2];
         });
 #pragma unroll
-        for (int j = 0; j < Square::kValues; j += 2) {
+        for (int j = 0; j < Fragment::kValues; j += 2) {
           // A lane's rows are permuted alike, so one register addresses them all.
-          const SharedAddress in_first_row =
-              partial.address(warp_index(), Square::row(0), k * Square::kSide + Square::column(j));
-          store_shared(in_first_row + (i * Square::kSide + Square::row_step(j)) * Shape::kRowBytes,
-                       float2{sum.at[j], sum.at[j + 1]});
+          const SharedAddress in_first_row = partial.address(
+              warp_index(), Fragment::row(0), k * Fragment::kSide + Fragment::column(j));
+          store_shared(
+              in_first_row + (i * Fragment::kSide + Fragment::row_step(j)) * Shape::kRowBytes,
+              float2{sum.at[j], sum.at[j + 1]});
         }
       }
     }
@@ -197,17 +198,17 @@ class Slice {
     }
 #pragma unroll
     for (int d = 0; d < kFeatureSquares; ++d) {
-      StoredSquare<T> x[kPositionSquares];
+      RawFragment<T> x[kPositionSquares];
 #pragma unroll
       for (int i = 0; i < kPositionSquares; ++i) x[i] = tile.template load<!kPlanar>(d, i);
-      const Square centres = subtracted_from_x(d);
+      const Fragment centres = subtracted_from_x(d);
       release(d);
-      Square sums[kCodewordSquares] = {};
+      Fragment sums[kCodewordSquares] = {};
 #pragma unroll
       for (int i = 0; i < kPositionSquares; ++i) {
         const auto factor = x_operand(x[i], x[i].values() - centres);
 #pragma unroll
-        for (int k = 0; k < kCodewordSquares; ++k) add_product(sums[k], factor, weights[k][i]);
+        for (int k = 0; k < kCodewordSquares; ++k) mma_fragments(sums[k], factor, weights[k][i]);
       }
 #pragma unroll
       for (int k = 0; k < kCodewordSquares; ++k) pooled_[d][k] = pooled_[d][k] + sums[k];
@@ -221,9 +222,9 @@ class Slice {
                                          const GlobalRows<Shape, T>& grad_x) const {
     constexpr Side kFeatureSide = kPlanar ? Side::kLeft : Side::kRight;
     constexpr Side kPositionSide = kPlanar ? Side::kRight : Side::kLeft;
-    const auto add = [](Square& sum, const auto& by_feature, const Weights& by_position) {
-      kPlanar ? add_product(sum, by_feature, by_position)
-              : add_product(sum, by_position, by_feature);
+    const auto add = [](Fragment& sum, const auto& by_feature, const Weights& by_position) {
+      kPlanar ? mma_fragments(sum, by_feature, by_position)
+              : mma_fragments(sum, by_position, by_feature);
     };
 #pragma unroll
     for (int i = 0; i < kPositionSquares; ++i) {
@@ -236,12 +237,12 @@ class Slice {
         if constexpr (kHasWeights)
           weights[k] = operand(table(Shape::kWeights).template load<false, kPositionSide>(i, k));
       }
-      const Square weight_sums = repeated<!kPlanar>(shared_ + Shape::kWeightSums, i);
+      const Fragment weight_sums = repeated<!kPlanar>(shared_ + Shape::kWeightSums, i);
 #pragma unroll
       for (int d = 0; d < kFeatureSquares; ++d) {
         const int row = kPlanar ? d : i;
         const int column = kPlanar ? i : d;
-        Square sums[2] = {};  // two, so that the tensor cores need not wait for a result
+        Fragment sums[2] = {};  // two, so that the tensor cores need not wait for a result
 #pragma unroll
         for (int k = 0; k < kCodewordSquares; ++k) {
           if constexpr (kHasWeights)
@@ -252,11 +253,12 @@ class Slice {
           }
         }
         if constexpr (kHasWeights) {
-          const Square centred = tile.load(row, column).values() - centre_along<kPlanar>(d);
+          const Fragment centred = tile.load(row, column).values() - centre_along<kPlanar>(d);
           sums[0] = multiply_add(weight_sums, centred, sums[0]);
         }
-        tile.store(row, column, StoredSquare<T>::of(sums[0] + sums[1]));
-        if (column == Shape::kColumns / Square::kSide - 1) grad_x.template store<Piece>(tile, row);
+        tile.store(row, column, RawFragment<T>::of(sums[0] + sums[1]));
+        if (column == Shape::kColumns / Fragment::kSide - 1)
+          grad_x.template store<Piece>(tile, row);
       }
     }
   }
@@ -267,13 +269,13 @@ class Slice {
       return repeated<false>(shared_ + Shape::kTotals + which * Shape::kRowBytes, k);
     };
     for_each_square([&](int d, int k) {
-      const Square offset =
+      const Fragment offset =
           kBackward ? values_afresh(offsets_[d][k]) : direction_table().load(d, k).values();
       pooled_[d][k] = multiply_add(total(kWeightTotal, k), offset - left_in_x(d), pooled_[d][k]);
     });
     if constexpr (kHasGradient) {
       for_each_square([&](int d, int k) {
-        const Square gradient = direction_table().load(d, k).values();
+        const Fragment gradient = direction_table().load(d, k).values();
         pooled_[d][k] = multiply_add(total(kShareTotal, k), gradient, pooled_[d][k]);
       });
     }
@@ -307,13 +309,13 @@ class Slice {
   }
 
   // Four lanes share a row of squares. Each has two pairs of columns in each square.
-  __device__ __forceinline__ float centre_of_row(const Square (&squares)[kCodewordSquares],
+  __device__ __forceinline__ float centre_of_row(const Fragment (&squares)[kCodewordSquares],
                                                  int half, float x_offset) const {
     NearestValue<float> nearest{x_offset};
 #pragma unroll
     for (int n = 0; n < 4 * kCodewordSquares; ++n) {
       const int j = 2 * half + n % 2 + n / 2 % 2 * 4;
-      if (n / 4 * Square::kSide + Square::column(j) < static_cast<int>(p_.sizes.codewords))
+      if (n / 4 * Fragment::kSide + Fragment::column(j) < static_cast<int>(p_.sizes.codewords))
         nearest.show(squares[n / 4].at[j]);
     }
     return nearest_in_lanes<4>(nearest);
@@ -356,19 +358,21 @@ class Slice {
 
   // Exact operands need no centre: their tasks square nothing.
   template <bool kAlongRows>
-  __device__ Square centre_along(int d) const {
-    return Shape::kExact ? Square{} : repeated<kAlongRows>(centre(), d);
+  __device__ Fragment centre_along(int d) const {
+    return Shape::kExact ? Fragment{} : repeated<kAlongRows>(centre(), d);
   }
   // The centre is one of these two, with the features along the rows.
-  __device__ Square subtracted_from_x(int d) const {
-    return kCentresX ? centre_along<true>(d) : Square{};
+  __device__ Fragment subtracted_from_x(int d) const {
+    return kCentresX ? centre_along<true>(d) : Fragment{};
   }
-  __device__ Square left_in_x(int d) const { return kCentresX ? Square{} : centre_along<true>(d); }
+  __device__ Fragment left_in_x(int d) const {
+    return kCentresX ? Fragment{} : centre_along<true>(d);
+  }
 
-  __device__ __forceinline__ static auto x_operand(const StoredSquare<T>& x,
-                                                   const Square& centred) {
+  __device__ __forceinline__ static auto x_operand(const RawFragment<T>& x,
+                                                   const Fragment& centred) {
     if constexpr (kCentresX) {
-      return SplitSquare<Part>::of(centred);
+      return SplitFragment<Part>::of(centred);
     } else {
       return x;
     }
@@ -376,13 +380,13 @@ class Slice {
 
   template <typename Direction>
   __device__ __forceinline__ void set_directions(const Direction& direction) const {
-    Square sums[kCodewordSquares] = {};
+    Fragment sums[kCodewordSquares] = {};
     for_each_square([&](int d, int k) {
       const Form square = direction(d, k);
       direction_table().store(d, k, square);
-      const Square offset = values_afresh(offsets_[d][k]);
-      const Square excess = left_in_x(d);
-      sums[k] = multiply_add(square.values(), Square::generate([&](int j) {
+      const Fragment offset = values_afresh(offsets_[d][k]);
+      const Fragment excess = left_in_x(d);
+      sums[k] = multiply_add(square.values(), Fragment::generate([&](int j) {
                                return fmaf(-kProductFactor, excess.at[j], offset.at[j]);
                              }),
                              sums[k]);
@@ -390,7 +394,7 @@ class Slice {
 #pragma unroll
     for (int n = 0; n < kCodewordSquares * 4 && Shape::kTask != Task::kAggregate; ++n) {
       const int j = n % 2 + n / 2 % 2 * 4;
-      store_shared(constants() + 4 * (n / 4 * Square::kSide + Square::column(j)),
+      store_shared(constants() + 4 * (n / 4 * Fragment::kSide + Fragment::column(j)),
                    sum_lanes<4, kWarpSize>(sums[n / 4].at[j] + sums[n / 4].at[j + 2]));
     }
     __syncwarp();
@@ -400,7 +404,7 @@ class Slice {
   const FusedPlan& plan_;
   SharedAddress shared_;
   Form offsets_[kFeatureSquares][kCodewordSquares];
-  Square pooled_[kFeatureSquares][kCodewordSquares] = {};
+  Fragment pooled_[kFeatureSquares][kCodewordSquares] = {};
 };
 
 }  // namespace encoding_ops::kernels::encoding

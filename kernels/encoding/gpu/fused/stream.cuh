@@ -34,7 +34,7 @@ class TileStream {
       GlobalRows<Shape, const T>(p_.x, fetching_.place).fetch(tile(fetching_));
     }
     advance(fetching_);
-    commit_copies();
+    cp_async_commit();
   }
 
   // Like work(nothing) and then fetch_next(), but work() frees the stage band by band, by calling
@@ -48,7 +48,7 @@ class TileStream {
       rows.fetch(tile(fetching_), band);
     });
     advance(fetching_);
-    commit_copies();
+    cp_async_commit();
   }
 
   // Fetches into the stages after the first, once.
@@ -59,9 +59,9 @@ class TileStream {
 
   __device__ __forceinline__ void make_ready() const {
     static_assert(kMaxStages == 3);
-    if (plan_.stages == 1) wait_for_copies<0>();
-    if (plan_.stages == 2) wait_for_copies<1>();
-    wait_for_copies<2>();
+    if (plan_.stages == 1) cp_async_wait<0>();
+    if (plan_.stages == 2) cp_async_wait<1>();
+    cp_async_wait<2>();
     __syncwarp();
     if (reads_x()) GlobalRows<Shape, const T>(p_.x, place()).align(tile());
   }

@@ -21,15 +21,15 @@ template <bool kPerImage, typename T>
 __device__ __forceinline__ void write_pooled(const Params<T>& p, int image, int vector,
                                              const float4& sums) {
   const int lane = vector % kWarpSize;
-  const int first_d = vector / (4 * kWarpSize) * Square::kSide + lane / 4;
+  const int first_d = vector / (4 * kWarpSize) * Fragment::kSide + lane / 4;
   const int first_k = vector / kWarpSize % 4 * 8 + lane % 4 * 2;
   const auto features = static_cast<int>(p.sizes.features);
   const auto write = [&]<typename Stored>(Stored* matrix) {
     const float values[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int d = first_d + Square::row_step(j);
-      const int k = first_k + Square::column_step(j);
+      const int d = first_d + Fragment::row_step(j);
+      const int k = first_k + Fragment::column_step(j);
       if (d < features && k < static_cast<int>(p.sizes.codewords)) {
         matrix[k * features + d] = narrow<Stored>(kPerImage ? values[j] : -values[j]);
       }

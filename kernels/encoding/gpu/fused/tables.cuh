@@ -1,26 +1,26 @@
 // The fused kernel's small matrices, whose columns are the codewords.
 #pragma once
 
-#include "kernels/core/gpu/square.cuh"
+#include "kernels/core/gpu/fragment.cuh"
 #include "kernels/encoding/gpu/fused/plan.h"
 
 namespace encoding_ops::kernels::encoding {
 
-inline constexpr int kCodewordSquares = kFusedCodewords / Square::kSide;
+inline constexpr int kCodewordSquares = kFusedCodewords / Fragment::kSide;
 
 // A Square is kept for the tensor cores in one of three compact forms:
 //
-//   StoredSquare<float>     split at each use, since TF32 parts would be twice the size
-//   SplitSquare<BFloat16>   for any value that goes with 16-bit data
-//   StoredSquare<BFloat16>  for values that are bfloat16 already
+//   RawFragment<float>     split at each use, since TF32 parts would be twice the size
+//   SplitFragment<BFloat16>   for any value that goes with 16-bit data
+//   RawFragment<BFloat16>  for values that are bfloat16 already
 template <typename T, bool kExact = false>
 using Compact =
-    std::conditional_t<sizeof(T) == 2 && !kExact, SplitSquare<BFloat16>, StoredSquare<T>>;
+    std::conditional_t<sizeof(T) == 2 && !kExact, SplitFragment<BFloat16>, RawFragment<T>>;
 
 template <typename Form>
 __device__ __forceinline__ auto operand(const Form& compact) {
-  if constexpr (std::is_same_v<Form, StoredSquare<float>>) {
-    return SplitSquare<float>::of(compact.values());
+  if constexpr (std::is_same_v<Form, RawFragment<float>>) {
+    return SplitFragment<float>::of(compact.values());
   } else {
     return compact;
   }
@@ -31,7 +31,7 @@ using Operand = decltype(operand(Compact<T, kExact>{}));
 
 // The compiler would otherwise work the values out once and keep them in registers that it lacks.
 template <typename Form>
-__device__ __forceinline__ Square values_afresh(Form compact) {
+__device__ __forceinline__ Fragment values_afresh(Form compact) {
   uint32_t words[sizeof(Form) / sizeof(uint32_t)];
   memcpy(words, &compact, sizeof(words));
 #pragma unroll
@@ -43,9 +43,9 @@ __device__ __forceinline__ Square values_afresh(Form compact) {
 // Such operands in shared memory. A row of bfloat16 parts has the high ones first.
 template <typename T, bool kExact = false>
 class SharedTable {
-  using Part = PartOf<T>;
+  using Part = SplitType<T>;
   using Form = Compact<T, kExact>;
-  static constexpr bool kSplit = std::is_same_v<Form, SplitSquare<Part>>;
+  static constexpr bool kSplit = std::is_same_v<Form, SplitFragment<Part>>;
 
  public:
   __device__ explicit SharedTable(SharedAddress start) : matrix_{start} {}

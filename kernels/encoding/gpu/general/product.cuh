@@ -180,7 +180,7 @@ class Product {
 #pragma unroll
       for (int i = 0; i < kQuad; i += 2) {
         float sums[] = {sums_[0][i][j], sums_[1][i][j], sums_[0][i + 1][j], sums_[1][i + 1][j]};
-        add_products(sums, lefts[i / 2], rights);
+        mma_accumulate(sums, lefts[i / 2], rights);
 #pragma unroll
         for (int n = 0; n < 4; ++n) sums_[n % 2][i + n / 2][j] = sums[n];
       }

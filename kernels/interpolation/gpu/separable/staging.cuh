@@ -29,15 +29,15 @@ __device__ __forceinline__ void with_panel_of(int taps, const Run& run) {
 template <typename Real, typename T>
 __device__ __forceinline__ void stage(bool wanted, Real* shared, const T* global) {
   if constexpr (std::is_same_v<Real, T>) {
-    copy_async_or_zero(wanted, shared, global);
+    cp_async_or_zero(wanted, shared, global);
   } else {
     *shared = widen(load_or_zero(wanted, global));
   }
 }
 
 __device__ __forceinline__ void finish_staging() {
-  commit_copies();
-  wait_for_copies<0>();
+  cp_async_commit();
+  cp_async_wait<0>();
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

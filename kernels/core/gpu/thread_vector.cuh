@@ -9,25 +9,25 @@
 namespace encoding_ops::kernels {
 
 template <typename T>
-class Lanes {
+class ThreadVector {
   using Real = Compute<T>;
 
  public:
   using Scalar = Real;
   static constexpr int kLanes = sizeof(uint4) / sizeof(T);
 
-  Lanes() = default;
-  __device__ Lanes(Real value) : Lanes(generate([=](int) { return value; })) {}
+  ThreadVector() = default;
+  __device__ ThreadVector(Real value) : ThreadVector(generate([=](int) { return value; })) {}
 
   template <typename Function>
-  __device__ __forceinline__ static Lanes generate(Function lane_value) {
-    Lanes result;
+  __device__ __forceinline__ static ThreadVector generate(Function lane_value) {
+    ThreadVector result;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) result.lanes_[i] = lane_value(i);
     return result;
   }
 
-  __device__ static Lanes unpack(uint4 bits) {
+  __device__ static ThreadVector unpack(uint4 bits) {
     if constexpr (std::is_same_v<T, BFloat16>) {
       const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
       return generate([&](int i) { return widen_from_pair<T>(pairs[i / 2], i % 2); });
@@ -59,40 +59,41 @@ class Lanes {
     return total;
   }
 
-  __device__ friend Lanes operator+(const Lanes& a, const Lanes& b) {
+  __device__ friend ThreadVector operator+(const ThreadVector& a, const ThreadVector& b) {
     return generate([&](int i) { return a.get(i) + b.get(i); });
   }
-  __device__ friend Lanes operator-(const Lanes& a, const Lanes& b) {
+  __device__ friend ThreadVector operator-(const ThreadVector& a, const ThreadVector& b) {
     return generate([&](int i) { return a.get(i) - b.get(i); });
   }
-  __device__ friend Lanes operator*(const Lanes& a, const Lanes& b) {
+  __device__ friend ThreadVector operator*(const ThreadVector& a, const ThreadVector& b) {
     return generate([&](int i) { return a.get(i) * b.get(i); });
   }
-  __device__ friend Lanes operator-(const Lanes& a) {
+  __device__ friend ThreadVector operator-(const ThreadVector& a) {
     return generate([&](int i) { return -a.get(i); });
   }
-  __device__ friend Lanes reciprocal(const Lanes& a) {
+  __device__ friend ThreadVector reciprocal(const ThreadVector& a) {
     if constexpr (std::is_same_v<Real, float>) {
       return generate([&](int i) { return __fdividef(1.0F, a.get(i)); });
     } else {
       return generate([&](int i) { return 1 / a.get(i); });
     }
   }
-  __device__ friend Lanes multiply_add(const Lanes& a, const Lanes& b, const Lanes& c) {
+  __device__ friend ThreadVector multiply_add(const ThreadVector& a, const ThreadVector& b,
+                                              const ThreadVector& c) {
     return generate([&](int i) { return ::fma(a.get(i), b.get(i), c.get(i)); });
   }
   // NaN selects `otherwise`.
-  __device__ friend Lanes if_nonpositive(const Lanes& test, const Lanes& then,
-                                         const Lanes& otherwise) {
+  __device__ friend ThreadVector if_nonpositive(const ThreadVector& test, const ThreadVector& then,
+                                                const ThreadVector& otherwise) {
     return generate([&](int i) { return test.get(i) <= 0 ? then.get(i) : otherwise.get(i); });
   }
-  __device__ friend Lanes exp(const Lanes& x) {
+  __device__ friend ThreadVector exp(const ThreadVector& x) {
     return generate([&](int i) { return ::exp(x.get(i)); });
   }
-  __device__ friend Lanes expm1(const Lanes& x) {
+  __device__ friend ThreadVector expm1(const ThreadVector& x) {
     return generate([&](int i) { return ::expm1(x.get(i)); });
   }
-  __device__ friend Lanes log1p(const Lanes& x) {
+  __device__ friend ThreadVector log1p(const ThreadVector& x) {
     return generate([&](int i) { return ::log1p(x.get(i)); });
   }
 

@@ -3,16 +3,16 @@
 #pragma once
 
 #include "kernels/core/gpu/memory_access.cuh"
-#include "kernels/core/gpu/pieces.h"
+#include "kernels/core/gpu/vectors.h"
 
 namespace encoding_ops::kernels {
 
 // Without a branch, and in few registers.
 template <typename T>
-__device__ __forceinline__ uint4 read_strided_piece(const T* first, int64_t stride, int channels) {
-  T values[kPieceChannels<T>];
+__device__ __forceinline__ uint4 load_strided_vector(const T* first, int64_t stride, int channels) {
+  T values[kVectorChannels<T>];
 #pragma unroll
-  for (int i = 0; i < kPieceChannels<T>; ++i) {
+  for (int i = 0; i < kVectorChannels<T>; ++i) {
     values[i] = load_or_zero(i < channels, first);
     first += stride;
     asm("" : "+l"(first));  // or each multiple of the stride gets registers of its own
@@ -24,9 +24,9 @@ __device__ __forceinline__ uint4 read_strided_piece(const T* first, int64_t stri
 
 // With all the loads in flight together.
 template <typename T, int kPieces>
-__device__ __forceinline__ void read_strided_pieces(uint4 (&pieces)[kPieces], const T* first,
-                                                    int64_t stride, int channels) {
-  constexpr int kCount = kPieces * kPieceChannels<T>;
+__device__ __forceinline__ void load_strided_vectors(uint4 (&pieces)[kPieces], const T* first,
+                                                     int64_t stride, int channels) {
+  constexpr int kCount = kPieces * kVectorChannels<T>;
   T values[kCount];
   if (channels >= kCount) {
 #pragma unroll

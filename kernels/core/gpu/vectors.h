@@ -1,5 +1,5 @@
 // A *piece* is 16 bytes' worth of one pixel's channels, which is what one GPU thread can move at
-// once. A map is *packed* if it consists of whole aligned pieces. repack.cuh makes it so.
+// once. A map is *packed* if it consists of whole aligned pieces. transpose.cuh makes it so.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,13 @@
 
 namespace encoding_ops::kernels {
 
-inline constexpr int kPieceBytes = 16;
+inline constexpr int kVectorBytes = 16;
 template <typename T>
-inline constexpr int kPieceChannels = kPieceBytes / sizeof(T);
+inline constexpr int kVectorChannels = kVectorBytes / sizeof(T);
 
 template <typename T>
-ENCODING_HOST_DEVICE int piece_count(const View<T, 4>& map) {
-  return static_cast<int>(ceil_div(map.sizes[1], kPieceChannels<T>));
+ENCODING_HOST_DEVICE int vectors_per_pixel(const View<T, 4>& map) {
+  return static_cast<int>(ceil_div(map.sizes[1], kVectorChannels<T>));
 }
 
 // Whether the tensor divides, along one dimension, into aligned vectors of `lanes` elements.
@@ -30,8 +30,8 @@ bool has_vectors(const View<T, kRank>& tensor, int along, int lanes) {
 }
 
 template <typename T>
-bool is_packed(const View<T, 4>& map) {
-  return has_vectors(map, 1, kPieceChannels<T>);
+bool is_vectorized_nhwc(const View<T, 4>& map) {
+  return has_vectors(map, 1, kVectorChannels<T>);
 }
 
 }  // namespace encoding_ops::kernels

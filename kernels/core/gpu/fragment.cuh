@@ -14,7 +14,7 @@
 namespace encoding_ops::kernels {
 
 // Each lane has eight values: a pair of neighbours from each 8x8 quarter.
-struct Square {
+struct Fragment {
   static constexpr int kSide = 16;
   static constexpr int kValues = 8;
 
@@ -27,34 +27,34 @@ struct Square {
   __device__ static int column(int i) { return lane_index() % 4 * 2 + column_step(i); }
 
   template <typename Function>
-  __device__ __forceinline__ static Square generate(Function value) {
-    Square result;
+  __device__ __forceinline__ static Fragment generate(Function value) {
+    Fragment result;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) result.at[i] = value(i);
     return result;
   }
 
-  __device__ friend Square operator+(const Square& a, const Square& b) {
+  __device__ friend Fragment operator+(const Fragment& a, const Fragment& b) {
     return generate([&](int i) { return a.at[i] + b.at[i]; });
   }
-  __device__ friend Square operator-(const Square& a, const Square& b) {
+  __device__ friend Fragment operator-(const Fragment& a, const Fragment& b) {
     return generate([&](int i) { return a.at[i] - b.at[i]; });
   }
   // Element by element.
-  __device__ friend Square multiply_add(const Square& a, const Square& b, const Square& c) {
+  __device__ friend Fragment multiply_add(const Fragment& a, const Fragment& b, const Fragment& c) {
     return generate([&](int i) { return fmaf(a.at[i], b.at[i], c.at[i]); });
   }
 };
 
 // A square in the form in which memory holds a T.
 template <typename T>
-struct StoredSquare {
-  static constexpr int kWords = Square::kValues * sizeof(T) / sizeof(uint32_t);
+struct RawFragment {
+  static constexpr int kWords = Fragment::kValues * sizeof(T) / sizeof(uint32_t);
 
   uint32_t words[kWords];
 
-  __device__ static StoredSquare of(const Square& square) {
-    StoredSquare result;
+  __device__ static RawFragment of(const Fragment& square) {
+    RawFragment result;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (sizeof(T) == 2) {
@@ -66,8 +66,8 @@ struct StoredSquare {
     return result;
   }
 
-  [[nodiscard]] __device__ Square values() const {
-    return Square::generate([&](int i) {
+  [[nodiscard]] __device__ Fragment values() const {
+    return Fragment::generate([&](int i) {
       if constexpr (sizeof(T) == 2) {
         return widen_from_pair<T>(words[i / 2], i % 2);
       } else {
@@ -91,30 +91,30 @@ struct SharedMatrix {
 
   // With kTransposed, a square of the transposed matrix.
   template <bool kTransposed = false, Side kSide = Side::kLeft>
-  [[nodiscard]] __device__ __forceinline__ StoredSquare<T> load(int row, int column) const {
-    const int top = (kTransposed ? column : row) * Square::kSide;
-    const int left = (kTransposed ? row : column) * Square::kSide;
+  [[nodiscard]] __device__ __forceinline__ RawFragment<T> load(int row, int column) const {
+    const int top = (kTransposed ? column : row) * Fragment::kSide;
+    const int left = (kTransposed ? row : column) * Fragment::kSide;
     const int lane = lane_index();
-    StoredSquare<T> square;
+    RawFragment<T> square;
     if constexpr (sizeof(T) == 2) {
       constexpr bool kSwaps = kSide == Side::kRight;
       const SharedAddress mine = kTransposed != kSwaps
                                      ? address(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
                                      : address(lane % 16, lane / 16 * 8);
       uint32_t words[4];
-      load_matrices<kTransposed>(words, mine + (address(top, left) - start));
+      ldmatrix_x4<kTransposed>(words, mine + (address(top, left) - start));
       square = {{words[0], words[kSwaps ? 2 : 1], words[kSwaps ? 1 : 2], words[3]}};
     } else if constexpr (kTransposed) {
 #pragma unroll
-      for (int i = 0; i < Square::kValues; ++i) {
+      for (int i = 0; i < Fragment::kValues; ++i) {
         square.words[i] =
-            load_shared<uint32_t>(address(top + Square::column(i), left + Square::row(i)));
+            load_shared<uint32_t>(address(top + Fragment::column(i), left + Fragment::row(i)));
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < Square::kValues; i += 2) {
+      for (int i = 0; i < Fragment::kValues; i += 2) {
         const auto pair =
-            load_shared<uint2>(address(top + Square::row(i), left + Square::column(i)));
+            load_shared<uint2>(address(top + Fragment::row(i), left + Fragment::column(i)));
         square.words[i] = pair.x;
         square.words[i + 1] = pair.y;
       }
@@ -122,15 +122,15 @@ struct SharedMatrix {
     return square;
   }
 
-  __device__ __forceinline__ void store(int row, int column, const StoredSquare<T>& square) const {
+  __device__ __forceinline__ void store(int row, int column, const RawFragment<T>& square) const {
     if constexpr (sizeof(T) == 2) {
-      store_matrices<kPitchBytes>(address(row * Square::kSide, column * Square::kSide),
-                                  square.words);
+      stmatrix_x4<kPitchBytes>(address(row * Fragment::kSide, column * Fragment::kSide),
+                               square.words);
     } else {
 #pragma unroll
-      for (int i = 0; i < Square::kValues; i += 2) {
-        store_shared(address(row * Square::kSide + Square::row(i),
-                             column * Square::kSide + Square::column(i)),
+      for (int i = 0; i < Fragment::kValues; i += 2) {
+        store_shared(address(row * Fragment::kSide + Fragment::row(i),
+                             column * Fragment::kSide + Fragment::column(i)),
                      uint2{square.words[i], square.words[i + 1]});
       }
     }
@@ -139,32 +139,32 @@ struct SharedMatrix {
 
 // What the operands that go with data of type T are split into. float stands for TF32.
 template <typename T>
-using PartOf = std::conditional_t<sizeof(T) == 2, BFloat16, float>;
+using SplitType = std::conditional_t<sizeof(T) == 2, BFloat16, float>;
 
 template <typename Part>
-struct SplitSquare {
-  StoredSquare<Part> high;
-  StoredSquare<Part> low;
+struct SplitFragment {
+  RawFragment<Part> high;
+  RawFragment<Part> low;
 
-  __device__ static SplitSquare of(const Square& square) {
-    StoredSquare<Part> high;
+  __device__ static SplitFragment of(const Fragment& square) {
+    RawFragment<Part> high;
     if constexpr (std::is_same_v<Part, float>) {
 #pragma unroll
-      for (int i = 0; i < Square::kValues; ++i) high.words[i] = round_to_tf32(square.at[i]);
+      for (int i = 0; i < Fragment::kValues; ++i) high.words[i] = round_to_tf32(square.at[i]);
     } else {
-      high = StoredSquare<Part>::of(square);
+      high = RawFragment<Part>::of(square);
     }
-    return {high, StoredSquare<Part>::of(square - high.values())};
+    return {high, RawFragment<Part>::of(square - high.values())};
   }
 
-  [[nodiscard]] __device__ Square values() const { return high.values() + low.values(); }
+  [[nodiscard]] __device__ Fragment values() const { return high.values() + low.values(); }
 };
 
 // The functions below do sum += a * transpose(b). Tensor cores truncate each sum, so a long one
 // should be added up in pieces.
 
-__device__ __forceinline__ void add_product(Square& sum, const StoredSquare<BFloat16>& a,
-                                            const StoredSquare<BFloat16>& b) {
+__device__ __forceinline__ void mma_fragments(Fragment& sum, const RawFragment<BFloat16>& a,
+                                              const RawFragment<BFloat16>& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     mma_bfloat16(sum.at + 4 * half, {a.words[0], a.words[1], a.words[2], a.words[3]},
@@ -173,10 +173,10 @@ __device__ __forceinline__ void add_product(Square& sum, const StoredSquare<BFlo
 }
 
 // The instruction pairs column j with j + 4. Any pairing will do if both operands share it.
-__device__ __forceinline__ void add_product(Square& sum, const StoredSquare<float>& a,
-                                            const StoredSquare<float>& b) {
+__device__ __forceinline__ void mma_fragments(Fragment& sum, const RawFragment<float>& a,
+                                              const RawFragment<float>& b) {
 #pragma unroll
-  for (int i = 0; i < Square::kValues; i += 4) {
+  for (int i = 0; i < Fragment::kValues; i += 4) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       mma_tf32(sum.at + 4 * half, {a.words[i], a.words[i + 2], a.words[i + 1], a.words[i + 3]},
@@ -186,24 +186,24 @@ __device__ __forceinline__ void add_product(Square& sum, const StoredSquare<floa
 }
 
 template <typename Part>
-__device__ __forceinline__ void add_product(Square& sum, const StoredSquare<Part>& a,
-                                            const SplitSquare<Part>& b) {
-  add_product(sum, a, b.low);
-  add_product(sum, a, b.high);
+__device__ __forceinline__ void mma_fragments(Fragment& sum, const RawFragment<Part>& a,
+                                              const SplitFragment<Part>& b) {
+  mma_fragments(sum, a, b.low);
+  mma_fragments(sum, a, b.high);
 }
 
 template <typename Part>
-__device__ __forceinline__ void add_product(Square& sum, const SplitSquare<Part>& a,
-                                            const StoredSquare<Part>& b) {
-  add_product(sum, a.low, b);
-  add_product(sum, a.high, b);
+__device__ __forceinline__ void mma_fragments(Fragment& sum, const SplitFragment<Part>& a,
+                                              const RawFragment<Part>& b) {
+  mma_fragments(sum, a.low, b);
+  mma_fragments(sum, a.high, b);
 }
 
 template <typename Part>
-__device__ __forceinline__ void add_product(Square& sum, const SplitSquare<Part>& a,
-                                            const SplitSquare<Part>& b) {
-  add_product(sum, a.low, b.high);
-  add_product(sum, a.high, b);
+__device__ __forceinline__ void mma_fragments(Fragment& sum, const SplitFragment<Part>& a,
+                                              const SplitFragment<Part>& b) {
+  mma_fragments(sum, a.low, b.high);
+  mma_fragments(sum, a.high, b);
 }
 
 }  // namespace encoding_ops::kernels
