@@ -94,6 +94,24 @@ def test_gradient_of_filter_interpolation(device):
     assert_accurate(input_gradient(functional.filter_interpolation, *tensors), exact)
 
 
+def lookup_gradient(features, coords):
+    """By the second map, whose own values do not matter."""
+    second = torch.zeros_like(features[..., :64, :64]).requires_grad_()
+    output = functional.local_correlation(features, second, coords, radius=1)
+    return torch.autograd.grad(output, second, torch.full_like(output, 0.7))[0]
+
+
+def looking_at(device, targets):
+    return collapsing(device, targets) + pixel_grid(1, *FRAMES[device], device)
+
+
+@pytest.mark.parametrize("targets", [[(3, 3)], [(0, 63), (8, 8), (9, 9), (40, 17)]], ids=str)
+def test_gradient_of_local_correlation(device, targets):
+    features, coords = constant(device, 2), looking_at(device, targets)
+    exact = lookup_gradient(features.double(), coords.double())
+    assert_accurate(lookup_gradient(features, coords), exact)
+
+
 POOLERS = {
     "roi_align": lambda image, rois: functional.roi_align(image, rois, 7, 1.0, 2),
     "roi_pool": lambda image, rois: functional.roi_pool(image, rois, 7),
@@ -115,9 +133,24 @@ def test_gradients_of_the_poolers(device, layout, pooler):
     assert_accurate(gradient(torch.float32), gradient(torch.float64))
 
 
+@pytest.mark.parametrize("points", [(1, 1_000_000), (1000, 1000)], ids=str)
+def test_gradient_of_roi_crop_with_outliers(device, points):
+    """The outliers stretch the grid's footprint over the whole map."""
+
+    def gradient(dtype):
+        image = torch.ones(1, 8, 512, 512, dtype=dtype, device=device, requires_grad=True)
+        grid = torch.full((1, *points, 2), 0.125, dtype=dtype, device=device)
+        grid[:, :, 0], grid[:, :, -1] = -1, 1
+        output = functional.roi_crop(image, grid)
+        return torch.autograd.grad(output, image, torch.full_like(output, 0.7))[0]
+
+    assert_accurate(gradient(torch.float32), gradient(torch.float64))
+
+
 def test_results_on_the_cpu_do_not_depend_on_the_threads():
     flow = collapsing("cpu", [(539, 100), (360, 7), (720, 1500)])
     image = constant("cpu") + torch.rand(FRAMES["cpu"]) / 100
+    coords = looking_at("cpu", [(20, 5), (22, 6), (31, 9), (43, 60)])
     results = []
     for threads in (1, 2, 3):
         with thread_count(threads):
@@ -125,7 +158,6 @@ def test_results_on_the_cpu_do_not_depend_on_the_threads():
                 functional.softsplat(image, flow),
                 functional.flow_projection(flow),
             )
-            results.append(
-                [splatted, projected, input_gradient(functional.resample2d, image, flow)]
-            )
+            resampled = input_gradient(functional.resample2d, image, flow)
+            results.append([splatted, projected, resampled, lookup_gradient(image, coords)])
     assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)

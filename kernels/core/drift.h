@@ -27,9 +27,11 @@ ENCODING_HOST_DEVICE bool is_absorbed(float term, float sum) {
   return term != 0 && std::fabs(sum) > 256 * std::fabs(term);
 }
 
+// As a fraction of 2^32. Its multiples spread evenly over that range.
+inline constexpr uint32_t kGoldenRatio = 0x9e3779b1;
+
 // Spreads the bits of a key over the high bits of the result.
 ENCODING_HOST_DEVICE uint32_t hash32(uint32_t key) {
-  constexpr uint32_t kGoldenRatio = 0x9e3779b1;
   key *= kGoldenRatio;
   return (key ^ key >> 15) * kGoldenRatio;
 }

@@ -2,6 +2,7 @@
 // lanes, so that blending and its gradients are vector arithmetic too.
 #include "kernels/core/cpu/run.h"
 #include "kernels/correlation/cpu/blender.h"
+#include "kernels/correlation/cpu/drift_guard.h"
 #include "kernels/correlation/cpu/window.h"
 #include "kernels/correlation/local.h"
 
@@ -133,13 +134,16 @@ class Worker {
     const auto reaches_rows = [&](const Corner& corner) {
       return corner.y < rows.end && corner.y + inputs_.window() > rows.begin;
     };
+    DriftGuard<Real> guard(context_, sums, inputs_.window());
     for_each_located_run(image, {0, inputs_.first.sizes[2]}, [&](const Run& run) {
+      guard.count({corners_, corners_ + run.size});
       if (std::none_of(corners_, corners_ + run.size, reaches_rows)) return;
       load_incoming(run, gradients);
       blender_.find_weights(run.size, at_outputs_.all(), table_.all());
       load_features(run, channels);
       scatter_windows(context_, windows(run), sums);
     });
+    guard.restore();
     for (int64_t y = rows.begin; y < rows.end; ++y) {
       copy_matrix(context_, sums.row(y).transposed(),
                   image_row(gradients.of_second, image, y).from(channels.begin), channels.size(),

@@ -20,6 +20,7 @@ struct Workspace {
   cpu::Window<Real> bins;
   cpu::Window<int32_t> argmax;
   cpu::AlignedBins<Real> aligned;
+  PartialSums<Real> partial_sums;
 };
 
 // Does the arithmetic between the workspace's map and bins.
@@ -94,6 +95,7 @@ void spread(const CpuContext& context, const std::vector<Band>& bands,
         crowded.count(band);
       }
       crowded.restore();
+      space.partial_sums.restore();
       space.map.write(grad_map);
     }
   });
@@ -172,8 +174,9 @@ void roi_crop_backward(const CpuContext& context, const RoiCrop<Compute<T>>& poo
                        const View<const T, 4>& map, const CropGradients<T>& gradients) {
   const std::vector<Band> bands = cpu::bands_of(pooler, pooler.grid.sizes[0]);
   if (gradients.of_map) {
-    spread<T>(context, bands, gradients.of_output, {{gradients.of_map}},
-              [&](auto& space) { cpu::add_to_cropped(pooler, space.bins, space.map); });
+    spread<T>(context, bands, gradients.of_output, {{gradients.of_map}}, [&](auto& space) {
+      cpu::add_to_cropped(pooler, space.bins, space.map, space.partial_sums);
+    });
   }
   if (gradients.of_grid) grid_gradient(context, pooler, bands, map, gradients);
 }

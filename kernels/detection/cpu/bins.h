@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/core/cpu/partial_sums.h"
 #include "kernels/detection/cpu/window.h"
 
 namespace encoding_ops::kernels::detection::cpu {
@@ -187,15 +188,33 @@ void crop(const RoiCrop<Real>& pooler, const Window<Real>& map, Window<Real>& bi
   });
 }
 
+// Kept out of the hot loop, since it may allocate.
 template <typename Real>
-void add_to_cropped(const RoiCrop<Real>& pooler, const Window<Real>& bins, Window<Real>& map) {
+[[gnu::noinline]] void probe_taps(const CropPoint<Real>& point, const Real* gradient,
+                                  Window<Real>& map, PartialSums<Real>& partial_sums) {
+  for_each_tap(point, [&](int /*tap*/, int y, int x, Real weight) {
+    for (int i = 0; i < map.block(); ++i) partial_sums.check(weight * gradient[i], map.at(y, x)[i]);
+  });
+}
+
+// A grid can crowd some of its points onto one pixel and spread the rest, which CrowdedSums cannot
+// see. So one bin in 1,024 is a probe (partial_sums.h), chosen by a sequence that has no period.
+template <typename Real>
+void add_to_cropped(const RoiCrop<Real>& pooler, const Window<Real>& bins, Window<Real>& map,
+                    PartialSums<Real>& partial_sums) {
+  constexpr uint32_t kProbeBelow = uint32_t{1} << 22;
+  const int roi = bins.extent().image;
   for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+    uint32_t phase = hash32(hash32(roi + 1) + bins.extent().rows.begin);
     for_each_bin(bins, [&](int row, int column) {
       const Pixel gradient(bins.at(row, column));
-      for_each_tap(pooler.point(bins.extent().image, row, column),
-                   [&](int /*tap*/, int y, int x, Real weight) {
-                     if (weight != 0) gradient.add_to(map.at(y, x), weight);
-                   });
+      for_each_tap(pooler.point(roi, row, column), [&](int /*tap*/, int y, int x, Real weight) {
+        if (weight != 0) gradient.add_to(map.at(y, x), weight);
+      });
+      phase += kGoldenRatio;
+      if (phase < kProbeBelow) [[unlikely]] {
+        probe_taps(pooler.point(roi, row, column), bins.at(row, column), map, partial_sums);
+      }
     });
   });
 }
