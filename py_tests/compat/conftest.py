@@ -1,11 +1,12 @@
 import pytest
 
 from legacy import hook
-from repositories import packages, write
+from repositories import NATIVE_SOURCES, packages, write
 
 
 @pytest.fixture
 def old(tmp_path):
     """Imports an old name, in a tree that has only the user's own top packages."""
-    with hook(write(tmp_path, packages("networks", "PWCNet", "model", "modeling"))) as load:
+    files = packages("networks", "PWCNet", "model", "modeling", "utils") | NATIVE_SOURCES
+    with hook(write(tmp_path, files)) as load:
         yield load

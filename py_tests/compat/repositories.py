@@ -13,13 +13,14 @@ _FUNCTIONS = {
         "encoding": "def aggregate(A, X, C): ...\ndef scaled_l2(X, C, S): ...",
         "syncbn": '"""normalization, \\d"""\ndef batchnormtrain(*arguments): ...',
     },
-    "fastfcn": {"syncbn": "class Normalization: ...\nnormalization = Normalization.apply"},
+    "fastfcn": {"syncbn": "class Normalization: apply = 0\nnormalization = Normalization.apply"},
     **{
         generation: {
             "syncbn": dedent(f"""
                 class moments_:
                     def forward(ctx, x): return mean, mean_square
                 class syncbatchnorm_:
+                    apply = None
                     def forward(ctx, x): return {result}
                     def backward(ctx, dy): return dx, None, None
                 syncbatchnorm = syncbatchnorm_.apply
@@ -117,6 +118,10 @@ FLOWNET2 = {
             return ChannelNorm()(first - Resample2d()(second, flow))
     """,
 }
+
+NATIVE_SOURCES = dict.fromkeys(
+    ["utils/cython_bbox.pyx", "utils/cython_nms.pyx", "model/csrc/ROIAlign.h"], ""
+)
 
 DETECTRON = inside(
     "lib",

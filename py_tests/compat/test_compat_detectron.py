@@ -75,3 +75,35 @@ def test_nms_goes_by_row_and_counts_pixels_inclusively(old, device):
     assert nms(dets[:0], 0.3) == []
     with pytest.raises(RuntimeError, match=r"expected dets to be of shape \[\*, 5\], got \[3, 4\]"):
         nms(dets[:, :4], 0.3)
+
+
+def test_the_extension_for_torch_1_0_pools(old, features_and_rois):
+    native = old("model._C")
+    features, rois = features_and_rois
+    features = features.contiguous(memory_format=torch.channels_last).requires_grad_()
+    grad = randn(2, 3, 2, 3, device=features.device)
+    pooled, argmax = native.roi_pool_forward(features, rois, 0.5, 2, 3)
+    results = [
+        (
+            native.roi_align_forward(features, rois, 0.5, 2, 3, 2),
+            native.roi_align_backward(grad, rois, 0.5, 2, 3, *features.shape, 2),
+            references.roi_align(features, rois, 0.5, 2, 3, 2),
+        ),
+        (
+            pooled,
+            native.roi_pool_backward(grad, features, rois, argmax, 0.5, 2, 3, *features.shape),
+            references.roi_pool(features, rois, 0.5, 2, 3)[0],
+        ),
+    ]
+    for output, gradient, expected in results:
+        torch.testing.assert_close(output, expected)
+        torch.testing.assert_close(gradient, torch.autograd.grad(expected, features, grad)[0])
+        assert output.is_contiguous()
+        assert gradient.is_contiguous()
+
+
+def test_the_extension_for_torch_1_0_keeps_ascending_rows(old, device):
+    dets = torch.tensor([[0, 0, 1, 1, 0.1], [5, 5, 6, 6, 0.5], [1, 0, 2, 1, 0.9]], device=device)
+    nms = old("model._C").nms
+    assert nms(dets[:, :4], dets[:, 4], 0.3).tolist() == [1, 2]
+    assert nms(torch.empty(0), torch.empty(0), 0.3).tolist() == []

@@ -68,6 +68,23 @@ def test_a_layer_keeps_its_results(old, path, convert):
         torch.testing.assert_close(converted.state_dict(), layer.state_dict())
 
 
+# These two are torch's own layers in the originals, and so follow their input.
+@pytest.mark.parametrize(
+    "path", [path for path in LAYERS if not path.endswith((".BatchNorm", ".RFConv2d"))]
+)
+def test_a_result_is_contiguous_as_the_originals_was(old, path, device):
+    module, _, name = path.rpartition(".")
+    arguments, shapes = LAYERS[path]
+    layer = getattr(old(module), name)(*arguments).to(device, torch.float64)
+    inputs = [randn(*shape, device=device).abs() for shape in shapes]
+    permuted = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in inputs]
+    for training in (True, False):
+        layer.train(training)
+        got, expected = (layer(*copy.deepcopy(tensors)) for tensors in (permuted, inputs))
+        assert got.is_contiguous()
+        torch.testing.assert_close(got, expected)
+
+
 @needs_torchscript
 def test_a_model_that_calls_the_old_functions_scripts(old):
     sample = old("spatial_correlation_sampler").spatial_correlation_sample

@@ -97,11 +97,46 @@ def test_an_existing_version_is_kept(tmp_path):
         assert old("encoding").__version__ == "0.5.1+mine"
 
 
-def test_the_build_of_a_vendored_package_is_not_emulated(tmp_path):
-    with hook(write(tmp_path, repositories.pytorch_encoding("1.0"))) as old:
-        old("encoding")
-        with pytest.raises(RuntimeError, match="this would compile"):
-            old("encoding.lib")
+@each_generation
+@pytest.mark.filterwarnings("ignore:invalid escape")
+def test_no_import_of_a_vendored_package_starts_its_build(tmp_path, generation):
+    own = {"encoding/functions/customize.py": "from .. import lib\nOWN = lib.cpu\nmoments = None"}
+    with hook(write(tmp_path, repositories.pytorch_encoding(generation) | own)) as old:
+        encoding, customize = old("encoding"), old("encoding.functions.customize")
+        old("encoding.functions.syncbn"), old("encoding.functions.rectify")
+        assert callable(encoding.functions.rectify)
+        assert customize.moments is encoding.functions.moments
+        assert customize.OWN.non_max_suppression is encoding.cpu.non_max_suppression
+        with pytest.raises(AttributeError, match=r"lib\.gpu\.batchnorm_forward is not provided"):
+            _ = old("encoding.lib").gpu.batchnorm_forward
+
+
+def test_the_submodules_of_the_functions_need_no_copy(old):
+    assert old("encoding.functions.syncbn").moments is old("encoding.functions").moments
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("utils.cython_nms", "utils/cython_nms.pyx"),
+        ("utils.cython_bbox", "utils/cython_bbox.pyx"),
+        ("model.utils.cython_bbox", "model/utils/bbox.pyx"),
+        ("model._C", "model/csrc/ROIAlign.h"),
+    ],
+)
+def test_a_common_name_is_served_only_beside_its_source(tmp_path, module, source):
+    with hook(write(tmp_path, packages("utils", "model", "model/utils"))) as old:
+        with pytest.raises(ModuleNotFoundError, match="No module named"):
+            old(module)
+        write(tmp_path, {source: ""})
+        assert old(module).__all__
+
+
+def test_flownet2s_first_layout_is_served_under_any_name(tmp_path):
+    files = {"flownet/resample2d_package/modules/resample2d.py": repositories.BUILDS}
+    with hook(write(tmp_path, files)) as old:
+        layer = old("flownet.resample2d_package.modules.resample2d").Resample2d()
+    assert layer(torch.ones(1, 3, 2, 2), torch.zeros(1, 2, 2, 2)).eq(1).all()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +168,7 @@ def test_the_native_modules_of_pytorch_encoding_hold_only_detection(old):
     assert old("encoding.gpu").__all__ == [*both, "box_encoder", "random_horiz_flip"]
 
 
-@pytest.mark.parametrize("name", ["networks", "PWCNet", "model", "modeling"])
+@pytest.mark.parametrize("name", ["networks", "PWCNet", "model", "modeling", "utils"])
 def test_the_users_own_packages_are_never_made_up(name):
     with hook() as old, pytest.raises(ModuleNotFoundError, match=f"No module named '{name}'"):
         old(name)

@@ -7,6 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from encoding_ops.compat._project import Project
+from encoding_ops.compat._project_finder import code_of
+
 # Unless asked not to, Python puts a folder first on the path: for us, the current one.
 _HAS_FIRST_FOLDER = not getattr(sys.flags, "safe_path", sys.flags.isolated)
 
@@ -18,18 +21,26 @@ def run_module(name: str, arguments: list[str]) -> None:
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
-def run_script(script: str, arguments: list[str]) -> None:
+def run_script(script: str, arguments: list[str], project: Project) -> None:
     path = Path(script).absolute()
     sys.argv = [script, *arguments]
     if _HAS_FIRST_FOLDER:
         sys.path[0] = str(path.resolve().parent)
-    namespace = _new_main()
-    namespace["__file__"] = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), namespace)
+    _execute(str(path), project, "__main__")
 
 
-def _new_main() -> dict[str, Any]:
+def import_main_in_child(script: str, project: Project) -> None:
+    _execute(script, project, "__mp_main__")
+
+
+def _execute(script: str, project: Project, name: str) -> None:
+    namespace = _new_main(name)
+    namespace["__file__"] = script
+    exec(code_of(script, project), namespace)
+
+
+def _new_main(name: str = "__main__") -> dict[str, Any]:
     # What children of multiprocessing send back names the main module's classes by the second name.
-    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType(name)
     vars(main)["__builtins__"] = builtins
     return vars(main)

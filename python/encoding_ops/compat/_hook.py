@@ -3,20 +3,24 @@
 import importlib
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from encoding_ops.compat import _table, _vendored
+from encoding_ops.compat._adapters import parallel
 from encoding_ops.compat._generations import NEWEST, Generation
+from encoding_ops.compat._project import Project
 
 
 class _Finder(MetaPathFinder):
     def __init__(self) -> None:
         self.chosen_generation: Generation | None = None
+        self.project: Project | None = None  # the one that `run` started
         self._served_generations: set[Generation] = set()
 
     def install(self, generation: Generation | None) -> None:
@@ -36,13 +40,17 @@ class _Finder(MetaPathFinder):
         row = _row_of(fullname)
         if row is None:
             return self._find_unlisted(fullname, path)
+        if row in _table.SOURCES and not _has_any(path or [], _table.SOURCES[row]):
+            return None
         users_own = self._find_elsewhere(fullname, path)
+        if users_own is not None and row in _table.OVERLAID:
+            return _amended(users_own, _Loader(row).overlay)
         # A bare folder that happens to be called "encoding" or "rfconv" is not that project.
         is_real = users_own is not None and (users_own.origin or row in _table.FOLDERS)
         if is_real and row in _table.ONLY_IF_MISSING:
             return users_own
         spec = _served(fullname, row)
-        if users_own is not None and row in _table.PACKAGES:
+        if users_own is not None and row in _table.PACKAGES and row != "encoding.lib":
             # What else the user keeps in that folder stays importable.
             spec.submodule_search_locations = list(users_own.submodule_search_locations or [])
         return spec
@@ -51,6 +59,9 @@ class _Finder(MetaPathFinder):
         """What the modules of the package of this name are to behave as."""
         folders = sys.modules[encoding].__path__
         generation = self.chosen_generation or _vendored.generation_in(folders)
+        if generation is None and self.project is not None:
+            generation = _vendored.generation_needed_by(self.project.root)
+        generation = generation or NEWEST
         self._served_generations.add(generation)
         return generation
 
@@ -62,20 +73,26 @@ class _Finder(MetaPathFinder):
             copy = self._find_elsewhere(fullname, path)
             if copy and _vendored.has_old_style_function(copy.origin or "", "CorrelationFunction"):
                 return _served(fullname, _table.FLOWNET_CORRELATION)
+        elif child == "parallel" and _is_pytorch_encoding(parent):
+            users_own = self._find_elsewhere(fullname, path)
+            return users_own and _amended(users_own, parallel.amend)
         elif _is_served(sys.modules.get(parent)) and not self._find_elsewhere(fullname, path):
             # With a `name`, `from parent import child` would swap this error for a vague one.
             raise ModuleNotFoundError(_not_provided(sys.modules[parent], child))
         return None
 
     def _find_elsewhere(self, fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        finders = [other for other in sys.meta_path if other is not self]
-        specs = (
-            other.find_spec(fullname, path) for other in finders if hasattr(other, "find_spec")
-        )
-        return next(filter(None, specs), None)
+        return first_spec([other for other in sys.meta_path if other is not self], fullname, path)
 
 
 FINDER = _Finder()
+
+
+def first_spec(
+    finders: Sequence[object], fullname: str, path: Sequence[str] | None
+) -> ModuleSpec | None:
+    specs = (finder.find_spec(fullname, path) for finder in finders if hasattr(finder, "find_spec"))
+    return next(filter(None, specs), None)
 
 
 class _Loader(Loader):
@@ -83,14 +100,42 @@ class _Loader(Loader):
         self.row = row
 
     def exec_module(self, module: ModuleType) -> None:
+        # First, because a submodule that came later would overwrite the class of the same name.
+        for row in _table.imported_with(self.row):
+            importlib.import_module(module.__name__.removesuffix(self.row) + row)
+        names = self._names_for(module)
+        vars(module).update(names, __all__=list(names), __getattr__=partial(_refuse, module))
+
+    def overlay(self, module: ModuleType) -> None:
+        names = self._names_for(module)
+        vars(module).update({name: names[name] for name in names.keys() & vars(module).keys()})
+
+    def _names_for(self, module: ModuleType) -> _table.Names:
         prefix = module.__name__.removesuffix(self.row)
         of_encoding = self.row.partition(".")[0] == "encoding"
         generation = FINDER.generation_for(f"{prefix}encoding") if of_encoding else NEWEST
-        # First, because a submodule that came later would overwrite the class of the same name.
-        for row in _table.imported_with(self.row):
-            importlib.import_module(prefix + row)
-        names = _table.modules(generation)[self.row]
-        vars(module).update(names, __all__=list(names), __getattr__=partial(_refuse, module))
+        return _table.modules(generation)[self.row]
+
+
+class _AmendingLoader(Loader):
+    """Runs the user's own file, and then changes what that has defined."""
+
+    def __init__(self, loader: Loader, amend: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._amend = amend
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._amend(module)
+
+    def __getattr__(self, name: str) -> Any:  # noqa: ANN401 (get_source and its kin)
+        return getattr(self._loader, name)
+
+
+def _amended(spec: ModuleSpec, amend: Callable[[ModuleType], None]) -> ModuleSpec:
+    if spec.loader is not None:
+        spec.loader = _AmendingLoader(spec.loader, amend)
+    return spec
 
 
 def _served(fullname: str, row: str) -> ModuleSpec:
@@ -108,21 +153,31 @@ def _row_of(fullname: str) -> str | None:
     if fullname in _table.NAMES:
         return fullname
     parts = fullname.split(".")
+    # FlowNet2's first layout cannot run anywhere, and was copied under many names.
+    if len(parts) >= 3 and (row := ".".join(["networks", *parts[-3:]])) in _table.NAMES:
+        return row
     for start in range(1, len(parts) - 1):
         row = ".".join(parts[start:])
         if row not in _table.NAMES or row in _table.FOLDERS:
             continue
-        if parts[start] != "encoding":
-            return row
-        # Many packages have a subpackage of that name.
-        encoding = sys.modules.get(".".join(parts[: start + 1]))
-        if _vendored.is_pytorch_encoding(getattr(encoding, "__path__", [])):
+        if parts[start] != "encoding" or _is_pytorch_encoding(".".join(parts[: start + 1])):
             return row
     return None
 
 
+def _is_pytorch_encoding(package: str) -> bool:
+    """Many packages have a subpackage called ``encoding``."""
+    if package.rpartition(".")[2] != "encoding":
+        return False
+    return _vendored.is_pytorch_encoding(getattr(sys.modules.get(package), "__path__", []))
+
+
+def _has_any(folders: Sequence[str], files: list[str]) -> bool:
+    return any(Path(folder, file).is_file() for folder in folders for file in files)
+
+
 def _warn_of_earlier_imports() -> None:
-    replaced = _table.NAMES - _table.ONLY_IF_MISSING
+    replaced = _table.NAMES - _table.ONLY_IF_MISSING - _table.SOURCES.keys()
     early = [
         name
         for name, module in sys.modules.copy().items()

@@ -10,8 +10,10 @@ from encoding_ops.compat._adapters import (
     batchnorm,
     batchnorm_functions,
     batchnorm_unbiased,
+    cython,
     dain,
     detectron,
+    detectron_native,
     detectron_xfrom,
     encoding,
     encoding_native,
@@ -24,6 +26,16 @@ from encoding_ops.compat._generations import NEWEST, Generation
 Names = dict[str, object]
 
 FLOWNET_CORRELATION = "networks.correlation_package.correlation"
+# A fork keeps functions of its own in these files. Ours replace only those of the same name.
+OVERLAID = frozenset(
+    f"encoding.functions.{file}" for file in ("customize", "dist_syncbn", "encoding", "syncbn")
+)
+# These have common names, so each is served only where one of its sources lies in its package.
+SOURCES = {
+    "utils.cython_bbox": ["cython_bbox.pyx", "bbox.pyx"],
+    "utils.cython_nms": ["cython_nms.pyx"],
+    "model._C": ["csrc/ROIAlign.h"],
+}
 _VERSIONS = {"0.4": "0.4", "0.5": "0.5", "fastfcn": "0.5", "1.0": "1.0", "2021": "1.2"}
 
 
@@ -64,16 +76,23 @@ def _pytorch_encoding(generation: Generation) -> dict[str, Names]:
     convolution = _take(encoding_ops.nn, "RFConv2d")
     syncbn = _encoding_syncbn(generation)
     native = _take(encoding_native, "non_max_suppression roi_align_forward roi_align_backward")
+    gpu = native | _take(encoding_native, "box_encoder random_horiz_flip")
+    functions = _encoding_functions(generation)
     return {
         "encoding": version,
         "encoding.version": version,
-        "encoding.functions": _encoding_functions(generation),
+        "encoding.functions": functions,
+        **dict.fromkeys(OVERLAID, functions),
+        "encoding.functions.rectify": _take(encoding, "rectify"),
         "encoding.nn": codebooks | convolution | syncbn,
         "encoding.nn.encoding": codebooks,
         "encoding.nn.rectify": convolution,
         "encoding.nn.syncbn": syncbn,
         "encoding.cpu": native,
-        "encoding.gpu": native | _take(encoding_native, "box_encoder random_horiz_flip"),
+        "encoding.gpu": gpu,
+        "encoding.lib": {},
+        "encoding.lib.cpu": native,
+        "encoding.lib.gpu": gpu,
         "rfconv": convolution,
         "rfconv.nn": convolution,
         "rfconv.function": _take(encoding, "rectify"),
@@ -125,6 +144,12 @@ def _detectron() -> dict[str, Names]:
         "model.roi_crop.modules.roi_crop": _take(detectron, "_RoICrop RoICropFunction"),
         "model.nms.nms_gpu": _take(detectron, "nms_gpu"),
         "model.nms.nms_wrapper": _take(detectron, "nms nms_gpu"),
+        "model._C": _take(
+            detectron_native,
+            "nms roi_align_forward roi_align_backward roi_pool_forward roi_pool_backward",
+        ),
+        "utils.cython_bbox": _take(cython, "bbox_overlaps bbox_intersections"),
+        "utils.cython_nms": _take(cython, "nms soft_nms"),
     }
 
 
@@ -153,10 +178,10 @@ def _rows(generation: Generation) -> dict[str, Names]:
 
 
 _ROWS = frozenset(_rows(NEWEST))
-PACKAGES = frozenset(parent for row in _ROWS for parent in _parents(row)) | {"encoding.functions"}
+PACKAGES = frozenset(parent for row in _ROWS for parent in _parents(row))
 # Packages that only lead to a row. Those left out are the user's, and have such common names that
 # an import of one must go on failing where there is none.
-FOLDERS = PACKAGES - _ROWS - {"networks", "PWCNet", "model", "modeling"}
+FOLDERS = PACKAGES - _ROWS - {"networks", "PWCNet", "model", "modeling", "utils"}
 NAMES = _ROWS | FOLDERS
 # A user's own version of these has more in it, or other conventions, and compiles nothing.
 ONLY_IF_MISSING = FOLDERS | {
@@ -179,5 +204,5 @@ def modules(generation: Generation) -> dict[str, Names]:
 def imported_with(row: str) -> list[str]:
     """The modules that are attributes of their packages once this one has been imported."""
     if row == "encoding.functions":
-        return ["encoding.cpu", "encoding.gpu"]
+        return ["encoding.cpu", "encoding.gpu", "encoding.functions.rectify"]
     return sorted(name for name in NAMES if name.rpartition(".")[0] == row)

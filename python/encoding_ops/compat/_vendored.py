@@ -1,11 +1,13 @@
 """What the user's own copy of an old project is. Its files are parsed, never run."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from encoding_ops.compat._generations import NEWEST, Generation
+from encoding_ops.compat._project import contents_of, files_in
 
 # The first of these that a copy defines tells its generation.
 _TELLTALE_FUNCTIONS: dict[str, Generation] = {
@@ -13,20 +15,31 @@ _TELLTALE_FUNCTIONS: dict[str, Generation] = {
     "scaledL2": "0.4",
     "batchnormtrain": "0.5",
 }
+_SOURCE_OR_REQUIREMENTS = re.compile(r".*\.py|(requirements|environment).*\.(txt|ya?ml)")
+# A pinned release, or the function that 0.5 renamed.
+_NEEDS_0_4 = re.compile(
+    rb"torch[-_]encoding *[=<~]= *0\.[1-4]\b|encoding\.functions(\.| import [\w, (]*)\bscaledL2\b"
+)
 
 
 def is_pytorch_encoding(folders: Iterable[str]) -> bool:
     return any(Path(folder, "nn", "syncbn.py").is_file() for folder in folders)
 
 
-def generation_in(folders: Iterable[str]) -> Generation:
-    """The generation of the ``encoding`` package in these folders, or else the newest."""
+def generation_in(folders: Iterable[str]) -> Generation | None:
+    """The generation of the ``encoding`` package in these folders, if they tell it."""
     paths = [path for folder in folders for path in Path(folder).glob("functions/*.py")]
     nodes = [node for path in paths for node in _statements(path)]
     names = {name for node in nodes for name in _names_bound_by(node)}
     if "syncbatchnorm" in names:
         return "1.0" if any(map(_is_syncbatchnorm_with_one_result, nodes)) else NEWEST
-    return next((found for name, found in _TELLTALE_FUNCTIONS.items() if name in names), NEWEST)
+    return next((found for name, found in _TELLTALE_FUNCTIONS.items() if name in names), None)
+
+
+def generation_needed_by(project: Path) -> Generation | None:
+    """For a project with no copy. Under any other, a checkpoint of 0.4 computes something else."""
+    files = (file for file in files_in(project) if _SOURCE_OR_REQUIREMENTS.fullmatch(file.name))
+    return "0.4" if any(_NEEDS_0_4.search(contents_of(file)) for file in files) else None
 
 
 def has_old_style_function(path: str, name: str) -> bool:

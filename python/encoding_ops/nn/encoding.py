@@ -1,6 +1,7 @@
 """Layers that pool a feature map of any size into one residual per learned codeword."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,6 +87,33 @@ class Encoding(_Codebook):
         # Logits run into the thousands, where 16 bits leave nothing for the softmax.
         logits = scaled_l2(_widened(positions), _widened(self.codewords), _widened(scale))
         return aggregate(logits.softmax(1), positions, self.codewords)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:  # noqa: ANN401
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # The parameters look alike under both settings, and mean different things.
+        if metadata := getattr(destination, "_metadata", {}).get(prefix[:-1]):
+            metadata["softmax_dim"] = self.softmax_dim
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        errors: list[str],
+    ) -> None:
+        saved = metadata.get("softmax_dim", self.softmax_dim)
+        if saved != self.softmax_dim and f"{prefix}codewords" in state_dict:
+            errors.append(
+                f"{prefix}codewords was trained with softmax_dim={saved}, and this layer has "
+                f"{self.softmax_dim}. PyTorch-Encoding has 1 in generation 0.4, and 2 since."
+            )
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, metadata, strict, missing_keys, unexpected_keys, errors
+        )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", softmax_dim=1" if self.softmax_dim == 1 else "")

@@ -27,7 +27,7 @@ def normalization(
     per_channel = [input.size(1)] + [1] * (input.dim() - 2)
     gain = gamma.reshape(per_channel) * inv_std.reshape(per_channel)
     centred = input - mean.reshape(per_channel)
-    return beta.reshape(per_channel).addcmul(centred, gain).to(input.dtype)
+    return beta.reshape(per_channel).addcmul(centred, gain).to(input.dtype).contiguous()
 
 
 def batchnormtrain(input: Tensor, mean: Tensor, std: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def dist_syncbatchnorm(
     return functional.syncbn_forward(
         x, gamma, beta, running_mean, running_var, training, momentum, eps, group=group,
         unbiased=False,
-    )  # fmt: skip
+    ).contiguous()  # fmt: skip
 
 
 class LocalBatchNorm:
@@ -84,5 +84,5 @@ class LocalBatchNorm:
         y = operator(
             x, gamma, beta, running_mean, running_var, training, momentum, eps, activation, slope,
             unbiased=False,
-        )  # fmt: skip
+        ).contiguous()  # fmt: skip
         return (y, running_mean, running_var) if self._returns_running else y

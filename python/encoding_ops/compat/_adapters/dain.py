@@ -17,27 +17,29 @@ class _Projection(Leaf):
 
 class FlowProjectionModule(_Projection):
     def forward(self, input1: Tensor) -> Tensor:
-        return functional.flow_projection(input1, not self.requires_grad)
+        return functional.flow_projection(input1, not self.requires_grad).contiguous()
 
 
 class DepthFlowProjectionModule(_Projection):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return functional.depth_flow_projection(input1, input2, not self.requires_grad)
+        return functional.depth_flow_projection(input1, input2, not self.requires_grad).contiguous()
 
 
 class minDepthFlowProjectionModule(_Projection):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return functional.min_depth_flow_projection(input1, input2, not self.requires_grad)
+        return functional.min_depth_flow_projection(
+            input1, input2, not self.requires_grad
+        ).contiguous()
 
 
 class FilterInterpolationModule(Leaf):
     def forward(self, input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
-        return functional.filter_interpolation(input1, input2, input3)
+        return functional.filter_interpolation(input1, input2, input3).contiguous()
 
 
 class InterpolationModule(Leaf):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return functional.flow_warp(input1, input2)
+        return functional.flow_warp(input1, input2).contiguous()
 
 
 class InterpolationChModule(InterpolationModule):
@@ -62,7 +64,7 @@ class _Separable(Leaf):
 class SeparableConvModule(_Separable):
     def forward(self, input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
         self._check_filter("SeparableConvModule", input2)
-        return functional.separable_conv(input1, input2, input3)
+        return functional.separable_conv(input1, input2, input3).contiguous()
 
 
 class SeparableConvFlowModule(_Separable):
@@ -74,33 +76,37 @@ class SeparableConvFlowModule(_Separable):
                 f"SeparableConvFlowModule: expected input1 to be of shape [B, C, {height}, "
                 f"{width}], got {list(input1.shape)}"
             )
-        return functional.separable_conv_flow(input2, input3)
+        return functional.separable_conv_flow(input2, input3).contiguous()
 
 
 class FlowProjectionLayer:
     @staticmethod
     def apply(input1: Tensor, requires_grad: bool) -> Tensor:
-        return functional.flow_projection(input1, not requires_grad)
+        return functional.flow_projection(input1, not requires_grad).contiguous()
 
 
 class DepthFlowProjectionLayer:
     @staticmethod
     def apply(input1: Tensor, input2: Tensor, requires_grad: bool) -> Tensor:
-        return functional.depth_flow_projection(input1, input2, not requires_grad)
+        return functional.depth_flow_projection(input1, input2, not requires_grad).contiguous()
 
 
 class minDepthFlowProjectionLayer:
     @staticmethod
     def apply(input1: Tensor, input2: Tensor, requires_grad: bool) -> Tensor:
-        return functional.min_depth_flow_projection(input1, input2, not requires_grad)
+        return functional.min_depth_flow_projection(input1, input2, not requires_grad).contiguous()
 
 
 class FilterInterpolationLayer:
-    apply = staticmethod(functional.filter_interpolation)
+    @staticmethod
+    def apply(input1: Tensor, input2: Tensor, input3: Tensor) -> Tensor:
+        return functional.filter_interpolation(input1, input2, input3).contiguous()
 
 
 class InterpolationLayer:
-    apply = staticmethod(functional.flow_warp)
+    @staticmethod
+    def apply(input1: Tensor, input2: Tensor) -> Tensor:
+        return functional.flow_warp(input1, input2).contiguous()
 
 
 class InterpolationChLayer(InterpolationLayer):

@@ -21,7 +21,7 @@ class Aligner(Leaf):
 
     def _align(self, features: Tensor, rois: Tensor, margin: int) -> Tensor:
         size = self.aligned_height + margin, self.aligned_width + margin
-        return functional.roi_sample(features, rois, size, self.spatial_scale)
+        return functional.roi_sample(features, rois, size, self.spatial_scale).contiguous()
 
 
 class RoIAlign(Aligner):
@@ -52,7 +52,7 @@ class _RoIPooling(Leaf):
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         size = self.pooled_height, self.pooled_width
-        return functional.roi_pool(features, rois, size, self.spatial_scale)
+        return functional.roi_pool(features, rois, size, self.spatial_scale).contiguous()
 
 
 class RoIPoolFunction(_RoIPooling):
@@ -64,7 +64,7 @@ class _RoICrop(Leaf):
         super().__init__()
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return functional.roi_crop(input1, input2)
+        return functional.roi_crop(input1, input2).contiguous()
 
 
 class RoICropFunction(_RoICrop):

@@ -15,7 +15,9 @@ class _Aligner(detectron.Aligner):
 
     def _align(self, features: Tensor, rois: Tensor, margin: int) -> Tensor:
         size = self.aligned_height + margin, self.aligned_width + margin
-        return functional.roi_align(features, rois, size, self.spatial_scale, self.sampling_ratio)
+        return functional.roi_align(
+            features, rois, size, self.spatial_scale, self.sampling_ratio
+        ).contiguous()
 
 
 class RoIAlign(_Aligner, detectron.RoIAlign):

@@ -22,7 +22,9 @@ def roi_align_forward(
     sampling_ratio: int,
 ) -> Tensor:
     size = int(pooled_height), int(pooled_width)
-    return functional.roi_align(input, rois, size, float(spatial_scale), int(sampling_ratio))
+    return functional.roi_align(
+        input, rois, size, float(spatial_scale), int(sampling_ratio)
+    ).contiguous()
 
 
 def roi_align_backward(
@@ -84,4 +86,4 @@ def random_horiz_flip(
     flipped_rows = (owners & flips).any(1, keepdim=True)
     xs = bboxes[:, ::2]
     xs.copy_(torch.where(flipped_rows, 1 - xs.flip(1), xs))
-    return [images, bboxes]
+    return [images.contiguous(), bboxes]

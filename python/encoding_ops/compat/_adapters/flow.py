@@ -30,6 +30,9 @@ class Correlation(encoding_ops.nn.FlowNetCorrelation):
 
 
 class Resample2d(encoding_ops.nn.Resample2d):
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return functional.resample2d(input1, input2, self.kernel_size, self.bilinear).contiguous()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Layers pickled before June 2019 have no ``bilinear``."""
         super().__setstate__({"bilinear": True} | state)  # type: ignore[no-untyped-call]
@@ -77,7 +80,7 @@ class Resample2dFunction:
     def apply(
         input1: Tensor, input2: Tensor, kernel_size: int = 1, bilinear: bool = True
     ) -> Tensor:
-        return functional.resample2d(input1, input2, kernel_size, bilinear)
+        return functional.resample2d(input1, input2, kernel_size, bilinear).contiguous()
 
     def __call__(self, input1: Tensor, input2: Tensor) -> Tensor:
         return self.apply(input1, input2, self.kernel_size, self.bilinear)

@@ -22,7 +22,8 @@ class Sampler:
     def backward(input1: Tensor, input2: Tensor, grad_output: Tensor, *sizes: int) -> list[Tensor]:
         pairs = _pairs_in_our_order(sizes)
         backward = torch.ops.encoding._correlation_backward
-        return list(backward(grad_output, input1, input2, *pairs, _BOTH))
+        gradients = backward(grad_output, input1, input2, *pairs, _BOTH)
+        return [gradient.contiguous() for gradient in gradients]
 
 
 class Correlation:
