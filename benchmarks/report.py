@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
-import summary
-from chart import speedup_chart
-from headlines import headline_table
-from saved import FAMILIES, RESULTS, ROOT, Results, load_runs
+from harness.saved import FAMILIES, RESULTS, ROOT, Results, load_runs
+from reporting import summary
+from reporting.chart import speedup_chart
+from reporting.headlines import headline_table
+from reporting.markdown import results_markdown
 
 DOCS = ROOT / "docs"
 SERVING_PAGE = DOCS / "serving.md"
@@ -19,8 +20,10 @@ PAGES = [
 ]
 SUMMARIES = {
     "headlines": lambda: headline_table(load_runs()),
-    "overview": lambda: summary.overview(load_runs()),
-    "shortfalls": lambda: summary.shortfalls(load_runs()),
+    "models": lambda: summary.whole_models(load_runs()),
+    "operators-cuda": lambda: summary.operators(load_runs(), "cuda"),
+    "operators-cpu": lambda: summary.operators(load_runs(), "cpu"),
+    "losses": lambda: summary.losses(load_runs()),
     "growth": lambda: summary.growth(load_runs(scaling=True)),
 }
 
@@ -30,7 +33,7 @@ def section(name: str) -> str:
     if not name.endswith(".json"):
         return SUMMARIES[name]()
     path = RESULTS / name
-    return Results.load(path).markdown() if path.exists() else summary.NO_RESULTS
+    return results_markdown(Results.load(path)) if path.exists() else summary.NO_RESULTS
 
 
 def current_page(page: Path) -> str:

@@ -4,24 +4,21 @@ import argparse
 
 import torch
 
-import bench_correlation
-import bench_detection
-import bench_encoding
-import bench_interpolation
-import bench_syncbn
 import encoding_ops
-import scaling
-import scaling_cases
-import summary
-from saved import DEVICES, FAMILIES, Results, Runs, add_saving_arguments, cpu_model, file_name
+from harness import scaling
+from harness.benchmark import scaling_cases_of, tables_of
+from harness.saved import (
+    DEVICES,
+    FAMILIES,
+    Results,
+    Runs,
+    add_saving_arguments,
+    cpu_model,
+    file_name,
+)
+from reporting import summary
+from reporting.markdown import table_markdown
 
-TABLES = {
-    "syncbn": bench_syncbn.tables,
-    "encoding": bench_encoding.tables,
-    "correlation": bench_correlation.tables,
-    "detection": bench_detection.tables,
-    "interpolation": bench_interpolation.tables,
-}
 CPU_THREADS = 2
 
 
@@ -52,11 +49,11 @@ def run_family(family: str, args: argparse.Namespace, machine: str) -> Results:
     results = Results(machine, args.commit)
     path = args.output / file_name(family, args.device, args.scaling)
     if args.scaling:
-        tables = [scaling.growth_table(scaling_cases.CASES[family](), args.device)]
+        tables = [scaling.growth_table(scaling_cases_of(family), args.device)]
     else:
-        tables = TABLES[family](args.device)
+        tables = tables_of(family, args.device)
     for table in tables:
-        print(table.markdown(), flush=True)
+        print(table_markdown(table), flush=True)
         results.tables.append(table)
         results.save(path)  # after each table, so that a run that is cut short keeps what it has
     print(f"saved {path}\n")
@@ -73,8 +70,11 @@ def main() -> None:
         (family, args.device): run_family(family, args, machine)
         for family in ([args.family] if args.family else FAMILIES)
     }
-    summaries = [summary.growth] if args.scaling else [summary.overview, summary.shortfalls]
-    print("## Summary\n", *(summarise(runs) for summarise in summaries), sep="\n")
+    print("## Summary\n")
+    if args.scaling:
+        print(summary.growth(runs))
+    else:
+        print(summary.operators(runs, args.device), summary.losses(runs), sep="\n")
 
 
 if __name__ == "__main__":

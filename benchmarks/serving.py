@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 import encoding_ops
 from encoding_ops.nn import Encoding, SyncBatchNorm
-from saved import Results, add_saving_arguments, cpu_model
-from server_process import Request, Response, Server, connect, infer_request, serving
-from table import Row, Table
+from harness.saved import Results, add_saving_arguments, cpu_model
+from harness.server_process import Request, Response, Server, connect, infer_request, serving
+from harness.table import Row, Table
+from reporting.markdown import results_markdown
 
 IMAGE = (1, 3, 224, 224)
 CLIENTS = 8
@@ -122,7 +123,7 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
         rows.append(Row(label, {}, summary(times) | {"added, ms": added}))
     together = summary(*concurrent_times(server.address, binary, seconds))
     rows.insert(3, Row(f"binary tensors, {CLIENTS} clients", {}, together))
-    return Table(f"`{name}`", rows, quantity="other")
+    return Table(f"`{name}`", rows)
 
 
 def soak_cases(server: Server, model: nn.Module, device: str) -> list[tuple[Request, bytes | None]]:
@@ -176,7 +177,7 @@ def soak(server: Server, model: nn.Module, device: str) -> Table:
                 figures["on the GPU, MB"] = gpu_megabytes()
             rows.append(Row(f"after {starts[-1] + share:,}", {}, figures))
     title = f"{SOAK_REQUESTS:,} requests, a tenth of them bad"
-    return Table(title, rows[:1] + rows[1::2], quantity="other")
+    return Table(title, rows[:1] + rows[1::2])
 
 
 def measure(device: str, seconds: float, folder: Path) -> list[Table]:
@@ -211,7 +212,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tables = measure(args.device, args.seconds, Path(folder))
     results = Results(describe_host(args.device), args.commit, tables)
-    print(results.markdown())
+    print(results_markdown(results))
     results.save(args.output / f"serving-{args.device}.json")
 
 

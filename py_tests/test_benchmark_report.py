@@ -1,20 +1,25 @@
-"""What is made from the benchmarks' results, and the scaling benchmark's own logic."""
+"""The benchmarks' harness and workloads, and what is made from their saved results."""
 
+import importlib
 import re
+from contextlib import nullcontext
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import encoding_ops
-import scaling
-import summary
-from chart import speedup_chart
+from harness import baselines, scaling, sizes, timing
+from harness.benchmark import scaling_cases_of, tables_of
+from harness.saved import DEVICES, FAMILIES, Results, load_runs
+from harness.table import MEMORY_GROWTH, OURS, TIME_GROWTH, WORK_GROWTH, Row, Table
+from harness.timing import Sample
 from report import current_files
-from saved import Results, load_runs
+from reporting import summary
+from reporting.chart import speedup_chart
+from reporting.markdown import table_markdown
 from support import ROOT
-from table import MEMORY_GROWTH, OURS, TIME_GROWTH, WORK_GROWTH, Row, Table
-from timing import Sample
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -26,12 +31,23 @@ def cells(markdown):
 @pytest.fixture
 def runs():
     times = [
-        Row("ahead", {OURS: 1, "slow": 99, "fast": 8}, {"floor": 0.5, "target": 1}),
-        Row("behind", {OURS: 8, "fast": 4}, {"floor": 1, "target": 5}),
+        Row("ahead", {OURS: 1, "slow": 99, "fast": 8}, references={"loop": 500}),
+        Row("behind", {OURS: 8, "fast": 4}),
         Row("alone", {OURS: 1}),
+        Row("only a loop", {OURS: 1}, references={"loop": 500}),
+        Row("a peer behind a loop", {OURS: 3, "slow": 99}, references={"loop": 2}),
     ]
-    peaks = [Row("large", {OURS: 3, "fast": 300}, {"target": 2})]
-    tables = [Table("times", times), Table("peaks", peaks, quantity="memory")]
+    waiting = [
+        Row("timed on both clocks", {OURS: 1}, wall_times={OURS: 10, "waits": 30}),
+        Row("timed on one", {OURS: 1, "slow": 99}, wall_times={"waits": 30}),
+    ]
+    tables = [
+        Table("times", times, quantity="device time", subject="op"),
+        Table("waiting", waiting, quantity="device time", subject="layer"),
+        Table("loops", times[3:4], quantity="device time", subject="new op"),
+        Table("peaks", [Row("large", {OURS: 3, "fast": 2})], quantity="memory", subject="op"),
+        Table("step", [Row("eager", {OURS: 4, "stock": 5})], [], "wall time", "net", True),
+    ]
     return {("syncbn", "cuda"): Results("a machine", "abc1234", tables)}
 
 
@@ -51,19 +67,41 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
-def test_overview_counts_only_times(runs):
-    overview = summary.overview(runs)
-    assert ["syncbn", "GPU", "3", "2", "2.00×", "0.50×", "2", "4.00×"] in cells(overview)
-    assert "abc1234" in overview
-
-
-def test_shortfalls_cover_time_and_memory(runs):
-    lines = [line[3:] for line in cells(summary.shortfalls(runs)) if line[:1] == ["syncbn"]]
-    assert lines == [
-        ["behind", "8", "4", "100.0%"],
-        ["behind", "8", "5", "60.0%"],
-        ["large", "3", "2", "50.0%"],
+def test_summary_counts_only_times_of_peers_on_our_clock(runs):
+    text = summary.operators(runs, "cuda")
+    assert [line for line in cells(text)[2:] if line] == [
+        ["op", "fast", "device", "**2.0×**", "0.50× to 8.0×", "2 of 5"],
+        ["layer", "waits", "wall", "**3.0×**", "", "1 of 2"],
     ]
+    assert "No row counts for new op." in text
+    assert "abc1234" in text
+
+
+def test_whole_models_have_their_own_summary(runs):
+    assert cells(summary.whole_models(runs))[2:] == [
+        ["step", "eager", "stock", "5", "4", "**1.25×**"]
+    ]
+
+
+def test_losses_cover_time_memory_and_references(runs):
+    assert [line[2:] for line in cells(summary.losses(runs))[2:]] == [
+        ["behind", "fast", "4", "8", "100.0%"],
+        ["a peer behind a loop", "loop", "2", "3", "50.0%"],
+        ["large", "fast", "2", "3", "50.0%"],
+    ]
+
+
+def test_table_names_each_clock_and_gives_no_ratio_across_two(runs):
+    header, _, *lines = cells(table_markdown(runs["syncbn", "cuda"].tables[1]))[2:]
+    assert header[1:] == [OURS, "slow", "ours (wall time)", "waits (wall time)", "best peer / ours"]
+    assert [line[-1] for line in lines] == ["**3.00×**", ""]
+
+
+def test_no_saved_time_is_below_its_floor():
+    tables = [table for results in load_runs().values() for table in results.tables]
+    rows = [row for table in tables for row in table.rows if "floor" in row.context]
+    assert rows
+    assert [row.label for row in rows if row.measured[OURS] < row.context["floor"]] == []
 
 
 def test_results_survive_their_file(runs, tmp_path):
@@ -72,10 +110,12 @@ def test_results_survive_their_file(runs, tmp_path):
     assert Results.load(tmp_path / "results.json") == results
 
 
-def test_chart_has_a_dot_for_each_timed_row_with_a_peer():
-    runs = load_runs()
-    rows = [row for results in runs.values() for row in results.timed_rows() if row.advantage()]
-    assert len(ElementTree.fromstring(speedup_chart(runs)).findall("{*}circle")) == len(rows)
+def test_chart_has_a_dot_for_each_row_that_counts(runs):
+    assert len(ElementTree.fromstring(speedup_chart(runs)).findall("{*}circle")) == 3
+
+
+def test_chart_gives_the_thread_count():
+    assert re.search(r">CPU: [^<]*\d+ threads<", speedup_chart(load_runs()))
 
 
 def test_steep_growth_is_listed():
@@ -83,17 +123,93 @@ def test_steep_growth_is_listed():
         Row(name, {}, {WORK_GROWTH: 10, TIME_GROWTH: time, MEMORY_GROWTH: memory})
         for name, time, memory in [("linear", 11, 10), ("slow", 90, 10), ("large", 9, 90)]
     ]
-    results = Results("a machine", None, [Table("", rows, quantity="other")])
+    results = Results("a machine", None, [Table("", rows)])
     lines = cells(summary.growth({("syncbn", "cpu"): results}))
     assert [line[1] for line in lines if line[:1] == ["CPU"]] == ["slow", "large"]
 
 
-def test_scaling_covers_every_operator():
-    pytest.importorskip("torchvision")
-    from scaling_cases import CASES
+class GpuIsTheCpu(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def moved(value):
+            return "cpu" if isinstance(value, str) and value == "cuda" else value
 
-    covered = {case.operator for cases in CASES.values() for case in cases()}
-    assert covered == set(encoding_ops.functional.__all__) - {"batched_nms"}
+        keywords = {name: moved(value) for name, value in (kwargs or {}).items()}
+        return function(*map(moved, args), **keywords)
+
+
+@pytest.fixture
+def dry_run(monkeypatch):
+    """Tensors are small, and each timer makes one call. The checks of the results are real."""
+    pytest.importorskip("torchvision")
+
+    def once(work, *arguments):
+        work(*arguments)
+        return 1.0
+
+    replacements = {
+        "rotation": lambda make_sample: [make_sample()],
+        "device_time": lambda function, samples, replays=1: (once(samples[0].step, function), 1.0),
+        "back_to_back_time": lambda function, samples: once(samples[0].step, function),
+        "forward_time": torch.no_grad()(
+            lambda function, samples: once(function, *samples[0].inputs)
+        ),
+        "wall_times": lambda steps, device, calls, rounds: {
+            name: once(step) for name, step in steps.items()
+        },
+        "peak_extra_bytes": once,
+    }
+    for name, replacement in replacements.items():
+        monkeypatch.setattr(timing, name, replacement)
+    monkeypatch.setattr(sizes, "SHRINK", True)
+    monkeypatch.setattr(baselines, "_waits_for_the_gpu", lambda step: False)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    # torch's synchronized batch norm has no CPU kernels.
+    batch_norm = importlib.import_module("families.syncbn.bench_batch_norm")
+    monkeypatch.setattr(
+        batch_norm,
+        "stock_in_group",
+        lambda *inputs, group, **running: batch_norm.stock(*inputs, **running),
+    )
+
+
+@pytest.mark.usefixtures("dry_run")
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("tables_for", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tables_run_on_the_cpu_and_match_the_saved_ones(family, tables_for):
+    with GpuIsTheCpu() if tables_for == "cuda" else nullcontext():
+        made = {table.title: table for table in tables_of(family, tables_for)}
+    assert [
+        note for table in made.values() for note in table.notes if "is absent" not in note
+    ] == []
+    for saved in load_runs()[family, tables_for].tables:
+        table = made[saved.title]
+        assert (table.subject, table.quantity) == (saved.subject, saved.quantity)
+        for row, saved_row in zip(table.rows, saved.rows, strict=True):
+            assert (row.label, list(row.context)) == (saved_row.label, list(saved_row.context))
+            assert not row.references.keys() & saved_row.measured.keys()
+            assert not row.measured.keys() & saved_row.references.keys()
+
+
+def test_a_baseline_that_waits_is_compared_by_wall_time(monkeypatch):
+    monkeypatch.setattr(baselines, "_waits_for_the_gpu", lambda step: True)
+    monkeypatch.setattr(timing, "wall_times", lambda steps, *_, **__: dict.fromkeys(steps, 50.0))
+    row, sample = Row("", {OURS: 1.0}), Sample([], torch.empty(0))
+    baselines.Notes().add_gpu_times(row, {"waits": baselines.Baseline(abs)}, [sample], list)
+    assert row.against_best_peer().ratio == 1
+    assert row.mark_references("waits").against_best_peer() is None
+
+
+@pytest.mark.usefixtures("dry_run")
+def test_scaling_runs_every_operator():
+    cases = scaling.representatives(
+        case for family in FAMILIES for case in scaling_cases_of(family)
+    )
+    operators = {case.operator for case in cases}
+    assert operators == set(encoding_ops.functional.__all__) - {"batched_nms"}
+    for case in cases:
+        function, sample = case.call(scaling.TENFOLD, "cpu")
+        function(*sample.inputs)
 
 
 def test_scaling_sees_quadratic_memory_and_outlives_a_failure(device, monkeypatch):

@@ -1,4 +1,4 @@
-"""The examples, and the page of benchmarks."""
+"""The examples."""
 
 import re
 import sys

@@ -1,0 +1,1 @@
+"""A folder for each family. Each bench_*.py file in it defines a BENCHMARK."""

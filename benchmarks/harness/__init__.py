@@ -1,0 +1,1 @@
+"""What every benchmark uses to measure, and the results that it saves."""

@@ -1,0 +1,1 @@
+"""Turns saved results into Markdown and a chart. It measures nothing, and needs no torch."""

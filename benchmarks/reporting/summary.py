@@ -1,0 +1,110 @@
+"""What the families' results come to, and the rows where we lose."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from statistics import geometric_mean
+
+from harness.saved import DEVICES, Runs
+from harness.table import MEMORY_GROWTH, OURS, TIME_GROWTH, WORK_GROWTH, Row
+from reporting.markdown import figure, grid, times
+from reporting.speedups import COLUMNS, operator_speedups
+
+NO_RESULTS = "There are no saved results.\n"
+TIE = 1.0005  # what would be shown as 0.0% over
+# Noise, and a larger workload's leaving a cache, can add this much to linear growth.
+GROWTH_TOLERANCE = 1.25
+
+
+def whole_models(runs: Runs) -> str:
+    """Their times and their memory."""
+    lines = [
+        [
+            table.title,
+            row.label,
+            best.baseline,
+            figure(best.theirs),
+            figure(best.ours),
+            f"**{times(best.ratio)}**",
+        ]
+        for results in runs.values()
+        for table in results.tables
+        for row in table.rows
+        if table.is_whole_model and (best := row.against_best_peer())
+    ]
+    return grid(
+        ["model", "setting", "against", "theirs", OURS, "theirs / ours"], lines, text_columns=3
+    )
+
+
+def operators(runs: Runs, device: str) -> str:
+    speedups = operator_speedups(runs, device)
+    lines = [[subject, *each.cells()] for subject, each in speedups.items() if each.comparisons]
+    parts = [grid(["operator", *COLUMNS], lines, text_columns=3)]
+    if uncounted := [subject for subject, each in speedups.items() if not each.comparisons]:
+        parts.append(f"No row counts for {'; '.join(uncounted)}.\n")
+    on_device = {key: results for key, results in runs.items() if key[1] == device}
+    return "\n".join([*parts, _origins(on_device)])
+
+
+def losses(runs: Runs) -> str:
+    """In time or in memory, to a peer or to a reference."""
+    lines = []
+    for (_, device), results in runs.items():
+        for table in results.tables:
+            for row in table.rows:
+                if (best := row.against_best_baseline()) and 1 / best.ratio > TIE:
+                    figures = [figure(best.theirs), figure(best.ours), f"{1 / best.ratio - 1:.1%}"]
+                    lines.append([DEVICES[device], table.title, row.label, best.baseline, *figures])
+    header = ["device", "table", "row", "against", "theirs", OURS, "over by"]
+    return grid(header, lines, text_columns=4) if lines else "We lose no row.\n"
+
+
+def growth(runs: Runs) -> str:
+    """From the results of the scaling benchmark."""
+    if not runs:
+        return NO_RESULTS
+    lines, steep, failures = [], [], []
+    columns = (WORK_GROWTH, TIME_GROWTH, MEMORY_GROWTH)
+    for (family, device), results in runs.items():
+        rows = [row for table in results.tables for row in table.rows]
+        durations, peaks = ([row.context[name] for row in rows] for name in columns[1:])
+        spreads = [
+            _ratio(of, ratios) for ratios in (durations, peaks) for of in (geometric_mean, max)
+        ]
+        lines.append([family, DEVICES[device], str(len(rows)), *spreads])
+        steep += [
+            [DEVICES[device], row.label, *(figure(row.context[name]) for name in columns)]
+            for row in filter(_outgrows_its_work, rows)
+        ]
+        failures += [
+            f"On the {DEVICES[device]}, {note}\n"
+            for table in results.tables
+            for note in table.notes
+        ]
+    header = ["family", "device", "rows", "time grows by", "at most", "memory grows by", "at most"]
+    exceptions = (
+        f"Rows whose time or memory grows over {GROWTH_TOLERANCE} times as much as the work:"
+    )
+    exceptions += f"\n\n{grid(['device', 'row', *columns], steep, 2)}" if steep else " none.\n"
+    return "\n".join([grid(header, lines, text_columns=2), _origins(runs), exceptions, *failures])
+
+
+def _outgrows_its_work(row: Row) -> bool:
+    most = max(row.context[TIME_GROWTH], row.context[MEMORY_GROWTH])
+    return most > GROWTH_TOLERANCE * row.context[WORK_GROWTH]
+
+
+def _ratio(reduce: Callable[[Iterable[float]], float], ratios: list[float]) -> str:
+    return f"{reduce(ratios):.2f}×" if ratios else ""
+
+
+def _origins(runs: Runs) -> str:
+    families = defaultdict(list)
+    for (family, device), results in runs.items():
+        families[device, results.origin()].append(family)
+    lines = []
+    for (device, origin), names in families.items():
+        is_only_origin = len(names) == sum(device == other for _, other in runs)
+        scope = "" if is_only_origin else f" ({', '.join(names)})"
+        lines.append(f"- {DEVICES[device]}{scope}: {origin}.\n")
+    return "".join(lines)
