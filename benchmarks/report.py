@@ -23,6 +23,7 @@ SUMMARIES = {
     "models": lambda: summary.whole_models(load_runs()),
     "operators-cuda": lambda: summary.operators(load_runs(), "cuda"),
     "operators-cpu": lambda: summary.operators(load_runs(), "cpu"),
+    "faster-originals": lambda: summary.faster_originals(load_runs()),
     "losses": lambda: summary.losses(load_runs()),
     "growth": lambda: summary.growth(load_runs(scaling=True)),
 }

@@ -77,6 +77,17 @@ def test_summary_counts_only_times_of_peers_on_our_clock(runs):
     assert "abc1234" in text
 
 
+def test_an_original_kernel_counts_only_where_it_beats_the_peers():
+    rows = [
+        Row("faster", {OURS: 1, "peer": 9}, {"floor": 0.5, "a (recorded)": 4, "b (recorded)": 3}),
+        Row("slower", {OURS: 1, "peer": 9}, {"a (recorded)": 99}),
+    ]
+    results = Results("a machine", None, [Table("", rows, quantity="device time", subject="op")])
+    assert cells(summary.faster_originals({("syncbn", "cuda"): results}))[2:] == [
+        ["op", "b (recorded)", "device", "**3.0×**", "", "1 of 2"]
+    ]
+
+
 def test_whole_models_have_their_own_summary(runs):
     assert cells(summary.whole_models(runs))[2:] == [
         ["step", "eager", "stock", "5", "4", "**1.25×**"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 OURS = "ours"
+RECORDED_SUFFIX = " (recorded)"  # of a figure that was measured once, and is not run here
 WORK_GROWTH, TIME_GROWTH, MEMORY_GROWTH = "growth of work", "growth of time", "growth of memory"
 
 Quantity = Literal["device time", "wall time", "memory", "other"]
@@ -60,6 +61,18 @@ class Row:
         """Also None if a reference beats the peers, since a ratio against them would flatter us."""
         best = self.against_best_baseline()
         return None if best is None or best.baseline in self.references else best
+
+    def against_faster_original(self) -> Comparison | None:
+        """Against the recorded time of an original kernel, if one beats the best peer."""
+        peer = self.against_best_peer()
+        if peer is None or peer.baseline not in self.measured:
+            return None
+        faster = [
+            Comparison(name, peer.ours, time)
+            for name, time in self.context.items()
+            if name.endswith(RECORDED_SUFFIX) and time < peer.theirs
+        ]
+        return min(faster, key=lambda comparison: comparison.theirs, default=None)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from reporting.speedups import Speedup, operator_speedups
 
 TITLE = "Speedup over the best compiled or native peer"
 LEGEND = "A dot is a workload and a bar is the geometric mean. An empty line has no fair ratio."
-CPU_CAVEAT = "On large tensors, much of the CPU's lead comes from huge pages."
+CPU_CAVEAT = "On large tensors, much of our lead on the CPU comes from huge pages."
 MARGIN, LABELS_WIDTH, AXIS_WIDTH, PANEL_WIDTH = 8, 232, 230, 290
 TOP, LINE_HEIGHT, BOTTOM = 84, 19, 50
 WIDTH = LABELS_WIDTH + len(DEVICES) * PANEL_WIDTH

@@ -1,11 +1,14 @@
 """Gathers the fair ratios of each operator or model. Every summary is made from these."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 from harness.saved import Runs
-from harness.table import Comparison, Table
+from harness.table import Comparison, Row, Table
 from reporting.markdown import times
+
+Compare = Callable[[Row], Comparison | None]  # None for a row that does not count
 
 
 @dataclass
@@ -16,12 +19,12 @@ class Speedup:
     comparisons: list[Comparison] = field(default_factory=list)  # of the rows that count
     clocks: set[str] = field(default_factory=set)
 
-    def add(self, table: Table, label_part: str = "") -> None:
+    def add(self, table: Table, label_part: str, compare: Compare) -> None:
         for row in table.rows:
             if label_part not in row.label:
                 continue
             self.timed_rows += 1
-            if best := row.against_best_peer():
+            if best := compare(row):
                 self.comparisons.append(best)
                 quantity = "wall time" if best.baseline in row.wall_times else table.quantity
                 self.clocks.add(quantity.removesuffix(" time"))
@@ -52,11 +55,13 @@ class Speedup:
 COLUMNS = ["against", "clock", "speedup", "range", "rows counted"]
 
 
-def operator_speedups(runs: Runs, device: str, label_part: str = "") -> dict[str, Speedup]:
+def operator_speedups(
+    runs: Runs, device: str, label_part: str = "", compare: Compare = Row.against_best_peer
+) -> dict[str, Speedup]:
     """By subject. Only rows whose label holds `label_part` are taken."""
     speedups: dict[str, Speedup] = {}
     for (_, run_device), results in runs.items():
         for table in results.tables:
             if run_device == device and table.is_timed and not table.is_whole_model:
-                speedups.setdefault(table.subject, Speedup()).add(table, label_part)
+                speedups.setdefault(table.subject, Speedup()).add(table, label_part, compare)
     return speedups

@@ -46,6 +46,13 @@ def operators(runs: Runs, device: str) -> str:
     return "\n".join([*parts, _origins(on_device)])
 
 
+def faster_originals(runs: Runs) -> str:
+    """Our lead in the rows where the best peer is not the strongest known alternative."""
+    speedups = operator_speedups(runs, "cuda", compare=Row.against_faster_original)
+    lines = [[subject, *each.cells()] for subject, each in speedups.items() if each.comparisons]
+    return grid(["operator", *COLUMNS], lines, text_columns=3)
+
+
 def losses(runs: Runs) -> str:
     """In time or in memory, to a peer or to a reference."""
     lines = []

@@ -148,7 +148,9 @@ def scattered_row(count: int, device: str) -> Row:
 
 def scattered_nms_table() -> Table:
     rows = [scattered_row(count, "cuda") for count in SCATTERED_COUNTS]
-    return wall_time_table("`nms`, scattered boxes", "nms of small scattered boxes: wall time (ms)", rows)
+    return wall_time_table(
+        "`nms`, scattered boxes", "nms of small scattered boxes: wall time (ms)", rows
+    )
 
 
 def image_by_image(boxes: Tensor, scores: Tensor) -> list[Tensor]:
