@@ -49,7 +49,7 @@ def run_family(family: str, args: argparse.Namespace, machine: str) -> Results:
     results = Results(machine, args.commit)
     path = args.output / file_name(family, args.device, args.scaling)
     if args.scaling:
-        tables = [scaling.growth_table(scaling_cases_of(family), args.device)]
+        tables = iter([scaling.growth_table(scaling_cases_of(family), args.device)])
     else:
         tables = tables_of(family, args.device)
     for table in tables:

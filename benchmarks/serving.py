@@ -66,15 +66,16 @@ def forward(model: nn.Module, image: Tensor) -> None:
 
 def request_times(address: str, request: Request, seconds: float) -> list[float]:
     """On a plain socket, since an HTTP library's own time would count against the server."""
+    assert request.body is not None
     headers = {**request.headers, "Host": address, "Content-Length": len(request.body)}
     lines = [f"POST {request.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
     message = "\r\n".join(lines).encode() + request.body
 
     def exchange() -> None:
         connection.sock.sendall(message)
-        head = b"".join(takewhile(bytes.strip, replies))
+        head = b"".join(takewhile(bytes.strip, replies))  # type: ignore[arg-type]
         assert head.startswith(b"HTTP/1.1 200"), head
-        replies.read(int(re.search(rb"\nContent-Length: (\d+)", head)[1]))
+        replies.read(int(re.findall(rb"\nContent-Length: (\d+)", head)[0]))
 
     with connect(address) as connection:
         connection.connect()
@@ -111,7 +112,8 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
     concurrent_times(server.address, binary, seconds / 2)  # every worker warms up
 
     turn = seconds / TURNS
-    bare, alone = [], defaultdict(list)
+    bare: list[float] = []
+    alone: dict[str, list[float]] = defaultdict(list)
     for _ in range(TURNS):  # so that a drift of the machine meets every row
         bare += times_of(lambda: forward(model, image), turn)
         alone["binary tensors, 1 client"] += request_times(server.address, binary, turn)
@@ -128,7 +130,7 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
 
 def soak_cases(server: Server, model: nn.Module, device: str) -> list[tuple[Request, bytes | None]]:
     """Each request with its right answer, or None if it is bad."""
-    cases = []
+    cases: list[tuple[Request, bytes | None]] = []
     for side in range(56, 232, 5):
         image = torch.randn(1, 3, side, 224, device=device)
         request = infer_request("small", {"input": image})
@@ -136,6 +138,7 @@ def soak_cases(server: Server, model: nn.Module, device: str) -> list[tuple[Requ
         check(response, model(image).cpu())
         cases.append((request, response.body))
     good = cases[0][0]
+    assert good.body is not None
     bad = [
         replace(good, body=b'{"inputs": [', headers={}),
         replace(good, body=good.body[:-4]),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness import timing
 from harness.table import OURS, Row
-from harness.timing import Function, Sample
+from harness.timing import Function, Sample, Steps
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Notes(list[str]):
             with self.attempt(name, row.label):
                 step = partial(samples[0].step, baseline.function)
                 if _waits_for_the_gpu(step):
-                    steps = {OURS: our_step, name: step}
+                    steps: Steps = {OURS: our_step, name: step}
                     row.wall_times |= timing.wall_times(steps, "cuda", calls=10, rounds=5)
                 else:
                     inputs, replays = (samples[:2], 5) if baseline.slow else (samples, 15)

@@ -22,7 +22,8 @@ def sampling_grid(positions: Tensor, frame: torch.Size) -> Tensor:
 
 
 def grid_of(flow: Tensor) -> Tensor:
-    return sampling_grid(pixel_grid(1, *flow.shape[2:], flow.device) + flow, flow.shape[2:])
+    height, width = flow.shape[2:]
+    return sampling_grid(pixel_grid(1, height, width, flow.device) + flow, flow.shape[2:])
 
 
 def sample_with_border(input: Tensor, grid: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from harness.table import MEMORY_GROWTH, TIME_GROWTH, WORK_GROWTH, Row, Table
 from harness.timing import Function, Sample
 
 Result = TypeVar("Result")
+Sizes = TypeVar("Sizes", bound=tuple[int, ...])
 
 PIXELS = "pixels"
 ROUNDS = 5
@@ -36,10 +37,10 @@ class Growth:
     def factor(self) -> int:
         return self.height * self.width
 
-    def of(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def of(self, shape: Sizes) -> Sizes:
         """With more pixels in each image."""
         *others, height, width = shape
-        return (*others, self.height * height, self.width * width)
+        return cast(Sizes, (*others, self.height * height, self.width * width))
 
 
 UNCHANGED, TENFOLD = Growth(1, 1), Growth(5, 2)

@@ -69,7 +69,11 @@ class Response:
 def infer_request(model: str, inputs: Mapping[str, Tensor], binary: bool = True) -> Request:
     entries, data = [], b""
     for name, tensor in inputs.items():
-        entry = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": list(tensor.shape)}
+        entry: dict[str, object] = {
+            "name": name,
+            "datatype": DATATYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+        }
         flat = tensor.detach().cpu().flatten()
         if binary:
             entry["parameters"] = {"binary_data_size": flat.nbytes}
@@ -102,19 +106,20 @@ class Server:
     def memory_bytes(self, kind: str = "VmRSS") -> int:
         """Resident now, or at the peak for "VmHWM"."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.search(rf"{kind}:\s*(\d+)", status)[1])
+        return 1024 * int(re.findall(rf"{kind}:\s*(\d+)", status)[0])
 
 
 @contextmanager
 def serving(models: Mapping[str, Path], *flags: object) -> Iterator[Server]:
     """A server on a free port of the loopback address."""
     named = [f"--model={name}={path}" for name, path in models.items()]
-    command = [PROGRAM, *named, "--port=0", *map(str, flags)]
+    command = [str(PROGRAM), *named, "--port=0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
+            assert process.stdout is not None
             greeting = process.stdout.readline().strip()
             if not greeting:
                 raise RuntimeError(f"the server did not start: {Path(log.name).read_text()}")

@@ -3,16 +3,18 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]  # It returns a tensor, unless its Sample expects something else.
+Steps = Mapping[str, Callable[[], object]]  # by contender
 
 H100_BYTES_PER_MICROSECOND = 3.0e6
 
@@ -64,7 +66,7 @@ def rotation(make_sample: Callable[[], Sample]) -> list[Sample]:
 
 
 def device_time(
-    function: Function, samples: list[Sample], replays: int = 30
+    function: Function, samples: Sequence[Sample], replays: int = 30
 ) -> tuple[float, float]:
     """Forward and backward time on the GPU, by CUDA graph replay.
 
@@ -97,19 +99,19 @@ def device_time(
     )
 
 
-def back_to_back_time(function: Function, samples: list[Sample]) -> float:
+def back_to_back_time(function: Function, samples: Sequence[Sample]) -> float:
     """Like the sum of device_time(), but each backward call follows its own forward call."""
     return _time_per_sample(lambda sample: sample.step(function), samples)
 
 
 @torch.no_grad()
-def forward_time(function: Function, samples: list[Sample]) -> float:
+def forward_time(function: Function, samples: Sequence[Sample]) -> float:
     """Device time without autograd, so `function` may overwrite its arguments."""
     return _time_per_sample(lambda sample: function(*sample.inputs), samples)
 
 
 def _time_per_sample(
-    work: Callable[[Sample], object], samples: list[Sample], replays: int = 30
+    work: Callable[[Sample], object], samples: Sequence[Sample], replays: int = 30
 ) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -122,9 +124,7 @@ def _time_per_sample(
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1000 / len(samples)
 
 
-def wall_times(
-    steps: dict[str, Callable[[], object]], device: str, calls: int, rounds: int
-) -> dict[str, float]:
+def wall_times(steps: Steps, device: str, calls: int, rounds: int) -> dict[str, float]:
     """Eager time per call. The contenders take turns, so that drift affects them alike."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
@@ -157,7 +157,7 @@ def bytes_kept_for_backward(forward: Callable[[], object]) -> int:
 
 
 def check_results(
-    functions: dict[str, Function], reference: Function, sample: Sample
+    functions: Mapping[str, Function], reference: Function, sample: Sample
 ) -> tuple[Tensor, ...]:
     """Raises unless each function's output and gradients match the reference in float64.
 

@@ -40,7 +40,7 @@ def norm_sample(form: Format, shape: Shape, device: str) -> Sample:
 
 def norm_contenders(sample: Sample) -> dict[str, Function]:
     stock = partial(torch.linalg.vector_norm, dim=1, keepdim=True)
-    functions = {OURS: channelnorm, VECTOR_NORM: stock}
+    functions: dict[str, Function] = {OURS: channelnorm, VECTOR_NORM: stock}
     timing.check_results(functions, stock, sample)
     return functions
 

@@ -52,8 +52,8 @@ class Workload:
         return [form.random(capped_shape(self.shape), device) for _ in range(2)]
 
     def coords(self, device: str) -> Tensor:
-        batch, _, *frame = capped_shape(self.shape)
-        grid = pixel_grid(batch, *frame, device)
+        batch, _, height, width = capped_shape(self.shape)
+        grid = pixel_grid(batch, height, width, device)
         return grid + smooth_flow(grid, deviation=4, spacing=16)
 
     def sample(self, form: Format, device: str) -> Sample:
@@ -125,7 +125,8 @@ def one_lookup() -> Table:
 @torch.no_grad()
 def infer(block: Block, maps: list[Tensor], iterates: list[Tensor]) -> Tensor:
     """Builds the pyramid and makes every lookup. Only the last result is kept."""
-    look_up = block(*maps, LEVELS, RADIUS)
+    fmap1, fmap2 = maps
+    look_up = block(fmap1, fmap2, LEVELS, RADIUS)
     for coords in iterates[:-1]:
         look_up(coords)
     return look_up(iterates[-1])
@@ -138,7 +139,11 @@ def inference_rows(workload: Workload, notes: Notes) -> tuple[Row, Row]:
     expected = [infer(AllPairs, [tensor.double() for tensor in maps], iterates[-1:])]
     steps = {OURS: partial(infer, CorrelationPyramid, maps, iterates)}
     timing.check_against(OURS, [steps[OURS]()], expected, torch.float32)
-    peers = {ALL_PAIRS: AllPairs, "torchvision": torchvision_block, "localcorr": localcorr_block}
+    peers: dict[str, Block] = {
+        ALL_PAIRS: AllPairs,
+        "torchvision": torchvision_block,
+        "localcorr": localcorr_block,
+    }
     for name, block in peers.items():
         with notes.attempt(name, workload.name):
             timing.check_against(name, [infer(block, maps, iterates)], expected, torch.float32)

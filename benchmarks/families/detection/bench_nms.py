@@ -1,7 +1,7 @@
 """nms and nms_mask."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -19,11 +19,12 @@ from harness.rows import synchronised_row
 from harness.scaling import Call, Case, Growth, forward_only
 from harness.sizes import capped
 from harness.table import OURS, Row, Table, wall_time_table
+from harness.timing import Function
 
 TORCHVISION, LOOP, SORT = "torchvision", "torchvision, image by image", "torch.sort alone"
 THRESHOLD, PROPOSAL_THRESHOLD = 0.5, 0.7
 # The original kernels on an H100, without labels, in ms. Not run here.
-RECORDED = {
+RECORDED: dict[int, dict[str, float]] = {
     1_000: {DETECTRON: 0.314, ENCODING: 0.194},
     10_000: {DETECTRON: 3.91, ENCODING: 4.79},
     100_000: {DETECTRON: 794, ENCODING: 464},
@@ -73,7 +74,7 @@ def class_by_class(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     )
 
 
-def checked_calls(count: int, with_labels: bool, device: str) -> dict[str, Callable[[], Tensor]]:
+def checked_calls(count: int, with_labels: bool, device: str) -> dict[str, Function]:
     boxes, scores, labels = detections(count, device)
     ours = partial(nms, boxes, scores, THRESHOLD, labels if with_labels else None)
     if with_labels:
@@ -160,7 +161,7 @@ def image_by_image(boxes: Tensor, scores: Tensor) -> list[Tensor]:
 
 def nms_mask_row(workload: Proposals, device: str) -> Row:
     boxes, scores = workload.boxes_and_scores(device)
-    calls = {
+    calls: dict[str, Function] = {
         OURS: partial(nms_mask, boxes, scores, PROPOSAL_THRESHOLD),
         LOOP: partial(image_by_image, boxes, scores),
     }

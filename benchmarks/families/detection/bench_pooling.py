@@ -1,6 +1,6 @@
 """roi_align, multiscale_roi_align, roi_pool, roi_sample and roi_crop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -59,7 +59,7 @@ CROP = [
     Crop("VGG16", 512, C4, 600, ANY, 14, 172, {DETECTRON: 1813}),
     Crop("R101", 1024, C4, 256, ANY, 14, 158, {DETECTRON: 1586}),
 ]
-POOLERS = {
+POOLERS: dict[str, Sequence[Pooling]] = {
     "roi_align": [*ALIGN, *ALIGN_EXTREMES],
     "multiscale_roi_align": MULTISCALE,
     "roi_pool": POOL,
@@ -134,7 +134,7 @@ def gpu_row(workload: Pooling, form: Format, notes: Notes) -> Row:
     return row
 
 
-def gpu_table(operator: str, workloads: list[Pooling]) -> Table:
+def gpu_table(operator: str, workloads: Sequence[Pooling]) -> Table:
     notes = Notes()
     forms = (FLOAT_NCHW, HALF_LAST)
     rows = [gpu_row(workload, form, notes) for form in forms for workload in workloads]
@@ -150,7 +150,7 @@ def pooling_cpu_row(workload: Pooling) -> Row:
     return row
 
 
-def cpu_table(operator: str, workloads: list[Pooling]) -> Table:
+def cpu_table(operator: str, workloads: Sequence[Pooling]) -> Table:
     chosen = ALIGN if operator == "roi_align" else workloads[:1]
     rows = [pooling_cpu_row(workload) for workload in chosen]
     return wall_time_table(f"`{operator}`", f"{operator}, {FLOAT_NCHW.name} (ms)", rows)

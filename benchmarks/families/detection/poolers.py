@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torchvision.ops
@@ -42,11 +42,12 @@ class Pooling(ABC):
     height: int = HEIGHT  # of an image
     width: int = WIDTH
 
+    # This signature lets each pooler name its own arguments.
     @abstractmethod
-    def ours(self, *inputs: Tensor) -> Tensor: ...
+    def ours(self, *inputs: Any, **named: Any) -> Tensor: ...  # noqa: ANN401
 
     @abstractmethod
-    def peer(self, *inputs: Tensor) -> Tensor: ...
+    def peer(self, *inputs: Any, **named: Any) -> Tensor: ...  # noqa: ANN401
 
     @property
     def scale(self) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +34,7 @@ class Convolution:
     # PyTorch-Encoding's float32 kernel on an H100, for one pass. Recorded, not run here.
     recorded_original: int
 
-    def arguments(self) -> list[list[int]]:
+    def arguments(self) -> list[Any]:
         sizes = (self.input_size, self.kernel_size, self.stride, self.padding, self.dilation)
         return [[size, size] for size in sizes]
 
@@ -134,7 +135,7 @@ def tables(device: str) -> Iterator[Table]:
 def scaling_cases() -> Iterator[Case]:
     def call(layer: Convolution, form: Format, growth: Growth, device: str) -> Call:
         input_size, *settings = layer.arguments()
-        arguments = [list(growth.of(tuple(input_size))), *settings]
+        arguments: list[Any] = [list(growth.of(tuple(input_size))), *settings]
         sample = replace(layer, output_shape=growth.of(layer.output_shape)).sample(form, device)
         return lambda output: rectify(output, *arguments), sample
 

@@ -144,4 +144,6 @@ def separable_conv_flow_by_matmul(vertical: Tensor, horizontal: Tensor) -> Tenso
     index = torch.arange(taps, device=vertical.device, dtype=vertical.dtype)
     powers = torch.stack([index, torch.ones_like(index)]).expand(batch, 2, taps)
     moments = [powers.bmm(k.flatten(2)).unbind(1) for k in (horizontal, vertical)]
-    return torch.stack([_centroid(*pair, taps) for pair in moments], 1).unflatten(2, frame)
+    return torch.stack([_centroid(first, total, taps) for first, total in moments], 1).unflatten(
+        2, frame
+    )

@@ -44,11 +44,15 @@ def random_sample(form: Format, shape: Shape, device: str) -> Sample:
     return Sample([tensor.requires_grad_() for tensor in inputs], form.random(shape, device))
 
 
-def ours(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+def ours(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor | None, var: Tensor | None
+) -> Tensor:
     return syncbn_forward(x, weight, bias, mean, var, activation="leaky_relu")
 
 
-def ours_in_group(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+def ours_in_group(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor | None, var: Tensor | None
+) -> Tensor:
     return syncbn_forward(x, weight, bias, mean, var, activation="leaky_relu", group="default")
 
 
@@ -69,7 +73,9 @@ def with_running_tensors(functions: dict[str, Function], sample: Sample) -> dict
     """Binds them, and checks each function's results."""
     weight = sample.inputs[1]
     mean, var = torch.zeros_like(weight), torch.ones_like(weight)
-    bound = {name: partial(function, mean=mean, var=var) for name, function in functions.items()}
+    bound: dict[str, Function] = {
+        name: partial(function, mean=mean, var=var) for name, function in functions.items()
+    }
     timing.check_results(bound, stock, sample)
     return bound
 
@@ -105,7 +111,7 @@ def in_group(form: Format) -> Table:
     with group_without_communication():
         # torch's would gather the statistics of a second rank, which nobody writes.
         stock = partial(stock_in_group, group=dist.new_group([0]))
-        functions = {OURS: ours_in_group, "torch.nn.SyncBatchNorm": stock}
+        functions: dict[str, Function] = {OURS: ours_in_group, "torch.nn.SyncBatchNorm": stock}
         rows = [normalization_row(form, shape, functions) for shape in SHAPES]
     return device_time_table(
         "`syncbn_forward` in a group", f"The kernels used with a group, {form.name} (µs)", rows
@@ -153,7 +159,7 @@ def memory() -> Table:
         return timing.peak_extra_bytes(lambda: sample.backward(function(copy))) / x.nbytes
 
     stock_plain = partial(stock, weight=weight, bias=bias)
-    variants = {
+    variants: dict[str, tuple[Function, Function]] = {
         "plain": (partial(ours_with_residual, residual=None), stock_plain),
         "with a residual": (partial(ours_with_residual, residual=shortcut), stock_with_residual),
         "in place": (ours_in_place, stock_plain),

@@ -33,7 +33,7 @@ def moments_sample(shape: Shape, device: str) -> Sample:
 class UnstackedSample(Sample):
     """For a function that returns the two moments as two tensors."""
 
-    def backward(self, output: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    def backward(self, output: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
         return torch.autograd.grad(output, self.inputs, self.grad_output.unbind())
 
     def step(self, function: Function) -> tuple[Tensor, ...]:
@@ -58,7 +58,8 @@ def moments_table() -> Table:
         timing.check_results(functions, stock_moments, samples[0])
         rows.append(device_row(label(shape), functions, samples).mark_references("torch"))
         unstacked = [UnstackedSample(sample.inputs, sample.grad_output) for sample in samples]
-        for name, pair in {OURS: moments, "torch.compile": compiled(stock_pair)}.items():
+        pairs: dict[str, Function] = {OURS: moments, "torch.compile": compiled(stock_pair)}
+        for name, pair in pairs.items():
             rows[-1].context[f"{name}, unstacked"] = sum(timing.device_time(pair, unstacked))
         rows[-1].context["floor"] = FLOAT_NCHW.floor(shape, tensors_moved=3)
         rows[-1].context["original (recorded)"] = recorded

@@ -36,7 +36,7 @@ class FusedBottleneck(nn.Module):
 
 
 def fused_copy(stock: ResNet) -> nn.Module:
-    model = encoding_ops.convert_sync_batchnorm(copy.deepcopy(stock))
+    model: ResNet = encoding_ops.convert_sync_batchnorm(copy.deepcopy(stock))
     model.bn1.activation, model.relu = "relu", nn.Identity()
     for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
         for index, block in enumerate(stage):
