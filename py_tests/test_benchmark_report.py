@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 from contextlib import nullcontext
 from xml.etree import ElementTree
 
@@ -174,6 +175,12 @@ def dry_run(monkeypatch):
     monkeypatch.setattr(sizes, "SHRINK", True)
     monkeypatch.setattr(baselines, "_waits_for_the_gpu", lambda step: False)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setitem(sys.modules, "localcorr", None)  # Its kernels need a GPU.
+    # torchvision's roi_pool has no autocast on the CPU. On the GPU, it computes in float32.
+    monkeypatch.setattr(
+        "families.detection.bench_pooling.under_autocast",
+        lambda peer: lambda *inputs: peer(*(x.float() for x in inputs)).to(inputs[0].dtype),
+    )
     # torch's synchronized batch norm has no CPU kernels.
     batch_norm = importlib.import_module("families.syncbn.bench_batch_norm")
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ def capped(size: int, limit_in_tests: int) -> int:
     return min(size, limit_in_tests) if SHRINK else size
 
 
-def capped_shape(shape: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+def capped_shape(shape: tuple[int, int, int, int], side: int = 16) -> tuple[int, int, int, int]:
     """Keeps the channels. RAFT's pyramid needs 16 pixels a side."""
     batch, channels, height, width = shape
-    return capped(batch, 2), channels, capped(height, 16), capped(width, 16)
+    return capped(batch, 2), channels, capped(height, side), capped(width, side)

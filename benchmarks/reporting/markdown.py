@@ -13,7 +13,7 @@ def figure(value: float | None) -> str:
 
 
 def times(ratio: float) -> str:
-    decimals = 2 if ratio < 2 else 1 if ratio < 9.95 else 0
+    decimals = 2 if ratio < 1.995 else 1 if ratio < 9.95 else 0
     return f"{ratio:.{decimals}f}×"
 
 

@@ -26,7 +26,7 @@ from harness.formats import (
 )
 from harness.rows import compiled, cpu_row, device_row
 from harness.scaling import Case, more_pixels
-from harness.sizes import capped_shape
+from harness.sizes import capped, capped_shape
 from harness.table import OURS, Row, Table, device_time_table, wall_time_table
 from harness.timing import Sample
 
@@ -63,9 +63,10 @@ class Workload:
         }
 
     def sample(self, form: Format, device: str) -> Sample:
-        shape = capped_shape(self.shape)
+        batch, channels, height, width = capped_shape(self.shape)
+        shape = (batch, capped(channels, 8), height, width)
         maps = [form.random(shape, device).requires_grad_() for _ in range(2)]
-        volume = (shape[0], *self.patch, *shape[2:])
+        volume = (batch, *self.patch, height, width)
         return Sample(maps, torch.randn(volume, device=device, dtype=form.dtype))
 
     def ours(self, first: Tensor, second: Tensor) -> Tensor:
@@ -106,7 +107,8 @@ class Workload:
         expected = timing.check_results({OURS: self.ours}, self.eager, first)
         row = device_row(label, {OURS: self.ours}, samples)
         if self.is_square_volume:
-            Baseline(self.as_flownet, self.shape[1]).check("flownet_correlation", first, expected)
+            channels = first.inputs[0].shape[1]
+            Baseline(self.as_flownet, channels).check("flownet_correlation", first, expected)
             row.context["as flownet_correlation"] = sum(
                 timing.device_time(self.as_flownet, samples)
             )

@@ -55,7 +55,8 @@ class Pooling(ABC):
 
     def coordinates(self, device: str) -> Tensor:
         """Rois, an equal block for each image."""
-        count, frame = capped(self.count, 16), (self.width, self.height)
+        count = capped(self.count, 128)  # enough that every level of a pyramid gets some
+        frame = (self.width, self.height)
         boxes = random_boxes(self.objects or count, self.sides, device, frame)
         if self.objects:
             by_image = boxes.view(IMAGES, -1, 4).repeat(1, count // self.objects, 1)

@@ -13,7 +13,7 @@ from harness.flows import between_pixels
 from harness.formats import BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, Format, Shape, label
 from harness.rows import compiled, cpu_row, device_row
 from harness.scaling import PIXELS, Call, Case, Growth
-from harness.sizes import capped_shape
+from harness.sizes import capped, capped_shape
 from harness.table import OURS, Row, Table, device_time_table, wall_time_table
 from harness.timing import Function, Sample
 
@@ -113,19 +113,24 @@ def shape_of(frames: Frames, channels: int) -> Shape:
     return (frames[0], channels, frames[1], frames[2])
 
 
+def drawn_shape(frames: Frames, channels: int) -> Shape:
+    """Even in the tests, the central tenth of a frame must hold several pixels."""
+    return capped_shape(shape_of(frames, channels), side=40)
+
+
 def random_maps(frames: Frames, channels: int) -> Tensor:
-    return torch.randn(capped_shape(shape_of(frames, channels)))
+    return torch.randn(drawn_shape(frames, channels))
 
 
 def smooth_field(frames: Frames, channels: int, bound: float) -> Tensor:
     """Uniform in ±bound about every 128 pixels, and interpolated."""
-    batch, _, height, width = capped_shape(shape_of(frames, channels))
+    batch, _, height, width = drawn_shape(frames, channels)
     knots = bound * (2 * torch.rand(batch, channels, height // 128 + 2, width // 128 + 2) - 1)
     return F.interpolate(knots, (height, width), mode="bilinear", align_corners=True)
 
 
 def flow_field(frames: Frames, mostly_holes: bool = False) -> Tensor:
-    flow = between_pixels(smooth_field(frames, 2, bound=20))
+    flow = between_pixels(smooth_field(frames, 2, bound=capped(20, 3)))
     if not mostly_holes:
         return flow
     height, width = flow.shape[2:]
@@ -148,12 +153,14 @@ def moving_image(
     form: Format = FLOAT_NCHW,
 ) -> Workload:
     """For an operator that takes an image and a flow. `form` is also the incoming gradient's."""
-    shape = shape_of(frames, channels)
+    shape = drawn_shape(frames, channels)
 
     def draw() -> Sample:
         flow = flow_field(frames)
-        input, grad_output = (form.random(capped_shape(shape), flow.device.type) for _ in range(2))
+        input, grad_output = (form.random(shape, flow.device.type) for _ in range(2))
         return sample_of([input, flow, *draw_others(frames)], grad_output)
 
     variant = "" if form == FLOAT_NCHW else f", {form.name}"
-    return Workload(label(shape) + variant, ours, {EAGER: eager}, draw, scatters=True)
+    return Workload(
+        label(shape_of(frames, channels)) + variant, ours, {EAGER: eager}, draw, scatters=True
+    )
