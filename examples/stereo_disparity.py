@@ -52,6 +52,12 @@ def subpixel_peak(scores: Tensor) -> Tensor:
     return (best + offset.clamp(-1, 1))[0]
 
 
+def estimate_disparity(images: Tensor) -> Tensor:
+    """From the left and the right image, (2, 3, H, W), to the left one's disparity, (H, W)."""
+    features = F.normalize(patch_features(images), dim=1)
+    return subpixel_peak(match_scores(*features.split(1)))
+
+
 def save_picture(path: Path, left: Tensor, estimate: Tensor, truth: Tensor) -> None:
     """Above, the left image and its bad pixels in cyan. Below, the estimate and the truth."""
     bad = truth.isfinite() & ((estimate - truth).abs() > TOLERANCE)
@@ -71,8 +77,7 @@ def main() -> None:
 
     *pair, truth = (torch.tensor(a, device=args.device) for a in skimage.data.stereo_motorcycle())
     images = torch.stack(pair).permute(0, 3, 1, 2) / 255
-    features = F.normalize(patch_features(images), dim=1)
-    estimate = subpixel_peak(match_scores(*features.split(1)))
+    estimate = estimate_disparity(images)
 
     errors = (estimate - truth).abs()[truth.isfinite()]
     print(f"{len(errors):,} pixels have a true disparity")

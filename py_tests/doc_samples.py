@@ -1,4 +1,4 @@
-"""The fenced blocks of the README and the docs, and how a test takes one and runs it."""
+"""The fenced blocks of the manual's pages, and how a test takes one and runs it."""
 
 import ast
 import os
@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -33,8 +33,19 @@ def _blocks_of(path):
         yield Block(page, number, language, textwrap.dedent(code))
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = [block for path in PAGES for block in _blocks_of(path)]
+
+
+def python_programs():
+    """Each Python block is a program, except that those of one tutorial continue each other."""
+    programs = {}
+    for block in BLOCKS:
+        if block.language == "python":
+            key = block.page if block.page.startswith("tutorials/") else block
+            first = programs.setdefault(key, replace(block, code=""))
+            programs[key] = replace(first, code=first.code + block.code)
+    return list(programs.values())
 
 
 def block_with(page, phrase):

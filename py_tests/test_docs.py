@@ -1,7 +1,8 @@
-"""The code in the README and the docs. A block that no test runs fails the first test."""
+"""The manual's code, pictures and docstrings. A block that no test runs fails the first test."""
 
 import argparse
 import functools
+import inspect
 import json
 import re
 import runpy
@@ -10,18 +11,20 @@ import socket
 import sys
 
 import pytest
+import skimage.io
 import torch
 
-import encoding_ops
 from doc_samples import (
     BLOCKS,
     block_with,
     blocks_that_tests_take,
     commands_of,
+    python_programs,
     run_in_checkout,
     run_shell,
     runs_sample,
 )
+from encoding_ops import functional
 from interfaces import schemas
 from served_models import needs_server
 from server_process import PROGRAM, serving
@@ -29,6 +32,7 @@ from support import ROOT, needs_torchscript, run, run_python
 
 CI_COMMANDS = (ROOT / ".ci/run").read_text()
 PYTHON = [block for block in BLOCKS if block.language == "python"]
+PROGRAMS = python_programs()
 SCHEMAS = [block for block in BLOCKS if not block.language and re.match(r"\w+\(", block.code)]
 TREES = [block for block in BLOCKS if not block.language and re.match(r"\S+/\s", block.code)]
 TEST_RUNS = [block for block in BLOCKS if re.fullmatch(r"(scripts/test .*\n)+", block.code)]
@@ -55,34 +59,53 @@ def test_every_block_is_run():
 
 
 @pytest.fixture(scope="module")
-def files_from(tmp_path_factory):
-    """Runs a Python block, once, and gives the folder that it has written to."""
+def outcome_of(tmp_path_factory):
+    """Runs a Python program, once, and gives the folder that it ran in and what it printed."""
 
     @functools.cache
-    def run_block(block):
+    def run_program(program):
         folder = tmp_path_factory.mktemp("sample")
-        assert run_python("-c", f"{block.code}\nprint('ran')", cwd=folder).endswith("ran\n")
-        return folder
+        output = run_python("-c", f"{program.code}\nprint('ran')", cwd=folder)
+        assert output.endswith("ran\n")
+        return folder, output.removesuffix("ran\n")
 
-    return run_block
-
-
-@pytest.fixture
-def norm_script(files_from):
-    return files_from(block_with("serving.md", 'save("norm.pt")')) / "norm.pt"
+    return run_program
 
 
 @pytest.fixture
-def norm_package(files_from):
-    return files_from(block_with("serving.md", "serving.package")) / "norm.pt2"
+def norm_script(outcome_of):
+    folder, _ = outcome_of(block_with("serving.md", 'save("norm.pt")'))
+    return folder / "norm.pt"
 
 
 @pytest.mark.parametrize(
-    "block",
-    [pytest.param(b, id=str(b), marks=[needs_torchscript] * only_scripts(b)) for b in PYTHON],
+    "program",
+    [pytest.param(p, id=str(p), marks=[needs_torchscript] * only_scripts(p)) for p in PROGRAMS],
 )
-def test_python(block, files_from):
-    files_from(block)
+def test_python(program, outcome_of):
+    outcome_of(program)
+
+
+@pytest.mark.parametrize("name", functional.__all__)
+def test_docstring_describes_each_argument(name):
+    function = getattr(functional, name)
+    arguments = re.search(r"(?s)\nArgs:\n(.*?)\n\nReturns:\n", inspect.getdoc(function))[1]
+    assert re.findall(r"(?m)^    (\w+): ", arguments) == list(
+        inspect.signature(function).parameters
+    )
+
+
+@runs_sample("CONTRIBUTING.md", "draw_pictures.py")
+def test_pictures_are_those_that_the_script_draws(code, tmp_path):
+    """Up to compression and the rendering of text, which change with Pillow's release."""
+    run_in_checkout(code, tmp_path)
+    drawn, committed = (
+        {path.name: torch.tensor(skimage.io.imread(path)) for path in root.glob("docs/pictures/*")}
+        for root in (tmp_path, ROOT)
+    )
+    assert drawn.keys() == committed.keys()
+    for name, picture in drawn.items():
+        assert (picture.float() - committed[name]).abs().mean() < 5, name
 
 
 def test_schemas_are_those_of_the_public_operators():
@@ -106,40 +129,26 @@ def test_arguments_for_the_test_script_select_tests(block):
         assert "::test_" in run_python("-m", "pytest", "--collect-only", "-q", *arguments, cwd=ROOT)
 
 
-CPP_PROGRAM = """
-#include <ATen/ops/ones.h>
-#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
-#include <torch/csrc/jit/serialization/import.h>
-
-#include <iostream>
-
-int main() {
-  const at::Tensor image = at::ones({5, 3, 8, 8});
-  SAMPLE
-  for (const at::Tensor& norms : {scripted, compiled}) {
-    std::cout << norms.square().sum().item<float>() << ' ';
-  }
-}
-"""
-CMAKE_PROJECT = """
-cmake_minimum_required(VERSION 3.25)
-project(Sample LANGUAGES CXX)
-add_executable(my_program main.cpp)
-"""
-
-
 @needs_torchscript
-@runs_sample("operators.md", "find_package", "cmake")
-@runs_sample("serving.md", "AOTIModelPackageLoader", "cpp")
-def test_cmake_and_cpp(cmake, cpp, norm_script, norm_package, tmp_path):
-    (tmp_path / "CMakeLists.txt").write_text(CMAKE_PROJECT + cmake)
-    (tmp_path / "main.cpp").write_text(CPP_PROGRAM.replace("SAMPLE", cpp))
-    for model in (norm_script, norm_package):
-        (tmp_path / model.name).symlink_to(model)
-    prefix = f"-DCMAKE_PREFIX_PATH={encoding_ops.cmake_prefix_path()}"
-    run("cmake", "-S.", "-Bbuild", prefix, f"-DPython_EXECUTABLE={sys.executable}", cwd=tmp_path)
-    run("cmake", "--build", tmp_path / "build")
-    assert run(tmp_path / "build/my_program", cwd=tmp_path) == "960 960 "
+@runs_sample("tutorials/deploy-to-cpp.md", "int main", "cpp")
+@runs_sample("tutorials/deploy-to-cpp.md", "add_executable", "cmake")
+@runs_sample("tutorials/deploy-to-cpp.md", "cmake --build", "commands")
+@runs_sample("operators.md", "find_package", "cmake_excerpt")
+def test_deploying_to_cpp(cpp, cmake, commands, cmake_excerpt, outcome_of):
+    assert cmake_excerpt in cmake
+    (tutorial,) = (p for p in PROGRAMS if p.page == "tutorials/deploy-to-cpp.md")
+    folder, printed = outcome_of(tutorial)
+    (folder / "main.cpp").write_text(cpp)
+    (folder / "CMakeLists.txt").write_text(cmake)
+    (expected,) = logits_in(printed)
+    from_package, from_script = logits_in(run_shell(commands, cwd=folder))
+    assert len(expected) == 3
+    assert from_package == pytest.approx(expected, abs=1e-5)
+    assert from_script == pytest.approx(expected, abs=1e-5)
+
+
+def logits_in(output):
+    return [list(map(float, line.split())) for line in re.findall(r"(?m)^logits: (.*)", output)]
 
 
 @needs_server

@@ -24,7 +24,12 @@ def cmake_prefix_path() -> str:
 
 
 def build_info() -> dict[str, Any]:
-    """What the library was built with. ``"cuda"`` is None if it has no CUDA kernels."""
+    """What the library was built with.
+
+    Returns:
+        A dictionary with the keys "version", "torch", "cxx11_abi", "compiler", "cuda" and
+        "cuda_architectures". "cuda" is None if the library has no CUDA kernels.
+    """
     info: dict[str, Any] = json.loads((_PREFIX / "lib" / "build_info.json").read_text())
     return info
 

@@ -85,13 +85,14 @@ def add_signature(
 ) -> None:
     """Adds the record of :func:`package` to a package that torch alone has made.
 
-    It first runs the package in another process, to check the shapes and learn the outputs, so
-    this machine must be able to run it. The file is replaced in one step, or not at all.
+    It first runs the package in another process, to check the shapes and learn the outputs, so this
+    machine must be able to run it. See docs/serving.md#packages.
 
     Args:
-        inputs: The name, dtype and shape of each input tensor, in order. A size is an ``int``, or
-            a ``torch.export.Dim`` with the bounds that it had at export. Sizes that must agree
-            share a ``Dim``, or are derived from one, as in ``2 * frames + 1``.
+        path: The package. It is replaced in one step, or not at all.
+        inputs: The name, dtype and shape of each input tensor, in order. A size is an ``int``, or a
+            ``torch.export.Dim`` with the bounds that it had at export. Sizes that must agree share
+            a ``Dim``, or are derived from one, as in ``2 * frames + 1``.
     """
     specs = [_stated_input(name, *stated) for name, stated in inputs.items()]
     file = Path(path).resolve()

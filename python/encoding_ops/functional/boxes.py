@@ -1,7 +1,4 @@
-"""Choosing among boxes by their overlap. docs/detection.md defines the arithmetic.
-
-Boxes are corners (x1, y1, x2, y2). The CPU and CUDA decide alike. Nothing here is differentiable.
-"""
+"""Non-maximum suppression and anchor matching. Nothing here is differentiable."""
 
 import torch
 from torch import Tensor
@@ -16,10 +13,11 @@ def nms(
 ) -> Tensor:
     """Non-maximum suppression, as in ``torchvision.ops.nms``.
 
-    On CUDA it waits for the GPU, to learn the size of its result. :func:`nms_mask` does not.
+    On CUDA it waits for the GPU, to learn the size of its result. :func:`nms_mask` does not. See
+    docs/detection.md#nms.
 
     Args:
-        boxes: (N, 4).
+        boxes: (N, 4), as corners (x1, y1, x2, y2).
         scores: (N). NaN ranks first, and equal scores rank by index.
         iou_threshold: A box is dropped if its IoU with a kept box of a higher rank is above this.
         labels: (N), int32 or int64. Boxes of different labels do not suppress each other.
@@ -35,7 +33,16 @@ def nms(
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """:func:`nms` within each class, as in ``torchvision.ops.batched_nms``.
 
-    The classes ``idxs`` may have any dtype. Empty ``boxes`` of any shape give an empty result.
+    Args:
+        boxes: (N, 4), as corners (x1, y1, x2, y2). An empty tensor of any shape gives an empty
+            result.
+        scores: (N).
+        idxs: (N), the class of each box, in any dtype.
+        iou_threshold: A box is dropped if its IoU with a better, kept box of its class is above
+            this.
+
+    Returns:
+        The indices of the kept boxes of all classes, int64, by descending score.
     """
     return _batched_nms(boxes, scores, idxs, iou_threshold)
 
@@ -67,16 +74,21 @@ def nms_mask(
 ) -> tuple[Tensor, Tensor]:
     """:func:`nms` of each image of a batch, with results of a fixed shape.
 
+    It never waits for the GPU, so a CUDA graph can capture it. See docs/detection.md#nms_mask.
+
     Args:
-        boxes: (B, N, 4).
-        scores, labels: (B, N).
+        boxes: (B, N, 4), as corners (x1, y1, x2, y2) unless ``xywh`` is set.
+        scores: (B, N).
+        iou_threshold: A box is dropped if its IoU with a kept box of a higher rank is above this.
+        labels: (B, N), int32 or int64. Boxes of different labels do not suppress each other.
+        offset: Added to each width and height. 1 is the convention of inclusive pixels.
         xywh: The rows of ``boxes`` are (left, top, width, height).
-        score_threshold: A box whose score is not above it is not kept, and suppresses nothing.
-            This pads images that have fewer boxes.
+        score_threshold: A box whose score is not above it is not kept, and suppresses nothing. Use
+            it to pad images that have fewer boxes.
 
     Returns:
-        ``mask``, bool, and ``order``, int64, both (B, N) and indexed by rank: image b keeps the
-        boxes ``order[b][mask[b]]``.
+        ``mask``, bool, and ``order``, int64. Both are (B, N) and indexed by rank, so image b keeps
+        the boxes ``order[b][mask[b]]``.
     """
     mask, order = torch.ops.encoding.nms_mask(
         boxes, scores, iou_threshold, labels, offset, xywh, score_threshold
@@ -89,18 +101,20 @@ def match_anchors(
 ) -> tuple[Tensor, Tensor]:
     """SSD's training targets for each anchor of each image.
 
-    An anchor takes the box that it overlaps most, if their IoU is above ``iou_threshold``. Each box
-    then claims the anchor that it overlaps most, however little.
+    An anchor takes the box that it overlaps most. Each box then claims the anchor that it overlaps
+    most, however little. See docs/detection.md#match_anchors.
 
     Args:
-        boxes: (G, 4), the ground truth of all images, concatenated.
+        boxes: (G, 4), the ground truth of all images, concatenated, as corners (x1, y1, x2, y2).
         labels: (G), int32 or int64.
         offsets: (B + 1), int32 or int64. Image b owns the rows ``offsets[b]:offsets[b + 1]``.
-        anchors: (M, 4).
+        anchors: (M, 4), as corners in the unit of ``boxes``.
+        iou_threshold: An anchor takes a box only if their IoU is above this.
 
     Returns:
-        The matched boxes (B, M, 4) as (centre x, centre y, width, height), and their labels (B, M),
-        int64. An anchor without a match gets its own box, and label 0.
+        The matched boxes (B, M, 4) as (centre x, centre y, width, height), in the dtype of
+        ``anchors``, and their labels (B, M), int64. An anchor without a match gets its own box, and
+        label 0.
     """
     target_boxes, target_labels = torch.ops.encoding.match_anchors(
         boxes, labels, offsets, anchors, iou_threshold

@@ -1,73 +1,123 @@
-"""The operators of frame interpolation. docs/interpolation.md defines the arithmetic.
-
-Tensors are (B, C, H, W). A flow is (B, 2, H, W): x and y in pixels.
-"""
+"""The operators of frame interpolation."""
 
 import torch
 from torch import Tensor
 
 
 def flow_projection(flow: Tensor, fill_holes: bool = False) -> Tensor:
-    """The flow back from where ``flow`` leads: minus the mean flow of what lands at each pixel.
+    """Reverses a flow: each pixel gets minus the mean flow of the pixels that land on it.
+
+    See docs/interpolation.md#flow_projection-and-depth_flow_projection.
 
     Args:
-        flow: From frame 0 to time t. The result leads from time t to frame 0.
-        fill_holes: A pixel at which nothing lands takes the mean of the nearest ones in its row
-            and column at which something does. Otherwise it is zero.
+        flow: (B, 2, H, W), x and y in pixels, from frame 0 to time t.
+        fill_holes: A pixel on which nothing lands is a hole, and is zero. With this flag it takes
+            the mean of the nearest pixels in its row and column that are not holes.
+
+    Returns:
+        The flow from time t back to frame 0, with the shape, dtype and memory format of ``flow``.
     """
     projected: Tensor = torch.ops.encoding.flow_projection(flow, fill_holes)
     return projected
 
 
 def depth_flow_projection(flow: Tensor, inv_depth: Tensor, fill_holes: bool = False) -> Tensor:
-    """:func:`flow_projection`, with the mean weighted by ``inv_depth`` (B, 1, H, W)."""
+    """:func:`flow_projection` with a weighted mean, so that nearer surfaces count more.
+
+    See docs/interpolation.md#flow_projection-and-depth_flow_projection.
+
+    Args:
+        flow: (B, 2, H, W), x and y in pixels, from frame 0 to time t.
+        inv_depth: (B, 1, H, W), the weight of each pixel. It should be positive.
+        fill_holes: As in :func:`flow_projection`.
+
+    Returns:
+        The flow from time t back to frame 0, with the shape, dtype and memory format of ``flow``.
+    """
     projected: Tensor = torch.ops.encoding.depth_flow_projection(flow, inv_depth, fill_holes)
     return projected
 
 
 def min_depth_flow_projection(flow: Tensor, inv_depth: Tensor, fill_holes: bool = False) -> Tensor:
-    """:func:`flow_projection`, but the largest ``inv_depth`` (B, 1, H, W) wins outright.
+    """:func:`flow_projection` with a depth test, so that only the nearest surface counts.
 
-    Among equals the first pixel wins. One whose ``inv_depth`` is not positive takes no part.
+    See docs/interpolation.md#min_depth_flow_projection.
+
+    Args:
+        flow: (B, 2, H, W), x and y in pixels, from frame 0 to time t.
+        inv_depth: (B, 1, H, W). The largest value wins, and among equals the first pixel. A pixel
+            whose value is not positive takes no part.
+        fill_holes: As in :func:`flow_projection`.
+
+    Returns:
+        The flow from time t back to frame 0, with the shape, dtype and memory format of ``flow``.
     """
     projected: Tensor = torch.ops.encoding.min_depth_flow_projection(flow, inv_depth, fill_holes)
     return projected
 
 
 def filter_interpolation(input: Tensor, flow: Tensor, filter: Tensor) -> Tensor:
-    """Reads ``input`` around each pixel's position plus its flow, through that pixel's own filter.
+    """DAIN's adaptive warp: a different K × K kernel at every pixel, displaced by the flow.
+
+    See docs/interpolation.md#filter_interpolation.
 
     Args:
-        input: The result has its shape, dtype and memory format.
-        flow: A pixel that it takes outside, or by half of the frame, copies the input.
-        filter: (B, K * K, H, W), row by row. It is not normalised.
+        input: (B, C, H, W).
+        flow: (B, 2, H, W), x and y in pixels. Where it leads outside the frame, or spans half of
+            the frame or more, the result is a copy of the input.
+        filter: (B, K * K, H, W), each pixel's kernel row by row. It is not normalized.
+
+    Returns:
+        The warped image, with the shape, dtype and memory format of ``input``.
     """
     warped: Tensor = torch.ops.encoding.filter_interpolation(input, flow, filter)
     return warped
 
 
 def flow_warp(input: Tensor, flow: Tensor) -> Tensor:
-    """Reads ``input`` bilinearly at each pixel's position plus its flow, or 0 if outside."""
+    """Warps backwards: reads ``input`` bilinearly at each pixel's position plus its flow.
+
+    See docs/interpolation.md#flow_warp.
+
+    Args:
+        input: (B, C, H, W).
+        flow: (B, 2, H, W), x and y in pixels. Where it leads outside the frame, the result is 0.
+
+    Returns:
+        The warped image, with the shape, dtype and memory format of ``input``.
+    """
     warped: Tensor = torch.ops.encoding.flow_warp(input, flow)
     return warped
 
 
 def separable_conv(input: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
-    """Applies a separable filter of each output pixel's own.
+    """Convolves with a different separable kernel at every output pixel.
+
+    See docs/interpolation.md#separable_conv.
 
     Args:
-        input: (B, C, H + K - 1, W + K - 1), so padded by the caller. The result is (B, C, H, W).
-        vertical: (B, K, H, W).
-        horizontal: (B, K, H, W).
+        input: (B, C, H + K - 1, W + K - 1), which means that the caller pads it.
+        vertical: (B, K, H, W), the vertical factor of each pixel's kernel.
+        horizontal: (B, K, H, W), the horizontal factor.
+
+    Returns:
+        (B, C, H, W), with the dtype and memory format of ``input``.
     """
     filtered: Tensor = torch.ops.encoding.separable_conv(input, vertical, horizontal)
     return filtered
 
 
 def separable_conv_flow(vertical: Tensor, horizontal: Tensor) -> Tensor:
-    """The flow that the filters of :func:`separable_conv` stand for: their centroid.
+    """The flow that the kernels of :func:`separable_conv` stand for: the centroid of each.
 
-    A filter whose sum is zero or NaN gives the marker -2000.
+    See docs/interpolation.md#separable_conv_flow.
+
+    Args:
+        vertical: (B, K, H, W), the vertical factor of each pixel's kernel.
+        horizontal: (B, K, H, W), the horizontal factor.
+
+    Returns:
+        (B, 2, H, W), x and y in pixels. A factor whose sum is zero or NaN gives the marker -2000.
     """
     flow: Tensor = torch.ops.encoding.separable_conv_flow(vertical, horizontal)
     return flow
@@ -76,14 +126,19 @@ def separable_conv_flow(vertical: Tensor, horizontal: Tensor) -> Tensor:
 def softsplat(
     input: Tensor, flow: Tensor, metric: Tensor | None = None, mode: str = "sum"
 ) -> Tensor:
-    """Spreads each pixel of ``input`` bilinearly around its position plus its flow.
+    """Warps forwards: spreads each pixel bilinearly around its position plus its flow.
+
+    See docs/interpolation.md#softsplat.
 
     Args:
-        input: The result has its shape, dtype and memory format.
-        flow: What it takes outside is dropped.
-        metric: (B, 1, H, W), for "linear" and "soft" only.
-        mode: "sum" adds what reaches a pixel. "avg" takes the mean, and "linear" and "soft"
-            weight that by ``metric`` and by its exponential.
+        input: (B, C, H, W).
+        flow: (B, 2, H, W), x and y in pixels. What it moves outside the frame is dropped.
+        metric: (B, 1, H, W), the importance of each pixel. Only "linear" and "soft" take it.
+        mode: "sum" adds what reaches a pixel, and "avg" takes the mean. "linear" weights that mean
+            by ``metric``, and "soft" by its exponential.
+
+    Returns:
+        The warped image, with the shape, dtype and memory format of ``input``.
     """
     splatted: Tensor = torch.ops.encoding.softsplat(input, flow, metric, mode)
     return splatted

@@ -1,12 +1,4 @@
-"""Features of regions of interest. docs/detection.md defines the arithmetic.
-
-``input`` is (B, C, H, W) and may have any strides. A result is (R, C, height, width), in its dtype
-and memory format. ``output_size`` is one integer, or (height, width).
-
-``boxes`` is in image pixels, of any floating dtype, and gets no gradient. It is either a tensor
-(R, 5) of rows (image, x1, y1, x2, y2), or a list with a tensor (n, 4) for each image. A row whose
-image does not exist, or whose corner is not finite, gives zeros: image -1 is the way to pad.
-"""
+"""Features of regions of interest."""
 
 import torch
 from torch import Tensor
@@ -76,10 +68,22 @@ def roi_align(
 ) -> Tensor:
     """The mean of bilinear samples in each bin of each box, as in ``torchvision.ops.roi_align``.
 
+    See docs/detection.md#roi_align.
+
     Args:
+        input: (B, C, H, W).
+        boxes: A tensor (R, 5) of rows (image, x1, y1, x2, y2), or a list with a tensor (n, 4) for
+            each image. They are in the pixels of the image, may have any floating dtype, and get no
+            gradient. A row whose image does not exist, or whose corner is not finite, gives zeros,
+            so pad with image -1.
+        output_size: The number of bins, as one integer or (height, width).
         spatial_scale: Pixels of ``input`` per pixel of the image.
-        sampling_ratio: Samples per bin along each axis. Unless positive, the bin's size rounded up.
-        aligned: Shift the boxes by half a pixel, and let them be smaller than one.
+        sampling_ratio: Samples per bin along each axis. If it is not positive, the bin's size
+            rounded up is used.
+        aligned: Shift the boxes by half a pixel, and let them be smaller than one pixel.
+
+    Returns:
+        (R, C, height, width), with the dtype and memory format of ``input``.
     """
     height, width = height_and_width("roi_align", output_size)
     rois = _as_rois("roi_align", boxes, input)
@@ -101,11 +105,21 @@ def multiscale_roi_align(
 ) -> Tensor:
     """:func:`roi_align` of each box on the level of a feature pyramid that suits its area.
 
+    See docs/detection.md#multiscale_roi_align.
+
     Args:
-        features: 1 to 8 maps (B, C, H_l, W_l), finest first. The first sets the memory format.
-        spatial_scales: One for each map. Several must be powers of two, from fine to coarse.
-        canonical_scale, canonical_level: A square box with a side of ``canonical_scale`` reads the
-            map whose scale is ``2 ** -canonical_level``. Twice that side reads the next one.
+        features: 1 to 8 maps (B, C, H_l, W_l) of one dtype, finest first.
+        boxes: As in :func:`roi_align`.
+        output_size: The number of bins, as one integer or (height, width).
+        spatial_scales: One for each map. If there are several, they must be powers of two.
+        sampling_ratio: As in :func:`roi_align`.
+        aligned: As in :func:`roi_align`.
+        canonical_scale: A square box with this side reads the canonical level. One with twice the
+            side reads the next coarser level.
+        canonical_level: That level is the map whose scale is ``2 ** -canonical_level``.
+
+    Returns:
+        (R, C, height, width), with the dtype and memory format of the first map.
     """
     if isinstance(features, list) and len(features) == 0:  # under FX it may be a proxy
         raise ValueError("multiscale_roi_align: expected features to be 1 to 8 maps, got 0")
@@ -129,8 +143,17 @@ def roi_sample(
 ) -> Tensor:
     """One bilinear sample per output, on a lattice that includes the corners of each box.
 
-    This is ``model.roi_align`` of Detectron.pytorch. It extrapolates past the last pixel. Both the
-    map and the output need at least 2 pixels a side.
+    This is ``model.roi_align`` of Detectron.pytorch, which extrapolates past the last pixel. See
+    docs/detection.md#roi_sample.
+
+    Args:
+        input: (B, C, H, W), at least 2 pixels a side.
+        boxes: As in :func:`roi_align`.
+        output_size: One integer or (height, width), each at least 2.
+        spatial_scale: Pixels of ``input`` per pixel of the image.
+
+    Returns:
+        (R, C, height, width), with the dtype and memory format of ``input``.
     """
     height, width = height_and_width("roi_sample", output_size)
     rois = _as_rois("roi_sample", boxes, input)
@@ -141,7 +164,17 @@ def roi_sample(
 def roi_pool(input: Tensor, boxes: Boxes, output_size: Pair, spatial_scale: float = 1.0) -> Tensor:
     """The maximum in each bin of each box, as in ``torchvision.ops.roi_pool``.
 
-    An empty bin gives 0. ``torch.ops.encoding.roi_pool`` also returns where each maximum lies.
+    ``torch.ops.encoding.roi_pool`` also returns where each maximum lies. See
+    docs/detection.md#roi_pool.
+
+    Args:
+        input: (B, C, H, W).
+        boxes: As in :func:`roi_align`.
+        output_size: The number of bins, as one integer or (height, width).
+        spatial_scale: Pixels of ``input`` per pixel of the image.
+
+    Returns:
+        (R, C, height, width), with the dtype and memory format of ``input``. An empty bin is 0.
     """
     height, width = height_and_width("roi_pool", output_size)
     rois = _as_rois("roi_pool", boxes, input)
@@ -150,11 +183,17 @@ def roi_pool(input: Tensor, boxes: Boxes, output_size: Pair, spatial_scale: floa
 
 
 def roi_crop(input: Tensor, grid: Tensor) -> Tensor:
-    """Bilinear samples of ``input`` at the points of several grids per image. Outside, it is zero.
+    """Bilinear samples of ``input`` at the points of several grids per image.
+
+    See docs/detection.md#roi_crop.
 
     Args:
-        grid: (R, height, width, 2) of any floating dtype: **y first, then x**, from -1 at the first
-            pixel to 1 at the last. Each image in turn takes R / B consecutive grids.
+        input: (B, C, H, W). It counts as zero outside its frame.
+        grid: (R, height, width, 2) of any floating dtype. A point has **y first, then x**, from -1
+            at the first pixel to 1 at the last. Each image in turn takes R / B consecutive grids.
+
+    Returns:
+        (R, C, height, width), with the dtype and memory format of ``input``.
     """
     crops: Tensor = torch.ops.encoding.roi_crop(input, grid)
     return crops

@@ -1,4 +1,4 @@
-"""Rectified convolution. docs/encoding.md defines the arithmetic."""
+"""Rectified convolution."""
 
 import torch
 from torch import Tensor
@@ -15,11 +15,19 @@ def rectify(
 ) -> Tensor:
     """Scales up a 2-D convolution's result where some of its taps fell on zero padding.
 
+    See docs/encoding.md#rectify.
+
     Args:
-        output: The convolution's result, (N, C, Ho, Wo) or (C, Ho, Wo). It is not changed.
+        output: The convolution's result, bias included, as (N, C, Ho, Wo) or (C, Ho, Wo).
         input_size: The height and width of the convolution's input.
-        kernel_size, stride, padding, dilation: The convolution's own, as (height, width).
+        kernel_size: The convolution's, as (height, width).
+        stride: Likewise.
+        padding: Likewise.
+        dilation: Likewise.
         average: Also divide by the number of taps in a whole window.
+
+    Returns:
+        A new tensor with the shape, dtype and memory format of ``output``.
     """
     if not torch.jit.is_scripting() and torch.jit.is_tracing():
         # A traced size is a tensor, which the tracer cannot pass to an operator inside a list.

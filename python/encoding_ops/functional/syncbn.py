@@ -1,4 +1,4 @@
-"""Synchronized batch normalization. docs/syncbn.md defines the arithmetic."""
+"""Synchronized batch normalization."""
 
 import torch
 from torch import Tensor
@@ -39,18 +39,28 @@ def syncbn_forward(
 ) -> Tensor:
     """Computes ``activation(batch_norm(input) + residual)`` over all ranks of a process group.
 
+    See docs/syncbn.md#syncbn_forward.
+
     Args:
         input: (N, C, *), of any floating dtype and strides.
-        weight, bias: (C), or None for 1 and 0.
-        running_mean, running_var: (C). Updated in training, if given; required otherwise.
+        weight: (C), or None for 1. It has the dtype of ``input``, or float32 if that is 16-bit, and
+            so do the next three.
+        bias: (C), or None for 0.
+        running_mean: (C). Training updates it, or tracks nothing if it is None. Evaluation needs
+            it.
+        running_var: (C), likewise.
         training: Whether to normalize with the batch's statistics.
         momentum: The batch's share in the new running values.
         eps: Added to the variance.
         activation: "none", "relu", "leaky_relu", "elu" or "silu".
         slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
         group: A ``ProcessGroup.group_name``, "default", or None for this process only.
-        residual: Added before the activation; the shape and dtype of ``input``.
+        residual: Added before the activation. It has the shape and dtype of ``input``; autocast
+            casts it to that dtype.
         unbiased: Whether ``running_var`` gets Bessel's correction.
+
+    Returns:
+        A tensor with the shape, dtype and memory format of ``input``.
     """
     if not torch.jit.is_scripting():
         group = name_for_compiler(group)
@@ -89,7 +99,24 @@ def syncbn_forward_(
 ) -> Tensor:
     """:func:`syncbn_forward` in place, keeping only the output for backward.
 
-    The activation must be invertible: "none", or "leaky_relu" or "elu" with a positive slope.
+    See docs/syncbn.md#syncbn_forward_.
+
+    Args:
+        input: (N, C, *). It is overwritten.
+        weight: (C), or None for 1. A magnitude below 1e-5 acts as 1e-5.
+        bias: (C), or None for 0.
+        running_mean: As in :func:`syncbn_forward`.
+        running_var: Likewise.
+        training: Whether to normalize with the batch's statistics.
+        momentum: The batch's share in the new running values.
+        eps: Added to the variance.
+        activation: "none", "leaky_relu" or "elu", since backward has to invert it.
+        slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1). It must be positive.
+        group: A ``ProcessGroup.group_name``, "default", or None for this process only.
+        unbiased: Whether ``running_var`` gets Bessel's correction.
+
+    Returns:
+        ``input``, which now holds the result.
     """
     if not torch.jit.is_scripting():
         group = name_for_compiler(group)
@@ -112,6 +139,15 @@ def syncbn_forward_(
 
 
 def moments(input: Tensor) -> tuple[Tensor, Tensor]:
-    """Per-channel E[x] and E[x²] of an (N, C, *) tensor, in float32 if it is 16-bit."""
+    """The mean and the mean square of each channel, in this process only.
+
+    See docs/syncbn.md#moments.
+
+    Args:
+        input: (N, C, *).
+
+    Returns:
+        ``E[x]`` and ``E[x²]``, each (C). They are float32 if ``input`` is 16-bit.
+    """
     result: tuple[Tensor, Tensor] = torch.ops.encoding.moments(input)
     return result

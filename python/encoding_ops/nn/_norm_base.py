@@ -72,6 +72,7 @@ class NormBase(Leaf, nn.BatchNorm2d):
         self.activation = activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Normalizes (N, C, *), adds a ``residual`` of the same shape if given, and activates."""
         if not torch.jit.is_scripting():
             refuse_to_trace(self, input)
             norm = self._modules.get("norm")

@@ -10,17 +10,16 @@ from encoding_ops.nn.syncbn import SyncBatchNorm
 
 
 class ContextEncoding(Leaf):
-    """Sums up each image in one vector, and reweights the image's channels by it.
+    """EncNet's channel gate: sums up an image in one vector, and reweights its channels by that.
 
-    ::
-
-        context = relu(batch_norm(encoding(x))).mean(over codewords)
-        gated = x * sigmoid(linear(context))
+    Its submodules are ``encoding``, ``norm`` and ``gate``. See docs/encoding.md#contextencoding.
 
     Args:
         channels: C, of the (B, C, *) input.
         codewords: How many the :class:`Encoding` layer has. Each is normalized on its own.
         process_group: The ranks that share the normalization, as for :class:`SyncBatchNorm`.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
     """
 
     def __init__(

@@ -25,12 +25,16 @@ _REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modul
 def convert_sync_batchnorm(
     module: nn.Module, process_group: dist.ProcessGroup | None = None
 ) -> nn.Module:
-    """Replaces every batch normalization layer in ``module`` with a ``SyncBatchNorm``.
+    """Replaces every batch normalization layer in ``module`` with a :class:`SyncBatchNorm`.
 
-    Each is still an instance of the ``BatchNorm1d``, ``2d`` or ``3d`` that it replaces.
-    The new layers hold the same parameter and buffer objects, so optimizers and frozen weights
-    are unaffected, and they keep their hooks and their train or eval mode. A layer that already has
-    a process group keeps it unless ``process_group`` is given.
+    Each is still an instance of the ``BatchNorm1d``, ``2d`` or ``3d`` that it replaces. The new
+    layers hold the same parameter and buffer objects, so optimizers and frozen weights are
+    unaffected. They also keep their hooks and their train or eval mode.
+
+    Args:
+        module: A model, or a single layer.
+        process_group: The ranks to synchronize with. With None, a layer that has a group keeps it,
+            and the others use the default group.
 
     Returns:
         ``module``, changed in place, or its replacement if it is such a layer itself.
@@ -54,11 +58,14 @@ def convert_sync_batchnorm(
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
-    """Replaces every ``SyncBatchNorm`` in ``module`` with a layer made of stock torch operators.
+    """Replaces every :class:`SyncBatchNorm` in ``module`` with a layer of stock torch operators.
 
     A layer that was converted from ``BatchNorm1d``, ``2d`` or ``3d`` and has no activation becomes
-    that class again. Any other becomes a ``PlainBatchNorm``, which keeps the activation and takes a
-    residual. What is kept, returned and raised is as in :func:`convert_sync_batchnorm`.
+    that class again. Any other becomes a :class:`PlainBatchNorm`, which keeps the activation and
+    takes a residual. What is kept, returned and raised is as in :func:`convert_sync_batchnorm`.
+
+    Args:
+        module: A model, or a single layer.
     """
 
     def revert(layer: _NormBase) -> nn.Module:

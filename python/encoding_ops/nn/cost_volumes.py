@@ -8,7 +8,18 @@ from encoding_ops.nn._leaf import Leaf
 
 
 class SpatialCorrelationSampler(Leaf):
-    """:func:`encoding_ops.functional.correlation` as a layer."""
+    """:func:`correlation` as a layer, in place of the one in spatial-correlation-sampler.
+
+    Each setting is one integer, or (height, width).
+
+    Args:
+        kernel_size: The window over which the products are summed.
+        patch_size: The number of displacements, which are centred on zero.
+        stride: The step between windows.
+        padding: The zeros added on each side, as in a convolution.
+        dilation: The step between the taps of a window.
+        dilation_patch: The step between displacements.
+    """
 
     def __init__(
         self,
@@ -28,6 +39,7 @@ class SpatialCorrelationSampler(Leaf):
         self.dilation_patch = dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """From two maps (B, C, H, W) to (B, patch height, patch width, Ho, Wo)."""
         return correlation(
             input1,
             input2,
@@ -48,13 +60,16 @@ class SpatialCorrelationSampler(Leaf):
 
 
 class FlowNetCorrelation(Leaf):
-    """:func:`encoding_ops.functional.flownet_correlation` as a layer.
-
-    It has the arguments of FlowNet2's ``Correlation``.
+    """:func:`flownet_correlation` as a layer, in place of FlowNet2's ``Correlation``.
 
     Args:
-        kernel_size: Must be given. The default is that layer's, which has no meaning.
-        corr_multiply: Ignored, as it is there.
+        pad_size: The zeros added on each side.
+        kernel_size: The side of the window over which the products are summed. It must be given:
+            the default of 0 is FlowNet2's, and has no meaning.
+        max_displacement: The furthest displacement along each axis.
+        stride1: The step between windows.
+        stride2: The step between displacements.
+        corr_multiply: Ignored, as it is in FlowNet2.
     """
 
     def __init__(
@@ -75,6 +90,7 @@ class FlowNetCorrelation(Leaf):
         self.corr_multiply = corr_multiply
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """From two maps (B, C, H, W) to (B, displacements, Ho, Wo)."""
         return flownet_correlation(
             input1,
             input2,

@@ -29,6 +29,7 @@ class _Codebook(Leaf):
         self.codewords = nn.Parameter(torch.empty(K, D, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
+        """Draws the codewords again."""
         bound = 1 / math.sqrt(max(self.K * self.D, 1))
         nn.init.uniform_(self.codewords, -bound, bound)
 
@@ -41,14 +42,17 @@ class _Codebook(Leaf):
 
 
 class Encoding(_Codebook):
-    """The layer of Deep-TEN and EncNet, from (B, D, *) to (B, K, D).
+    """The layer of Deep-TEN and EncNet, which pools a map into one residual per codeword.
 
     Each position is assigned softly to the codewords, by its scaled squared distances from them.
-    Row k of the result is the weighted sum of all positions' residuals from codeword k.
+    Row k of the result is the weighted sum of all positions' residuals from codeword k. The
+    parameters are ``codewords`` (K, D) and ``scale`` (K). See docs/encoding.md#the-layers.
 
     Args:
         D: The number of features.
         K: The number of codewords.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
         softmax_dim: 2 takes the softmax over the codewords. 1 takes it over the positions, for
             models trained with PyTorch-Encoding 0.4 or older.
     """
@@ -73,10 +77,12 @@ class Encoding(_Codebook):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the codewords uniformly in ±1/√(K·D), and the scales in (−1, 0)."""
         super().reset_parameters()
         nn.init.uniform_(self.scale, -1, 0)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From (B, D, *) to (B, K, D)."""
         return self._encode(x, self.scale)
 
     def _encode(self, x: Tensor, scale: Tensor) -> Tensor:
@@ -96,9 +102,17 @@ class EncodingDrop(Encoding):
 
     Every call first overwrites ``scale``: uniformly in (−1, 0) in training, and with −0.5 in
     evaluation. An export for evaluation uses −0.5 without storing it.
+
+    Args:
+        D: The number of features.
+        K: The number of codewords.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
+        softmax_dim: As for :class:`Encoding`.
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        """From (B, D, *) to (B, K, D)."""
         if not torch.jit.is_scripting():
             refuse_to_trace(self, x)
         if torch.jit.is_scripting():
@@ -123,6 +137,12 @@ class EncodingCosine(_Codebook):
     """:class:`Encoding` with inner products as logits, and so without ``scale``.
 
     Despite the name, neither the features nor the codewords are normalized.
+
+    Args:
+        D: The number of features.
+        K: The number of codewords.
+        device: Where the codewords are made.
+        dtype: The codewords' dtype.
     """
 
     def __init__(
@@ -136,6 +156,7 @@ class EncodingCosine(_Codebook):
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
+        """From (B, D, *) to (B, K, D)."""
         positions = _positions(x)
         # matmul would copy x, to fold its batch into one product.
         codewords = self.codewords.to(x.dtype).t().expand(x.size(0), -1, -1)

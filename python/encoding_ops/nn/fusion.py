@@ -15,14 +15,20 @@ def batch_norm_act(
     slope: float | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """``activation(norm(input) + residual)``, in one kernel while ``norm`` is a batch norm.
+    """Computes ``activation(norm(input) + residual)``, in one kernel if ``norm`` is a batch norm.
 
     The module stays what it is: a local norm stays local, and a synchronized one synchronized. If
     it is anything else, has hooks or is being traced by FX, it is called, and stock operators add
-    the rest. So tools may freeze, convert or replace it at any time.
+    the rest. So tools may freeze, convert or replace it at any time. See
+    docs/syncbn.md#batch_norm_act.
 
     Args:
-        activation, slope: As for :class:`SyncBatchNorm`.
+        norm: Any module. torch's batch norms and ours are fused.
+        input: What ``norm`` would be called with.
+        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
+        residual: Added before the activation. It is fused if it has the shape and dtype of
+            ``input``.
     """
     check_activation("batch_norm_act", activation)
     if _kernel_takes(input, residual) and not has_hooks(norm):

@@ -18,56 +18,79 @@ class _Projection(Leaf):
 
 
 class FlowProjection(_Projection):
-    """:func:`encoding_ops.functional.flow_projection` as a layer."""
+    """:func:`flow_projection` as a layer.
+
+    Args:
+        fill_holes: Fill the pixels on which nothing lands, instead of leaving them zero.
+    """
 
     def forward(self, flow: Tensor) -> Tensor:
+        """Reverses a flow (B, 2, H, W)."""
         return interpolation.flow_projection(flow, self.fill_holes)
 
 
 class DepthFlowProjection(_Projection):
-    """:func:`encoding_ops.functional.depth_flow_projection` as a layer."""
+    """:func:`depth_flow_projection` as a layer.
+
+    Args:
+        fill_holes: Fill the pixels on which nothing lands, instead of leaving them zero.
+    """
 
     def forward(self, flow: Tensor, inv_depth: Tensor) -> Tensor:
+        """Reverses a flow (B, 2, H, W), with weights (B, 1, H, W)."""
         return interpolation.depth_flow_projection(flow, inv_depth, self.fill_holes)
 
 
 class MinDepthFlowProjection(_Projection):
-    """:func:`encoding_ops.functional.min_depth_flow_projection` as a layer."""
+    """:func:`min_depth_flow_projection` as a layer.
+
+    Args:
+        fill_holes: Fill the pixels on which nothing lands, instead of leaving them zero.
+    """
 
     def forward(self, flow: Tensor, inv_depth: Tensor) -> Tensor:
+        """Reverses a flow (B, 2, H, W), with a depth test on ``inv_depth`` (B, 1, H, W)."""
         return interpolation.min_depth_flow_projection(flow, inv_depth, self.fill_holes)
 
 
 class FilterInterpolation(Leaf):
-    """:func:`encoding_ops.functional.filter_interpolation` as a layer."""
+    """:func:`filter_interpolation` as a layer."""
 
     def forward(self, input: Tensor, flow: Tensor, filter: Tensor) -> Tensor:
+        """Warps (B, C, H, W) by a flow (B, 2, H, W), through kernels (B, K * K, H, W)."""
         return interpolation.filter_interpolation(input, flow, filter)
 
 
 class FlowWarp(Leaf):
-    """:func:`encoding_ops.functional.flow_warp` as a layer."""
+    """:func:`flow_warp` as a layer."""
 
     def forward(self, input: Tensor, flow: Tensor) -> Tensor:
+        """Warps (B, C, H, W) backwards by a flow (B, 2, H, W)."""
         return interpolation.flow_warp(input, flow)
 
 
 class SeparableConv(Leaf):
-    """:func:`encoding_ops.functional.separable_conv` as a layer."""
+    """:func:`separable_conv` as a layer."""
 
     def forward(self, input: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
+        """From a padded image and two factors (B, K, H, W) to (B, C, H, W)."""
         return interpolation.separable_conv(input, vertical, horizontal)
 
 
 class SeparableConvFlow(Leaf):
-    """:func:`encoding_ops.functional.separable_conv_flow` as a layer."""
+    """:func:`separable_conv_flow` as a layer."""
 
     def forward(self, vertical: Tensor, horizontal: Tensor) -> Tensor:
+        """From two factors (B, K, H, W) to a flow (B, 2, H, W)."""
         return interpolation.separable_conv_flow(vertical, horizontal)
 
 
 class SoftSplat(Leaf):
-    """:func:`encoding_ops.functional.softsplat` as a layer."""
+    """:func:`softsplat` as a layer.
+
+    Args:
+        mode: "sum", "avg", "linear" or "soft". The last two need a metric.
+    """
 
     def __init__(self, mode: str = "sum") -> None:
         super().__init__()
@@ -76,6 +99,7 @@ class SoftSplat(Leaf):
         self.mode = mode
 
     def forward(self, input: Tensor, flow: Tensor, metric: Tensor | None = None) -> Tensor:
+        """Warps (B, C, H, W) forwards by a flow (B, 2, H, W). A metric is (B, 1, H, W)."""
         return interpolation.softsplat(input, flow, metric, self.mode)
 
     def extra_repr(self) -> str:

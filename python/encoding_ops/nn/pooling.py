@@ -19,7 +19,15 @@ from encoding_ops.nn._scales import scale_of_map, scales_of_pyramid
 
 
 class RoIAlign(Leaf):
-    """:func:`encoding_ops.functional.roi_align` as a layer."""
+    """:func:`roi_align` as a layer, in place of ``torchvision.ops.RoIAlign``.
+
+    Args:
+        output_size: The number of bins, as one integer or (height, width).
+        spatial_scale: Pixels of the input per pixel of the image.
+        sampling_ratio: Samples per bin along each axis. If it is not positive, the bin's size
+            rounded up is used.
+        aligned: Shift the boxes by half a pixel, and let them be smaller than one pixel.
+    """
 
     def __init__(
         self, output_size: Pair, spatial_scale: float, sampling_ratio: int, aligned: bool = False
@@ -31,6 +39,7 @@ class RoIAlign(Leaf):
         self.aligned = aligned
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        """From (B, C, H, W), and rois (R, 5) or each image's boxes, to (R, C, height, width)."""
         return roi_align(
             input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
         )
@@ -43,7 +52,12 @@ class RoIAlign(Leaf):
 
 
 class RoIPool(Leaf):
-    """:func:`encoding_ops.functional.roi_pool` as a layer."""
+    """:func:`roi_pool` as a layer, in place of ``torchvision.ops.RoIPool``.
+
+    Args:
+        output_size: The number of bins, as one integer or (height, width).
+        spatial_scale: Pixels of the input per pixel of the image.
+    """
 
     def __init__(self, output_size: Pair, spatial_scale: float) -> None:
         super().__init__()
@@ -51,6 +65,7 @@ class RoIPool(Leaf):
         self.spatial_scale = float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        """From (B, C, H, W), and rois (R, 5) or each image's boxes, to (R, C, height, width)."""
         return roi_pool(input, rois, self.output_size, self.spatial_scale)
 
     def extra_repr(self) -> str:
@@ -58,25 +73,30 @@ class RoIPool(Leaf):
 
 
 class RoICrop(Leaf):
-    """:func:`encoding_ops.functional.roi_crop` as a layer."""
+    """:func:`roi_crop` as a layer."""
 
     def forward(self, input: Tensor, grid: Tensor) -> Tensor:
+        """From (B, C, H, W) and grids (R, height, width, 2), y first, to (R, C, height, width)."""
         return roi_crop(input, grid)
 
 
 class MultiScaleRoIAlign(Leaf):
-    """The pooler of a feature pyramid, in place of ``torchvision.ops.MultiScaleRoIAlign``.
+    """:func:`multiscale_roi_align` as a layer, in place of torchvision's ``MultiScaleRoIAlign``.
 
     The constructors of torchvision's detectors accept only its own class, so assign this one
     afterwards: ``model.roi_heads.box_roi_pool = MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)``.
 
     Scales are powers of two, inferred from the sizes of the maps and the images. Padding makes a
-    map look finer than it is, so the layer keeps its scales until a map is too small for them.
+    map look finer than it is, so the layer keeps its scales until a map is too small for them. Use
+    one layer for one pyramid.
 
     Args:
         featmap_names: The maps to pool from. In ``x`` they must come finest first.
-        output_size, sampling_ratio, canonical_scale, canonical_level, aligned: As in
-            :func:`encoding_ops.functional.multiscale_roi_align`.
+        output_size: The number of bins, as one integer or (height, width).
+        sampling_ratio: As in :func:`roi_align`.
+        canonical_scale: A square box with this side reads the canonical level.
+        canonical_level: That level is the map whose scale is ``2 ** -canonical_level``.
+        aligned: As in :func:`roi_align`.
     """
 
     _first_scale: float | None
@@ -106,7 +126,13 @@ class MultiScaleRoIAlign(Leaf):
     def forward(
         self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
     ) -> Tensor:
-        """From maps by name, and each image's boxes (n, 4) and unpadded (height, width)."""
+        """Pools the boxes of all images into one tensor (R, C, height, width).
+
+        Args:
+            x: The maps by name.
+            boxes: A tensor (n, 4) of corners for each image.
+            image_shapes: Each image's (height, width) before padding.
+        """
         features: list[Tensor] = []
         for name, level in x.items():
             if name in self.featmap_names:

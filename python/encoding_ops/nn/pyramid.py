@@ -67,12 +67,13 @@ torch.fx.wrap("_look_up")
 class CorrelationPyramid(nn.Module):
     """RAFT's ``CorrBlock`` without the all-pairs volume.
 
-    It pools the second feature map instead of the volume, and computes only the dot products that
-    a lookup needs. Give it the two maps here, as in the original RAFT, or through
-    :meth:`build_pyramid`, as in torchvision's. Then call it with coordinates.
+    It pools the second feature map instead of the volume, and computes only the dot products that a
+    lookup needs. Give it the two maps here, as in the original RAFT, or through ``build_pyramid``,
+    as in torchvision's. Then call it with coordinates. See docs/correlation.md#raft.
 
     Args:
-        fmap1, fmap2: As for :meth:`build_pyramid`.
+        fmap1: (B, C, H, W), or None until ``build_pyramid`` is called.
+        fmap2: (B, C, H2, W2), at least ``2 ** (num_levels - 1)`` pixels a side, or likewise None.
         num_levels: Each level has half the resolution of the one before.
         radius: The furthest offset of a lookup along each axis, in pixels of each level.
     """
@@ -119,6 +120,7 @@ class CorrelationPyramid(nn.Module):
         return (self.forward if is_traced else super().__call__)(*args, **kwargs)
 
     def forward(self, coords: Tensor) -> Tensor:
+        """The same as ``index_pyramid``."""
         return self.index_pyramid(coords)
 
     def extra_repr(self) -> str:

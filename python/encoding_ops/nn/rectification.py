@@ -28,10 +28,10 @@ def _rectify_in_place(
 
 
 class RFConv2d(Leaf, nn.Conv2d):
-    """``torch.nn.Conv2d``, scaled up where some of its taps fell on padding.
+    """``torch.nn.Conv2d`` followed by :func:`rectify`, which makes up for taps on the padding.
 
-    It has that layer's arguments and state_dict. Unless it averages, the forward pass rewrites only
-    the border of the convolution's result.
+    It has the arguments and the state_dict of torch's layer. Only the two below are new or differ.
+    See docs/encoding.md#rfconv2d.
 
     Args:
         padding: As in torch, except that "same" must come to equal padding on both sides.
@@ -70,6 +70,7 @@ class RFConv2d(Leaf, nn.Conv2d):
         self.rectify = average_mode or top > 0 or left > 0
 
     def forward(self, input: Tensor) -> Tensor:
+        """Convolves (N, C, H, W) or (C, H, W), and rectifies the result in place."""
         output: Tensor = self._conv_forward(input, self.weight, self.bias)
         if self.rectify:
             output = _rectify_in_place(

@@ -13,16 +13,18 @@ from encoding_ops.nn._normalization import add_and_activate, normalize
 class SyncBatchNorm(NormBase):
     """``activation(batch_norm(input) + residual)``, with statistics over a process group.
 
-    It has the arguments and state_dict of ``torch.nn.SyncBatchNorm``. Unlike that layer it also
-    trains on CPU, scripts, and compiles as one graph. The input is (N, C, *).
+    It has the arguments and the state_dict of ``torch.nn.SyncBatchNorm``, and adds the last three
+    below. Unlike that layer it also trains on the CPU, scripts, and compiles as one graph. See
+    docs/syncbn.md#the-layer.
 
     Args:
         process_group: The ranks to synchronize with. None means the default group, if one exists
             when the layer is called.
         activation: "none", "relu", "leaky_relu", "elu" or "silu".
         slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
-        inplace: Overwrite the input and keep only the output for backward. It has no effect with
-            a residual or an activation that cannot be inverted (relu, silu, slope <= 0).
+        inplace: Use :func:`syncbn_forward_`, which overwrites the input and keeps only the output
+            for backward. It has no effect with a residual, or with an activation that cannot be
+            inverted (relu, silu, slope <= 0).
     """
 
     __jit_unused_properties__ = [*NormBase.__jit_unused_properties__, "process_group"]  # noqa: RUF012
@@ -121,8 +123,12 @@ class SyncBatchNorm(NormBase):
 class PlainBatchNorm(NormBase):
     """What :class:`SyncBatchNorm` computes in one process, from stock torch operators only.
 
-    ``revert_sync_batchnorm`` uses it where no torch layer would do. It takes the arguments of
-    ``torch.nn.BatchNorm2d``, plus ``activation`` and ``slope``.
+    :func:`revert_sync_batchnorm` uses it where no torch layer would do. It takes the arguments of
+    ``torch.nn.BatchNorm2d``, and these two.
+
+    Args:
+        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
     """
 
     def _fused(
