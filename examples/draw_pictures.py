@@ -2,7 +2,7 @@
 
 The photographs ship in scikit-image. The motorcycle pair is from the Middlebury 2014 benchmark, as
 stereo_disparity.py says. The astronaut (NASA) and the rocket (SpaceX) are in the public domain, and
-the coffee cup (Rachel Michetti) and the cat (Stefan van der Walt) are CC0.
+the coffee cup and the cat are CC0.
 """
 
 import argparse

@@ -37,14 +37,13 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 BLOCKS = [block for path in PAGES for block in _blocks_of(path)]
 
 
-def python_programs():
-    """Each Python block is a program, except that those of one tutorial continue each other."""
+def programs_of(python_blocks):
+    """Each block is a program, except that those of one tutorial continue each other."""
     programs = {}
-    for block in BLOCKS:
-        if block.language == "python":
-            key = block.page if block.page.startswith("tutorials/") else block
-            first = programs.setdefault(key, replace(block, code=""))
-            programs[key] = replace(first, code=first.code + block.code)
+    for block in python_blocks:
+        key = block.page if block.page.startswith("tutorials/") else block
+        so_far = programs.get(key, replace(block, code=""))
+        programs[key] = replace(so_far, code=so_far.code + block.code)
     return list(programs.values())
 
 

@@ -3,11 +3,9 @@
 import argparse
 import functools
 import inspect
-import json
 import re
 import runpy
 import shlex
-import socket
 import sys
 
 import pytest
@@ -19,7 +17,7 @@ from doc_samples import (
     block_with,
     blocks_that_tests_take,
     commands_of,
-    python_programs,
+    programs_of,
     run_in_checkout,
     run_shell,
     runs_sample,
@@ -31,11 +29,14 @@ from server_process import PROGRAM, serving
 from support import ROOT, needs_torchscript, run, run_python
 
 CI_COMMANDS = (ROOT / ".ci/run").read_text()
-PYTHON = [block for block in BLOCKS if block.language == "python"]
-PROGRAMS = python_programs()
-SCHEMAS = [block for block in BLOCKS if not block.language and re.match(r"\w+\(", block.code)]
-TREES = [block for block in BLOCKS if not block.language and re.match(r"\S+/\s", block.code)]
-TEST_RUNS = [block for block in BLOCKS if re.fullmatch(r"(scripts/test .*\n)+", block.code)]
+# compat/test_compat_docs.py runs the blocks of these pages.
+COMPAT_PAGES = {"migration.md", "tutorials/old-repository.md"}
+OWN_BLOCKS = [block for block in BLOCKS if block.page not in COMPAT_PAGES]
+PYTHON = [block for block in OWN_BLOCKS if block.language == "python"]
+PROGRAMS = programs_of(PYTHON)
+SCHEMAS = [b for b in OWN_BLOCKS if not b.language and re.match(r"\w+\(", b.code)]
+TREES = [b for b in OWN_BLOCKS if not b.language and re.match(r"\S+/\s", b.code)]
+TEST_RUNS = [b for b in OWN_BLOCKS if re.fullmatch(r"(scripts/test .*\n)+", b.code)]
 # They need a registry of images, and Triton. Their pages say that they are untested.
 UNTESTED = [block_with("install.md", "FROM nvidia/cuda"), block_with("serving.md", "tritonserver")]
 
@@ -54,7 +55,7 @@ def only_scripts(block):
 
 def test_every_block_is_run():
     covered = {*PYTHON, *SCHEMAS, *TREES, *TEST_RUNS, *UNTESTED, *blocks_that_tests_take()}
-    others = [block.code for block in BLOCKS if block not in covered and not is_run_by_ci(block)]
+    others = [b.code for b in OWN_BLOCKS if b not in covered and not is_run_by_ci(b)]
     assert others == [], "write a test for each with @runs_sample"
 
 
@@ -175,34 +176,6 @@ def test_building_the_server(code, tmp_path):
     assert f"server_packages=({packages})" in (ROOT / "scripts/setup").read_text()
     run_in_checkout(build, tmp_path)
     assert run(tmp_path / "build/server/encoding-server", "--help").startswith("usage:")
-
-
-OLD_SCRIPT = """
-import json, os, sys
-import spatial_correlation_sampler
-os.write(1, (json.dumps(sys.argv[1:]) + "\\n").encode())  # in one piece, among the ranks
-"""
-
-
-def arguments_seen_by_old_scripts(code, folder):
-    (folder / "experiments").mkdir()
-    for script in ("train.py", "experiments/train.py"):
-        (folder / script).write_text(OLD_SCRIPT)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    output = run_shell(code, cwd=folder, PET_MASTER_PORT=port)
-    return sorted(map(json.loads, output.splitlines()))
-
-
-@runs_sample("migration.md", "--epochs")
-def test_running_old_code(code, tmp_path):
-    assert arguments_seen_by_old_scripts(code, tmp_path) == [["--epochs", "80"]] * (1 + 1 + 4)
-
-
-@runs_sample("migration.md", "--local_rank")
-def test_passing_the_local_rank(code, tmp_path):
-    expected = [[f"--local_rank={rank}"] for rank in range(4)]
-    assert arguments_seen_by_old_scripts(code, tmp_path) == expected
 
 
 class ArgumentsAcceptedError(Exception):
