@@ -7,6 +7,7 @@ to nothing is left as it is, for the strict build to report.
 
 import posixpath
 import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,11 +73,14 @@ def _markdown_of(path: Path) -> str:
     if path.suffix == ".md":
         return path.read_text()
     if path.is_dir():
-        names = sorted(p.name for p in path.iterdir() if not p.name.startswith((".", "__pycache")))
+        # Only what git tracks, or builds and the examples' outputs would become pages too.
+        tracked = subprocess.check_output(["git", "ls-files"], cwd=path, text=True)
+        names = sorted({file.split("/")[0] for file in tracked.splitlines()})
         body = "".join(f"- [`{name}`]({name})\n" for name in names)
     else:
         language = LANGUAGES.get(path.suffix, path.suffix[1:])
-        body = f'`````{language} linenums="1"\n{path.read_text()}\n`````\n'
+        text = path.read_text(errors="replace")
+        body = f'`````{language} linenums="1"\n{text}\n`````\n'
     return f"---\nsearch: {{exclude: true}}\n---\n# `{path.relative_to(ROOT)}`\n\n{body}"
 
 
