@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 import encoding_ops
 from encoding_ops.nn import Encoding, SyncBatchNorm
-from saved import Results, add_saving_arguments, cpu_model
-from server_process import Request, Response, Server, connect, infer_request, serving
-from table import Row, Table
+from harness.saved import Results, add_saving_arguments, cpu_model
+from harness.server_process import Request, Response, Server, connect, infer_request, serving
+from harness.table import Row, Table
+from reporting.markdown import results_markdown
 
 IMAGE = (1, 3, 224, 224)
 CLIENTS = 8
@@ -65,15 +66,16 @@ def forward(model: nn.Module, image: Tensor) -> None:
 
 def request_times(address: str, request: Request, seconds: float) -> list[float]:
     """On a plain socket, since an HTTP library's own time would count against the server."""
+    assert request.body is not None
     headers = {**request.headers, "Host": address, "Content-Length": len(request.body)}
     lines = [f"POST {request.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
     message = "\r\n".join(lines).encode() + request.body
 
     def exchange() -> None:
         connection.sock.sendall(message)
-        head = b"".join(takewhile(bytes.strip, replies))
+        head = b"".join(takewhile(bytes.strip, replies))  # type: ignore[arg-type]
         assert head.startswith(b"HTTP/1.1 200"), head
-        replies.read(int(re.search(rb"\nContent-Length: (\d+)", head)[1]))
+        replies.read(int(re.findall(rb"\nContent-Length: (\d+)", head)[0]))
 
     with connect(address) as connection:
         connection.connect()
@@ -110,7 +112,8 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
     concurrent_times(server.address, binary, seconds / 2)  # every worker warms up
 
     turn = seconds / TURNS
-    bare, alone = [], defaultdict(list)
+    bare: list[float] = []
+    alone: dict[str, list[float]] = defaultdict(list)
     for _ in range(TURNS):  # so that a drift of the machine meets every row
         bare += times_of(lambda: forward(model, image), turn)
         alone["binary tensors, 1 client"] += request_times(server.address, binary, turn)
@@ -122,12 +125,12 @@ def speed(server: Server, name: str, model: nn.Module, device: str, seconds: flo
         rows.append(Row(label, {}, summary(times) | {"added, ms": added}))
     together = summary(*concurrent_times(server.address, binary, seconds))
     rows.insert(3, Row(f"binary tensors, {CLIENTS} clients", {}, together))
-    return Table(f"`{name}`", rows, quantity="other")
+    return Table(f"`{name}`", rows)
 
 
 def soak_cases(server: Server, model: nn.Module, device: str) -> list[tuple[Request, bytes | None]]:
     """Each request with its right answer, or None if it is bad."""
-    cases = []
+    cases: list[tuple[Request, bytes | None]] = []
     for side in range(56, 232, 5):
         image = torch.randn(1, 3, side, 224, device=device)
         request = infer_request("small", {"input": image})
@@ -135,6 +138,7 @@ def soak_cases(server: Server, model: nn.Module, device: str) -> list[tuple[Requ
         check(response, model(image).cpu())
         cases.append((request, response.body))
     good = cases[0][0]
+    assert good.body is not None
     bad = [
         replace(good, body=b'{"inputs": [', headers={}),
         replace(good, body=good.body[:-4]),
@@ -176,7 +180,7 @@ def soak(server: Server, model: nn.Module, device: str) -> Table:
                 figures["on the GPU, MB"] = gpu_megabytes()
             rows.append(Row(f"after {starts[-1] + share:,}", {}, figures))
     title = f"{SOAK_REQUESTS:,} requests, a tenth of them bad"
-    return Table(title, rows[:1] + rows[1::2], quantity="other")
+    return Table(title, rows[:1] + rows[1::2])
 
 
 def measure(device: str, seconds: float, folder: Path) -> list[Table]:
@@ -211,7 +215,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tables = measure(args.device, args.seconds, Path(folder))
     results = Results(describe_host(args.device), args.commit, tables)
-    print(results.markdown())
+    print(results_markdown(results))
     results.save(args.output / f"serving-{args.device}.json")
 
 
