@@ -19,7 +19,9 @@ nav:
       - Correlation and warping: correlation.md
       - Detection: detection.md
       - Frame interpolation: interpolation.md
-  - Old projects: migration.md
+  - Old projects:
+      - migration.md
+      - old-names.md
   - Serving: serving.md
   - API reference:
       - encoding_ops: reference/package.md

@@ -29,9 +29,8 @@ from server_process import PROGRAM, serving
 from support import ROOT, needs_torchscript, run, run_python
 
 CI_COMMANDS = (ROOT / ".ci/run").read_text()
-# compat/test_compat_docs.py runs the blocks of these pages.
-COMPAT_PAGES = {"migration.md", "tutorials/old-repository.md"}
-OWN_BLOCKS = [block for block in BLOCKS if block.page not in COMPAT_PAGES]
+# compat/test_compat_docs.py runs this page as one script.
+OWN_BLOCKS = [block for block in BLOCKS if block.page != "tutorials/old-repository.md"]
 PYTHON = [block for block in OWN_BLOCKS if block.language == "python"]
 PROGRAMS = programs_of(PYTHON)
 SCHEMAS = [b for b in OWN_BLOCKS if not b.language and re.match(r"\w+\(", b.code)]

@@ -209,7 +209,7 @@ def test_every_name_imports_and_can_be_pickled(old):
 
 
 def test_every_old_name_is_documented():
-    words = set(re.findall(r"\w+", (ROOT / "docs/migration.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / "docs/old-names.md").read_text()))
     names = {name for held in _table.modules("2021").values() for name in held}
     spelt_out = {name.removesuffix("Layer").removesuffix("Module") for name in names} - {""}
     tops = {module.partition(".")[0] for module in _table.NAMES}

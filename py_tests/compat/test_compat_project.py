@@ -130,6 +130,23 @@ def test_a_clone_is_found_from_its_scripts_and_its_unbuilt_pycocotools_is_not(tm
     assert run_python(*RUN, "experiments/a/train.py", tmp_path / "site", cwd=root) == "installed\n"
 
 
+def test_a_sibling_is_imported_by_its_bare_name_if_nothing_else_has_that(tmp_path):
+    files = packages("net", "net/ops") | {
+        "net/model.py": """
+            import json, layers, ops.warp, ops.warp as warp
+            from layers import *
+            from ops.warp import NAME as WARP
+            names = [module.__name__ for module in (json, layers, ops, ops.warp, warp)]
+            names += [NAME, WARP]
+        """,
+        **dict.fromkeys(["net/layers.py", "net/json.py", "net/ops/warp.py"], "NAME = __name__"),
+        "train.py": "import net.model; print(*net.model.names)",
+    }
+    printed = run_python(*RUN, "train.py", cwd=write(tmp_path, files)).split()
+    layers, warp = "net.layers", "net.ops.warp"
+    assert printed == ["json", layers, "net.ops", warp, warp, layers, warp]
+
+
 @pytest.mark.parametrize(
     ("text", "file", "generation"),
     [

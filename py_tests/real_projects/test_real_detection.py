@@ -54,7 +54,7 @@ def test_detectron_trains_evaluates_and_draws(tmp_path, pooler):
 @pytest.mark.parametrize("branch", ["", ", branch pytorch-1.0"], ids=["master", "pytorch-1.0"])
 @pytest.mark.parametrize("pooling", ["align", "pool"])
 def test_faster_rcnn_trains_and_draws(tmp_path, branch, pooling, device):
-    needs = ["cv2", "easydict", "pycocotools", "scipy", "yaml"]
+    needs = ["cv2", "easydict", "imutils", "pycocotools", "scipy", "yaml"]
     project = Checkout(f"jwyang/faster-rcnn.pytorch{branch}", tmp_path / "project", needs)
     made_up_data.voc(project.root / "data/VOCdevkit2007/VOC2007")
     made_up_data.save_picture(project.root / "pictures/a.jpg", 96, 128)

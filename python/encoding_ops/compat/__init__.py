@@ -1,4 +1,4 @@
-"""The import names of the extensions that we replace. docs/migration.md lists them."""
+"""The import names of the extensions that we replace. docs/old-names.md lists them."""
 
 from encoding_ops.compat._generations import GENERATIONS, Generation
 

@@ -9,6 +9,7 @@ import ast
 import linecache
 import warnings
 from importlib.util import decode_source
+from pathlib import Path
 from types import CodeType
 
 from encoding_ops.compat import _restored, _text_edits
@@ -24,6 +25,7 @@ from encoding_ops.compat._restored.rows import (
     Row,
     runtime_call,
 )
+from encoding_ops.compat._sibling_imports import SiblingImports
 
 
 def compile_restored(source: bytes, path: str, written_for: Version | None) -> CodeType:
@@ -46,6 +48,8 @@ def compile_restored(source: bytes, path: str, written_for: Version | None) -> C
     if names.has_package("numba"):
         # numba compiles bytecode, and could not call the table. Leave what works today alone.
         rows = [row for row in rows if not isinstance(row, Changed | Method | Idiom)]
+    if Path(path).with_name("__init__.py").is_file():
+        SiblingImports(Path(path).parent).visit(tree)
     _Rewriter(rows, names).visit(tree)
     return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
 

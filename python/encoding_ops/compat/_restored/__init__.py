@@ -5,8 +5,9 @@ To restore one more thing, add a row here, an example to ``test_compat_restored.
 """
 
 import collections.abc
-import importlib
+import importlib.util
 import math
+import sys
 import time
 from functools import partial
 from types import ModuleType
@@ -79,3 +80,8 @@ def attribute(owner: object, name: str) -> object:
 def imported(module: str, name: str) -> object:
     """``from module import name``."""
     return attribute(importlib.import_module(module), name)
+
+
+def is_only_a_sibling(name: str, package: str | None) -> bool:
+    """Whether ``import name`` can only mean the module beside the one that asks."""
+    return bool(package) and name not in sys.modules and importlib.util.find_spec(name) is None
