@@ -54,6 +54,6 @@ def load_yaml(stream: Any, Loader: Any = None) -> Any:
 
     PlainData.add_constructor(
         "tag:yaml.org,2002:python/tuple",
-        lambda loader, node: tuple(loader.construct_sequence(node)),
+        lambda loader, node: tuple(loader.construct_sequence(node)),  # type: ignore[arg-type]
     )
     return yaml.load(stream, Loader or PlainData)
