@@ -130,6 +130,11 @@ def test_a_clone_is_found_from_its_scripts_and_its_unbuilt_pycocotools_is_not(tm
     assert run_python(*RUN, "experiments/a/train.py", tmp_path / "site", cwd=root) == "installed\n"
 
 
+def test_the_working_folder_hides_no_module_from_torch(tmp_path):
+    write(tmp_path, {"timeit.py": "raise SystemExit(3)", "tools/train.py": "print('done')"})
+    assert run_python(*RUN, "tools/train.py", cwd=tmp_path) == "done\n"
+
+
 def test_a_sibling_is_imported_by_its_bare_name_if_nothing_else_has_that(tmp_path):
     files = packages("net", "net/ops") | {
         "net/model.py": """
@@ -138,13 +143,18 @@ def test_a_sibling_is_imported_by_its_bare_name_if_nothing_else_has_that(tmp_pat
             from ops.warp import NAME as WARP
             names = [module.__name__ for module in (json, layers, ops, ops.warp, warp)]
             names += [NAME, WARP]
+            try:
+                import optional
+            except ImportError:
+                names.append("absent")
         """,
         **dict.fromkeys(["net/layers.py", "net/json.py", "net/ops/warp.py"], "NAME = __name__"),
+        "net/optional.py": "",
         "train.py": "import net.model; print(*net.model.names)",
     }
     printed = run_python(*RUN, "train.py", cwd=write(tmp_path, files)).split()
     layers, warp = "net.layers", "net.ops.warp"
-    assert printed == ["json", layers, "net.ops", warp, warp, layers, warp]
+    assert printed == ["json", layers, "net.ops", warp, warp, layers, warp, "absent"]
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,7 @@ EXAMPLES = {
             x = torch.tensor([[[[0.0, 3]]]])
             assert {call.format("mode='bilinear'")}.flatten()[:4].tolist() == [0, 1, 2, 3]
             assert {call.format("")}.flatten()[:4].tolist() == [0, 0, 3, 3]
+            assert {call.format("mode='bilinear', align_corners=False")}.flatten()[1] == 0.75
         """
         for key, call in [
             ("torch.nn.functional.upsample", "F.upsample(x, scale_factor=2, {})"),
@@ -335,6 +336,81 @@ def test_a_file_for_numba_gets_no_calls_that_it_cannot_compile(execute):
     assert old.kernel.__code__.co_names == ("int", "np", "mean", "data")
 
 
+def test_a_project_may_patch_and_wrap_the_functions_itself(execute, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "grid_sample", torch.nn.functional.grid_sample)
+    old = execute("""
+        import functools, torch, torch.nn.functional as F
+        from torch.nn.functional import grid_sample
+
+        arguments = torch.ones(1, 1, 2, 2), torch.ones(1, 1, 1, 2)
+        grid_sample = functools.partial(grid_sample, align_corners=False)
+        results = [grid_sample(*arguments).item()]
+        inner = F.grid_sample
+        F.grid_sample = lambda x, grid: 2 * inner(x, grid)
+        results.append(F.grid_sample(arguments[0], arguments[1]).item())
+    """)
+    assert old.results == [0.25, 2]
+
+
+def test_the_old_upsample_is_still_torchs_class(execute):
+    old = execute("""
+        from torch.nn import Upsample
+
+        class Own(Upsample): ...
+        layers = [kind(scale_factor=2, mode="bilinear") for kind in (Upsample, Own)]
+    """)
+    assert [layer.align_corners for layer in old.layers] == [True, True]
+    assert [type(layer) for layer in old.layers] == [torch.nn.Upsample, old.Own]
+    assert isinstance(torch.nn.Upsample(2), old.Upsample)
+    assert not isinstance(torch.nn.Upsample(2), old.Own)
+
+
+def test_yaml_keeps_what_the_project_registers(execute, monkeypatch):
+    yaml = pytest.importorskip("yaml")
+    for loader in (yaml.Loader, yaml.FullLoader, yaml.UnsafeLoader):
+        monkeypatch.setattr(loader, "yaml_constructors", loader.yaml_constructors.copy())
+    old = execute("""
+        import yaml
+        yaml.add_constructor("!twice", lambda loader, node: 2 * loader.construct_scalar(node))
+        value = yaml.load("!twice a")
+    """)
+    assert old.value == "aa"
+
+
+def test_loads_do_not_wait_for_each_other(execute):
+    old = execute("""
+        import io, numpy as np, torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        torch.save([torch.ones(1), np.float64(2)], "a.pt")
+        def meanwhile(storage, _):
+            ThreadPoolExecutor().submit(lambda: torch.load("a.pt")).result(timeout=60)
+            return storage
+        loaded = torch.load("a.pt", map_location=meanwhile)
+    """)
+    assert old.loaded == [1, 2]
+
+
+def test_numpy_numbers_still_compile(execute):
+    old = execute("import numpy as np\ndef scale(x): return x / float(np.sqrt(x.shape[0]))")
+    assert torch.compile(old.scale, fullgraph=True, backend="eager")(torch.ones(4))[0] == 0.5
+
+
+def test_what_python_takes_is_taken(execute):
+    assert execute("total = " + " + ".join(["len('a')"] * 900)).total == 900
+    old = execute("from __future__ import annotations\nimport numpy as np\nflag: np.bool")
+    assert old.__annotations__ == {"flag": "np.bool"}
+    namespace = {}
+    exec(compile_restored(b"x = 1\n\n# caf\xe9\n", "old.py", None), namespace)
+    assert namespace["x"] == 1
+
+
+def test_a_chain_of_calls_fails_on_its_own_line(execute):
+    with pytest.raises(ValueError, match="substring") as caught:
+        execute("('a'\n .upper()\n .index('b'))")
+    assert traceback.extract_tb(caught.tb)[-1].lineno == 3
+
+
 WARP = """
     import numpy as np, torch
     from torch import nn
@@ -348,7 +424,8 @@ WARP = """
                 x.float(),
                 grid=nn.functional.affine_grid(torch.eye(2, 3)[None] * 0.5, size),  # a, comment
             )
-            return both / torch.mean(x)
+            line = nn.functional.upsample(x[0], size=[5], mode="linear")
+            return both / torch.mean(x) * line[0, 0, 1]
 """
 
 
@@ -366,6 +443,7 @@ WARP = """
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`nn.functional.upsample` is deprecated")
 def test_a_layer_keeps_the_old_default(execute, convert):
     x = torch.tensor([[[[0.0, 4], [0, 4]]]])
-    assert convert(execute(WARP, (1, 0)).Warp())(x).flatten().tolist() == [1, 3, 1, 3]
+    assert convert(execute(WARP).Warp())(x).flatten().tolist() == [1, 3, 1, 3]

@@ -7,15 +7,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from encoding_ops._command_line import HAS_FIRST_FOLDER
 from encoding_ops.compat._project import Project
 from encoding_ops.compat._project_finder import code_of
-
-# Unless asked not to, Python puts a folder first on the path: for us, the current one.
-_HAS_FIRST_FOLDER = not getattr(sys.flags, "safe_path", sys.flags.isolated)
 
 
 def run_module(name: str, arguments: list[str]) -> None:
     sys.argv = ["-m", *arguments]
+    if HAS_FIRST_FOLDER:
+        sys.path.insert(0, str(Path.cwd()))
     _new_main()
     # What `python -m` itself calls. runpy's public functions make a __main__ of their own.
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
@@ -24,8 +24,8 @@ def run_module(name: str, arguments: list[str]) -> None:
 def run_script(script: str, arguments: list[str], project: Project) -> None:
     path = Path(script).absolute()
     sys.argv = [script, *arguments]
-    if _HAS_FIRST_FOLDER:
-        sys.path[0] = str(path.resolve().parent)
+    if HAS_FIRST_FOLDER:
+        sys.path.insert(0, str(path.resolve().parent))
     _execute(str(path), project, "__main__")
 
 

@@ -34,10 +34,10 @@ class ImportedNames:
             case _ if name := _name_bound_by(node):
                 self._assigned.add(name)
 
-    def has_package(self, package: str) -> bool:
-        return any(
-            path.partition(".")[0] == package for paths in self._paths.values() for path in paths
-        )
+    def has(self, wanted: str) -> bool:
+        """Whether the file imports this, or something inside it."""
+        paths = (path for paths in self._paths.values() for path in paths)
+        return any(f"{path}.".startswith(f"{wanted}.") for path in paths)
 
     def may_be(self, node: ast.expr, path: str) -> bool:
         """Whether the expression can stand for this module. Any module can pass on another."""
@@ -46,15 +46,14 @@ class ImportedNames:
             return True
         return any(start + rest == path for start in self._paths.get(head, ()))
 
-    def path_of(self, node: ast.expr) -> str | None:
-        """What the expression stands for, if the file leaves no doubt."""
+    def is_imported_as(self, node: ast.expr, path: str) -> bool:
+        """Whether the file's imports make the expression stand for this module."""
         head, rest = _split(node)
-        if not self._locals.isdisjoint(ast.walk(node)):
-            return None
         starts = self._paths.get(head, set())
         if self._is_from_star(head) and head in _CUSTOMARY:
-            return _CUSTOMARY[head] + rest
-        return min(starts) + rest if len(starts) == 1 else None
+            starts = {_CUSTOMARY[head]}
+        is_local = not self._locals.isdisjoint(ast.walk(node))
+        return not is_local and any(start + rest == path for start in starts)
 
     def _is_from_star(self, name: str) -> bool:
         is_bound = name in self._paths or name in self._assigned

@@ -6,9 +6,13 @@ the text and not the tree, so it sees only the keywords that ``_text_edits`` add
 """
 
 import ast
+import io
 import linecache
+import sys
+import tokenize
 import warnings
-from importlib.util import decode_source
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType
 
@@ -30,28 +34,47 @@ from encoding_ops.compat._sibling_imports import SiblingImports
 
 def compile_restored(source: bytes, path: str, written_for: Version | None) -> CodeType:
     rows = [row for row in _restored.TABLE if row.applies_to(written_for)]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _room_for_deep_trees():
         # Old docstrings are full of invalid escapes, and no cache would spare the next run these.
         warnings.filterwarnings("ignore", message=".*invalid escape sequence")
-        text = original = decode_source(source)
+        text = on_disk = _decode(source)
         try:
-            tree = ast.parse(text, path)
+            tree = ast.parse(source, path)
         except SyntaxError:
-            text = _text_edits.rename_async(text)
+            if (text := _text_edits.rename_async(text)) == on_disk:
+                raise
             tree = ast.parse(text, path)
         names = ImportedNames(tree)
-        if (spelt_out := _text_edits.spell_out_defaults(text, tree, names, rows)) != text:
-            text, tree = spelt_out, ast.parse(spelt_out, path)
-    if text != original:
-        # Without a time stamp, inspect takes this text for the file's.
-        linecache.cache[path] = len(text), None, _text_edits.lines_of(text), path
-    if names.has_package("numba"):
-        # numba compiles bytecode, and could not call the table. Leave what works today alone.
-        rows = [row for row in rows if not isinstance(row, Changed | Method | Idiom)]
-    if Path(path).with_name("__init__.py").is_file():
-        SiblingImports(Path(path).parent).visit(tree)
-    _Rewriter(rows, names).visit(tree)
-    return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+        text = _text_edits.spell_out_defaults(text, tree, names, rows)
+        if text != on_disk:
+            # Without a time stamp, inspect takes this text for the file's.
+            linecache.cache[path] = len(text), None, _text_edits.lines_of(text), path
+        if names.has("numba"):
+            # numba compiles bytecode, and could not call the table. Leave what works today alone.
+            rows = [row for row in rows if not isinstance(row, Changed | Method | Idiom)]
+        is_in_package = Path(path).with_name("__init__.py").is_file()
+        if is_in_package and not names.has("__future__.absolute_import"):
+            SiblingImports(Path(path)).visit(tree)
+        _Rewriter(rows, names).visit(tree)
+        return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+
+
+def _decode(source: bytes) -> str:
+    """Python lets a comment hold bytes of another encoding."""
+    first_lines = io.BytesIO(source.decode(errors="replace").encode())
+    encoding, _ = tokenize.detect_encoding(first_lines.readline)
+    return io.TextIOWrapper(io.BytesIO(source), encoding, errors="replace").read()
+
+
+@contextmanager
+def _room_for_deep_trees() -> Iterator[None]:
+    """Each ``elif`` and each term of a sum is one level, and takes several calls to visit."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 10_000)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -60,9 +83,10 @@ class _Rewriter(ast.NodeTransformer):
         self.attributes = {row.key: row for row in rows if isinstance(row, Name)}
         self.methods = {row.name for row in rows if isinstance(row, Method)}
         self.idioms = [row for row in rows if isinstance(row, Idiom)]
+        self.kept_as_text: set[ast.AST | None] = set()
 
     def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
-        if isinstance(node, ast.pattern):  # it admits no calls
+        if isinstance(node, ast.pattern) or node in self.kept_as_text:  # a pattern admits no calls
             return node
         rewritten: ast.AST | list[ast.stmt] = super().visit(node)
         for idiom in self.idioms:
@@ -71,6 +95,9 @@ class _Rewriter(ast.NodeTransformer):
         return rewritten
 
     def visit_Module(self, node: ast.Module) -> ast.Module:
+        if self.names.has("__future__.annotations"):
+            fields = "annotation", "returns"
+            self.kept_as_text = {getattr(n, f, None) for n in ast.walk(node) for f in fields}
         self.generic_visit(node)
         if any(isinstance(item, ast.Name) and item.id == RUNTIME for item in ast.walk(node)):
             start = int(ast.get_docstring(node) is not None)
@@ -110,6 +137,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(callee, ast.Attribute):
             node.func = self._attribute(callee, is_called=True)
+            if node.func is not callee:
+                node.lineno, node.col_offset = node.func.lineno, node.func.col_offset
         else:
             node.func = self.visit(callee)  # type: ignore[assignment]
         return node
@@ -125,4 +154,7 @@ class _Rewriter(ast.NodeTransformer):
         if not is_restored or not isinstance(node.ctx, ast.Load):
             return node
         lookup = runtime_call("attribute", node.value, ast.Constant(node.attr))
-        return ast.copy_location(lookup, node)
+        ast.copy_location(lookup, node)
+        if node.end_lineno and node.end_lineno > node.lineno:
+            lookup.lineno, lookup.col_offset = node.end_lineno, 0  # Python reports the name's line
+        return lookup

@@ -7,8 +7,11 @@ from encoding_ops.compat._restored.rows import runtime_call
 
 
 class SiblingImports(ast.NodeTransformer):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, file: Path) -> None:
+        self.file = file
+
+    def visit_Try(self, node: ast.Try) -> ast.Try:
+        return node  # an optional library must stay absent, though a sibling is named after it
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
         statements: list[ast.stmt] = []
@@ -29,7 +32,7 @@ class SiblingImports(ast.NodeTransformer):
 
     def _either(self, name: str, relative: list[ast.stmt], absolute: ast.stmt) -> ast.stmt:
         files = f"{name}.py", f"{name}/__init__.py"
-        if not any((self.folder / file).is_file() for file in files):
+        if name == self.file.stem or not any((self.file.parent / f).is_file() for f in files):
             return absolute
         package = ast.Name("__package__", ast.Load())
         test = runtime_call("is_only_a_sibling", ast.Constant(name), package)

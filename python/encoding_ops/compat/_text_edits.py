@@ -34,8 +34,8 @@ def rename_async(text: str) -> str:
 
 
 def spell_out_defaults(text: str, tree: ast.Module, names: ImportedNames, rows: list[Row]) -> str:
-    """Passes each old default by keyword, so that a scripted layer computes as an eager one."""
-    defaults = {row.key: row for row in rows if isinstance(row, Default)}
+    """The text for TorchScript, which passes each old default by keyword."""
+    defaults = {row.name: row for row in rows if isinstance(row, Default)}
     if not any(row.name in text for row in defaults.values()):
         return text
     data = text.encode()  # a node's columns count bytes
@@ -46,14 +46,15 @@ def spell_out_defaults(text: str, tree: ast.Module, names: ImportedNames, rows: 
 
     insertions: dict[int, str] = {}
     for call in ast.walk(tree):
-        if not isinstance(call, ast.Call):
+        # A name that is imported on its own is bound to our function, which TorchScript finds.
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
             continue
-        row = defaults.get(names.path_of(call.func) or "")
-        if row and row.is_left_out_of(call):
+        row = defaults.get(call.func.attr)
+        if row and names.is_imported_as(call.func.value, row.owner) and (old := row.old_in(call)):
             closing = end_of(call) - 1
             last = max([*map(end_of, call.args), *map(end_of, call.keywords)])
             has_comma = b"," in re.sub(rb"#.*", b"", data[last:closing])
-            insertions[closing] = f"{'' if has_comma else ', '}{row.keyword}={row.old!r}"
+            insertions[closing] = f"{'' if has_comma else ', '}align_corners={old}"
     for position, insertion in sorted(insertions.items(), reverse=True):
         data = data[:position] + insertion.encode() + data[position:]
     return data.decode()

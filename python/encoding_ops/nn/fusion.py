@@ -35,7 +35,7 @@ def batch_norm_act(
         if isinstance(norm, NormBase) and _only_normalizes(norm):
             return norm._fused(input, residual, activation, slope)
         if isinstance(norm, _BatchNorm) and has_torch_forward(norm):
-            return _fuse_into_torch_layer(norm, input, activation, slope, residual)
+            return fuse_into_torch_layer(norm, input, activation, slope, residual)
     return add_and_activate(norm(input), residual, activation, slope)
 
 
@@ -56,7 +56,7 @@ def _only_normalizes(norm: NormBase) -> bool:
     return "norm" not in norm._modules and "forward" not in norm.__dict__
 
 
-def _fuse_into_torch_layer(
+def fuse_into_torch_layer(
     norm: _BatchNorm, input: Tensor, activation: str, slope: float | None, residual: Tensor | None
 ) -> Tensor:
     norm._check_input_dim(input)

@@ -13,9 +13,17 @@ from functools import partial
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from encoding_ops.compat._restored import idioms, libraries, pytorch, scipy_misc, torch_six
+from encoding_ops.compat._restored import (
+    idioms,
+    libraries,
+    pytorch,
+    sampling,
+    scipy_misc,
+    torch_six,
+)
 from encoding_ops.compat._restored.rows import (
     Changed,
     Default,
@@ -39,8 +47,8 @@ TABLE: list[Row] = [
     Removed("numpy.Inf", math.inf),
     Removed("numpy.NaN", math.nan),
     Changed("numpy.fromstring", libraries.fromstring),
-    Changed("numpy.mean", partial(libraries.statistic, "mean")),
-    Changed("numpy.median", partial(libraries.statistic, "median")),
+    Changed("numpy.mean", libraries.mean),
+    Changed("numpy.median", libraries.median),
     Idiom("int(array)", idioms.rewrite_conversion),
     Module("scipy.misc", scipy_misc),
     Removed("scipy.ndimage.imread", scipy_misc.imread),
@@ -57,10 +65,10 @@ TABLE: list[Row] = [
     Idiom("loss.data[0]", idioms.rewrite_first_of_data),
     Idiom("x.data.resize_()", idioms.rewrite_reshaping_of_data, before=(1, 1)),
     Idiom("cuda_scalar / cpu_tensor", idioms.rewrite_division, before=(1, 3)),
-    Default(f"{_F}.grid_sample", pytorch.grid_sample, "align_corners", 4, True, before=(1, 3)),
-    Default(f"{_F}.affine_grid", pytorch.affine_grid, "align_corners", 2, True, before=(1, 3)),
-    Changed(f"{_F}.upsample", pytorch.upsample, before=(0, 4)),
-    Changed("torch.nn.Upsample", pytorch.upsample_layer, before=(0, 4)),
+    Default(f"{_F}.grid_sample", sampling.grid_sample, F.grid_sample, 4, before=(1, 3)),
+    Default(f"{_F}.affine_grid", sampling.affine_grid, F.affine_grid, 2, before=(1, 3)),
+    Default(f"{_F}.upsample", sampling.upsample, F.upsample, 4, only_linear=True, before=(0, 4)),
+    Default("torch.nn.Upsample", sampling.Upsample, torch.nn.Upsample, before=(0, 4)),
 ]
 
 _NAMES = {row.key: row for row in TABLE if isinstance(row, Name)}

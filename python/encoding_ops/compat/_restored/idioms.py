@@ -24,8 +24,9 @@ def rewrite_conversion(node: ast.AST) -> None:
 def as_scalar(value: Any) -> Any:
     """NumPy used to convert an array of one element, whatever its rank."""
     numpy = sys.modules.get("numpy")
-    is_single = numpy is not None and isinstance(value, numpy.ndarray) and value.size == 1
-    return value.flat[0] if is_single else value
+    if numpy and isinstance(value, numpy.ndarray) and value.ndim > 0 and value.size == 1:
+        return numpy.asarray(value).reshape(())
+    return value
 
 
 def rewrite_find_contours(node: ast.AST) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 LANCZOS = 1  # Pillow's number for the filter that was also called ANTIALIAS
+_PYTHON_TAG = "tag:yaml.org,2002:python/"
 
 
 class ArgSpec(NamedTuple):
@@ -36,24 +37,39 @@ def fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "") 
     return np.frombuffer(data, dtype, count).copy()
 
 
-def statistic(name: str, /, a: Any, *arguments: Any, **options: Any) -> Any:
-    """NumPy used to take a list of scalar tensors as numbers, on a GPU and with gradients too."""
+def mean(a: Any, *arguments: Any, **options: Any) -> Any:
     import numpy as np
 
-    if isinstance(a, list | tuple | deque) and any(isinstance(item, Tensor) for item in a):
-        a = [item.numpy(force=True) if isinstance(item, Tensor) else item for item in a]
-    return getattr(np, name)(a, *arguments, **options)
+    return np.mean(_without_tensors(a), *arguments, **options)
+
+
+def median(a: Any, *arguments: Any, **options: Any) -> Any:
+    import numpy as np
+
+    return np.median(_without_tensors(a), *arguments, **options)
+
+
+def _without_tensors(items: Any) -> Any:
+    """NumPy used to take a list of scalar tensors as numbers, on a GPU and with gradients too."""
+    if isinstance(items, list | tuple | deque) and any(isinstance(x, Tensor) for x in items):
+        return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in items]
+    return items
 
 
 def load_yaml(stream: Any, Loader: Any = None) -> Any:
-    """The old default ran any code that a file named. This one adds only tuples to plain data."""
+    """Without the old default's tags for Python's objects, which ran any code that a file named."""
     import yaml
 
-    class PlainData(yaml.SafeLoader):
-        pass
+    def harmless(constructors: dict[Any, Any]) -> dict[Any, Any]:
+        return {
+            tag: constructor
+            for tag, constructor in constructors.items()
+            if not str(tag).startswith(_PYTHON_TAG) or tag == f"{_PYTHON_TAG}tuple"
+        }
 
-    PlainData.add_constructor(
-        "tag:yaml.org,2002:python/tuple",
-        lambda loader, node: tuple(loader.construct_sequence(node)),  # type: ignore[arg-type]
-    )
+    # From the default loader, so that it has what the project has registered.
+    class PlainData(yaml.FullLoader):
+        yaml_constructors = harmless(yaml.FullLoader.yaml_constructors)
+        yaml_multi_constructors = harmless(yaml.FullLoader.yaml_multi_constructors)
+
     return yaml.load(stream, Loader or PlainData)

@@ -4,13 +4,14 @@
 
 import argparse
 import importlib.util
+import os
 import threading
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import scatter_gather
 
 from encoding_ops.compat._adapters.parallel import OnlyReplica
@@ -26,17 +27,40 @@ NUMPY_TYPE_MAP = {
     "uint8": torch.ByteTensor,
 }
 
-# torch has one list of safe globals for the whole process.
-_loading = threading.RLock()
+
+class _Allowance:
+    """torch has one list of safe globals. Ours are on it while any thread of the project loads."""
+
+    def __init__(self) -> None:
+        self._loads, self._allowed = 0, ExitStack()
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)  # another thread may have held it
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._loads += 1
+            # Closing would take away what the program has allowed for itself.
+            allowed = torch.serialization.get_safe_globals()
+            if missing := [item for item in _plain_data() if item not in allowed]:
+                self._allowed.enter_context(torch.serialization.safe_globals(missing))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._loads -= 1
+            if self._loads == 0:
+                self._allowed.close()
+
+
+_PLAIN_DATA_IS_SAFE = _Allowance()
 
 
 def load(*arguments: Any, **options: Any) -> Any:
     """Also takes the plain data that training scripts save beside their weights."""
-    with _loading:
-        # Leaving the block would take away what the program has allowed for itself.
-        allowed = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([x for x in _plain_data() if x not in allowed]):
-            return torch.load(*arguments, **options)
+    with _PLAIN_DATA_IS_SAFE:
+        return torch.load(*arguments, **options)
 
 
 def _plain_data() -> list[Any]:
@@ -70,36 +94,3 @@ def index(tensor: Tensor, indices: Any, *arguments: Any, **options: Any) -> Any:
     if arguments or options:  # a newer method of this name, which takes two
         return tensor.index(indices, *arguments, **options)
     return tensor[indices]
-
-
-def grid_sample(
-    input: Tensor,
-    grid: Tensor,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    align_corners: bool | None = None,
-) -> Tensor:
-    return F.grid_sample(input, grid, mode, padding_mode, align_corners is None or align_corners)
-
-
-def affine_grid(theta: Tensor, size: list[int], align_corners: bool | None = None) -> Tensor:
-    return F.affine_grid(theta, size, align_corners is None or align_corners)
-
-
-def _upsampling(
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-) -> tuple[Any, Any, str, bool | None]:
-    aligns = align_corners is None and mode.endswith("linear")
-    return size, scale_factor, mode, True if aligns else align_corners
-
-
-def upsample(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    upsampled: Tensor = F.interpolate(input, *_upsampling(*arguments, **options))
-    return upsampled
-
-
-def upsample_layer(*arguments: Any, **options: Any) -> nn.Upsample:
-    return nn.Upsample(*_upsampling(*arguments, **options))

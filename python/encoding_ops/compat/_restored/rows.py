@@ -74,17 +74,29 @@ class Changed(Name):
 
 @dataclass
 class Default(Name):
-    """A function whose argument at this position had another default."""
+    """A function whose ``align_corners``, at this position, was True by default."""
 
-    keyword: str
-    position: int
-    old: object
+    original: object
+    position: int | None = None  # None for a class, whose instances TorchScript finds complete
+    only_linear: bool = False  # the argument before it is a mode, and the others refuse it
 
-    def is_left_out_of(self, call: ast.Call) -> bool:
-        keywords = {keyword.arg for keyword in call.keywords}
+    def of(self, module: ModuleType) -> object:
+        """A project that has patched the function has chosen for itself."""
+        current = getattr(module, self.name)
+        return self.value if current is self.original else current
+
+    def old_in(self, call: ast.Call) -> str | None:
+        """The old default as an expression, if the call leaves it out."""
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         is_unpacked = None in keywords or any(isinstance(item, ast.Starred) for item in call.args)
-        is_given = self.keyword in keywords or len(call.args) > self.position
-        return bool(call.args or keywords) and not is_unpacked and not is_given
+        if self.position is None or is_unpacked or not (call.args or keywords):
+            return None
+        if "align_corners" in keywords or len(call.args) > self.position:
+            return None
+        if not self.only_linear:
+            return "True"
+        mode = call.args[-1] if len(call.args) == self.position else keywords.get("mode")
+        return mode and f"True if ({ast.unparse(mode)}).endswith('linear') else None"
 
 
 @dataclass
