@@ -1,5 +1,9 @@
 #include "ops/core/operator.h"
 
+#include <cstdio>
+
+#include "ops/core/torch_compat.h"
+
 namespace encoding_ops::ops {
 namespace {
 
@@ -39,6 +43,20 @@ void resolve_negation(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 }  // namespace
+
+// This runs while the library loads, where an exception would abort the process. So would defining
+// an operator twice.
+bool detail::may_define_operators() {
+  static const bool kMayDefine = [] {
+    if (const auto mismatch = torch_mismatch()) {
+      std::fprintf(stderr, "%s\n", mismatch->c_str());
+      return false;
+    }
+    // A copy of the library that is already loaded serves this one's callers too.
+    return !c10::Dispatcher::singleton().findSchema({"encoding::syncbn_forward", ""}).has_value();
+  }();
+  return kMayDefine;
+}
 
 torch::CppFunction negation_kernel() {
   return torch::CppFunction::makeFromBoxedFunction<&resolve_negation>();

@@ -10,7 +10,9 @@
 //     static Tensor with_fixed_shapes(const Tensor& input);                 see define()
 //   };
 //
-// define<Example>(library) registers every key, and call<Example>(input) goes through them.
+// Its file registers every key when the library loads, and call<Example>(input) goes through them:
+//
+//   TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Example>(library); }
 #pragma once
 
 #include <ATen/TensorSubclassLikeUtils.h>
@@ -47,6 +49,10 @@ decltype(auto) call(Args&&... args) {
 }
 
 namespace detail {
+
+// False under another torch, or if another copy of the library is loaded. The first call decides
+// for every file, before any operator of this copy exists.
+bool may_define_operators();
 
 template <typename Op, typename Signature>
 struct Autocasting;
@@ -132,7 +138,7 @@ void define_one(torch::Library& library) {
 // from an operator of fixed shape and one of torch's own.
 template <typename... Ops>
 void define(torch::Library& library) {
-  (detail::define_one<Ops>(library), ...);
+  if (detail::may_define_operators()) (detail::define_one<Ops>(library), ...);
 }
 
 }  // namespace encoding_ops::ops

@@ -7,7 +7,6 @@
 #include "ops/core/allocation.h"
 #include "ops/core/operator.h"
 #include "ops/correlation/feature_map.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -91,9 +90,7 @@ struct ChannelNorm {
 
 }  // namespace
 
-void define_channelnorm(torch::Library& library) {
-  define<ChannelNorm, ChannelNormBackward>(library);
-}
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<ChannelNorm, ChannelNormBackward>(library); }
 
 }  // namespace encoding_ops::ops
 

@@ -8,7 +8,6 @@
 #include "ops/core/gradients.h"
 #include "ops/core/operator.h"
 #include "ops/correlation/feature_map.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -307,7 +306,7 @@ struct FlowNetCorrelation {
 
 }  // namespace
 
-void define_correlation(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<Correlation, CorrelationBackward, FlowNetCorrelation, FlowNetCorrelationBackward>(library);
 }
 

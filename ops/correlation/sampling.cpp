@@ -8,7 +8,6 @@
 #include "ops/core/gradients.h"
 #include "ops/core/operator.h"
 #include "ops/correlation/feature_map.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -270,7 +269,7 @@ struct Resample2d {
 
 }  // namespace
 
-void define_sampling(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<LocalCorrelation, LocalCorrelationBackward, Resample2d, Resample2dBackward>(library);
 }
 

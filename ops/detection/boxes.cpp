@@ -9,7 +9,6 @@
 #include "ops/core/checks.h"
 #include "ops/core/operator.h"
 #include "ops/core/views.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -204,7 +203,7 @@ struct MatchAnchors {
 
 }  // namespace
 
-void define_boxes(torch::Library& library) { define<Nms, NmsMask, MatchAnchors>(library); }
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Nms, NmsMask, MatchAnchors>(library); }
 
 }  // namespace encoding_ops::ops
 

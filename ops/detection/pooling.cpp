@@ -2,7 +2,6 @@
 #include "encoding_ops/detection.h"
 #include "ops/core/gradients.h"
 #include "ops/detection/align.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -189,7 +188,7 @@ struct RoiCrop {
 
 }  // namespace
 
-void define_pooling(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<RoiAlign, MultiscaleRoiAlign, RoiAlignBackward, RoiSample, RoiSampleBackward, RoiPool,
          RoiPoolBackward, RoiCrop, RoiCropBackward>(library);
 }

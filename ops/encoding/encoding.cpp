@@ -4,7 +4,6 @@
 #include "encoding_ops/encoding.h"
 
 #include "ops/encoding/inner_operators.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops::encoding {
 namespace {
@@ -118,16 +117,16 @@ struct Aggregate {
 };
 
 }  // namespace
-}  // namespace encoding_ops::ops::encoding
 
-namespace encoding_ops {
-
-void ops::define_encoding(torch::Library& library) {
-  using namespace encoding;
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<Encode<false>, Encode<true>, EncodeTrain, EncodeBackward>(library);
   define<ScaledL2<false>, ScaledL2<true>, ScaledL2Backward>(library);
   define<Aggregate<false>, Aggregate<true>, AggregateBackward>(library);
 }
+
+}  // namespace encoding_ops::ops::encoding
+
+namespace encoding_ops {
 
 at::Tensor encode(const at::Tensor& x, const at::Tensor& codewords, const at::Tensor& scale) {
   return ops::call<ops::encoding::Encode<false>>(x, codewords, scale);

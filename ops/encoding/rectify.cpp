@@ -12,7 +12,6 @@
 #include "ops/core/operator.h"
 #include "ops/core/torch_compat.h"
 #include "ops/core/views.h"
-#include "ops/families.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -212,7 +211,7 @@ struct RectifyInPlace : RectifyGradient {
 
 }  // namespace
 
-void define_rectify(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<Rectify, RectifyInPlace, RectifyMemory>(library);
 }
 

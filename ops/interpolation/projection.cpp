@@ -2,7 +2,6 @@
 #include "kernels/interpolation/projection.h"
 
 #include "encoding_ops/interpolation.h"
-#include "ops/families.h"
 #include "ops/interpolation/maps.h"
 
 namespace encoding_ops::ops {
@@ -190,7 +189,7 @@ using MinDepthFlowProjection = DepthProjection<true>;
 
 }  // namespace
 
-void define_projections(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<FlowProjection, DepthFlowProjection, MinDepthFlowProjection, ProjectFlow,
          ProjectFlowBackward>(library);
 }

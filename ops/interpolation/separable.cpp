@@ -3,7 +3,6 @@
 
 #include "encoding_ops/interpolation.h"
 #include "kernels/interpolation/centroid.h"
-#include "ops/families.h"
 #include "ops/interpolation/maps.h"
 
 namespace encoding_ops::ops {
@@ -206,7 +205,7 @@ struct SeparableConvFlow {
 
 }  // namespace
 
-void define_separable(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<SeparableConv, SeparableConvBackward, SeparableConvFlow, SeparableConvFlowWithMoments,
          SeparableConvFlowBackward>(library);
 }

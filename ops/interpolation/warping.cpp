@@ -7,7 +7,6 @@
 
 #include "encoding_ops/interpolation.h"
 #include "kernels/interpolation/splat.h"
-#include "ops/families.h"
 #include "ops/interpolation/maps.h"
 
 namespace encoding_ops::ops {
@@ -302,7 +301,7 @@ struct Softsplat {
 
 }  // namespace
 
-void define_warping(torch::Library& library) {
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<FlowWarp, FlowWarpBackward, FilterInterpolation, FilterInterpolationBackward, Softsplat,
          SoftsplatWithTotals, SoftsplatBackward>(library);
 }

@@ -4,7 +4,6 @@
 #include "encoding_ops/syncbn.h"
 #include "ops/core/checks.h"
 #include "ops/core/operator.h"
-#include "ops/families.h"
 #include "ops/syncbn/layout.h"
 
 namespace encoding_ops::ops {
@@ -84,7 +83,7 @@ struct Moments {
 
 }  // namespace
 
-void define_moments(torch::Library& library) { define<Moments, MomentsBackward>(library); }
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Moments, MomentsBackward>(library); }
 
 }  // namespace encoding_ops::ops
 

@@ -3,7 +3,6 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 
-#include "ops/families.h"
 #include "ops/syncbn/inner_operators.h"
 
 namespace encoding_ops::ops::syncbn {
@@ -158,15 +157,15 @@ struct SyncbnForwardInPlace : SyncbnGradient {
 };
 
 }  // namespace
-}  // namespace encoding_ops::ops::syncbn
 
-namespace encoding_ops {
-
-void ops::define_syncbn(torch::Library& library) {
-  using namespace syncbn;
+TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<SyncbnForward, SyncbnForwardInPlace, Train, Eval, TrainInPlace, EvalInPlace,
          SyncbnBackward, Totals, BackwardTotals>(library);
 }
+
+}  // namespace encoding_ops::ops::syncbn
+
+namespace encoding_ops {
 
 at::Tensor syncbn_forward(const at::Tensor& input, const std::optional<at::Tensor>& weight,
                           const std::optional<at::Tensor>& bias,
