@@ -80,17 +80,27 @@ def normalize(
         )  # fmt: skip
 
     if updates and count is not None:
-        count.add_(1)
-        if momentum is None:
-            _average(mean, given_mean, count)
-            _average(var, given_var, count)
+        batch_share = count_batch(count, momentum)
+        if isinstance(batch_share, Tensor):  # the operator has applied a fixed momentum itself
+            _average(mean, given_mean, batch_share)
+            _average(var, given_var, batch_share)
     return output
 
 
-def _average(running: Tensor | None, batch: Tensor | None, count: Tensor) -> None:
-    """With tensors, since reading the count would wait for the GPU and break a graph."""
+def count_batch(count: Tensor, momentum: float | None) -> Tensor | float:
+    """Counts one more batch, and returns its share of the running statistics.
+
+    Without a momentum that is a tensor: reading the count would wait for the GPU and break a graph.
+    """
+    count.add_(1)
+    if momentum is None:
+        return count.double().reciprocal()
+    return momentum
+
+
+def _average(running: Tensor | None, batch: Tensor | None, share: Tensor) -> None:
     if running is not None and batch is not None:
-        running.lerp_(batch, count.double().reciprocal().to(running.dtype))
+        running.lerp_(batch, share.to(running.dtype))
 
 
 def _is_invertible(activation: str, slope: float | None) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 import encoding_ops.nn
 from encoding_ops.compat._adapters import replica_norm, replicas
+from encoding_ops.nn._normalization import count_batch
 from encoding_ops.nn.conversion import BATCH_NORMS, rebuild, replace_all
 
 
@@ -63,11 +64,10 @@ class _LegacyBatchNorm(encoding_ops.nn.SyncBatchNorm):
         output = replica_norm.normalize(
             input, statistics, self.weight, self.bias, self.eps, activation, slope, residual
         )
-        mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked
+        mean, var, count = self._statistics()
         if self.track_running_stats and mean is not None and var is not None and count is not None:
-            count.add_(1)
-            momentum = count.double().reciprocal() if self.momentum is None else self.momentum
-            replica_norm.update_running(mean, var, statistics, momentum, self.unbiased)
+            share = count_batch(count, self.momentum)
+            replica_norm.update_running(mean, var, statistics, share, self.unbiased)
         return output
 
     def _absorb(self, norm: nn.Module) -> None:
