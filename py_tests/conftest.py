@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "portable: runs again on the paths for the oldest hardware")
     thorough = config.getoption("thorough")
     hypothesis.settings.register_profile(
         "seeded",

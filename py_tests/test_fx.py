@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from encoding_ops import functional, nn
 from encoding_ops.compat._adapters import dain, detectron, detectron_xfrom, flow
+from every_operator import EveryOperator, random_inputs
 from support import HAS_TORCHSCRIPT
 
 
@@ -20,45 +21,39 @@ class Caller(torch.nn.Module):
         return self.layer(*(arguments[i] for i in range(self.count)))
 
 
+def calls_in_every_operator():
+    """Class name -> a layer of that class, and the arguments that the model gives it."""
+    model, calls = EveryOperator(), {}
+
+    def record(layer, arguments):
+        calls.setdefault(type(layer).__name__, (layer, arguments))
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in model.children()]
+    with torch.no_grad():
+        model.shareable(**random_inputs())
+    for hook in hooks:
+        hook.remove()
+    return calls
+
+
 IMAGE, FLOW, DEPTH = torch.rand(2, 4, 6, 6), torch.rand(2, 2, 6, 6), torch.rand(2, 1, 6, 6)
 ROIS = torch.tensor([[1.0, 0, 1, 4, 5]])
 BOXES = [ROIS[:, 1:], ROIS[:, 1:] + 1]
-CALLS = [
-    (nn.ChannelNorm(), [IMAGE]),
-    (nn.ContextEncoding(4, 3), [IMAGE]),
-    (nn.DepthFlowProjection(), [FLOW, DEPTH]),
-    (nn.Encoding(4, 3), [IMAGE]),
-    (nn.EncodingCosine(4, 3), [IMAGE]),
-    (nn.EncodingDrop(4, 3), [IMAGE]),
-    (nn.FilterInterpolation(), [IMAGE, FLOW, IMAGE]),
-    (nn.FlowNetCorrelation(1, 1, 1, 1, 1), [IMAGE, IMAGE]),
-    (nn.FlowProjection(), [FLOW]),
-    (nn.FlowWarp(), [IMAGE, FLOW]),
-    (nn.MinDepthFlowProjection(), [FLOW, DEPTH]),
-    (nn.MultiScaleRoIAlign(["0"], 2, 2), [{"0": IMAGE}, BOXES, [(6, 6)]]),
-    (nn.PlainBatchNorm(4), [IMAGE, IMAGE]),
-    (nn.RFConv2d(4, 2, 3, padding=1), [IMAGE]),
-    (nn.Resample2d(), [IMAGE, FLOW]),
-    (nn.RoIAlign(2, 1.0, 2), [IMAGE, BOXES]),
-    (nn.RoICrop(), [IMAGE, FLOW.movedim(1, -1)]),
-    (nn.RoIPool(2, 1.0), [IMAGE, ROIS]),
-    (nn.SeparableConv(), [IMAGE, DEPTH, DEPTH]),
-    (nn.SeparableConvFlow(), [IMAGE, IMAGE]),
-    (nn.SoftSplat("soft"), [IMAGE, FLOW, DEPTH]),
-    (nn.SpatialCorrelationSampler(patch_size=3), [IMAGE, IMAGE]),
-    (nn.SyncBatchNorm(4, activation="elu"), [IMAGE, IMAGE]),
-    (dain.SeparableConvFlowModule(1), [IMAGE, DEPTH, DEPTH]),
-    (detectron._RoIPooling(2, 2, 1.0), [IMAGE, ROIS]),
-    (detectron_xfrom.RoIAlignAvg(2, 2, 1.0, 2), [IMAGE, ROIS]),
-    (flow.ChannelNorm(), [IMAGE]),
-]
+CALLS = calls_in_every_operator() | {
+    "PlainBatchNorm-residual": (nn.PlainBatchNorm(4), [IMAGE, IMAGE]),
+    "RoIAlign-list": (nn.RoIAlign(2, 1.0, 2), [IMAGE, BOXES]),
+    "SeparableConvFlowModule": (dain.SeparableConvFlowModule(1), [IMAGE, DEPTH, DEPTH]),
+    "_RoIPooling": (detectron._RoIPooling(2, 2, 1.0), [IMAGE, ROIS]),
+    "RoIAlignAvg": (detectron_xfrom.RoIAlignAvg(2, 2, 1.0, 2), [IMAGE, ROIS]),
+    "ChannelNorm-compat": (flow.ChannelNorm(), [IMAGE]),
+}
 
 
 def test_no_layer_is_left_out():
-    assert set(nn.__all__) - {type(layer).__name__ for layer, _ in CALLS} == {"CorrelationPyramid"}
+    assert set(nn.__all__) - CALLS.keys() == {"CorrelationPyramid"}
 
 
-@pytest.mark.parametrize(("layer", "arguments"), CALLS, ids=[type(c[0]).__name__ for c in CALLS])
+@pytest.mark.parametrize(("layer", "arguments"), CALLS.values(), ids=CALLS)
 def test_layer_is_a_leaf_that_follows_the_mode(layer, arguments):
     model = Caller(copy.deepcopy(layer), len(arguments))
     traced = torch.fx.symbolic_trace(copy.deepcopy(model))

@@ -8,51 +8,18 @@ import pytest
 import torch
 
 import encoding_ops
-from operator_table import SAMPLES
+from operator_table import FAMILIES, OPERATORS, PUBLIC, SAMPLES
 from support import ROOT, run, run_python
 
-OPERATORS = sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("encoding::"))
-PUBLIC = {name.split("::")[1] for name in OPERATORS if "::_" not in name}
-KERNEL_TESTS = {
-    "syncbn": ["test_syncbn.py", "test_syncbn_inplace.py", "test_moments.py"],
-    "encoding": [
-        "test_encoding_kernels.py::test_sizes",
-        "test_encoding_values.py",
-        "test_rectify.py",
-    ],
-    "correlation": [
-        "test_correlation.py",
-        "test_local_correlation.py",
-        "test_resample2d.py",
-        "test_channelnorm.py",
-    ],
-    "detection": [
-        "test_roi_poolers.py::test_channels",
-        "test_roi_poolers.py::test_bins",
-        "test_nms_sizes.py::test_counts",
-        "test_nms.py::test_overlaps_within_rounding_of_the_threshold",
-        "test_match_anchors.py::test_sizes",
-    ],
-    "interpolation": [
-        "test_interpolation.py::test_widths",
-        "test_interpolation.py::test_channels",
-        "test_interpolation.py::test_wild_flow_is_like_any_that_leaves_the_frame",
-        "test_interpolation_dtypes.py::test_one_dtype",
-        "test_filter_interpolation.py::test_filter_sizes",
-        "test_separable_conv.py::test_filter_sizes",
-        "test_softsplat.py::test_soft_mode_over_a_wide_range",
-    ],
-}
 # A size that depends on values has no Meta kernel. Under fake tensors these operators decompose.
-DATA_DEPENDENT = {f"encoding::{sample.name}" for sample in SAMPLES if sample.data_dependent}
+DATA_DEPENDENT = {sample.name for sample in SAMPLES if sample.data_dependent}
 
 
 @pytest.mark.parametrize("key", ["CPU", "CUDA", "Meta", "Autograd", "AutocastCPU", "AutocastCUDA"])
 def test_every_operator_has_the_key(key):
     assert OPERATORS
-    lacking = {
-        op for op in OPERATORS if not torch._C._dispatch_has_kernel_for_dispatch_key(op, key)
-    }
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    lacking = {name for name in OPERATORS if not has_kernel(f"encoding::{name}", key)}
     assert lacking == (DATA_DEPENDENT if key == "Meta" else set())
 
 
@@ -157,13 +124,13 @@ def test_build_info():
     assert f'version = "{info["version"]}"' in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize("family", KERNEL_TESTS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_portable_paths(device, family):
     """Baseline vectors on the CPU. On the GPU, little shared memory, no cooperative launch and no
     tensor cores."""
-    tests = [ROOT / "py_tests/families" / family / name for name in KERNEL_TESTS[family]]
-    selection = "cuda" if device == "cuda" else "not cuda"
+    folder = ROOT / "py_tests/families" / family
+    selection = "portable and cuda" if device == "cuda" else "portable and not cuda"
     output = run_python(
-        "-m", "pytest", "-q", "-m", selection, *tests, cwd=ROOT, ENCODING_OPS_PORTABLE="1"
+        "-m", "pytest", "-q", "-m", selection, folder, cwd=ROOT, ENCODING_OPS_PORTABLE="1"
     )
     assert re.search(r"\d+ passed", output)

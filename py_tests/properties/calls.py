@@ -12,11 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-OPERATORS = sorted(
-    name.removeprefix("encoding::")
-    for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("encoding::")
-)
+from operator_table import OPERATORS
 
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 

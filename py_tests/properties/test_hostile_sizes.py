@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from calls import OPERATORS, OursOn, assert_like_meta, each_operator
+from calls import OursOn, assert_like_meta, each_operator
+from operator_table import OPERATORS
 from recording import each_sample, public_call, valid_calls
 from support import assert_values
 

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 from correlation_cases import norm_problem
 from support import assert_values, each_case, each_dtype, each_non_finite, each_striding
 
+pytestmark = pytest.mark.portable
+
 channelnorm = torch.ops.encoding.channelnorm
 
 SIZES = {

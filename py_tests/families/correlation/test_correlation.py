@@ -20,6 +20,8 @@ from support import (
     positive,
 )
 
+pytestmark = pytest.mark.portable
+
 correlation = torch.ops.encoding.correlation
 
 

@@ -21,6 +21,8 @@ from support import (
     positive,
 )
 
+pytestmark = pytest.mark.portable
+
 local_correlation = torch.ops.encoding.local_correlation
 
 SIZES = {

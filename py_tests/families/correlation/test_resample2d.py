@@ -22,6 +22,8 @@ from support import (
     whole,
 )
 
+pytestmark = pytest.mark.portable
+
 resample2d = torch.ops.encoding.resample2d
 
 SIZES = {

@@ -27,6 +27,7 @@ def matches(device, boxes, anchors=ANCHORS, dtype=torch.float32, **options):
     return check(device, boxes, [0, len(boxes)], anchors, **options)[1][0].tolist()
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("counts", "anchors"),
     [

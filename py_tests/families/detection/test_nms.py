@@ -50,6 +50,7 @@ def test_threshold_is_rounded_to_the_compute_type(device):
     assert kept(device, three_tenths, 0.3 - 1e-12, dtype=torch.float64) == [0]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("iou_threshold", [0.3, 0.5, 0.7])
 @pytest.mark.parametrize("offset", [0.0, 1.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -36,6 +36,7 @@ def tied_scores(*shape):
     return scores.masked_fill(torch.rand(shape) < 0.01, torch.nan) * torch.randn(shape).sign()
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("count", [0, 1, 2, 31, 32, 33, 64, 65, 511, 512, 513, 1024, 1025, 5000])
 @pytest.mark.parametrize("classes", [None, 4])
 def test_counts(device, count, classes):

@@ -30,6 +30,7 @@ each_density = pytest.mark.parametrize("density", DENSITIES.values(), ids=DENSIT
 each_width = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 
+@pytest.mark.portable
 @each_pooler()
 @each_dtype
 @pytest.mark.parametrize("channels", [1, 3, 4, 8, 20, 36, 130, 264])
@@ -44,6 +45,7 @@ def test_few_rois_and_many(device, make, dtype, density):
     make(device, dtype, **density).check_both_layouts()
 
 
+@pytest.mark.portable
 @each_pooler()
 @each_width
 @pytest.mark.parametrize("bins", [(2, 2), (7, 7), (14, 14), (17, 19), (40, 60), (2, 300)], ids=str)

@@ -48,6 +48,7 @@ def test_the_two_references_agree(name):
     )
 
 
+@pytest.mark.portable
 @each_size_and_precision
 def test_sizes(name, device, size, precision):
     Problem(name, random_arguments(name, size, device, precision)).check_both_layouts()

@@ -20,6 +20,8 @@ from encoding_ops import functional
 from encoding_ops.functional import aggregate, encode, scaled_l2
 from support import assert_values, each_layout, in_layout, incoming_gradient
 
+pytestmark = pytest.mark.portable
+
 each_scaled_operator = pytest.mark.parametrize("name", ["encode", "scaled_l2"])
 
 

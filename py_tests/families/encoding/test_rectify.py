@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import encoding_references
 from support import assert_values, compute_dtype, each_dtype, each_layout, in_layout
 
+pytestmark = pytest.mark.portable
+
 
 class Convolution(NamedTuple):
     input_size: tuple[int, int]

@@ -19,6 +19,7 @@ def numbered(height, width, device):
     return 10 * y + x
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 6, 8, 9, 13])
 def test_filter_sizes(device, size):
     for shape in [(1, 3, 4, 259), (2, 17, 15, 18)]:

@@ -62,12 +62,14 @@ def test_sizes(device, make, shape):
     make(shape, device).check_both_layouts()
 
 
+@pytest.mark.portable
 @each_of(PROBLEMS)
 def test_widths(device, make):
     for width in (3, 7, 8, 9, 16, 17, 255, 256, 257, 264, 515):
         make((2, 3, 5, width), device).check_both_layouts()
 
 
+@pytest.mark.portable
 @each_of(WITH_CHANNELS)
 def test_channels(device, make):
     for channels in (1, 2, 4, 5, 8, 9, 16, 17, 20, 24, 35):
@@ -213,6 +215,7 @@ def test_far_motion_crosses_the_rows_of_every_thread(make, threads):
         make((1, 3, 90, 270), "cpu", motion="random").check()
 
 
+@pytest.mark.portable
 @each_of(WITH_FLOW)
 def test_wild_flow_is_like_any_that_leaves_the_frame(device, make):
     problem = make(SHAPE, device)

@@ -17,6 +17,7 @@ MIXABLE = [torch.float32, torch.float16, torch.bfloat16]
 each_autocast = pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
 
 
+@pytest.mark.portable
 @each_of(PROBLEMS)
 @each_dtype
 def test_one_dtype(device, make, dtype):

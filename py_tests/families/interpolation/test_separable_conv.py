@@ -22,6 +22,7 @@ def taps(values, device):
     )
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("size", [*range(1, 11), 13, 14, 15, 16, 17, 25, 26, 27, 51, 52, 53])
 def test_filter_sizes(device, size):
     for shape in [(1, 3, 3, 259), (2, 5, 6, 7), (1, 1, 1, 1)]:

@@ -127,6 +127,7 @@ METRICS = {
 }
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("metric", METRICS.values(), ids=METRICS)
 @pytest.mark.parametrize("motion", ["jitter", "random", "boundaries"])
 def test_soft_mode_over_a_wide_range(device, metric, motion):

@@ -8,6 +8,8 @@ from encoding_ops.functional import moments
 from support import assert_rounded_from, assert_values, compute_dtype, each_dtype, each_layout
 from syncbn_cases import each_shape, random_input
 
+pytestmark = pytest.mark.portable
+
 
 @each_shape
 @each_dtype

@@ -11,6 +11,8 @@ from encoding_ops.functional import syncbn_forward
 from support import assert_values, column, each_dtype, each_layout
 from syncbn_cases import check_against_reference, each_shape, random_arguments, run
 
+pytestmark = pytest.mark.portable
+
 ACTIVATIONS = [
     ("none", None),
     ("relu", -3.0),  # ignored

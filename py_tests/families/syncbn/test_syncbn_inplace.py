@@ -9,6 +9,8 @@ from encoding_ops.functional import syncbn_forward, syncbn_forward_
 from support import assert_rounded_from, assert_values, column, each_dtype, each_layout
 from syncbn_cases import check_against_reference, each_shape, random_arguments, run, safe_gradient
 
+pytestmark = pytest.mark.portable
+
 
 @each_shape
 @each_layout
