@@ -1,10 +1,11 @@
+// Reads a tensor whose element width is chosen at run time, which saves a kernel for each width.
 #pragma once
 
 #include "kernels/core/view.h"
 
 namespace encoding_ops::kernels::detection {
 
-// A tensor that comes in two widths, read as the wider. An absent one reads as zeros.
+// At most one of the views is present. Values are returned as Wide, and are zero if neither is.
 template <typename Narrow, typename Wide, int kRank>
 struct EitherWidth {
   View<const Narrow, kRank> narrow;

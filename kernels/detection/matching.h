@@ -1,7 +1,10 @@
-// `match_anchors`: SSD's assignment of ground truth to anchors.
+// `match_anchors`: SSD's assignment of ground-truth boxes to anchors.
 //
-// The anchor that a box claims does not depend on the box's image. So a first pass finds each box's
-// claim, and a second each anchor's box, with no contest between threads.
+//   1. Each box is forced onto its *best anchor*, the one with the highest IoU. If several boxes of
+//      an image have the same best anchor, the last one gets it.
+//   2. Any other anchor takes the image's box of highest IoU, if that exceeds the threshold.
+//
+// Among equal IoUs, the lowest index wins.
 #pragma once
 
 #include "kernels/core/context.h"
@@ -13,7 +16,7 @@ namespace encoding_ops::kernels::detection {
 
 inline constexpr int kNoMatch = -1;
 
-// There is an image and an anchor, and fewer than 2^31 boxes and anchors.
+// There is at least one image and one anchor, and there are fewer than 2^31 boxes and anchors.
 template <typename Real>
 struct MatchProblem {
   View<const Real, 2> boxes;
@@ -39,12 +42,13 @@ struct MatchProblem {
     return row(anchors, index);
   }
 
-  // Other ground truth claims no anchor. None takes it either, since its IoU is 0 or NaN.
+  // A box that is not finite has no best anchor. No anchor takes it either, as its IoU is 0 or NaN.
   ENCODING_HOST_DEVICE static bool is_finite(const Box<Real>& box) {
     return std::isfinite(box.x1) && std::isfinite(box.y1) && std::isfinite(box.x2) &&
            std::isfinite(box.y2);
   }
 
+  // Writes the target of anchor `index` as (centre x, centre y, width, height), and its label.
   ENCODING_HOST_DEVICE void write(int64_t image, int index, int match) const {
     const Box<Real> target = match == kNoMatch ? anchor(index) : box(match);
     target_boxes(image, index, 0) = (target.x1 + target.x2) / 2;
@@ -60,13 +64,13 @@ struct MatchProblem {
   }
 };
 
-// The best of some IoUs, and the lowest index that has it.
+// A running argmax of IoUs. The lowest index wins a tie.
 template <typename Real>
 struct BestMatch {
   Real iou;
   int index;
 
-  ENCODING_HOST_DEVICE void offer(const BestMatch& other) {
+  ENCODING_HOST_DEVICE void update(const BestMatch& other) {
     if (other.iou > iou || (other.iou == iou && other.index < index)) *this = other;
   }
 };

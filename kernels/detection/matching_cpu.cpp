@@ -1,15 +1,19 @@
+// match_anchors on the CPU. matching.h has the definition.
+//
+// A task is one image, and a SIMD lane is one anchor. For each box, one sweep over the anchors
+// updates every anchor's best box and finds the box's best anchor. So each IoU is computed once,
+// and the boxes x anchors matrix is never stored.
 #include <vector>
 
 #include "kernels/core/cpu/instruction_set.h"
-#include "kernels/detection/cpu/box_columns.h"
+#include "kernels/detection/cpu/soa_boxes.h"
 #include "kernels/detection/matching.h"
 
 namespace encoding_ops::kernels::detection {
 namespace {
 
-// Both passes at once, with an anchor in each lane.
 template <typename Vec, typename Real>
-void match_image(const MatchProblem<Real>& problem, const cpu::BoxColumns<Real>& anchors,
+void match_image(const MatchProblem<Real>& problem, const cpu::SoaBoxes<Real>& anchors,
                  int64_t image) {
   using Indices = Simd<int32_t, Vec::kLanes>;
   const int64_t padded = round_up(anchors.size(), Vec::kLanes);
@@ -20,22 +24,23 @@ void match_image(const MatchProblem<Real>& problem, const cpu::BoxColumns<Real>&
     const Box<Real> box = problem.box(index);
     if (!problem.is_finite(box)) continue;
     const Box<Vec> boxes{box.x1, box.y1, box.x2, box.y2};
-    Vec claim_ious = Real{0};
-    Indices claim_vectors = 0;
+    // Each lane's highest IoU, and the first anchor of the vector in which it was found.
+    Vec lane_ious = Real{0};
+    Indices lane_firsts = 0;
     for (int64_t first = 0; first < padded; first += Vec::kLanes) {
       const Vec iou = boxes.iou(anchors.template load<Vec>(first), Real{0});
-      claim_vectors = if_greater(iou, claim_ious, Indices(static_cast<int>(first)), claim_vectors);
-      claim_ious = max(iou, claim_ious);
+      lane_firsts = if_greater(iou, lane_ious, Indices(static_cast<int>(first)), lane_firsts);
+      lane_ious = max(iou, lane_ious);
       const Vec best = Vec::load(&best_ious[first]);
       if_greater(iou, best, Indices(index), Indices::load(&matches[first])).store(&matches[first]);
       max(iou, best).store(&best_ious[first]);
     }
-    BestMatch<Real> claim{0, 0};
+    BestMatch<Real> best_anchor{0, 0};
     for (int lane = 0; lane < Vec::kLanes; ++lane) {
-      claim.offer({claim_ious.get(lane), claim_vectors.get(lane) + lane});
+      best_anchor.update({lane_ious.get(lane), lane_firsts.get(lane) + lane});
     }
-    matches[claim.index] = index;
-    best_ious[claim.index] = INFINITY;  // only another claim takes it away
+    matches[best_anchor.index] = index;
+    best_ious[best_anchor.index] = INFINITY;  // only a later forced match can replace this one
   }
   for (int anchor = 0; anchor < problem.anchor_count(); ++anchor) {
     problem.write(image, anchor, matches[anchor]);
@@ -47,7 +52,7 @@ void match_image(const MatchProblem<Real>& problem, const cpu::BoxColumns<Real>&
 template <typename Real>
 void match_anchors(const CpuContext& context, const MatchProblem<Real>& problem) {
   constexpr int kAnchorsPerThread = 4096;
-  cpu::BoxColumns<Real> anchors;
+  cpu::SoaBoxes<Real> anchors;
   for (int index = 0; index < problem.anchor_count(); ++index) {
     anchors.push_back(problem.anchor(index));
   }

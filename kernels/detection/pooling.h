@@ -1,7 +1,8 @@
-// The operators that turn regions of feature maps into grids of bins.
+// The *poolers*: operators that reduce each roi of a feature map to a grid of bins. The input is
+// (B, C, H, W) and the output (rois, C, rows, columns). geometry/ says which pixels a bin reads.
 //
 // No tensor is empty. Maps and incoming gradients may have any strides; results are contiguous or
-// channels-last, and need no zeros beforehand. There are fewer than 2^31 bins in all.
+// channels-last, and need not be zeroed first. There are fewer than 2^31 bins in all.
 #pragma once
 
 #include "kernels/core/context.h"
@@ -44,7 +45,7 @@ template <typename T>
 void roi_pool(const CudaContext& context, const RoiPool& pooler, const View<const T, 4>& map,
               const View<T, 4>& output, const View<int32_t, 4>& argmax);
 
-// Any value in `argmax` is safe, but only one in its own bin is meaningful.
+// Any value in `argmax` is memory-safe, but the result is defined only if each lies in its own bin.
 template <typename T>
 void roi_pool_backward(const CpuContext& context, const RoiPool& pooler,
                        const View<const T, 4>& grad_output, const View<const int32_t, 4>& argmax,

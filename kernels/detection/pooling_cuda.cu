@@ -1,14 +1,16 @@
+// The poolers' CUDA launchers. They choose the layouts and the kernel; the kernels are in gpu/.
 #include "kernels/core/gpu/transpose.cuh"
+#include "kernels/detection/gpu/bin_functors.cuh"
 #include "kernels/detection/gpu/forward.cuh"
 #include "kernels/detection/gpu/gather.cuh"
 #include "kernels/detection/gpu/grid_gradient.cuh"
-#include "kernels/detection/gpu/readers.cuh"
 #include "kernels/detection/gpu/scatter.cuh"
 
 namespace encoding_ops::kernels::detection {
 namespace {
 
-// The rois are on the GPU, so how much they read is a guess wherever it depends on their size.
+// prepare_input() needs the number of reads. Where that depends on the rois' sizes it is estimated,
+// since copying them to the host would synchronise.
 constexpr int kTapsPerSample = 4;
 constexpr int kTypicalSamplingRatio = 2;
 constexpr int kTypicalPixelsPerBin = 8;
@@ -26,12 +28,12 @@ void roi_align(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
   const int ratio = pooler.sampling_ratio > 0 ? pooler.sampling_ratio : kTypicalSamplingRatio;
   const double reads_per_level =
       pixels_in_batch(output) * ratio * ratio * kTapsPerSample / maps.count;
-  AlignReader<T> reader{pooler, {}};
+  RoiAlignFunctor<T> functor{pooler, {}};
   for (int level = 0; level < maps.count; ++level) {
     const View<const T, 4>& map = maps.levels[level];
-    reader.maps[level] = source_map(context, map, reads_per_level / pixels_in_batch(map));
+    functor.maps[level] = prepare_input(context, map, reads_per_level / pixels_in_batch(map));
   }
-  launch_forward(context, reader, output);
+  launch_forward(context, functor, output);
 }
 
 template <typename T>
@@ -44,8 +46,9 @@ template <typename T>
 void roi_pool(const CudaContext& context, const RoiPool& pooler, const View<const T, 4>& map,
               const View<T, 4>& output, const View<int32_t, 4>& argmax) {
   const double reads = pixels_in_batch(output) * kTypicalPixelsPerBin;
-  const MaxReader<T> reader{pooler, source_map(context, map, reads / pixels_in_batch(map))};
-  launch_forward(context, reader, output, argmax.data);
+  const RoiPoolFunctor<T> functor{pooler,
+                                  prepare_input(context, map, reads / pixels_in_batch(map))};
+  launch_forward(context, functor, output, argmax.data);
 }
 
 template <typename T>
@@ -54,7 +57,7 @@ void roi_pool_backward(const CudaContext& context, const RoiPool& pooler,
                        const View<T, 4>& grad_map) {
   if constexpr (std::is_same_v<Compute<T>, float>) {
     const ScatterJob<T> job{pooler.rois, grad_output, argmax, grad_map};
-    if (!context.deterministic && job.is_possible()) return scatter(context, job);
+    if (!context.deterministic && job.is_supported()) return scatter(context, job);
   }
   const int64_t argmax_pitch =
       round_up(argmax.sizes[1], std::max(kVectorChannels<T>, kVectorChannels<int32_t>));
@@ -66,8 +69,9 @@ template <typename T>
 void roi_crop(const CudaContext& context, const RoiCrop<Compute<T>>& pooler,
               const View<const T, 4>& map, const View<T, 4>& output) {
   const double reads = pixels_in_batch(output) * kTapsPerSample;
-  const CropReader<T> reader{pooler, source_map(context, map, reads / pixels_in_batch(map))};
-  launch_forward(context, reader, output);
+  const RoiCropFunctor<T> functor{pooler,
+                                  prepare_input(context, map, reads / pixels_in_batch(map))};
+  launch_forward(context, functor, output);
 }
 
 template <typename T>
@@ -80,7 +84,7 @@ void roi_crop_backward(const CudaContext& context, const RoiCrop<Compute<T>>& po
   }
   if (gradients.of_grid) {
     const double reads = pixels_in_batch(grad_output) * kTapsPerSample;
-    grid_gradient(context, pooler, source_map(context, map, reads / pixels_in_batch(map)),
+    grid_gradient(context, pooler, prepare_input(context, map, reads / pixels_in_batch(map)),
                   grad_output, gradients.of_grid);
   }
 }

@@ -193,8 +193,8 @@ struct Sampling {
       result.levels[level] = {.height = static_cast<int>(maps.levels[level].sizes[2]),
                               .width = static_cast<int>(maps.levels[level].sizes[3]),
                               .scale = static_cast<Real>(scales[level]),
-                              .least_area = std::max(static_cast<Real>(least_side * least_side),
-                                                     std::numeric_limits<Real>::min())};
+                              .min_area = std::max(static_cast<Real>(least_side * least_side),
+                                                   std::numeric_limits<Real>::min())};
     }
     return result;
   }

@@ -1,4 +1,5 @@
-// Each pooler's arithmetic between a window of the map and a window of one roi's bins.
+// Each pooler's arithmetic on one band (schedule.h), between a window of the map and a window of
+// the band's bins.
 #pragma once
 
 #include <span>
@@ -18,7 +19,8 @@ void for_each_bin(const Window<Value>& bins, const Use& use) {
   }
 }
 
-// The weights of some bins along one axis, with one term for each pixel that a bin reads.
+// The weights of some bins along one axis, as a sparse bins x pixels matrix in CSR form. Taps on
+// the same pixel are merged, so a bin reads each pixel once, however many samples touch it.
 template <typename Real>
 class AxisWeights {
  public:
@@ -47,7 +49,7 @@ class AxisWeights {
   }
 
  private:
-  // Samples move one way, so a pixel that came before is among the last three.
+  // Sample positions are monotonic, so a repeated pixel is among the last three terms.
   void add(const Term& term) {
     if (term.weight == 0) return;
     const size_t recent = std::min<size_t>(terms_.size() - starts_.back(), 3);
@@ -65,20 +67,21 @@ class AxisWeights {
   std::vector<size_t> starts_;
 };
 
+// roi_align's weights are separable: bins = rows_ * map * transpose(columns_) for each channel.
 template <typename Real>
-class AlignedBins {
+class RoiAlignBins {
  public:
   void forward(const RoiAlign<Real>& pooler, const Window<Real>& map, Window<Real>& bins) {
-    for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
-      if (!weigh(pooler, map, bins.extent())) return bins.clear();
+    with_pixel_type(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+      if (!compute_weights(pooler, map, bins.extent())) return bins.clear();
       for_each_bin(bins, [&](int row, int column) {
         Pixel sum;
         for (const auto& y : rows_.of(row)) {
-          Pixel line;
+          Pixel row_sum;
           for (const auto& x : columns_.of(column)) {
-            line.add(Pixel(map.data() + y.offset + x.offset), x.weight);
+            row_sum.add(Pixel(map.data() + y.offset + x.offset), x.weight);
           }
-          sum.add(line, y.weight);
+          sum.add(row_sum, y.weight);
         }
         sum.store(bins.at(row, column));
       });
@@ -86,8 +89,8 @@ class AlignedBins {
   }
 
   void backward(const RoiAlign<Real>& pooler, const Window<Real>& bins, Window<Real>& map) {
-    for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
-      if (!weigh(pooler, map, bins.extent())) return;
+    with_pixel_type(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+      if (!compute_weights(pooler, map, bins.extent())) return;
       Real* const pixels = map.data();
       for_each_bin(bins, [&](int row, int column) {
         const Pixel gradient(bins.at(row, column));
@@ -101,13 +104,13 @@ class AlignedBins {
   }
 
  private:
-  // False if the bins are off the map.
-  bool weigh(const RoiAlign<Real>& pooler, const Window<Real>& map, const Extent& bins) {
-    const auto region = pooler.region(bins.image);
-    if (region.y.pixels_of(bins.rows).size() == 0) return false;
-    if (region.x.pixels_of(bins.columns).size() == 0) return false;
-    rows_.assign(region.y, bins.rows, [&](int y) { return map.row_offset(y); });
-    columns_.assign(region.x, bins.columns, [&](int x) { return map.column_offset(x); });
+  // Returns false if the bins are off the map.
+  bool compute_weights(const RoiAlign<Real>& pooler, const Window<Real>& map, const Extent& bins) {
+    const auto geometry = pooler.geometry(bins.batch_index);
+    if (geometry.y.pixels_of(bins.rows).size() == 0) return false;
+    if (geometry.x.pixels_of(bins.columns).size() == 0) return false;
+    rows_.assign(geometry.y, bins.rows, [&](int y) { return map.row_offset(y); });
+    columns_.assign(geometry.x, bins.columns, [&](int x) { return map.column_offset(x); });
     return true;
   }
 
@@ -116,41 +119,41 @@ class AlignedBins {
 };
 
 template <typename Real>
-void take_maxima(const RoiPool& pooler, Real lowest, const Window<Real>& map, Window<Real>& bins,
-                 Window<int32_t>& argmax) {
-  for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+void max_pool_forward(const RoiPool& pooler, Real lowest, const Window<Real>& map,
+                      Window<Real>& bins, Window<int32_t>& argmax) {
+  with_pixel_type(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
     using Indices = Simd<int32_t, Pixel::Vec::kLanes>;
-    const auto region = pooler.region(bins.extent().image);
+    const auto geometry = pooler.geometry(bins.extent().batch_index);
     for_each_bin(bins, [&](int row, int column) {
-      const Span rows = region.y.pixels_of(row);
-      const Span columns = region.x.pixels_of(column);
+      const Span rows = geometry.y.pixels_of(row);
+      const Span columns = geometry.x.pixels_of(column);
       Pixel best;
-      Indices where[Pixel::kCount];
-      Pixel::for_each_part([&](int i, int /*channel*/) {
-        best.parts[i] = rows.size() > 0 && columns.size() > 0 ? lowest : 0;
-        where[i] = -1;
+      Indices best_index[Pixel::kCount];
+      Pixel::for_each_vector([&](int i, int /*channel*/) {
+        best.vectors[i] = rows.size() > 0 && columns.size() > 0 ? lowest : 0;
+        best_index[i] = -1;
       });
       for (int y = rows.begin; y < rows.end; ++y) {
         for (int x = columns.begin; x < columns.end; ++x) {
           const Pixel values(map.at(y, x));
-          const Indices here = y * pooler.width + x;
-          Pixel::for_each_part([&](int i, int /*channel*/) {
-            where[i] = if_greater(values.parts[i], best.parts[i], here, where[i]);
-            best.parts[i] = max(values.parts[i], best.parts[i]);
+          const Indices index = y * pooler.width + x;
+          Pixel::for_each_vector([&](int i, int /*channel*/) {
+            best_index[i] = if_greater(values.vectors[i], best.vectors[i], index, best_index[i]);
+            best.vectors[i] = max(values.vectors[i], best.vectors[i]);
           });
         }
       }
       best.store(bins.at(row, column));
       int32_t* const indices = argmax.at(row, column);
-      Pixel::for_each_part([&](int i, int channel) { where[i].store(indices + channel); });
+      Pixel::for_each_vector([&](int i, int channel) { best_index[i].store(indices + channel); });
     });
   });
 }
 
 // `map` is a whole image.
 template <typename Real>
-void add_to_maxima(const RoiPool& pooler, const Window<Real>& bins, const Window<int32_t>& argmax,
-                   Window<Real>& map) {
+void max_pool_backward(const RoiPool& pooler, const Window<Real>& bins,
+                       const Window<int32_t>& argmax, Window<Real>& map) {
   const auto pixels = static_cast<uint32_t>(pooler.height * pooler.width);
   const int64_t block = map.block();
   for_each_bin(bins, [&](int row, int column) {
@@ -163,7 +166,7 @@ void add_to_maxima(const RoiPool& pooler, const Window<Real>& bins, const Window
   });
 }
 
-// Calls use(a tap's place in row-major order, y, x, weight).
+// Calls use(the tap's index in row-major order, y, x, weight), unless the point is off the map.
 template <typename Real, typename Use>
 void for_each_tap(const CropPoint<Real>& point, const Use& use) {
   if (!point.on_map()) return;
@@ -176,12 +179,12 @@ void for_each_tap(const CropPoint<Real>& point, const Use& use) {
 }
 
 template <typename Real>
-void crop(const RoiCrop<Real>& pooler, const Window<Real>& map, Window<Real>& bins) {
-  for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+void crop_forward(const RoiCrop<Real>& pooler, const Window<Real>& map, Window<Real>& bins) {
+  with_pixel_type(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
     for_each_bin(bins, [&](int row, int column) {
       Pixel sum;
       for_each_tap(
-          pooler.point(bins.extent().image, row, column),
+          pooler.point(bins.extent().batch_index, row, column),
           [&](int /*tap*/, int y, int x, Real weight) { sum.add(Pixel(map.at(y, x)), weight); });
       sum.store(bins.at(row, column));
     });
@@ -197,14 +200,15 @@ template <typename Real>
   });
 }
 
-// A grid can crowd some of its points onto one pixel and spread the rest, which CrowdedSums cannot
-// see. So one bin in 1,024 is a probe (partial_sums.h), chosen by a sequence that has no period.
+// A grid can put many points on one pixel and spread the rest widely, which TwoLevelSum's estimate
+// misses. So one bin in 1,024 is a probe (partial_sums.h). A golden-ratio sequence picks the
+// probes, so that no regular grid can avoid them.
 template <typename Real>
-void add_to_cropped(const RoiCrop<Real>& pooler, const Window<Real>& bins, Window<Real>& map,
-                    PartialSums<Real>& partial_sums) {
+void crop_backward(const RoiCrop<Real>& pooler, const Window<Real>& bins, Window<Real>& map,
+                   PartialSums<Real>& partial_sums) {
   constexpr uint32_t kProbeBelow = uint32_t{1} << 22;
-  const int roi = bins.extent().image;
-  for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+  const int roi = bins.extent().batch_index;
+  with_pixel_type(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
     uint32_t phase = hash32(hash32(roi + 1) + bins.extent().rows.begin);
     for_each_bin(bins, [&](int row, int column) {
       const Pixel gradient(bins.at(row, column));
@@ -219,12 +223,13 @@ void add_to_cropped(const RoiCrop<Real>& pooler, const Window<Real>& bins, Windo
   });
 }
 
-// The block with channel 0 starts the sums, and the others add to them.
+// The gradient of the grid sums over all channels. The first block of channels starts each sum, and
+// the others add to it.
 template <typename Real>
-void add_to_grid(const RoiCrop<Real>& pooler, const Window<Real>& map, const Window<Real>& bins,
-                 const View<Real, 4>& grad_grid) {
-  for_pixels_of(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
-    const int roi = bins.extent().image;
+void crop_grid_backward(const RoiCrop<Real>& pooler, const Window<Real>& map,
+                        const Window<Real>& bins, const View<Real, 4>& grad_grid) {
+  with_pixel_type(map, [&]<typename Pixel>(std::type_identity<Pixel>) {
+    const int roi = bins.extent().batch_index;
     for_each_bin(bins, [&](int row, int column) {
       const CropPoint<Real> point = pooler.point(roi, row, column);
       const Pixel gradient(bins.at(row, column));

@@ -1,4 +1,4 @@
-// Cuts a pooler's work into bands of bins, and gathers those that share a window of the map.
+// Cuts a pooler's work into bands of bins, and groups the bands that share a window of the map.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace encoding_ops::kernels::detection::cpu {
 
-// Some rows of one roi's bins, few enough to stay in the cache.
+// A *band* is some rows of one roi's bins, few enough to stay in the cache.
 struct Band {
   int roi;
   Span rows;
@@ -21,11 +21,11 @@ struct Band {
   [[nodiscard]] Extent extent(int64_t channel) const { return {roi, channel, rows, {0, columns}}; }
 };
 
-// By plane, and then in their own order. Those that touch no plane come last.
+// All bands, sorted by plane, roi and row. Those that touch no plane come last.
 template <typename Pooler>
 std::vector<Band> bands_of(const Pooler& pooler, int64_t rois) {
-  constexpr int kBins = 1024;
-  const int step = std::max(kBins / pooler.columns, 1);
+  constexpr int kBinsPerBand = 1024;
+  const int step = std::max(kBinsPerBand / pooler.columns, 1);
   std::vector<Band> bands;
   for (int roi = 0; roi < rois; ++roi) {
     for (int row = 0; row < pooler.rows; row += step) {
@@ -47,8 +47,8 @@ inline std::span<const Band> bands_on(std::span<const Band> bands, int plane) {
           std::ranges::partition_point(bands, not_after)};
 }
 
-// Bands that are served by one copy of their common footprint.
-struct Batch {
+// Bands of one plane that read one window: the hull of their footprints.
+struct BandGroup {
   std::span<const Band> bands;
   Footprint footprint;
 
@@ -61,35 +61,38 @@ struct Batch {
   }
 };
 
-inline void add_batches(std::span<const Band> of_one_plane, std::vector<Batch>& batches) {
-  Footprint all;
-  int64_t pixels_one_by_one = 0;
-  for (const Band& band : of_one_plane) {
-    all = all.hull(band.footprint);
-    pixels_one_by_one += band.footprint.pixels();
+inline void add_groups(std::span<const Band> plane_bands, std::vector<BandGroup>& groups) {
+  Footprint bounds;
+  int64_t separate_pixels = 0;
+  for (const Band& band : plane_bands) {
+    bounds = bounds.hull(band.footprint);
+    separate_pixels += band.footprint.pixels();
   }
-  // Once the copy is small beside the work, further bands are better left to another thread.
+  // If the footprints are sparse, a shared window would copy more than separate ones, so each band
+  // is a group. Otherwise a group ends once its copy is small beside its work, which leaves more
+  // tasks for other threads.
   constexpr int64_t kBinsPerPixel = 8;
-  const int64_t enough_bins = pixels_one_by_one < all.pixels() ? 0 : kBinsPerPixel * all.pixels();
-  for (size_t end = 0; end < of_one_plane.size();) {
+  const int64_t bins_per_group =
+      separate_pixels < bounds.pixels() ? 0 : kBinsPerPixel * bounds.pixels();
+  for (size_t end = 0; end < plane_bands.size();) {
     const size_t begin = end;
     Footprint footprint;
-    for (int64_t bins = 0; bins <= enough_bins && end < of_one_plane.size(); ++end) {
-      bins += of_one_plane[end].bins();
-      footprint = footprint.hull(of_one_plane[end].footprint);
+    for (int64_t bins = 0; bins <= bins_per_group && end < plane_bands.size(); ++end) {
+      bins += plane_bands[end].bins();
+      footprint = footprint.hull(plane_bands[end].footprint);
     }
-    batches.push_back({of_one_plane.subspan(begin, end - begin), footprint});
+    groups.push_back({plane_bands.subspan(begin, end - begin), footprint});
   }
 }
 
-inline std::vector<Batch> batches_of(std::span<const Band> bands) {
-  std::vector<Batch> batches;
+inline std::vector<BandGroup> group_bands(std::span<const Band> bands) {
+  std::vector<BandGroup> groups;
   while (!bands.empty()) {
-    const auto of_one_plane = bands_on(bands, bands.front().footprint.planes.begin);
-    add_batches(of_one_plane, batches);
-    bands = bands.subspan(of_one_plane.size());
+    const auto plane_bands = bands_on(bands, bands.front().footprint.planes.begin);
+    add_groups(plane_bands, groups);
+    bands = bands.subspan(plane_bands.size());
   }
-  return batches;
+  return groups;
 }
 
 }  // namespace encoding_ops::kernels::detection::cpu

@@ -1,5 +1,6 @@
-// The CPU poolers work on copies of a block of channels, side by side and in the compute type. All
-// channels share a bin's geometry, so a vector runs across them.
+// A *window* is a dense copy of a rectangle of a tensor, for one block of channels, in the compute
+// type and laid out as [row][column][channel]. The CPU poolers do all their arithmetic on windows,
+// with SIMD lanes across the channels.
 #pragma once
 
 #include <algorithm>
@@ -10,10 +11,11 @@
 
 namespace encoding_ops::kernels::detection::cpu {
 
-// Two cache lines of each pixel, to spread the cost of the geometry.
+// The channels in a block: two cache lines of each pixel, to amortise the cost of the geometry.
 template <typename Real>
 inline constexpr int kWideBlock = 128 / sizeof(Real);
 
+// With few channels a wide block would be mostly padding, so each channel is a block of its own.
 template <typename Real>
 int block_size(int64_t channels) {
   return channels < kWideBlock<Real> / 4 ? 1 : kWideBlock<Real>;
@@ -31,18 +33,18 @@ struct Matrix {
   [[nodiscard]] Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// `from` has dense rows, and `to` dense columns.
+// Transposes kLanes x kLanes values in registers. `from` has dense rows, and `to` dense columns.
 template <typename Vec, typename From, typename To>
-void turn_square(Matrix<From> from, Matrix<To> to, int64_t row, int64_t column) {
-  Vec square[Vec::kLanes];
+void transpose_tile(Matrix<From> from, Matrix<To> to, int64_t row, int64_t column) {
+  Vec tile[Vec::kLanes];
 #pragma GCC unroll 8
-  for (int i = 0; i < Vec::kLanes; ++i) square[i] = Vec::load(from.at(row + i, column));
-  Vec::transpose(square);
+  for (int i = 0; i < Vec::kLanes; ++i) tile[i] = Vec::load(from.at(row + i, column));
+  Vec::transpose(tile);
 #pragma GCC unroll 8
-  for (int i = 0; i < Vec::kLanes; ++i) square[i].store(to.at(row, column + i));
+  for (int i = 0; i < Vec::kLanes; ++i) tile[i].store(to.at(row, column + i));
 }
 
-// With vectors if `from` has dense rows, and `to` dense rows or columns.
+// Vectorized if `from` has dense rows, and `to` dense rows or columns. The rest is scalar.
 template <typename Vec, typename From, typename To>
 void copy_by_rows(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns) {
   constexpr int kLanes = Vec::kLanes;
@@ -57,7 +59,7 @@ void copy_by_rows(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t column
   } else if (from.column_stride == 1 && to.row_stride == 1) {
     for (; whole_rows + kLanes <= rows; whole_rows += kLanes) {
       for (int64_t column = 0; column < whole_columns; column += kLanes) {
-        turn_square<Vec>(from, to, whole_rows, column);
+        transpose_tile<Vec>(from, to, whole_rows, column);
       }
     }
   }
@@ -68,7 +70,7 @@ void copy_by_rows(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t column
   }
 }
 
-// One of From and To is Value.
+// Copies and converts a matrix. One of From and To is Value.
 template <typename Value, typename From, typename To>
 void copy(const CpuContext& context, Matrix<const From> from, Matrix<To> to, int64_t rows,
           int64_t columns) {
@@ -84,7 +86,7 @@ void copy(const CpuContext& context, Matrix<const From> from, Matrix<To> to, int
 
 // A rectangle of one image or roi, for the channels from `channel` on.
 struct Extent {
-  int image = 0;
+  int batch_index = 0;  // the image of a map, or the roi of some bins
   int64_t channel = 0;
   Span rows;
   Span columns;
@@ -110,13 +112,13 @@ class Window {
     return data_ + row_offset(y) + column_offset(x);
   }
 
-  // The values are left as they were.
+  // Sets the extent and aligns the data to a cache line. The values are not initialised.
   void move_to(const Extent& extent) {
-    constexpr unsigned kLine = 64;
+    constexpr unsigned kCacheLine = 64;
     extent_ = extent;
     row_pitch_ = int64_t{extent.columns.size()} * block_;
-    memory_.resize(std::max(memory_.size(), size() + kLine / sizeof(Value)));
-    const size_t skipped = (kLine - misalignment(memory_.data(), kLine)) / sizeof(Value);
+    memory_.resize(std::max(memory_.size(), size() + kCacheLine / sizeof(Value)));
+    const size_t skipped = (kCacheLine - misalignment(memory_.data(), kCacheLine)) / sizeof(Value);
     data_ = memory_.data() + skipped;
   }
 
@@ -127,15 +129,17 @@ class Window {
   void read(const View<const T, 4>& tensor, const Extent& extent) {
     move_to(extent);
     if (channels_in(tensor) < block_) clear();
-    for_each_run(tensor, [&](Matrix<const T> there, Value* here, int64_t pixels) {
-      copy<Value, T, Value>(*context_, there, {here, block_, 1}, pixels, channels_in(tensor));
+    for_each_run(tensor, [&](Matrix<const T> in_tensor, Value* in_window, int64_t pixels) {
+      copy<Value, T, Value>(*context_, in_tensor, {in_window, block_, 1}, pixels,
+                            channels_in(tensor));
     });
   }
 
   template <typename T>
   void write(const View<T, 4>& tensor) const {
-    for_each_run(tensor, [&](Matrix<T> there, const Value* here, int64_t pixels) {
-      copy<Value, Value, T>(*context_, {here, block_, 1}, there, pixels, channels_in(tensor));
+    for_each_run(tensor, [&](Matrix<T> in_tensor, const Value* in_window, int64_t pixels) {
+      copy<Value, Value, T>(*context_, {in_window, block_, 1}, in_tensor, pixels,
+                            channels_in(tensor));
     });
   }
 
@@ -147,14 +151,15 @@ class Window {
     return std::min<int64_t>(block_, tensor.sizes[1] - extent_.channel);
   }
 
-  // Calls use(the tensor's pixels by channels, ours, pixels) on runs of evenly spaced pixels.
+  // Calls use(the tensor's pixels x channels matrix, the window's data, number of pixels) for each
+  // run of evenly spaced pixels: the whole rectangle if possible, and otherwise each row.
   template <typename T, typename Use>
   void for_each_run(const View<T, 4>& tensor, const Use& use) const {
-    const auto& [image, channel, rows, columns] = extent_;
-    const bool rows_join = tensor.strides[2] == columns.size() * tensor.strides[3];
-    const int run = rows_join ? rows.size() : 1;
+    const auto& [batch_index, channel, rows, columns] = extent_;
+    const bool rows_are_contiguous = tensor.strides[2] == columns.size() * tensor.strides[3];
+    const int run = rows_are_contiguous ? rows.size() : 1;
     for (int y = rows.begin; y < rows.end; y += run) {
-      use(Matrix<T>{&tensor(image, channel, y, columns.begin), tensor.strides[3],
+      use(Matrix<T>{&tensor(batch_index, channel, y, columns.begin), tensor.strides[3],
                     tensor.strides[1]},
           data_ + row_offset(y), int64_t{run} * columns.size());
     }
@@ -175,48 +180,49 @@ struct Pixel {
   using Real = Vec::Scalar;
   static constexpr int kCount = kVectors;
 
-  Vec parts[kCount];
+  Vec vectors[kCount];
 
   Pixel() {
-    for_each_part([&](int i, int /*channel*/) { parts[i] = Real{0}; });
+    for_each_vector([&](int i, int /*channel*/) { vectors[i] = Real{0}; });
   }
   explicit Pixel(const Real* from) {
-    for_each_part([&](int i, int channel) { parts[i] = Vec::load(from + channel); });
+    for_each_vector([&](int i, int channel) { vectors[i] = Vec::load(from + channel); });
   }
 
-  // Calls use(index of a part, its first channel).
+  // Calls use(index of a vector, its first channel).
   template <typename Use>
-  static void for_each_part(const Use& use) {
+  static void for_each_vector(const Use& use) {
 #pragma GCC unroll 8
     for (int i = 0; i < kCount; ++i) use(i, i * Vec::kLanes);
   }
 
   void add(const Pixel& other, const Vec& weight) {
-    for_each_part(
-        [&](int i, int /*channel*/) { parts[i] = multiply_add(other.parts[i], weight, parts[i]); });
+    for_each_vector([&](int i, int /*channel*/) {
+      vectors[i] = multiply_add(other.vectors[i], weight, vectors[i]);
+    });
   }
 
   void add_to(Real* to, const Vec& weight) const {
-    for_each_part([&](int i, int channel) {
-      multiply_add(parts[i], weight, Vec::load(to + channel)).store(to + channel);
+    for_each_vector([&](int i, int channel) {
+      multiply_add(vectors[i], weight, Vec::load(to + channel)).store(to + channel);
     });
   }
 
   void store(Real* to) const {
-    for_each_part([&](int i, int channel) { parts[i].store(to + channel); });
+    for_each_vector([&](int i, int channel) { vectors[i].store(to + channel); });
   }
 
   [[nodiscard]] Real dot(const Pixel& other) const {
     Vec sum = Real{0};
-    for_each_part(
-        [&](int i, int /*channel*/) { sum = multiply_add(parts[i], other.parts[i], sum); });
+    for_each_vector(
+        [&](int i, int /*channel*/) { sum = multiply_add(vectors[i], other.vectors[i], sum); });
     return sum.sum();
   }
 };
 
-// Calls body(std::type_identity<the Pixel of this window>).
+// Calls body(std::type_identity<Pixel>), with the Pixel that suits the window and this CPU.
 template <typename Real, typename Body>
-void for_pixels_of(const Window<Real>& window, const Body& body) {
+void with_pixel_type(const Window<Real>& window, const Body& body) {
   for_best_instruction_set<Real>(window.context(), [&]<typename Vec>(std::type_identity<Vec>) {
     if (window.block() == 1) {
       body(std::type_identity<Pixel<Simd<Real, 1>, 1>>{});

@@ -1,4 +1,12 @@
 // Where roi_align, multiscale_roi_align and roi_sample put their samples.
+//
+// A bin is the mean of a regular grid of bilinear samples. Both the grid and the weights are
+// separable, so each axis is described on its own:
+//
+//   position(bin, sample) = origin + bin * bin_size + (sample + 0.5) * bin_size / samples
+//
+// roi_sample has one sample for each bin, at origin + bin * bin_size, and extrapolates beyond the
+// centre of the last pixel.
 #pragma once
 
 #include "kernels/detection/geometry/roi.h"
@@ -11,9 +19,10 @@ inline constexpr int kMaxSamplingRatio = 1024;
 enum class Lattice : uint8_t {
   kBins,         // roi_align
   kAlignedBins,  // roi_align with aligned=True
-  kCorners,      // roi_sample
+  kCorners,      // roi_sample: the samples are the corners of a grid's cells
 };
 
+// One axis of a roi that spans `from` to `to`, on a map of `size` pixels.
 template <typename Real>
 class SampledAxis {
  public:
@@ -23,19 +32,19 @@ class SampledAxis {
       : origin_(from), size_(size), extrapolates_(lattice == Lattice::kCorners) {
     const Real length = to - from;
     if (extrapolates_) {
-      bin_ = std::fmax(length + 1, Real{0}) / static_cast<Real>(bins - 1);
+      bin_size_ = std::fmax(length + 1, Real{0}) / static_cast<Real>(bins - 1);
       samples_ = 1;
-      share_ = 1;
+      sample_weight_ = 1;
     } else {
       if (lattice == Lattice::kAlignedBins) origin_ -= Real{0.5};
-      bin_ = (lattice == Lattice::kBins && length < 1 ? 1 : length) / static_cast<Real>(bins);
-      samples_ = sampling_ratio > 0 ? sampling_ratio : static_cast<int>(std::ceil(bin_));
+      bin_size_ = (lattice == Lattice::kBins && length < 1 ? 1 : length) / static_cast<Real>(bins);
+      samples_ = sampling_ratio > 0 ? sampling_ratio : static_cast<int>(std::ceil(bin_size_));
       if (samples_ > 0) {
-        share_ = 1 / static_cast<Real>(samples_);
-        step_ = bin_ / static_cast<Real>(samples_);
+        sample_weight_ = 1 / static_cast<Real>(samples_);
+        step_ = bin_size_ / static_cast<Real>(samples_);
       }
     }
-    slack_ = Real{0x1p-6} + (std::fabs(from) + std::fabs(to)) * Real{0x1p-20};
+    margin_ = Real{0x1p-6} + (std::fabs(from) + std::fabs(to)) * Real{0x1p-20};
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE int samples_per_bin() const {
@@ -52,7 +61,8 @@ class SampledAxis {
   // Calls use(Taps) for the samples of a bin that lie on the map and may touch `pixels`.
   template <typename Use>
   ENCODING_HOST_DEVICE void for_each_sample(int bin, Span pixels, const Use& use) const {
-    // An adaptive bin may hold a million samples, nearly all off the map.
+    // With an adaptive ratio a bin may hold a million samples, nearly all off the map, so the range
+    // is narrowed first.
     const Span samples =
         samples_ > 4 ? cells_near(pixels, start_of(bin), step_, samples_) : Span{0, samples_};
     ENCODING_UNROLL_BY(1)
@@ -64,30 +74,31 @@ class SampledAxis {
     for_each_sample(bin, {0, size_}, use);
   }
 
-  // Adds a bin's weights on the pixels from `first` on.
+  // Adds the bin's weight on pixel first + i to weights[i].
   template <int kCount>
   ENCODING_HOST_DEVICE void add_weights(int bin, int first, Real (&weights)[kCount]) const {
     for_each_sample(bin, {first, first + kCount},
                     [&](const Taps<Real>& taps) { taps.add_to(weights, first); });
   }
 
-  // These two may include a few too many.
+  // These two are conservative: the result may be slightly larger than the exact range.
   [[nodiscard]] ENCODING_HOST_DEVICE Span bins_near(Span pixels, int bins) const {
-    return cells_near(pixels, origin_, bin_, bins);
+    return cells_near(pixels, origin_, bin_size_, bins);
   }
   [[nodiscard]] ENCODING_HOST_DEVICE Span pixels_of(Span bins) const {
-    const Real first = origin_ + bin_ * static_cast<Real>(bins.begin);
-    const Real last = origin_ + bin_ * static_cast<Real>(bins.end);
-    const Real low = std::fmin(first, last) - slack_;
-    const Real high = std::fmax(first, last) + slack_;
+    const Real first = origin_ + bin_size_ * static_cast<Real>(bins.begin);
+    const Real last = origin_ + bin_size_ * static_cast<Real>(bins.end);
+    const Real low = std::fmin(first, last) - margin_;
+    const Real high = std::fmax(first, last) + margin_;
     if (samples_ <= 0 || high < -1 || low > static_cast<Real>(size_)) return {};
     return {locate(low, 0, last_cell()).cell, clamp(locate(high, 0, size_).cell + 2, 0, size_)};
   }
 
  private:
-  // Positions are fused by hand, so that every kernel agrees on the samples at the very edge.
+  // Positions use explicit FMAs, so that all kernels round them alike and agree on whether a sample
+  // at the edge is on the map.
   [[nodiscard]] ENCODING_HOST_DEVICE Real start_of(int bin) const {
-    return std::fma(static_cast<Real>(bin), bin_, origin_);
+    return std::fma(static_cast<Real>(bin), bin_size_, origin_);
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE int last_cell() const {
@@ -105,22 +116,22 @@ class SampledAxis {
     const int cell = clamp(static_cast<int>(clamped), 0, last_cell());
     const Real fraction = clamped - static_cast<Real>(cell);
     return {{cell, cell + 1 < size_ ? cell + 1 : cell},
-            {(1 - fraction) * share_, fraction * share_}};
+            {(1 - fraction) * sample_weight_, fraction * sample_weight_}};
   }
 
-  // The cells, counted from `start`, in which a sample may touch `pixels`.
+  // Of `count` cells (bins or samples) of width `step` from `start`, those that may touch `pixels`.
   [[nodiscard]] ENCODING_HOST_DEVICE Span cells_near(Span pixels, Real start, Real step,
                                                      int count) const {
     const int high = pixels.end > last_cell() ? size_ : pixels.end;
-    return cells_between(static_cast<Real>(pixels.begin - 1) - start - slack_,
-                         static_cast<Real>(high) - start + slack_, step, count);
+    return cells_between(static_cast<Real>(pixels.begin - 1) - start - margin_,
+                         static_cast<Real>(high) - start + margin_, step, count);
   }
 
   Real origin_ = 0;
-  Real bin_ = 0;
-  Real step_ = 0;   // between the samples of a bin
-  Real share_ = 0;  // of one sample in its bin
-  Real slack_ = 0;  // more than the rounding error of any position
+  Real bin_size_ = 0;
+  Real step_ = 0;           // between the samples of a bin
+  Real sample_weight_ = 0;  // 1 / samples_
+  Real margin_ = 0;         // exceeds the rounding error of any position
   int samples_ = 0;
   int size_ = 0;
   bool extrapolates_ = false;
@@ -129,10 +140,10 @@ class SampledAxis {
 template <typename Real>
 struct RoiAlign {
   struct Level {
-    int height = 0;  // 0 leaves this level's rois out
+    int height = 0;  // 0 makes the rois of this level void
     int width = 0;
     Real scale = 0;
-    Real least_area = 0;  // of the unscaled rois that go here or to a coarser level
+    Real min_area = 0;  // an unscaled roi this large goes to this level or a coarser one
   };
 
   View<const Real, 2> rois;
@@ -144,24 +155,24 @@ struct RoiAlign {
   int level_count = 0;
   Level levels[kMaxLevels];
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Region<SampledAxis<Real>> region(int index) const {
-    const auto given = Roi<Real>::at(rois, index);
-    const Real area = (given.x2 - given.x1) * (given.y2 - given.y1);
-    int chosen = 0;
-    while (chosen + 1 < level_count && area >= levels[chosen + 1].least_area) ++chosen;
-    const Level& level = levels[chosen];
-    const Roi<Real> roi = given.scaled(level.scale);
-    const int image = roi.image_among(images);
+  [[nodiscard]] ENCODING_HOST_DEVICE RoiGeometry<SampledAxis<Real>> geometry(int index) const {
+    const auto unscaled = Roi<Real>::at(rois, index);
+    const Real area = (unscaled.x2 - unscaled.x1) * (unscaled.y2 - unscaled.y1);
+    int level_index = 0;
+    while (level_index + 1 < level_count && area >= levels[level_index + 1].min_area) ++level_index;
+    const Level& level = levels[level_index];
+    const Roi<Real> roi = unscaled.scaled(level.scale);
+    const int image = roi.image_index(images);
     const bool has_level = level_count == 1 || area >= 0;
     if (image < 0 || !has_level || level.height == 0) return {};
     return {image,
-            chosen,
+            level_index,
             {roi.y1, roi.y2, level.height, rows, lattice, sampling_ratio},
             {roi.x1, roi.x2, level.width, columns, lattice, sampling_ratio}};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int roi, Span some_rows) const {
-    return footprint_of_roi(*this, roi, some_rows);
+  [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int roi, Span bin_rows) const {
+    return footprint_of_roi(*this, roi, bin_rows);
   }
 };
 

@@ -1,4 +1,5 @@
-// The overlap of two boxes. Files that use it are compiled without fused multiply-adds.
+// The IoU of two boxes. Files that use it are compiled without fused multiply-adds, so that the CPU
+// and the GPU round it alike.
 #pragma once
 
 #include <algorithm>
@@ -8,8 +9,8 @@
 
 namespace encoding_ops::kernels::detection {
 
-// Value is a real number or a Simd. `offset` is added to every side. A NaN coordinate makes the
-// area NaN, and through it the IoU.
+// Value is a scalar or a Simd. `offset` is added to the width and the height. A NaN coordinate
+// makes the area NaN, and therefore the IoU too.
 template <typename Value>
 struct alignas(std::max<size_t>(16, alignof(Value))) Box {
   Value x1, y1, x2, y2;
@@ -29,13 +30,13 @@ struct alignas(std::max<size_t>(16, alignof(Value))) Box {
 #ifndef __CUDA_ARCH__
     using std::max, std::min;
 #endif
-    const Box both{max(x1, other.x1), max(y1, other.y1), min(x2, other.x2), min(y2, other.y2)};
-    return max(both.width(offset), Value(0)) * max(both.height(offset), Value(0));
+    const Box common{max(x1, other.x1), max(y1, other.y1), min(x2, other.x2), min(y2, other.y2)};
+    return max(common.width(offset), Value(0)) * max(common.height(offset), Value(0));
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Value iou(const Box& other, const Value& offset) const {
-    const Value shared = intersection(other, offset);
-    return shared / ((area(offset) + other.area(offset)) - shared);
+    const Value common_area = intersection(other, offset);
+    return common_area / ((area(offset) + other.area(offset)) - common_area);
   }
 };
 

@@ -1,4 +1,5 @@
-// Where the points of roi_crop's grids fall.
+// Where the points of roi_crop's grids fall. Each point is one bin: a bilinear sample with zero
+// padding. Along each axis, -1 is the centre of the first pixel and 1 that of the last.
 #pragma once
 
 #include "kernels/core/view.h"
@@ -6,12 +7,13 @@
 
 namespace encoding_ops::kernels::detection {
 
-// A tap that is off the map repeats the other one, with no weight.
+// One coordinate of a point. A tap that is off the map takes the pixel of the other tap and a
+// weight of zero, so both are safe to read.
 template <typename Real>
 struct CropAxis {
   bool on_map = false;
   Taps<Real> taps{};
-  Real slope[2] = {};  // of each weight, with respect to the grid's value
+  Real slope[2] = {};  // each weight's derivative with respect to the grid's value
 
   ENCODING_HOST_DEVICE static CropAxis at(Real value, int size) {
     const Real half = static_cast<Real>(size - 1) / 2;
@@ -19,7 +21,7 @@ struct CropAxis {
     const auto [cell, fraction] = locate(position, -2, size);
     const bool has_first = cell >= 0;
     const bool has_second = cell + 1 < size;
-    return {cell >= -1 && cell < size && position <= kFarthest,
+    return {cell >= -1 && cell < size && position <= kMaxCoordinate,
             {{has_first ? cell : 0, has_second ? cell + 1 : cell},
              {has_first ? 1 - fraction : 0, has_second ? fraction : 0}},
             {has_first ? -half : 0, has_second ? half : 0}};
@@ -41,8 +43,8 @@ struct CropPoint {
     return on_map() ? Footprint::of(image, y.pixels(), x.pixels()) : Footprint{};
   }
 
-  // The gradient of the grid's y (0) or x (1). `dots` holds each tap's product with the incoming
-  // gradient, summed over channels, in row-major order.
+  // The gradient of the grid's y (axis 0) or x (axis 1). `dots` holds, for the four taps in
+  // row-major order, the dot product over channels of the tap's pixel and the incoming gradient.
   [[nodiscard]] ENCODING_HOST_DEVICE Real gradient(int axis, const Real (&dots)[4]) const {
     Real sum = 0;
     ENCODING_UNROLL
@@ -72,14 +74,14 @@ struct RoiCrop {
             CropAxis<Real>::at(grid(roi, row, column, 1), width)};
   }
 
-  [[nodiscard]] Footprint footprint(int roi, Span some_rows) const {
-    Footprint all;
-    for (int row = some_rows.begin; row < some_rows.end; ++row) {
+  [[nodiscard]] Footprint footprint(int roi, Span bin_rows) const {
+    Footprint bounds;
+    for (int row = bin_rows.begin; row < bin_rows.end; ++row) {
       for (int column = 0; column < columns; ++column) {
-        all = all.hull(point(roi, row, column).footprint(image_of(roi)));
+        bounds = bounds.hull(point(roi, row, column).footprint(image_of(roi)));
       }
     }
-    return all;
+    return bounds;
   }
 };
 

@@ -1,4 +1,5 @@
-// Ranges of pixels and bins, and the part of a map that a region may touch.
+// Ranges of pixels and bins, and the *footprint* of some bins: the bounding box of the pixels that
+// they may touch.
 #pragma once
 
 #include <climits>
@@ -7,9 +8,10 @@
 
 namespace encoding_ops::kernels::detection {
 
-// A scaled coordinate beyond this is taken for garbage. Floats there are still a quarter apart.
-inline constexpr float kFarthest = 0x1p20F;
+// A scaled coordinate beyond this is invalid. Up to here, float32 still resolves a quarter pixel.
+inline constexpr float kMaxCoordinate = 0x1p20F;
 
+// A half-open range.
 struct Span {
   int begin = 0;
   int end = 0;
@@ -18,7 +20,7 @@ struct Span {
   [[nodiscard]] ENCODING_HOST_DEVICE bool contains(int index) const {
     return begin <= index && index < end;
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE bool meets(Span other) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE bool intersects(Span other) const {
     return begin < other.end && other.begin < end;
   }
   [[nodiscard]] ENCODING_HOST_DEVICE Span hull(Span other) const {
@@ -36,7 +38,8 @@ ENCODING_HOST_DEVICE Span cells_between(Real low, Real high, Real step, int coun
   return {locate(first, 0, count).cell, locate(last, -1, count - 1).cell + 1};
 }
 
-// A plane is one level of one image. The default footprint is empty, and neutral in hull().
+// A *plane* is one level of one image, numbered image * level_count + level. The default footprint
+// is empty, and is the identity of hull().
 struct alignas(8) Footprint {
   Span planes{INT_MAX, 0};
   Span rows{INT_MAX, 0};
@@ -47,8 +50,9 @@ struct alignas(8) Footprint {
     return {{plane, plane + 1}, rows, columns};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE bool meets(const Footprint& other) const {
-    return planes.meets(other.planes) && rows.meets(other.rows) && columns.meets(other.columns);
+  [[nodiscard]] ENCODING_HOST_DEVICE bool intersects(const Footprint& other) const {
+    return planes.intersects(other.planes) && rows.intersects(other.rows) &&
+           columns.intersects(other.columns);
   }
   [[nodiscard]] ENCODING_HOST_DEVICE Footprint hull(const Footprint& other) const {
     return {planes.hull(other.planes), rows.hull(other.rows), columns.hull(other.columns)};

@@ -1,11 +1,12 @@
-// The bins of roi_pool. Their edges depend on rounding, so they are float32 for every dtype.
+// The bins of roi_pool, each the maximum of a rectangle of pixels. Their edges depend on rounding,
+// so they are computed in float32 for every dtype.
 #pragma once
 
 #include "kernels/detection/geometry/roi.h"
 
 namespace encoding_ops::kernels::detection {
 
-// Only a value above this can be a maximum.
+// The initial value of a maximum. Only a larger pixel can replace it.
 template <typename T>
 inline constexpr Compute<T> kLowestFinite = std::numeric_limits<T>::lowest();
 template <>
@@ -13,32 +14,33 @@ inline constexpr float kLowestFinite<Half> = -0x1.ffcp15F;
 template <>
 inline constexpr float kLowestFinite<BFloat16> = -0x1.fep127F;
 
+// One axis of a roi that spans `from` to `to`, on a map of `size` pixels.
 class BinnedAxis {
  public:
   BinnedAxis() = default;
   ENCODING_HOST_DEVICE BinnedAxis(float from, float to, int size, int bins)
       : start_(static_cast<int>(std::round(from))), size_(size) {
     const int length = static_cast<int>(std::round(to)) - start_ + 1;
-    bin_ = static_cast<float>(length > 1 ? length : 1) / static_cast<float>(bins);
+    bin_size_ = static_cast<float>(length > 1 ? length : 1) / static_cast<float>(bins);
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Span pixels_of(Span bins) const {
-    const auto begin = static_cast<int>(std::floor(static_cast<float>(bins.begin) * bin_));
-    const auto end = static_cast<int>(std::ceil(static_cast<float>(bins.end) * bin_));
+    const auto begin = static_cast<int>(std::floor(static_cast<float>(bins.begin) * bin_size_));
+    const auto end = static_cast<int>(std::ceil(static_cast<float>(bins.end) * bin_size_));
     return {clamp(start_ + begin, 0, size_), clamp(start_ + end, 0, size_)};
   }
   [[nodiscard]] ENCODING_HOST_DEVICE Span pixels_of(int bin) const {
     return pixels_of(Span{bin, bin + 1});
   }
 
-  // It may include a few too many.
+  // Conservative: the result may be slightly larger than the exact range.
   [[nodiscard]] ENCODING_HOST_DEVICE Span bins_near(Span pixels, int bins) const {
-    const float slack = 0x1p-6F + bin_ * static_cast<float>(bins) * 0x1p-20F;
-    return cells_between(static_cast<float>(pixels.begin - start_) - slack,
-                         static_cast<float>(pixels.end - start_) + slack, bin_, bins);
+    const float margin = 0x1p-6F + bin_size_ * static_cast<float>(bins) * 0x1p-20F;
+    return cells_between(static_cast<float>(pixels.begin - start_) - margin,
+                         static_cast<float>(pixels.end - start_) + margin, bin_size_, bins);
   }
 
-  // Adds 1 for each pixel of the bin, among those from `first` on.
+  // Adds 1 to weights[i] if pixel first + i is in the bin.
   template <typename Real, int kCount>
   ENCODING_HOST_DEVICE void add_weights(int bin, int first, Real (&weights)[kCount]) const {
     const Span pixels = pixels_of(bin);
@@ -49,7 +51,7 @@ class BinnedAxis {
  private:
   int start_ = 0;
   int size_ = 0;
-  float bin_ = 0;
+  float bin_size_ = 0;
 };
 
 struct RoiPool {
@@ -63,15 +65,15 @@ struct RoiPool {
   int width = 0;
   float scale = 0;
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Region<BinnedAxis> region(int index) const {
+  [[nodiscard]] ENCODING_HOST_DEVICE RoiGeometry<BinnedAxis> geometry(int index) const {
     const auto roi = Roi<float>::at(rois, index).scaled(scale);
-    const int image = roi.image_among(images);
+    const int image = roi.image_index(images);
     if (image < 0) return {};
     return {image, 0, {roi.y1, roi.y2, height, rows}, {roi.x1, roi.x2, width, columns}};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int roi, Span some_rows) const {
-    return footprint_of_roi(*this, roi, some_rows);
+  [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int roi, Span bin_rows) const {
+    return footprint_of_roi(*this, roi, bin_rows);
   }
 };
 

@@ -1,4 +1,4 @@
-// A row of `rois`, and what becomes of it on a map.
+// A row of `rois`, and its geometry on a map.
 #pragma once
 
 #include "kernels/core/view.h"
@@ -6,7 +6,7 @@
 
 namespace encoding_ops::kernels::detection {
 
-// Never fused with an addition, so that equal corners are exactly zero apart.
+// A product that is never contracted into an FMA, so that equal corners stay exactly zero apart.
 template <typename Real>
 ENCODING_HOST_DEVICE Real rounded_product(Real a, Real b) {
 #ifdef __CUDA_ARCH__
@@ -35,29 +35,31 @@ struct Roi {
             rounded_product(x2, scale), rounded_product(y2, scale)};
   }
 
-  // Of a scaled roi. -1 if the roi is void.
-  [[nodiscard]] ENCODING_HOST_DEVICE int image_among(int images) const {
-    const auto is_near = [](Real coordinate) { return std::fabs(coordinate) <= kFarthest; };
+  // For a scaled roi. Returns -1 if the roi is *void*: its image does not exist, or a coordinate is
+  // NaN or out of range.
+  [[nodiscard]] ENCODING_HOST_DEVICE int image_index(int images) const {
+    const auto in_range = [](Real coordinate) { return std::fabs(coordinate) <= kMaxCoordinate; };
     const int index = locate(image, -1, images).cell;
-    return index < images && is_near(x1) && is_near(y1) && is_near(x2) && is_near(y2) ? index : -1;
+    return index < images && in_range(x1) && in_range(y1) && in_range(x2) && in_range(y2) ? index
+                                                                                          : -1;
   }
 };
 
-// The default region is void: its axes touch no pixel.
+// Axis is a SampledAxis or a BinnedAxis. The default is a void roi, whose axes touch no pixel.
 template <typename Axis>
-struct Region {
+struct RoiGeometry {
   int image = 0;
   int level = 0;
   Axis y;
   Axis x;
 };
 
-// Of some rows of a region's bins.
+// The footprint of the given rows of a roi's bins.
 template <typename Pooler>
 ENCODING_HOST_DEVICE Footprint footprint_of_roi(const Pooler& pooler, int roi, Span rows) {
-  const auto region = pooler.region(roi);
-  return Footprint::of(region.image * pooler.level_count + region.level, region.y.pixels_of(rows),
-                       region.x.pixels_of({0, pooler.columns}));
+  const auto geometry = pooler.geometry(roi);
+  return Footprint::of(geometry.image * pooler.level_count + geometry.level,
+                       geometry.y.pixels_of(rows), geometry.x.pixels_of({0, pooler.columns}));
 }
 
 }  // namespace encoding_ops::kernels::detection

@@ -1,5 +1,9 @@
-// Which regions touch each *stripe* of planes, of rows and of columns, as bits. A tile lies in one
-// stripe of each kind, so three words tell it about a *group* of 32 consecutive regions.
+// A bitmap index from a tile to the regions (regions.cuh) whose footprints may touch it.
+//
+// Planes, rows and columns are each cut into *stripes*. Every stripe has one bit for each region,
+// set if the region's footprint intersects it. A tile lies in one stripe of each axis, so the AND
+// of three words tests a *group* of 32 consecutive regions, and a warp tests 1,024 at once. The
+// index grows with the map's height + width, whereas a list for each tile would grow with its area.
 #pragma once
 
 #include "kernels/core/frame.h"
@@ -9,15 +13,16 @@
 
 namespace encoding_ops::kernels::detection {
 
-// Those of one axis. They are as wide as a tile, or wider if there would be too many.
+// The stripes of one axis. Each is as wide as a tile, or wider if there would be too many.
 class Stripes {
  public:
   Stripes() = default;
 
-  // `tile` is a power of two. All axes share one numbering, in which these start at `first`.
+  // `tile` is a power of two. The three axes share one numbering, in which this one starts at
+  // `first`.
   Stripes(int first, int64_t extent, int tile) : first_(first) {
-    constexpr int kMost = 256;
-    while (1 << shift_ < tile || (extent - 1) >> shift_ >= kMost) ++shift_;
+    constexpr int kMaxStripes = 256;
+    while (1 << shift_ < tile || (extent - 1) >> shift_ >= kMaxStripes) ++shift_;
     end_ = first + static_cast<int>((extent - 1) >> shift_) + 1;
   }
 
@@ -45,27 +50,29 @@ struct FootprintIndex {
     return bits[int64_t{stripe} * groups + group];
   }
 
-  // Wide stripes may add some regions that do not touch the tile.
-  [[nodiscard]] __device__ __forceinline__ unsigned near(const Footprint& tile, int group) const {
+  // A bit for each region of the group. Stripes wider than a tile can give false positives.
+  [[nodiscard]] __device__ __forceinline__ unsigned regions_near(const Footprint& tile,
+                                                                 int group) const {
     return word(planes.at(tile.planes.begin), group) & word(rows.at(tile.rows.begin), group) &
            word(columns.at(tile.columns.begin), group);
   }
 };
 
-// A block for each group, and a thread for each stripe.
+// A block owns one group. Its first warp computes the footprints, one in each lane, and then each
+// thread builds the words of some stripes.
 template <typename Regions>
-__global__ void index_kernel(const Regions regions, const FootprintIndex index) {
-  __shared__ int2 reached[3][kWarpSize];
+__global__ void build_index_kernel(const Regions regions, const FootprintIndex index) {
+  __shared__ int2 stripe_ranges[3][kWarpSize];
   if (warp_index() == 0) {
     const unsigned region = blockIdx.x * kWarpSize + lane_index();
-    Footprint mine;
-    if (region < regions.count) index.footprints[region] = mine = regions.footprint(region);
-    const auto note = [&](int axis, Span span) {
-      reached[axis][lane_index()] = {span.begin, span.end};
+    Footprint footprint;
+    if (region < regions.count) index.footprints[region] = footprint = regions.footprint(region);
+    const auto record = [&](int axis, Span span) {
+      stripe_ranges[axis][lane_index()] = {span.begin, span.end};
     };
-    note(0, index.planes.over(mine.planes));
-    note(1, index.rows.over(mine.rows));
-    note(2, index.columns.over(mine.columns));
+    record(0, index.planes.over(footprint.planes));
+    record(1, index.rows.over(footprint.rows));
+    record(2, index.columns.over(footprint.columns));
   }
   __syncthreads();
 
@@ -74,7 +81,7 @@ __global__ void index_kernel(const Regions regions, const FootprintIndex index) 
     unsigned word = 0;
 #pragma unroll
     for (int i = 0; i < kWarpSize; ++i) {
-      const auto [begin, end] = reached[axis][i];
+      const auto [begin, end] = stripe_ranges[axis][i];
       if (Span{begin, end}.contains(stripe)) word |= 1U << i;
     }
     index.word(stripe, blockIdx.x) = word;
@@ -83,8 +90,8 @@ __global__ void index_kernel(const Regions regions, const FootprintIndex index) 
 
 // For tiles that start at multiples of their size, within `frame`.
 template <typename Regions>
-FootprintIndex index_footprints(const CudaContext& context, const Regions& regions, int64_t planes,
-                                Point frame, Point tile) {
+FootprintIndex build_footprint_index(const CudaContext& context, const Regions& regions,
+                                     int64_t planes, Point frame, Point tile) {
   FootprintIndex index{};
   index.planes = Stripes(0, planes, 1);
   index.rows = Stripes(index.planes.end(), frame.y, tile.y);
@@ -93,7 +100,7 @@ FootprintIndex index_footprints(const CudaContext& context, const Regions& regio
   index.bits = context.scratch<unsigned>(int64_t{index.columns.end()} * index.groups);
   index.footprints = context.scratch<Footprint>(regions.count);
   const LaunchShape shape{.blocks = index.groups, .threads = 8 * kWarpSize};
-  launch(context, index_kernel<Regions>, shape, regions, index);
+  launch(context, build_index_kernel<Regions>, shape, regions, index);
   return index;
 }
 

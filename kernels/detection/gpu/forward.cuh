@@ -1,9 +1,24 @@
-// The forward kernel of all poolers. A block takes a run of one roi's bins, for a few pieces.
-// All channels share a bin's geometry, so neighbouring threads take neighbouring pieces.
+// The forward kernel of all poolers:
 //
-// A Reader has `pooler`, kHasArgmax, reads_strided(), and for_roi(roi, use), which the whole block
-// calls. That calls `use` with the image's first PiecePlane, and a function
-// (plane, row, column, argmax) -> Lanes.
+//   output[roi, c, bin] = a weighted sum, or the maximum, of input[image of roi, c, pixels of bin]
+//
+// A block owns one roi, a chunk of up to 256 of its bins, and a chunk of up to 8 vectors of
+// channels. A thread owns one of those vectors, and strides over the bins. All channels share a
+// bin's geometry, so it is computed once per vector. The obvious kernel, with a thread for each
+// output value, recomputes it for every channel.
+//
+// On a vectorized NHWC map, adjacent lanes take adjacent vectors, so their loads are coalesced. On
+// any other map they take adjacent bins, whose pixels are close in memory.
+//
+// A vectorized NHWC output is stored from registers. Any other is staged in shared memory, and the
+// epilogue writes it with adjacent threads on adjacent bins, which is coalesced for NCHW:
+//
+//   T       output[channels of the chunk][pitch]
+//   int32_t argmax[channels of the chunk][pitch]   (roi_pool only)
+//
+// A Functor (bin_functors.cuh) supplies the arithmetic. It has `pooler`, kHasArgmax,
+// reads_strided() and for_roi(roi, use). The whole block calls for_roi(), which calls `use` with a
+// VectorLoader for the roi's image and a function (loader, row, column, argmax) -> ThreadVector.
 #pragma once
 
 #include <bit>
@@ -11,99 +26,101 @@
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/thread_vector.cuh"
-#include "kernels/detection/gpu/indices.cuh"
+#include "kernels/detection/gpu/argmax_vector.cuh"
 
 namespace encoding_ops::kernels::detection {
 
 inline constexpr int kForwardThreads = 256;
 
-// The kernel mostly waits for its reads, so more blocks are worth a few spilled registers.
+// The kernel is bound by load latency, so higher occupancy is worth a few spilled registers.
 template <typename T>
-inline constexpr int kForwardBlocks = resident_blocks(kForwardThreads, sizeof(T) == 8   ? 3
-                                                                       : sizeof(T) == 4 ? 5
-                                                                                        : 4);
+inline constexpr int kForwardBlocksPerSm = resident_blocks(kForwardThreads, sizeof(T) == 8   ? 3
+                                                                            : sizeof(T) == 4 ? 5
+                                                                                             : 4);
 
 template <typename T>
 struct ForwardJob {
   T* output;
   int32_t* argmax;
   int channels;
-  int pieces;
-  int bins;
+  int vectors;  // of one pixel
+  int bins;     // of one roi
   int64_t channel_stride;
   int64_t bin_stride;
-  bool staged;  // results are turned in shared memory, since a piece is not one access
+  bool staged;  // the output is not vectorized NHWC, so it goes through shared memory
 
-  int log2_span;  // of the pieces of a block
-  int run;        // bins of a block
-  unsigned spans;
-  unsigned runs;
+  int log2_chunk_vectors;
+  int chunk_bins;
+  unsigned vector_chunks;
+  unsigned bin_chunks;
 
-  // Odd, so that a warp's eight pieces by four bins meet all banks.
-  [[nodiscard]] ENCODING_HOST_DEVICE int pitch() const { return run | 1; }
+  // Odd, so that a warp's float32 stores (8 vectors by 4 bins) have no bank conflicts.
+  [[nodiscard]] ENCODING_HOST_DEVICE int pitch() const { return chunk_bins | 1; }
   [[nodiscard]] ENCODING_HOST_DEVICE int staged_values() const {
-    return pitch() * (kVectorChannels<T> << log2_span);
+    return pitch() * (kVectorChannels<T> << log2_chunk_vectors);
   }
 };
 
-// Copies `channels` staged rows of `bins` values, with consecutive threads on consecutive bins.
+// The epilogue. Copies `channels` staged rows of `bins` values, with adjacent threads on adjacent
+// bins.
 template <typename T, typename Value>
 __device__ __forceinline__ void write_staged(const ForwardJob<T>& job, const Value* staged,
                                              int channels, int bins, Value* to) {
-  const unsigned across = min(bins, blockDim.x);
-  const int down = blockDim.x / across;
-  const int first_channel = threadIdx.x / across;
-  if (first_channel >= down) return;
-  for (int bin = threadIdx.x % across; bin < bins; bin += across) {
-    Value* place = to + first_channel * job.channel_stride + bin * job.bin_stride;
+  const unsigned threads_per_row = min(bins, blockDim.x);
+  const int rows_per_pass = blockDim.x / threads_per_row;
+  const int first_channel = threadIdx.x / threads_per_row;
+  if (first_channel >= rows_per_pass) return;
+  for (int bin = threadIdx.x % threads_per_row; bin < bins; bin += threads_per_row) {
+    Value* out = to + first_channel * job.channel_stride + bin * job.bin_stride;
 #pragma unroll 4
-    for (int channel = first_channel; channel < channels; channel += down) {
-      *place = staged[channel * job.pitch() + bin];
-      place += down * job.channel_stride;
+    for (int channel = first_channel; channel < channels; channel += rows_per_pass) {
+      *out = staged[channel * job.pitch() + bin];
+      out += rows_per_pass * job.channel_stride;
     }
   }
 }
 
-template <typename T, typename Reader>
-__global__ void __launch_bounds__(kForwardThreads, kForwardBlocks<T>)
-    forward_kernel(const Reader reader, const ForwardJob<T> job) {
-  constexpr int kChannels = kVectorChannels<T>;
+template <typename T, typename Functor>
+__global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm<T>)
+    forward_kernel(const Functor functor, const ForwardJob<T> job) {
+  constexpr int kVecSize = kVectorChannels<T>;
   extern __shared__ uint4 staging[];
   T* const staged_output = reinterpret_cast<T*>(staging);
   auto* const staged_argmax = reinterpret_cast<int32_t*>(staged_output + job.staged_values());
 
-  const int first_piece = blockIdx.x % job.spans << job.log2_span;
-  const int first_bin = blockIdx.x / job.spans % job.runs * job.run;
-  const int roi = blockIdx.x / job.spans / job.runs;
-  const int bins = min(job.run, job.bins - first_bin);
+  const int first_vector = blockIdx.x % job.vector_chunks << job.log2_chunk_vectors;
+  const int first_bin = blockIdx.x / job.vector_chunks % job.bin_chunks * job.chunk_bins;
+  const int roi = blockIdx.x / job.vector_chunks / job.bin_chunks;
+  const int bins = min(job.chunk_bins, job.bins - first_bin);
   const int64_t origin = int64_t{roi} * job.channels * job.bins + first_bin * job.bin_stride +
-                         first_piece * kChannels * job.channel_stride;
+                         first_vector * kVecSize * job.channel_stride;
 
-  reader.for_roi(roi, [&]<typename Plane>(const Plane& first, const auto& pool_bin) {
-    // Neighbouring lanes should read neighbouring memory.
-    const unsigned step = blockDim.x >> job.log2_span;
-    const int piece =
-        Plane::kIsPacked ? threadIdx.x & ((1 << job.log2_span) - 1) : threadIdx.x / step;
-    const int my_first_bin = Plane::kIsPacked ? threadIdx.x >> job.log2_span : threadIdx.x % step;
-    if (first_piece + piece >= job.pieces) return;
-    const Plane plane = first.after(first_piece + piece);
-    const unsigned columns = reader.pooler.columns;
-    for (int bin = my_first_bin; bin < bins; bin += step) {
-      PieceOfIndices<T> argmax;
+  functor.for_roi(roi, [&]<typename Loader>(const Loader& image_loader, const auto& pool_bin) {
+    // Adjacent lanes vary along the dimension that is closest in memory.
+    const unsigned step = blockDim.x >> job.log2_chunk_vectors;
+    const int vector = Loader::kIsVectorized ? threadIdx.x & ((1 << job.log2_chunk_vectors) - 1)
+                                             : threadIdx.x / step;
+    const int thread_bin =
+        Loader::kIsVectorized ? threadIdx.x >> job.log2_chunk_vectors : threadIdx.x % step;
+    if (first_vector + vector >= job.vectors) return;
+    const Loader loader = image_loader.advanced(first_vector + vector);
+    const unsigned columns = functor.pooler.columns;
+    for (int bin = thread_bin; bin < bins; bin += step) {
+      ArgmaxVector<T> argmax;
       const ThreadVector<T> values =
-          pool_bin(plane, (first_bin + bin) / columns, (first_bin + bin) % columns, argmax);
+          pool_bin(loader, (first_bin + bin) / columns, (first_bin + bin) % columns, argmax);
       if (job.staged) {
 #pragma unroll
-        for (int i = 0; i < kChannels; ++i) {
-          const int place = (piece * kChannels + i) * job.pitch() + bin;
-          staged_output[place] = narrow<T>(values.get(i));
-          if constexpr (Reader::kHasArgmax) staged_argmax[place] = argmax.at[i];
+        for (int i = 0; i < kVecSize; ++i) {
+          const int offset = (vector * kVecSize + i) * job.pitch() + bin;
+          staged_output[offset] = narrow<T>(values.get(i));
+          if constexpr (Functor::kHasArgmax) staged_argmax[offset] = argmax.at[i];
         }
       } else {
-        const int64_t place = origin + bin * job.bin_stride + piece * kChannels;
-        store_vector(job.output + place, values.pack(), /*evict_first=*/false);
-        if constexpr (Reader::kHasArgmax) {
-          *reinterpret_cast<PieceOfIndices<T>*>(job.argmax + place) = argmax;
+        const int64_t offset = origin + bin * job.bin_stride + vector * kVecSize;
+        store_vector(job.output + offset, values.pack(), /*evict_first=*/false);
+        if constexpr (Functor::kHasArgmax) {
+          *reinterpret_cast<ArgmaxVector<T>*>(job.argmax + offset) = argmax;
         }
       }
     }
@@ -111,48 +128,52 @@ __global__ void __launch_bounds__(kForwardThreads, kForwardBlocks<T>)
   if (!job.staged) return;
 
   __syncthreads();
-  const int channels = min(kChannels << job.log2_span, job.channels - first_piece * kChannels);
+  const int channels =
+      min(kVecSize << job.log2_chunk_vectors, job.channels - first_vector * kVecSize);
   write_staged(job, staged_output, channels, bins, job.output + origin);
-  if constexpr (Reader::kHasArgmax) {
+  if constexpr (Functor::kHasArgmax) {
     write_staged(job, staged_argmax, channels, bins, job.argmax + origin);
   }
 }
 
-template <typename T, typename Reader>
-void launch_forward(const CudaContext& context, const Reader& reader, const View<T, 4>& output,
+template <typename T, typename Functor>
+void launch_forward(const CudaContext& context, const Functor& functor, const View<T, 4>& output,
                     int32_t* argmax = nullptr) {
-  constexpr int kMostPieces = 8;  // a cache line
-  constexpr int kMostBins = 256;
-  constexpr int kMostStagedBytes = 32 << 10;  // more would crowd the map out of the L1 cache
-  constexpr int kValueBytes = sizeof(T) + (Reader::kHasArgmax ? sizeof(int32_t) : 0);
+  constexpr int kMaxChunkVectors = 8;  // a cache line
+  constexpr int kMaxChunkBins = 256;
+  constexpr int kMaxStagingBytes = 32 << 10;  // more would crowd the map out of the L1 cache
+  constexpr int kValueBytes = sizeof(T) + (Functor::kHasArgmax ? sizeof(int32_t) : 0);
 
   ForwardJob<T> job{};
   job.output = output.data;
   job.argmax = argmax;
   job.channels = static_cast<int>(output.sizes[1]);
-  job.pieces = vectors_per_pixel(output);
+  job.vectors = vectors_per_pixel(output);
   job.bins = static_cast<int>(output.sizes[2] * output.sizes[3]);
   const bool channels_last = output.strides[1] == 1;
   job.channel_stride = channels_last ? 1 : job.bins;
   job.bin_stride = channels_last ? job.channels : 1;
   job.staged = !is_vectorized_nhwc(output);
 
-  const int span = std::min<int>(std::bit_ceil(static_cast<unsigned>(job.pieces)), kMostPieces);
-  const int bin_bytes = job.staged ? span * kVectorChannels<T> * kValueBytes : 1;
-  job.log2_span = std::countr_zero(static_cast<unsigned>(span));
-  job.spans = ceil_div(job.pieces, span);
-  job.run =
-      ceil_div(job.bins, ceil_div(job.bins, std::min(kMostBins, kMostStagedBytes / bin_bytes)));
-  job.runs = ceil_div(job.bins, job.run);
+  const int chunk_vectors =
+      std::min<int>(std::bit_ceil(static_cast<unsigned>(job.vectors)), kMaxChunkVectors);
+  const int bin_bytes = job.staged ? chunk_vectors * kVectorChannels<T> * kValueBytes : 1;
+  job.log2_chunk_vectors = std::countr_zero(static_cast<unsigned>(chunk_vectors));
+  job.vector_chunks = ceil_div(job.vectors, chunk_vectors);
+  job.chunk_bins =
+      ceil_div(job.bins, ceil_div(job.bins, std::min(kMaxChunkBins, kMaxStagingBytes / bin_bytes)));
+  job.bin_chunks = ceil_div(job.bins, job.chunk_bins);
 
-  // On a strided map, a warp reads the fewest cache lines if all its lanes have the same piece.
-  const int most_for_half = (reader.reads_strided() ? 1 : 2) * kForwardThreads;
-  const int threads = job.run * span > most_for_half ? kForwardThreads : kForwardThreads / 2;
+  // Small chunks get half a block. The limit is lower for a strided map, because in a full block
+  // all lanes of a warp have the same vector, and so touch the fewest cache lines.
+  const int max_half_block_items = (functor.reads_strided() ? 1 : 2) * kForwardThreads;
+  const int threads =
+      job.chunk_bins * chunk_vectors > max_half_block_items ? kForwardThreads : kForwardThreads / 2;
   const size_t shared_bytes = job.staged ? job.staged_values() * kValueBytes : 0;
-  const LaunchShape shape{.blocks = output.sizes[0] * job.runs * job.spans,
+  const LaunchShape shape{.blocks = output.sizes[0] * job.bin_chunks * job.vector_chunks,
                           .threads = threads,
                           .shared_bytes = shared_bytes};
-  launch(context, forward_kernel<T, Reader>, shape, reader, job);
+  launch(context, forward_kernel<T, Functor>, shape, functor, job);
 }
 
 }  // namespace encoding_ops::kernels::detection

@@ -1,5 +1,9 @@
-// The poolers as the backward kernel sees them: `count` regions, each with a footprint and some
-// bins near a given tile, and each of those with a weight on every row and column of the tile.
+// The poolers as the gather kernel sees them. A *region* is a set of bins that is indexed as one. A
+// Regions type has `count` and:
+//
+//   footprint(region)        the pixels that the region may touch
+//   bins_near(region, tile)  a rectangle of its bins, which includes all that touch the tile
+//   compute_weights(...)     one bin's weights on the rows and the columns of the tile
 #pragma once
 
 #include "kernels/detection/pooling.h"
@@ -7,19 +11,19 @@
 namespace encoding_ops::kernels::detection {
 
 // A rectangle of one region's bins.
-struct NearBins {
+struct BinRect {
   int top = 0;
   int left = 0;
   int width = 0;
   int count = 0;
 };
 
-// One bin's part in the gradient of a tile.
+// One bin's separable weights on a tile: pixel (y, x) gets row_weights[y] * column_weights[x].
 template <typename Real, int kRows, int kColumns>
-struct alignas(16) Visit {
+struct alignas(16) WeightedBin {
   Real column_weights[kColumns];
   Real row_weights[kRows];
-  int bin;  // among those of all rois
+  int index;  // among the bins of all rois
 
   [[nodiscard]] __device__ bool has_weight() const {
     bool in_row = false;
@@ -32,10 +36,11 @@ struct alignas(16) Visit {
   }
 };
 
-// A region is a roi. footprint() is called first, and keeps its geometry for all the tiles.
+// For roi_align and roi_pool, a region is a roi. footprint() runs first, when the index is built,
+// and caches the roi's geometry so that the tiles need not recompute it.
 template <typename Pooler>
 struct RoiRegions {
-  struct alignas(16) Geometry : decltype(Pooler().region(0)){};
+  struct alignas(16) Geometry : decltype(Pooler().geometry(0)){};
 
   RoiRegions(const CudaContext& context, const Pooler& pooler)
       : pooler(pooler),
@@ -47,29 +52,29 @@ struct RoiRegions {
   Geometry* geometry;
 
   [[nodiscard]] __device__ Footprint footprint(int roi) const {
-    geometry[roi] = {pooler.region(roi)};
+    geometry[roi] = {pooler.geometry(roi)};
     return pooler.footprint(roi, {0, pooler.rows});
   }
 
-  [[nodiscard]] __device__ __forceinline__ NearBins bins_near(int roi,
-                                                              const Footprint& tile) const {
-    const Geometry region = geometry[roi];
-    const Span rows = region.y.bins_near(tile.rows, pooler.rows);
-    const Span columns = region.x.bins_near(tile.columns, pooler.columns);
+  [[nodiscard]] __device__ __forceinline__ BinRect bins_near(int roi, const Footprint& tile) const {
+    const Geometry axes = geometry[roi];
+    const Span rows = axes.y.bins_near(tile.rows, pooler.rows);
+    const Span columns = axes.x.bins_near(tile.columns, pooler.columns);
     return {rows.begin, columns.begin, columns.size(), rows.size() * columns.size()};
   }
 
-  template <typename Visit>
-  __device__ __forceinline__ void weigh(int roi, int row, int column, const Footprint& tile,
-                                        Visit& visit) const {
-    const Geometry region = geometry[roi];
-    region.y.add_weights(row, tile.rows.begin, visit.row_weights);
-    region.x.add_weights(column, tile.columns.begin, visit.column_weights);
-    visit.bin = (roi * pooler.rows + row) * pooler.columns + column;
+  template <typename Bin>
+  __device__ __forceinline__ void compute_weights(int roi, int row, int column,
+                                                  const Footprint& tile, Bin& bin) const {
+    const Geometry axes = geometry[roi];
+    axes.y.add_weights(row, tile.rows.begin, bin.row_weights);
+    axes.x.add_weights(column, tile.columns.begin, bin.column_weights);
+    bin.index = (roi * pooler.rows + row) * pooler.columns + column;
   }
 };
 
-// A grid may have any shape, so a region is a few consecutive points of it.
+// For roi_crop. A grid's points may lie anywhere, so the footprint of a whole grid would cull
+// little. A region is therefore a few consecutive points.
 template <typename Real>
 struct GridRegions {
   static constexpr int kPoints = 8;
@@ -89,27 +94,27 @@ struct GridRegions {
   }
 
   [[nodiscard]] __device__ Footprint footprint(int region) const {
-    Footprint all;
+    Footprint bounds;
 #pragma unroll 4
     for (int i = 0; i < kPoints; ++i) {
-      const Point one = point(min(region * kPoints + i, points - 1));
-      all = all.hull(one.footprint(one.image));
+      const Point sample = point(min(region * kPoints + i, points - 1));
+      bounds = bounds.hull(sample.footprint(sample.image));
     }
-    return all;
+    return bounds;
   }
 
-  [[nodiscard]] __device__ NearBins bins_near(int region, const Footprint& /*tile*/) const {
+  [[nodiscard]] __device__ BinRect bins_near(int region, const Footprint& /*tile*/) const {
     return {0, 0, kPoints, min(kPoints, points - region * kPoints)};
   }
 
-  template <typename Visit>
-  __device__ __forceinline__ void weigh(int region, int /*row*/, int column, const Footprint& tile,
-                                        Visit& visit) const {
-    visit.bin = region * kPoints + column;
-    const Point one = point(visit.bin);
-    if (!one.on_map() || !tile.planes.contains(one.image)) return;
-    one.y.taps.add_to(visit.row_weights, tile.rows.begin);
-    one.x.taps.add_to(visit.column_weights, tile.columns.begin);
+  template <typename Bin>
+  __device__ __forceinline__ void compute_weights(int region, int /*row*/, int column,
+                                                  const Footprint& tile, Bin& bin) const {
+    bin.index = region * kPoints + column;
+    const Point sample = point(bin.index);
+    if (!sample.on_map() || !tile.planes.contains(sample.image)) return;
+    sample.y.taps.add_to(bin.row_weights, tile.rows.begin);
+    sample.x.taps.add_to(bin.column_weights, tile.columns.begin);
   }
 };
 

@@ -1,4 +1,5 @@
-// A block works out the taps of its roi once. They cost more than the arithmetic that uses them.
+// The taps of all samples of one roi, in shared memory: first those of the y axis, then those of
+// the x axis. Computing taps costs more than interpolating with them, so a block does it once.
 #pragma once
 
 #include "kernels/core/gpu/warp.cuh"
@@ -6,7 +7,6 @@
 
 namespace encoding_ops::kernels::detection {
 
-// It lives in shared memory.
 template <typename Real>
 class SampleTable {
   struct alignas(16) Entry : Taps<Real> {};
@@ -14,7 +14,7 @@ class SampleTable {
   static constexpr int kOffMap = -1;
 
  public:
-  // Stands in for a SampledAxis.
+  // Has the for_each_sample() of a SampledAxis, but reads the table.
   struct Axis {
     const Entry* entries;
     int samples;
@@ -29,8 +29,9 @@ class SampleTable {
     }
   };
 
-  // The whole block calls this.
-  __device__ __forceinline__ static const SampleTable& of(const RoiAlign<Real>& pooler, int roi) {
+  // The whole block calls this. Its first warp fills the table.
+  __device__ __forceinline__ static const SampleTable& build(const RoiAlign<Real>& pooler,
+                                                             int roi) {
     __shared__ uint4 memory[sizeof(SampleTable) / sizeof(uint4)];
     auto& table = *reinterpret_cast<SampleTable*>(memory);
     if (warp_index() == 0) table.fill(pooler, roi);
@@ -38,34 +39,37 @@ class SampleTable {
     return table;
   }
 
-  [[nodiscard]] __device__ const Region<SampledAxis<Real>>& region() const { return region_; }
+  [[nodiscard]] __device__ const RoiGeometry<SampledAxis<Real>>& geometry() const {
+    return geometry_;
+  }
 
-  // Calls use(y axis, x axis), with the region's own if it has too many samples for the table.
+  // Calls use(y axis, x axis). If the samples do not fit in the table, the axes are the roi's
+  // SampledAxis objects, which compute their taps on the fly.
   template <typename Use>
   __device__ __forceinline__ void with_axes(const Use& use) const {
-    if (is_filled_) {
-      use(Axis{entries_, region_.y.samples_per_bin()},
-          Axis{entries_ + first_of_x_, region_.x.samples_per_bin()});
+    if (fits_) {
+      use(Axis{entries_, geometry_.y.samples_per_bin()},
+          Axis{entries_ + x_begin_, geometry_.x.samples_per_bin()});
     } else {
-      use(region_.y, region_.x);
+      use(geometry_.y, geometry_.x);
     }
   }
 
  private:
   __device__ __forceinline__ void fill(const RoiAlign<Real>& pooler, int roi) {
-    const auto region = pooler.region(roi);
-    const int64_t of_y = int64_t{pooler.rows} * region.y.samples_per_bin();
-    const int64_t all = of_y + int64_t{pooler.columns} * region.x.samples_per_bin();
+    const auto geometry = pooler.geometry(roi);
+    const int64_t y_samples = int64_t{pooler.rows} * geometry.y.samples_per_bin();
+    const int64_t total = y_samples + int64_t{pooler.columns} * geometry.x.samples_per_bin();
     if (lane_index() == 0) {
-      region_ = region;
-      first_of_x_ = static_cast<int>(of_y);
-      is_filled_ = all <= kCapacity;
+      geometry_ = geometry;
+      x_begin_ = static_cast<int>(y_samples);
+      fits_ = total <= kCapacity;
     }
     __syncwarp();
-    if (all > kCapacity) return;
-    for (int i = lane_index(); i < all; i += kWarpSize) {
-      const SampledAxis<Real>& axis = i < of_y ? region_.y : region_.x;
-      const unsigned sample = i < of_y ? i : i - first_of_x_;
+    if (total > kCapacity) return;
+    for (int i = lane_index(); i < total; i += kWarpSize) {
+      const SampledAxis<Real>& axis = i < y_samples ? geometry_.y : geometry_.x;
+      const unsigned sample = i < y_samples ? i : i - x_begin_;
       entries_[i].pixel[0] = kOffMap;
       axis.if_on_map(sample / axis.samples_per_bin(), sample % axis.samples_per_bin(),
                      [&](const Taps<Real>& taps) { entries_[i] = {taps}; });
@@ -73,9 +77,9 @@ class SampleTable {
   }
 
   Entry entries_[kCapacity];
-  Region<SampledAxis<Real>> region_;
-  int first_of_x_;
-  bool is_filled_;
+  RoiGeometry<SampledAxis<Real>> geometry_;
+  int x_begin_;
+  bool fits_;
 };
 
 }  // namespace encoding_ops::kernels::detection

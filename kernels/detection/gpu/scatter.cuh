@@ -1,5 +1,14 @@
-// roi_pool's backward for NCHW tensors, when the order of its sums is free. A block adds up one
-// channel of one image in shared memory, so nothing has to be packed.
+// roi_pool's backward kernel for small NCHW maps, when the result need not be deterministic:
+//
+//   grad_map[image of roi, c, argmax[roi, c, bin]] += grad_output[roi, c, bin]
+//
+// A block owns one channel of one image, and keeps it in shared memory as float[pixels]. It goes
+// through the rois 256 at a time and lists those of its image, also in shared memory. Each lane
+// then takes one of their bins at a time and adds it atomically. The epilogue writes the channel
+// to grad_map, which therefore needs no zeroing.
+//
+// A channel's bins are contiguous in NCHW, so the loads are coalesced as they are. The gather
+// kernel would first have to transpose both grad_output and argmax, which costs more.
 #pragma once
 
 #include "kernels/core/gpu/launch.cuh"
@@ -11,7 +20,7 @@
 namespace encoding_ops::kernels::detection {
 
 inline constexpr int kScatterThreads = 256;
-inline constexpr int kMostScatteredPixels = 11 << 10;  // with the list of rois, under 48 KB
+inline constexpr int kMaxScatterPixels = 11 << 10;  // with the list of rois, under 48 KB
 
 template <typename T>
 struct ScatterJob {
@@ -22,29 +31,31 @@ struct ScatterJob {
   unsigned bins = static_cast<unsigned>(argmax.sizes[2] * argmax.sizes[3]);
   unsigned pixels = static_cast<unsigned>(grad_map.sizes[2] * grad_map.sizes[3]);
 
-  [[nodiscard]] bool is_possible() const {
-    const auto has_dense_planes = [](const auto& tensor) {
+  [[nodiscard]] bool is_supported() const {
+    const auto has_dense_pixels = [](const auto& tensor) {
       return tensor.strides[3] == 1 && tensor.strides[2] == tensor.sizes[3];
     };
-    return pixels <= kMostScatteredPixels && has_dense_planes(grad_output) &&
-           has_dense_planes(argmax) && has_dense_planes(grad_map);
+    return pixels <= kMaxScatterPixels && has_dense_pixels(grad_output) &&
+           has_dense_pixels(argmax) && has_dense_pixels(grad_map);
   }
 };
 
-// The neighbouring bins of a small roi share their maximum, and their additions would collide. So
-// the first lane of each run takes the run's sum. The whole warp calls this.
-__device__ __forceinline__ void add_runs(float* sums, unsigned pixels, unsigned pixel,
-                                         float value) {
-  const bool starts_run = __shfl_up_sync(kAllLanes, pixel, 1) != pixel || lane_index() == 0;
-  const unsigned later_runs = (warp_ballot(starts_run) >> 1 | 1U << 31) >> lane_index();
-  const int rest_of_run = __ffs(later_runs);
+// Adds `value` to sums[pixel], unless `pixel` is out of range. Adjacent bins of a small roi often
+// share their argmax, and their atomics would serialise. So a segmented reduction sums each run of
+// lanes with the same pixel, and only the run's head adds. The whole warp calls this.
+__device__ __forceinline__ void segmented_atomic_add(float* sums, unsigned pixels, unsigned pixel,
+                                                     float value) {
+  const bool is_head = __shfl_up_sync(kAllLanes, pixel, 1) != pixel || lane_index() == 0;
+  const unsigned later_heads = (warp_ballot(is_head) >> 1 | 1U << 31) >> lane_index();
+  const int lanes_to_end = __ffs(later_heads);
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const float later = __shfl_down_sync(kAllLanes, value, distance);
-    if (distance < rest_of_run) value += later;
+    if (distance < lanes_to_end) value += later;
   }
-  if (!starts_run || pixel >= pixels) return;
+  if (!is_head || pixel >= pixels) return;
   const float before = atomicAdd(&sums[pixel], value);
+  // A sum that dwarfs its terms would drift (drift.h).
   if (fabsf(before) > kPlainTerms * fabsf(value)) cancel_rounding(&sums[pixel], before, value);
 }
 
@@ -53,8 +64,8 @@ __global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThrea
     scatter_kernel(const ScatterJob<T> job) {
   constexpr int kInFlight = 4;
   extern __shared__ float sums[];
-  __shared__ int found[kScatterThreads];
-  __shared__ unsigned found_count;
+  __shared__ int image_rois[kScatterThreads];
+  __shared__ unsigned roi_count;
 
   const auto channels = static_cast<unsigned>(job.grad_map.sizes[1]);
   const int image = blockIdx.x / channels;
@@ -62,15 +73,16 @@ __global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThrea
   for (int pixel = threadIdx.x; pixel < job.pixels; pixel += kScatterThreads) sums[pixel] = 0;
 
   for (int64_t first = 0; first < job.rois.sizes[0]; first += kScatterThreads) {
-    if (threadIdx.x == 0) found_count = 0;
+    if (threadIdx.x == 0) roi_count = 0;
     __syncthreads();
-    const int64_t mine = first + threadIdx.x;
-    if (mine < job.rois.sizes[0] && locate(job.rois(mine, 0), -1, image + 1).cell == image) {
-      found[atomicAdd(&found_count, 1)] = static_cast<int>(mine);
+    const int64_t candidate_roi = first + threadIdx.x;
+    if (candidate_roi < job.rois.sizes[0] &&
+        locate(job.rois(candidate_roi, 0), -1, image + 1).cell == image) {
+      image_rois[atomicAdd(&roi_count, 1)] = static_cast<int>(candidate_roi);
     }
     __syncthreads();
 
-    const unsigned items = found_count * job.bins;
+    const unsigned items = roi_count * job.bins;
     for (unsigned start = warp_index() * kWarpSize * kInFlight; start < items;
          start += kInFlight * kScatterThreads) {
       unsigned pixels[kInFlight];
@@ -78,22 +90,22 @@ __global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThrea
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const unsigned item = min(start + i * kWarpSize + lane_index(), items - 1);
-        const int roi = found[item / job.bins];
+        const int roi = image_rois[item / job.bins];
         pixels[i] = __ldg(&job.argmax(roi, channel, 0, 0) + item % job.bins);
         values[i] = (&job.grad_output(roi, channel, 0, 0))[item % job.bins];
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const unsigned pixel = start + i * kWarpSize + lane_index() < items ? pixels[i] : ~0U;
-        add_runs(sums, job.pixels, pixel, widen(values[i]));
+        segmented_atomic_add(sums, job.pixels, pixel, widen(values[i]));
       }
     }
     __syncthreads();
   }
 
-  T* const plane = &job.grad_map(image, channel, 0, 0);
+  T* const grad_channel = &job.grad_map(image, channel, 0, 0);
   for (int pixel = threadIdx.x; pixel < job.pixels; pixel += kScatterThreads) {
-    plane[pixel] = narrow<T>(sums[pixel]);
+    grad_channel[pixel] = narrow<T>(sums[pixel]);
   }
 }
 

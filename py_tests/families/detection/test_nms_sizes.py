@@ -1,6 +1,6 @@
 """NMS at the sizes where its kernels change their method.
 
-The GPU takes the boxes in chunks of 512, and sorts by counting up to B * N² = 2^29. A spatial hash
+The GPU takes the boxes in chunks of 512, and uses a rank sort up to B * N² = 2^29. A spatial hash
 of the kept boxes takes over beyond 1,024 of them on the CPU, and on the GPU from 65,536 of them if
 N exceeds 131,072.
 """

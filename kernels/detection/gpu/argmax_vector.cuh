@@ -1,4 +1,4 @@
-// The form in which roi_pool's kernels move argmax.
+// How roi_pool's kernels hold argmax in registers.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,9 @@
 
 namespace encoding_ops::kernels::detection {
 
-// The argmax that goes with a piece of T.
+// One index for each element of a vector of T: 8, 16 or 32 bytes.
 template <typename T>
-struct alignas(sizeof(T) == 8 ? 8 : 16) PieceOfIndices {
+struct alignas(sizeof(T) == 8 ? 8 : 16) ArgmaxVector {
   int32_t at[kVectorChannels<T>];
 };
 

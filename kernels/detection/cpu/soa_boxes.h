@@ -1,4 +1,6 @@
-// A list of boxes that can be read a vector at a time.
+// A list of boxes, laid out for SIMD loads. Each group of 8 is a structure of arrays:
+//
+//   x1[8] y1[8] x2[8] y2[8]
 #pragma once
 
 #include <vector>
@@ -9,9 +11,9 @@
 namespace encoding_ops::kernels::detection::cpu {
 
 template <typename Real>
-class BoxColumns {
+class SoaBoxes {
  public:
-  static constexpr int kGroup = 8;  // the widest vector
+  static constexpr int kGroup = 8;  // the lanes of the widest vector
 
   [[nodiscard]] int64_t size() const { return size_; }
 

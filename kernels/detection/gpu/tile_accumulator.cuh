@@ -1,0 +1,138 @@
+// The gradient of one warp's tile, in registers. Each lane holds one vector of channels for every
+// pixel of the tile.
+#pragma once
+
+#include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/thread_vector.cuh"
+#include "kernels/core/gpu/warp.cuh"
+#include "kernels/detection/gpu/argmax_vector.cuh"
+#include "kernels/detection/gpu/regions.cuh"
+
+namespace encoding_ops::kernels::detection {
+
+// A block's tiles lie side by side, so that its NCHW rows are at least a 32-byte sector long.
+inline constexpr int kTilesPerBlock = 4;
+
+template <typename T, bool kHasArgmax>
+class TileAccumulator {
+  using Real = Compute<T>;
+  static constexpr int kVecSize = kVectorChannels<T>;
+
+ public:
+  static constexpr int kRows = sizeof(T) == 2 ? 2 : 4;  // 64 registers either way
+  static constexpr int kColumns = 4;
+  using Bin = WeightedBin<Real, kRows, kColumns>;
+
+  // A block's tiles in shared memory, as [element][lane][pixel]. The pitch is an odd number of
+  // words (of doubles, for float64), which avoids bank conflicts between lanes.
+  static constexpr int kWidth = kTilesPerBlock * kColumns;
+  static constexpr int kPixels = kRows * kWidth;
+  using TransposeBuffer = T[kVecSize][kWarpSize][kPixels + (sizeof(T) == 2 ? 2 : 1)];
+
+  __device__ TileAccumulator(int top, int left, int map_width)
+      : top_(top), left_(left), map_width_(map_width) {
+    for_each_pixel([&](int y, int x) { sums_[y][x] = Real{0}; });
+  }
+
+  // All lanes have the same bin, so skipping a pixel of zero weight does not diverge. It also keeps
+  // a NaN gradient out of pixels that the bin does not touch.
+  __device__ __forceinline__ void add(const Bin& bin, const ThreadVector<T>& gradient,
+                                      const ArgmaxVector<T>& argmax) {
+#pragma unroll
+    for (int y = 0; y < kRows; ++y) {
+      if (bin.row_weights[y] == 0) continue;
+#pragma unroll
+      for (int x = 0; x < kColumns; ++x) {
+        if (bin.column_weights[x] == 0) continue;
+        ThreadVector<T>& sum = sums_[y][x];
+        if constexpr (kHasArgmax) {
+          const int pixel = (top_ + y) * map_width_ + left_ + x;
+#pragma unroll
+          for (int i = 0; i < kVecSize; ++i) {
+            if (argmax.at[i] == pixel) sum.set(i, sum.get(i) + gradient.get(i));
+          }
+        } else {
+          sum = multiply_add(gradient, bin.row_weights[y] * bin.column_weights[x], sum);
+        }
+      }
+    }
+  }
+
+  // Two-level summation: the accumulators are flushed into these totals at intervals and restart
+  // from zero, so that long sums do not drift (drift.h).
+  struct Totals {
+    ThreadVector<T> latest[kRows * kColumns];
+    ThreadVector<T> total[kRows * kColumns];
+  };
+
+  __device__ __forceinline__ void flush(Totals& totals, bool is_first_flush) {
+    for_each_pixel([&](int y, int x) {
+      totals.latest[y * kColumns + x] = sums_[y][x];
+      sums_[y][x] = Real{0};
+    });
+    // Not unrolled, so that both arrays stay in local memory and cost no registers.
+#pragma unroll 1
+    for (int i = 0; i < kRows * kColumns; ++i)
+      totals.total[i] = is_first_flush ? totals.latest[i] : totals.total[i] + totals.latest[i];
+  }
+
+  // Puts the complete sums back into the accumulators.
+  __device__ __forceinline__ void restore(Totals& totals) {
+    flush(totals, /*is_first_flush=*/false);
+    for_each_pixel([&](int y, int x) { sums_[y][x] = totals.total[y * kColumns + x]; });
+  }
+
+  __device__ __forceinline__ void store_vectorized(const View<T, 4>& map, int image,
+                                                   int vector) const {
+    for_each_pixel([&](int y, int x) {
+      if (top_ + y < map.sizes[2] && left_ + x < map.sizes[3]) {
+        store_vector(&map(image, vector * kVecSize, top_ + y, left_ + x), sums_[y][x].pack(),
+                     /*evict_first=*/false);
+      }
+    });
+  }
+
+  // The whole block calls this. It transposes the tiles through shared memory, so that adjacent
+  // lanes write adjacent pixels, which is coalesced for NCHW.
+  __device__ __forceinline__ void store_transposed(const View<T, 4>& map, int image,
+                                                   int first_vector,
+                                                   TransposeBuffer& buffer) const {
+    __syncthreads();  // `buffer` aliases the storage of the main loop
+    const int warp_column = warp_index() * kColumns;
+    for_each_pixel([&](int y, int x) {
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) {
+        buffer[i][lane_index()][y * kWidth + warp_column + x] = narrow<T>(sums_[y][x].get(i));
+      }
+    });
+    __syncthreads();
+
+    const int pixel = threadIdx.x % kPixels;
+    const int y = top_ + pixel / kWidth;
+    const int x = left_ - warp_column + pixel % kWidth;
+    if (y >= map.sizes[2] || x >= map.sizes[3]) return;
+    const unsigned channels =
+        min(kWarpSize * kVecSize, static_cast<int>(map.sizes[1]) - first_vector * kVecSize);
+    T* const to = &map(image, first_vector * kVecSize, y, x);
+    const int64_t stride = map.strides[1];
+#pragma unroll 8
+    for (unsigned channel = threadIdx.x / kPixels; channel < channels;
+         channel += kTilesPerBlock * kWarpSize / kPixels) {
+      to[channel * stride] = buffer[channel % kVecSize][channel / kVecSize][pixel];
+    }
+  }
+
+ private:
+  template <typename Use>
+  __device__ __forceinline__ static void for_each_pixel(const Use& use) {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns; ++i) use(i / kColumns, i % kColumns);
+  }
+
+  int top_;
+  int left_;
+  int map_width_;
+  ThreadVector<T> sums_[kRows][kColumns];
+};
+
+}  // namespace encoding_ops::kernels::detection
