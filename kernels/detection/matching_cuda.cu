@@ -2,8 +2,8 @@
 //
 // A box's best anchor does not depend on its image, so the first kernel finds it for all boxes at
 // once. The second gathers: each anchor looks for its own box, so no two threads write one target
-// and no atomics are needed. Each IoU is computed twice, once in each kernel, so the boxes x anchors
-// matrix is never stored.
+// and no atomics are needed. Each IoU is computed twice, once in each kernel, so the boxes x
+// anchors matrix is never stored.
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/matching.h"

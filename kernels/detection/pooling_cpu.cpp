@@ -97,9 +97,9 @@ void run_backward(const CpuContext& context, const std::vector<Band>& bands,
       const View<T, 4>& grad_map = grad_maps.levels[plane % grad_maps.count];
       if (!grad_map) continue;
       workspace.map.move_to({plane / grad_maps.count,
-                      channel,
-                      {0, static_cast<int>(grad_map.sizes[2])},
-                      {0, static_cast<int>(grad_map.sizes[3])}});
+                             channel,
+                             {0, static_cast<int>(grad_map.sizes[2])},
+                             {0, static_cast<int>(grad_map.sizes[3])}});
       workspace.map.clear();
       cpu::TwoLevelSum<Real> two_level_sum(workspace.map);
       for (const Band& band : cpu::bands_on(bands, plane)) {
@@ -143,25 +143,30 @@ void grid_gradient(const CpuContext& context, const RoiCrop<Compute<T>>& pooler,
 template <typename T>
 void roi_align(const CpuContext& context, const RoiAlign<Compute<T>>& pooler,
                const Pyramid<const T>& maps, const View<T, 4>& output) {
-  run_forward<T>(context, cpu::bands_of(pooler, output.sizes[0]), maps, output,
-                 [&](auto& workspace) { workspace.roi_align.forward(pooler, workspace.map, workspace.bins); });
+  run_forward<T>(
+      context, cpu::bands_of(pooler, output.sizes[0]), maps, output,
+      [&](auto& workspace) { workspace.roi_align.forward(pooler, workspace.map, workspace.bins); });
 }
 
 template <typename T>
 void roi_align_backward(const CpuContext& context, const RoiAlign<Compute<T>>& pooler,
                         const View<const T, 4>& grad_output, const Pyramid<T>& grad_maps) {
   run_backward<T>(context, cpu::bands_of(pooler, grad_output.sizes[0]), grad_output, grad_maps,
-                  [&](auto& workspace) { workspace.roi_align.backward(pooler, workspace.bins, workspace.map); });
+                  [&](auto& workspace) {
+                    workspace.roi_align.backward(pooler, workspace.bins, workspace.map);
+                  });
 }
 
 template <typename T>
 void roi_pool(const CpuContext& context, const RoiPool& pooler, const View<const T, 4>& map,
               const View<T, 4>& output, const View<int32_t, 4>& argmax) {
-  run_forward<T>(context, cpu::bands_of(pooler, output.sizes[0]), {{map}}, output, [&](auto& workspace) {
-    workspace.argmax.move_to(workspace.bins.extent());
-    cpu::max_pool_forward(pooler, kLowestFinite<T>, workspace.map, workspace.bins, workspace.argmax);
-    workspace.argmax.write(argmax);
-  });
+  run_forward<T>(context, cpu::bands_of(pooler, output.sizes[0]), {{map}}, output,
+                 [&](auto& workspace) {
+                   workspace.argmax.move_to(workspace.bins.extent());
+                   cpu::max_pool_forward(pooler, kLowestFinite<T>, workspace.map, workspace.bins,
+                                         workspace.argmax);
+                   workspace.argmax.write(argmax);
+                 });
 }
 
 template <typename T>
@@ -178,8 +183,9 @@ void roi_pool_backward(const CpuContext& context, const RoiPool& pooler,
 template <typename T>
 void roi_crop(const CpuContext& context, const RoiCrop<Compute<T>>& pooler,
               const View<const T, 4>& map, const View<T, 4>& output) {
-  run_forward<T>(context, cpu::bands_of(pooler, output.sizes[0]), {{map}}, output,
-                 [&](auto& workspace) { cpu::crop_forward(pooler, workspace.map, workspace.bins); });
+  run_forward<T>(
+      context, cpu::bands_of(pooler, output.sizes[0]), {{map}}, output,
+      [&](auto& workspace) { cpu::crop_forward(pooler, workspace.map, workspace.bins); });
 }
 
 template <typename T>
@@ -187,9 +193,10 @@ void roi_crop_backward(const CpuContext& context, const RoiCrop<Compute<T>>& poo
                        const View<const T, 4>& map, const CropGradients<T>& gradients) {
   const std::vector<Band> bands = cpu::bands_of(pooler, pooler.grid.sizes[0]);
   if (gradients.of_map) {
-    run_backward<T>(context, bands, gradients.of_output, {{gradients.of_map}}, [&](auto& workspace) {
-      cpu::crop_backward(pooler, workspace.bins, workspace.map, workspace.partial_sums);
-    });
+    run_backward<T>(
+        context, bands, gradients.of_output, {{gradients.of_map}}, [&](auto& workspace) {
+          cpu::crop_backward(pooler, workspace.bins, workspace.map, workspace.partial_sums);
+        });
   }
   if (gradients.of_grid) grid_gradient(context, pooler, bands, map, gradients);
 }
