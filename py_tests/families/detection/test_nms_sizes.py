@@ -1,6 +1,6 @@
 """NMS at the sizes where its kernels change their method.
 
-The GPU takes the boxes in chunks of 512, and sorts by counting up to B * N² = 2^29. A spatial hash
+The GPU takes the boxes in chunks of 512, and uses a rank sort up to B * N² = 2^29. A spatial hash
 of the kept boxes takes over beyond 1,024 of them on the CPU, and on the GPU from 65,536 of them if
 N exceeds 131,072.
 """
@@ -36,6 +36,7 @@ def tied_scores(*shape):
     return scores.masked_fill(torch.rand(shape) < 0.01, torch.nan) * torch.randn(shape).sign()
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("count", [0, 1, 2, 31, 32, 33, 64, 65, 511, 512, 513, 1024, 1025, 5000])
 @pytest.mark.parametrize("classes", [None, 4])
 def test_counts(device, count, classes):
