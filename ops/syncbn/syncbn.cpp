@@ -29,7 +29,7 @@ struct SyncbnGradient {
   using Saved = Tape<Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor,
                      bool, std::string, Slope, std::optional<std::string>, bool>;
 
-  static void backward(Gradients& gradients, const Tensor& input, const OptionalTensor& weight,
+  static void backward(Gradients& gradients, const Tensor& kept_input, const OptionalTensor& weight,
                        const OptionalTensor& bias, const Tensor& statistics,
                        const OptionalTensor& output, const OptionalTensor& residual, bool training,
                        const std::string& activation, Slope slope,
@@ -39,6 +39,8 @@ struct SyncbnGradient {
     std::array wanted{gradients.wanted(kInput), gradients.wanted(kWeight), gradients.wanted(kBias),
                       gradients.wanted(kResidual) && !passes_through};
     const Tensor& dy = gradients.of_output();
+    // If the input was not kept, its values do not matter, and any tensor of its shape will do.
+    const Tensor input = kept_input.defined() ? kept_input : output.value_or(dy);
     OptionalTensor totals;
     if (training && wanted[0] && shows_exchange(input, group)) {
       std::tie(totals, gradients[kWeight], gradients[kBias]) =
@@ -99,8 +101,14 @@ struct SyncbnForward : SyncbnGradient {
         kept_residual = residual;
       }
     }
-    tape.save(input, weight, bias, statistics, kept_output, kept_residual, training,
-              std::string(activation), slope, std::optional<std::string>(group),
+    // A frozen norm is a fixed scale, so it needs its input only to find the activation's slope.
+    const auto learns = [](const OptionalTensor& p) {
+      return p && p->defined() && p->requires_grad();
+    };
+    const bool needs_input =
+        training || learns(weight) || learns(bias) || (activation != "none" && !kept_output);
+    tape.save(needs_input ? input : Tensor(), weight, bias, statistics, kept_output, kept_residual,
+              training, std::string(activation), slope, std::optional<std::string>(group),
               /*in_place=*/false);
     return output;
   }

@@ -4,6 +4,8 @@ A method on the instance would not do. Copies and the replicas of ``DataParallel
 calling the original's.
 """
 
+# ruff: noqa: ANN401 (mypy takes a module's class for unhashable, and these are cached by it)
+
 import functools
 import inspect
 from types import FunctionType
@@ -20,9 +22,9 @@ _ORIGINAL = "_optimized_from"
 
 
 @functools.lru_cache(maxsize=1024)
-def optimized(original: type[Any], plan: Plan) -> type[Any]:
+def optimized(original: Any, plan: Plan) -> Any:
     def reduce(self: nn.Module, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return revive, (original, plan), self.__getstate__()  # type: ignore[no-untyped-call]
+        return revive, (original, plan), self.__getstate__()
 
     members: dict[str, Any] = {
         name: methods.rewrite(original, inspect.getattr_static(original, name), fuses).function
@@ -34,10 +36,10 @@ def optimized(original: type[Any], plan: Plan) -> type[Any]:
         filter(None, map(inspect.get_annotations, original.__mro__)), {}
     )
     members |= {_ORIGINAL: original, "__reduce_ex__": reduce}
-    return type(original)(original.__name__, (original,), members)  # type: ignore[misc, no-any-return]
+    return type(original)(original.__name__, (original,), members)
 
 
-def revive(original: type[Any], plan: Plan) -> nn.Module:
+def revive(original: Any, plan: Plan) -> nn.Module:
     """Pickled models name this function, so it must not move."""
 
     def is_still_safe(name: str, fuses: bool) -> bool:
@@ -51,7 +53,8 @@ def revive(original: type[Any], plan: Plan) -> nn.Module:
 
     # The class may have changed since, or be loaded where it has no source.
     kind = optimized(original, tuple(step for step in plan if is_still_safe(*step)))
-    return kind.__new__(kind)
+    module: nn.Module = kind.__new__(kind)
+    return module
 
 
 def is_optimized(kind: type) -> bool:
@@ -64,4 +67,4 @@ def restored(kind: type) -> type:
         return kind
     if _ORIGINAL in vars(kind):
         return vars(kind)[_ORIGINAL]  # type: ignore[no-any-return]
-    return type(kind)(kind.__name__, tuple(map(restored, kind.__bases__)), dict(vars(kind)))  # type: ignore[misc, no-any-return]
+    return type(kind)(kind.__name__, tuple(map(restored, kind.__bases__)), dict(vars(kind)))

@@ -17,15 +17,15 @@ from torch.nn.modules import module as module_hooks
 
 from encoding_ops._optimize.deferred import Deferred, Kernel, force
 from encoding_ops._torch_compat import is_recording_graph
-from encoding_ops.functional import syncbn_forward
 from encoding_ops.nn._leaf import Leaf
-from encoding_ops.nn._norm_base import has_hooks
+from encoding_ops.nn._norm_base import NormHandle, has_hooks
 from encoding_ops.nn.fusion import fuse_into_torch_layer
 
 # Does what calling the module does, except that it takes and may return a Deferred.
 Step = Callable[[Any, Any], Any]
 
 DEFERRING = "_deferring"  # the attribute of a rewritten forward that holds its step
+_SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default
 
 
 def call(callee: Any, value: Any) -> Any:
@@ -34,7 +34,7 @@ def call(callee: Any, value: Any) -> Any:
         return callee(value)
     if type(value) is Deferred or (type(value) is Tensor and may_fuse()):
         if isinstance(callee, nn.Module):
-            kind = type(callee)
+            kind: Any = type(callee)
             step = step_of(kind, kind.forward)
             if step is not None and is_unobserved(callee):
                 return step(callee, value)
@@ -75,7 +75,7 @@ def is_unobserved(module: nn.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def step_of(kind: type[Any], forward: Callable[..., Any]) -> Step | None:
+def step_of(kind: Any, forward: Callable[..., Any]) -> Step | None:
     if kind.__call__ not in (nn.Module.__call__, Leaf.__call__):
         return None
     if hasattr(forward, "__wrapped__"):
@@ -112,15 +112,47 @@ def _defer(norm: nn.Module, value: Any, kernel: Kernel) -> Deferred | None:
 
 
 def _batch_norm(norm: Any, value: Any) -> Any:
-    return _defer(norm, value, fuse_into_torch_layer) or norm(force(value))
+    return _defer(norm, value, _torch_kernel) or norm(force(value))
+
+
+def _torch_kernel(
+    norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
+) -> Tensor:
+    """At a batch of 1 the host's time decides, so the usual cases go straight to the operator."""
+    parameters, buffers = norm._parameters, norm._buffers
+    training, momentum = norm.training, norm.momentum
+    mean, var = buffers.get("running_mean"), buffers.get("running_var")
+    count = buffers.get("num_batches_tracked")
+    tracks = norm.track_running_stats and not (mean is None or var is None or count is None)
+    # Parametrizations and DataParallel take tensors out of their registries.
+    is_usual = tracks and "weight" in parameters and "bias" in parameters and momentum is not None
+    if not is_usual or (training and isinstance(norm, nn.SyncBatchNorm)):
+        return fuse_into_torch_layer(norm, x, activation, slope, residual)
+    norm._check_input_dim(x)
+    output: Tensor = _SYNCBN_FORWARD(
+        x, parameters["weight"], parameters["bias"], mean, var, training, momentum, norm.eps,
+        activation, slope, None, residual,
+    )  # fmt: skip
+    if training:
+        count.add_(1)
+    return output
 
 
 def _our_norm(norm: Any, value: Any) -> Any:
-    def kernel(_: Any, x: Tensor, activation: str, slope: Any, residual: Any) -> Any:
-        return norm._fused(x, residual, activation, slope)
-
     # With a child it activates, or a tool has replaced its normalization.
-    return ("norm" not in norm._modules and _defer(norm, value, kernel)) or norm(force(value))
+    return ("norm" not in norm._modules and _defer(norm, value, _our_kernel)) or norm(force(value))
+
+
+def _defer_ours(norm: Any, value: Any) -> Deferred | None:
+    is_whole = isinstance(norm.norm, NormHandle) and not has_hooks(norm.norm)
+    return _defer(norm, value, _our_kernel) if is_whole and norm.activation == "none" else None
+
+
+def _our_kernel(
+    norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
+) -> Tensor:
+    output: Tensor = norm._fused(x, residual, activation, slope)
+    return output
 
 
 def _frozen_norm(norm: Any, value: Any) -> Any:
@@ -132,7 +164,12 @@ def _defer_frozen(norm: Any, value: Any) -> Deferred | None:
     x = value.tensor if type(value) is Deferred else value
     # The stock layer promotes its input, which only autocast may undo. It also keeps no input for
     # backward, so a model is free to change that later.
-    keeps_dtype = x.dtype == norm.weight.dtype or torch.is_autocast_enabled(x.device.type)
+    dtype = norm.weight.dtype
+    keeps_dtype = x.dtype == dtype or (
+        dtype == torch.float32
+        and x.element_size() == 2
+        and torch.is_autocast_enabled(x.device.type)
+    )
     if x.dim() == 4 and keeps_dtype and (is_private or not torch.is_grad_enabled()):
         return _defer(norm, value, _frozen_kernel)
     return None
@@ -141,10 +178,11 @@ def _defer_frozen(norm: Any, value: Any) -> Deferred | None:
 def _frozen_kernel(
     norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
 ) -> Tensor:
-    return syncbn_forward(
+    output: Tensor = _SYNCBN_FORWARD(
         x, norm.weight, norm.bias, norm.running_mean, norm.running_var, False, 0.0, norm.eps,
         activation, slope, None, residual,
     )  # fmt: skip
+    return output
 
 
 def _then_drop_and_act(defer: Callable[[Any, Any], Deferred | None]) -> Step:
@@ -186,11 +224,12 @@ def _can_activate(value: Deferred, name: str) -> bool:
 
 
 _TORCH, _TIMM = "torch.nn.modules", "timm.layers"
-_with_activation = _then_drop_and_act(functools.partial(_defer, kernel=fuse_into_torch_layer))
+_with_activation = _then_drop_and_act(functools.partial(_defer, kernel=_torch_kernel))
 _NORMS: dict[str, Step] = {
     f"{_TORCH}.batchnorm._BatchNorm": _batch_norm,
     f"{_TORCH}.batchnorm.SyncBatchNorm": _batch_norm,
     "encoding_ops.nn._norm_base.NormBase": _our_norm,
+    "encoding_ops.nn.syncbn.SyncBatchNormAct": _then_drop_and_act(_defer_ours),
     "torchvision.ops.misc.FrozenBatchNorm2d": _frozen_norm,
     f"{_TIMM}.norm_act.BatchNormAct2d": _with_activation,
     f"{_TIMM}.norm_act.SyncBatchNormAct": _with_activation,

@@ -117,7 +117,10 @@ class Lifetimes:
             self._successors[statement] = [following]
             match statement:
                 case ast.If(body=then, orelse=otherwise):
-                    self._successors[statement] = [then[0], (otherwise or [following])[0]]
+                    self._successors[statement] = [
+                        then[0],
+                        otherwise[0] if otherwise else following,
+                    ]
                     self._link(then, following)
                     self._link(otherwise, following)
                 case ast.For(body=loop, orelse=[]):

@@ -86,7 +86,9 @@ def _compile(tree: ast.FunctionDef, function: FunctionType) -> CodeType:
     method.name, method.decorator_list = helper_name("method"), []
     module.body[0].body = [method]  # type: ignore[attr-defined]
     flags = original.co_flags & __future__.annotations.compiler_flag
-    code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags, True)
+    code: CodeType = compile(
+        ast.fix_missing_locations(module), original.co_filename, "exec", flags, True
+    )
     for name in ("outer", method.name):
         code = next(inner for inner in code.co_consts if getattr(inner, "co_name", "") == name)
     return code.replace(co_name=original.co_name, co_firstlineno=original.co_firstlineno)

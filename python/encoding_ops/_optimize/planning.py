@@ -1,5 +1,7 @@
 """Which methods of a module are worth rewriting."""
 
+# ruff: noqa: ANN401 (mypy takes a module's class for unhashable, and these are cached by it)
+
 import functools
 import inspect
 from types import FunctionType
@@ -18,7 +20,7 @@ _WORTHWHILE = {"add", "add_in_place", "call_function", "substitute"}
 _COLLECTIONS = nn.ModuleList, nn.ModuleDict
 
 
-def plan_for(module: nn.Module, kind: type[Any]) -> tuple[Plan, list[str]]:
+def plan_for(module: nn.Module, kind: Any) -> tuple[Plan, list[str]]:
     """The methods to rewrite, and why any others are left alone. ``kind`` is its own class."""
     if reason := _obstacle(module, kind):
         return (), [f"{kind.__name__} {reason}"]
@@ -51,7 +53,7 @@ def plan_for(module: nn.Module, kind: type[Any]) -> tuple[Plan, list[str]]:
     return tuple(plan), reasons
 
 
-def _obstacle(module: nn.Module, kind: type[Any]) -> str | None:
+def _obstacle(module: nn.Module, kind: Any) -> str | None:
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         return "is a script or a graph"
     if is_parametrized(module):
@@ -70,7 +72,7 @@ def _unpacked(module: nn.Module) -> list[nn.Module]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods_of(kind: type[Any]) -> dict[str, FunctionType]:
+def _methods_of(kind: Any) -> dict[str, FunctionType]:
     members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     return {
         name: value

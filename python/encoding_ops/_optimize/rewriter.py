@@ -10,11 +10,13 @@ All else stays as it was written, control flow included.
 
 import ast
 import copy
-from typing import Any
+from typing import TypeVar, cast
 
 from encoding_ops._optimize.layers import ACTIVATION_NAMES
 from encoding_ops._optimize.lifetimes import SCOPES, Lifetimes, Wait
 from encoding_ops._optimize.substitutes import SUBSTITUTED_NAMES
+
+_Node = TypeVar("_Node", bound=ast.AST)
 
 HELPERS = "add", "add_in_place", "call", "call_function", "finish", "force", "hold", "substitute"
 
@@ -70,7 +72,7 @@ class Rewriter:
                 finished = self._helper("finish", value, self._chain(value))
                 return ast.copy_location(ast.Return(finished), node)
             case ast.If() | ast.For(orelse=[]) | ast.With():
-                rewritten = self._plain(node, skip=("body", "orelse"))
+                rewritten: ast.stmt = self._plain(node, skip=("body", "orelse"))
                 # A context must still be open when the norm runs.
                 may_return_deferred &= not isinstance(node, ast.With)
                 for field in {"body", "orelse"}.intersection(node._fields):
@@ -136,11 +138,14 @@ class Rewriter:
         is_last = self._lifetimes.is_last_read(self._statement, node)
         return read if is_last else self._helper("force", node, read)
 
-    def _plain(self, node: Any, skip: tuple[str, ...] = ()) -> Any:  # noqa: ANN401
-        """The node or nodes, for a place that takes only what the method's author expected."""
+    def _plain(self, node: _Node, skip: tuple[str, ...] = ()) -> _Node:
+        """The node, for a place that takes only what the method's author expected."""
+        return cast(_Node, self._forced(node, skip))
+
+    def _forced(self, node: object, skip: tuple[str, ...] = ()) -> object:
         match node:
             case list():
-                return [self._plain(item) for item in node]
+                return [self._forced(item) for item in node]
             case ast.Name(id=name, ctx=ast.Load()) if name in self._carriers:
                 return self._helper("force", node, node)
             case ast.Call() | ast.BinOp() if self._is_chain(node):
@@ -155,7 +160,7 @@ class Rewriter:
         rewritten = copy.copy(node)
         for field, value in ast.iter_fields(node):
             if field not in skip:
-                setattr(rewritten, field, self._plain(value))
+                setattr(rewritten, field, self._forced(value))
         if isinstance(rewritten, ast.Call) and _called_name(rewritten) in SUBSTITUTED_NAMES:
             rewritten.func = self._helper("substitute", rewritten, rewritten.func)
         return rewritten

@@ -91,7 +91,7 @@ def pyramid_for(module: Any) -> nn.Module | None:
 def corr_block_for(module: Any) -> nn.Module | None:
     if not stands_in(module):
         return None
-    from torchvision.models.optical_flow.raft import CorrBlock  # type: ignore[import-untyped]
+    from torchvision.models.optical_flow.raft import CorrBlock
 
     block: nn.Module = CorrBlock(num_levels=module.num_levels, radius=module.radius)
     return block.train(module.training)

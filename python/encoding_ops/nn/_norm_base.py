@@ -73,6 +73,10 @@ class NormBase(Leaf, nn.BatchNorm2d):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Normalizes (N, C, *), adds a ``residual`` of the same shape if given, and activates."""
+        return self._forward(input, residual)
+
+    def _forward(self, input: Tensor, residual: Tensor | None) -> Tensor:
+        """For subclasses, since TorchScript has no ``super``."""
         if not torch.jit.is_scripting():
             refuse_to_trace(self, input)
             norm = self._modules.get("norm")

@@ -12,13 +12,16 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from encoding_ops.nn._norm_base import TORCH_CLASSES, NormBase, NormHandle, has_torch_forward
-from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm
+from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm, SyncBatchNormAct
 
 _Layer = TypeVar("_Layer", bound=_NormBase)
 
 BATCH_NORMS = (_BatchNorm, NormBase)
 _ORIGIN = "_converted_from"  # a key of TORCH_CLASSES
 _SYNC_ATTRIBUTES = ("process_group", "group_name", "inplace", _ORIGIN)
+_TIMM_FORWARDS = {
+    f"timm.layers.norm_act.{name}.forward" for name in ("BatchNormAct2d", "SyncBatchNormAct")
+}
 _REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
@@ -27,8 +30,9 @@ def convert_sync_batchnorm(
 ) -> nn.Module:
     """Replaces every batch normalization layer in ``module`` with a :class:`SyncBatchNorm`.
 
-    Each is still an instance of the ``BatchNorm1d``, ``2d`` or ``3d`` that it replaces. The new
-    layers hold the same parameter and buffer objects, so optimizers and frozen weights are
+    Each is still an instance of the ``BatchNorm1d``, ``2d`` or ``3d`` that it replaces, except
+    that timm's ``BatchNormAct2d`` becomes a layer with such a child, and keeps its activation. The
+    new layers hold the same parameter and buffer objects, so optimizers and frozen weights are
     unaffected. They also keep their hooks and their train or eval mode.
 
     Args:
@@ -45,7 +49,7 @@ def convert_sync_batchnorm(
     """
 
     def convert(layer: _NormBase) -> nn.Module:
-        converted = rebuild(layer, SyncBatchNorm)
+        converted = rebuild(layer, SyncBatchNormAct if _has_act_child(layer) else SyncBatchNorm)
         if isinstance(layer, SyncBatchNorm):
             converted.group_name, converted.inplace = layer.group_name, layer.inplace
         elif isinstance(layer, nn.SyncBatchNorm):
@@ -54,21 +58,24 @@ def convert_sync_batchnorm(
             converted.process_group = process_group
         return converted
 
-    return replace_all("convert_sync_batchnorm", module, BATCH_NORMS, convert)
+    return replace_all("convert_sync_batchnorm", module, BATCH_NORMS, convert, also=_has_act_child)
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
     """Replaces every :class:`SyncBatchNorm` in ``module`` with a layer of stock torch operators.
 
     A layer that was converted from ``BatchNorm1d``, ``2d`` or ``3d`` and has no activation becomes
-    that class again. Any other becomes a :class:`PlainBatchNorm`, which keeps the activation and
-    takes a residual. What is kept, returned and raised is as in :func:`convert_sync_batchnorm`.
+    that class again, and one of timm's its ``BatchNormAct2d``. Any other becomes a
+    :class:`PlainBatchNorm`, which keeps the activation and takes a residual. What is kept, returned
+    and raised is as in :func:`convert_sync_batchnorm`.
 
     Args:
         module: A model, or a single layer.
     """
 
     def revert(layer: _NormBase) -> nn.Module:
+        if isinstance(layer, SyncBatchNormAct):
+            return _revert_to_timm(layer)
         origin = getattr(layer, _ORIGIN, None)
         if origin is None or getattr(layer, "activation", "none") != "none":
             return rebuild(layer, PlainBatchNorm)
@@ -76,7 +83,25 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
         del reverted.activation, reverted.slope
         return reverted
 
-    return replace_all("revert_sync_batchnorm", module, (SyncBatchNorm,), revert)
+    return replace_all(
+        "revert_sync_batchnorm", module, (SyncBatchNorm,), revert, also=_has_act_child
+    )
+
+
+def _has_act_child(layer: nn.Module) -> bool:
+    """Whether it is a norm that goes on to call ``drop`` and ``act``: timm's, or ours for it."""
+    forward = type(layer).forward
+    is_timms = f"{forward.__module__}.{forward.__qualname__}" in _TIMM_FORWARDS
+    is_known = is_timms or forward is SyncBatchNormAct.forward
+    return is_known and "forward" not in vars(layer) and {"drop", "act"} <= layer._modules.keys()
+
+
+def _revert_to_timm(layer: SyncBatchNormAct) -> nn.Module:
+    from timm.layers.norm_act import BatchNormAct2d
+
+    reverted: nn.Module = rebuild(layer, BatchNormAct2d)
+    del reverted.activation, reverted.slope, reverted.norm
+    return reverted
 
 
 def rebuild(layer: _NormBase, new_class: type[_Layer]) -> _Layer:
@@ -112,15 +137,19 @@ def replace_all(
     kinds: tuple[type[_NormBase], ...],
     replace: Callable[[_NormBase], nn.Module],
     skip: tuple[type, ...] = (),
+    also: Callable[[nn.Module], bool] = lambda _: False,
 ) -> nn.Module:
-    """Replaces each layer of those ``kinds``, except in subtrees of the classes to ``skip``."""
+    """Replaces each layer of those ``kinds``, except in subtrees of the classes to ``skip``.
+
+    A layer that overrides ``forward`` is refused, unless ``also`` says that ``replace`` knows it.
+    """
     skipped = {module for module in root.modules() if isinstance(module, skip)}
     modules = list(root.named_modules(memo=skipped))
     # Every replacement is made before any is installed, so that a refusal changes nothing.
     replacements: dict[nn.Module, nn.Module] = {}
     for name, layer in modules:
         if isinstance(layer, kinds) and _is_whole_norm(layer):
-            if reason := _obstacle(layer):
+            if reason := _obstacle(layer, also(layer)):
                 raise ValueError(
                     f"{caller}: cannot replace {name or 'the module'} "
                     f"({type(layer).__name__}): {reason}"
@@ -144,9 +173,9 @@ def _is_whole_norm(layer: _NormBase) -> bool:
     return not isinstance(layer, NormHandle)
 
 
-def _obstacle(layer: _NormBase) -> str | None:
+def _obstacle(layer: _NormBase, is_known: bool) -> str | None:
     is_ours = getattr(layer.forward, "__func__", None) is NormBase.forward
-    if not is_ours and not has_torch_forward(layer):
+    if not is_known and not is_ours and not has_torch_forward(layer):
         return "it overrides forward"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy; run the model once first"

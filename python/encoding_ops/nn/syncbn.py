@@ -120,6 +120,17 @@ class SyncBatchNorm(NormBase):
         return super().extra_repr() + (", inplace=True" if self.inplace else "")
 
 
+class SyncBatchNormAct(SyncBatchNorm):
+    """What :func:`convert_sync_batchnorm` makes of timm's ``BatchNormAct2d``.
+
+    It normalizes as :class:`SyncBatchNorm` does, and then calls that layer's ``drop`` and ``act``.
+    """
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        output: Tensor = self.act(self.drop(self._forward(input, residual)))  # type: ignore[operator]
+        return output
+
+
 class PlainBatchNorm(NormBase):
     """What :class:`SyncBatchNorm` computes in one process, from stock torch operators only.
 

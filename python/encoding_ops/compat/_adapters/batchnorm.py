@@ -49,7 +49,12 @@ class _LegacyBatchNorm(encoding_ops.nn.SyncBatchNorm):
             if self.training and self.sync and self._seat is not None and self._seat.has_peers:
                 return self._normalize_with_replicas(input, residual, activation, slope, self._seat)
         group = self.group_name if self.sync else None
-        return self._normalize(input, residual, activation, slope, group, self.unbiased)
+        return self._lay_out(
+            self._normalize(input, residual, activation, slope, group, self.unbiased)
+        )
+
+    def _lay_out(self, output: Tensor) -> Tensor:
+        return output.contiguous()
 
     def _normalize_with_replicas(
         self,
@@ -68,7 +73,7 @@ class _LegacyBatchNorm(encoding_ops.nn.SyncBatchNorm):
         if self.track_running_stats and mean is not None and var is not None and count is not None:
             share = count_batch(count, self.momentum)
             replica_norm.update_running(mean, var, statistics, share, self.unbiased)
-        return output
+        return self._lay_out(output)
 
     def _absorb(self, norm: nn.Module) -> None:
         super()._absorb(norm)
@@ -183,3 +188,6 @@ class BatchNorm(_LegacyBatchNorm):
         **options: Any,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, **options)
+
+    def _lay_out(self, output: Tensor) -> Tensor:
+        return output

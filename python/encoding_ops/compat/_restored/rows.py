@@ -96,7 +96,7 @@ class Default(Name):
         if not self.only_linear:
             return "True"
         mode = call.args[-1] if len(call.args) == self.position else keywords.get("mode")
-        return mode and f"True if ({ast.unparse(mode)}).endswith('linear') else None"
+        return f"True if ({ast.unparse(mode)}).endswith('linear') else None" if mode else None
 
 
 @dataclass

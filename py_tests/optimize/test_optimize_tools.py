@@ -1,0 +1,249 @@
+"""An optimized model stays what it was, for its owner and for the tools that take models."""
+
+import copy
+import importlib
+import io
+import pickle
+import traceback
+from collections import Counter
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import BasicBlock
+
+from comparing import assert_same_step, operators_run_by, with_random_norms
+from encoding_ops import convert_sync_batchnorm, optimization_report, optimize, unoptimize
+from support import needs_torchscript, program_saved_and_loaded, run_python, saved_and_loaded
+
+
+def network():
+    stem = [nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)]
+    return with_random_norms(nn.Sequential(*stem, BasicBlock(4, 4))).double()
+
+
+@pytest.fixture
+def pair(device):
+    stock = network().to(device)
+    x = torch.randn(3, 3, 4, 4, dtype=torch.float64, device=device)
+    return optimize(copy.deepcopy(stock)), stock, x
+
+
+ALL_FUSED = {"1": "norm + relu", "3.bn1": "norm + relu", "3.bn2": "norm + residual + relu"}
+
+
+def test_its_parts_stay_and_it_can_be_undone():
+    model = network()
+    model[3].bn1.eval()
+
+    def parts():
+        named = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
+        modes = [module.training for module in model.modules()]
+        return [(name, id(part)) for name, part in named], modes, repr(model)
+
+    before, classes = parts(), list(map(type, model.modules()))
+    assert optimize(model) is model
+    once = list(map(type, model.modules()))
+    assert list(map(type, optimize(model).modules())) == once != classes
+    assert parts() == before
+    assert type(model[3].bn1) is nn.BatchNorm2d
+    assert isinstance(model[3], BasicBlock)
+    assert list(map(type, unoptimize(model).modules())) == classes
+    assert parts() == before
+
+
+def saved_whole(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_whole, convert_sync_batchnorm])
+def test_it_stays_fused(pair, duplicate):
+    optimized, stock, x = pair
+    assert assert_same_step(duplicate(optimized), stock, x) == ALL_FUSED
+
+
+def test_a_replica_uses_its_own_children(pair):
+    optimized, stock, x = pair
+    replica = optimized._replicate_for_data_parallel()
+    replica._modules["0"] = stock[0] = nn.Conv2d(3, 4, 1).to(x)
+    assert_close(replica(x), stock(x))
+
+
+@pytest.mark.parametrize("name", ["0", "1", "2", "3", "3.bn2", "3.relu"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+def test_a_later_hook_sees_and_changes_what_it_would_have(pair, name, kind):
+    optimized, stock, x = pair
+    for model in (optimized, stock):
+        register = getattr(model.get_submodule(name), f"register_{kind}_hook")
+        handle = register(lambda _, inputs, *output: (*inputs, *output)[-1].sin() * 2)
+    report = assert_same_step(optimized, stock, x)
+    assert report.get(name, "left: it has a hook").startswith("left: it has a hook")
+    handle.remove()
+
+
+def test_a_hook_on_all_modules_sees_them_all(pair):
+    optimized, stock, x = pair
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(repr(m))):
+        optimized(x), stock(x)
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+def test_later_changes_are_followed(pair):
+    optimized, stock, x = pair
+    for model in (optimized, stock):
+        model[1].eval()
+        model[3].relu = nn.ELU(0.5)
+        model[3].bn1.momentum = None
+        model[3].bn2 = nn.GroupNorm(2, 4).to(x)
+    assert assert_same_step(optimized, stock, x) == {"1": "norm + relu", "3.bn1": "norm + elu"}
+    for model in (optimized, stock):
+        timm.utils.freeze(model)
+    assert assert_same_step(optimized, stock, x) == {"1": "norm + relu", "3.bn1": "norm + elu"}
+
+
+def test_a_shared_norm_updates_its_statistics_in_order():
+    norm = nn.BatchNorm2d(4)
+    block = BasicBlock(4, 4, downsample=nn.Sequential(nn.Conv2d(4, 4, 1), norm))
+    block.bn2 = norm
+    report = assert_same_step(optimize(copy.deepcopy(block)), block, torch.randn(2, 4, 3, 3))
+    assert report["bn1"] == "left: BasicBlock holds one norm under two names"
+
+
+def test_source_that_has_changed_or_gone_is_not_trusted(tmp_path, monkeypatch):
+    source = """
+from torch import nn
+class Block(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x)) + self.norm(x) * 2
+"""
+    file = tmp_path / "edited.py"
+    file.write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    block = importlib.import_module("edited").Block(nn.Identity(), nn.Identity())
+    block.norm = nn.BatchNorm1d(2)
+    file.write_text(source.replace("* 2", "* 30"))
+    report = assert_same_step(optimize(copy.deepcopy(block)), block, torch.randn(3, 2))
+    assert report == {"norm": "left: Block.forward is not what its file now says"}
+
+    stored = pickle.dumps(optimize(network()))
+    monkeypatch.setattr(BasicBlock, "forward", eval("lambda self, x: self.bn1(x)"))
+    with optimization_report(loaded := pickle.loads(stored)) as report:
+        loaded(torch.randn(2, 3, 4, 4).double())
+    assert report["3.bn1"] == "left: BasicBlock.forward has no source to read"
+
+
+def test_an_error_names_the_authors_line():
+    block = optimize(BasicBlock(4, 4))
+    with pytest.raises(RuntimeError, match="channels") as caught:
+        block(torch.randn(2, 5, 3, 3))
+    assert "out = self.conv1(x)" in [frame.line for frame in traceback.extract_tb(caught.tb)]
+
+
+TOOLS = {
+    "script": pytest.param(
+        lambda m, _: saved_and_loaded(torch.jit.script(m)), marks=needs_torchscript
+    ),
+    "trace": pytest.param(
+        torch.jit.trace if hasattr(torch.jit, "trace") else None, marks=needs_torchscript
+    ),
+    "fx": lambda model, _: torch.fx.symbolic_trace(model),
+    "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    "export": lambda model, x: program_saved_and_loaded(torch.export.export(model, (x,))).module(),
+    "vmap": lambda model, _: lambda x: torch.vmap(model)(x[:, None])[:, 0],
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
+def test_graphs_and_transforms_get_the_stock_model(pair, tool):
+    optimized, stock, x = pair
+    converted = tool(optimized.eval(), x)
+    assert_close(converted(x), stock.eval()(x))
+    assert "encoding::syncbn_forward" not in operators_run_by(lambda: converted(x))
+
+
+@needs_torchscript
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torchvision.models.DenseNet(4, (1, 1), 8),
+        lambda: convert_sync_batchnorm(timm.create_model("test_efficientnet")),
+        lambda: torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+            weights_backbone=None, min_size=64
+        ),
+    ],
+    ids=["densenet", "timm", "detector"],
+)
+@pytest.mark.filterwarnings("ignore:RCNN always returns")
+def test_real_models_still_script(make):
+    model, x = make().eval(), torch.rand(1, 3, 64, 64)
+    x = list(x) if hasattr(model, "rpn") else x
+    expected = torch.jit.script(model)(x)
+    assert_close(torch.jit.script(optimize(model))(x), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpoints(pair, reentrant):
+    *models, x = pair
+    for model in models:
+        checkpoint(model, x.requires_grad_(), use_reentrant=reentrant).sin().sum().backward()
+    assert_close(*([p.grad for p in model.parameters()] for model in models))
+    assert_close(*(model.state_dict() for model in models))
+
+
+def test_a_report_counts_only_its_own_block(pair):
+    optimized, _, x = pair
+    optimized(x)
+    with optimization_report(optimized) as report:
+        pass
+    assert Counter(outcome[:5] for outcome in report.values()) == {"left:": 3}
+
+
+RANK = """
+import copy, sys, torch, torch.distributed as dist, encoding_ops
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torchvision.models.resnet import BasicBlock
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[1], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+def work(rank):
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    for wrap in (nn.parallel.DistributedDataParallel, shard):
+        torch.manual_seed(0)
+        model = nn.Sequential(BasicBlock(4, 4), BasicBlock(4, 4)).double()
+        encoding_ops.convert_sync_batchnorm(model[0])  # the other stays local
+        x = torch.randn(2, 3, 4, 5, 5).double()[rank]
+        optimized, results = encoding_ops.optimize(copy.deepcopy(model)), []
+        with encoding_ops.optimization_report(optimized) as report:
+            for each in (optimized, model):
+                wrapped = wrap(each)
+                wrapped(x).sin().sum().backward()
+                gradients = [getattr(p.grad, "_local_tensor", p.grad) for p in each.parameters()]
+                results.append((gradients, list(each.buffers())))
+        torch.testing.assert_close(*results)
+        assert sorted(report.values()) == ["norm + relu"] * 2 + ["norm + residual + relu"] * 2
+    torch.testing.assert_close(encoding_ops.unoptimize(optimized)(x), model(x))
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, nprocs=2)
+    print("done")
+"""
+
+
+def test_it_trains_under_ddp_and_fsdp2(tmp_path):
+    (tmp_path / "train.py").write_text(RANK)
+    output = run_python("train.py", tmp_path / "store", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
+    assert output.endswith("done\n")
