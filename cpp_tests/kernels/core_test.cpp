@@ -59,11 +59,11 @@ TEST(Divisor, EqualsDivisionAtEveryMagnitude) {
 TEST(IntDivisor, EqualsDivisionAtEveryMagnitude) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): tests must repeat
   const auto draw = [&] { return static_cast<int>(random() >> (1 + random() % 31)); };
-  constexpr int kLargest = std::numeric_limits<int>::max();
+  constexpr int kMaxInt = std::numeric_limits<int>::max();
   for (int trial = 0; trial < 100000; ++trial) {
-    const int divisor = trial == 0 ? kLargest : std::max(draw(), 1);
+    const int divisor = trial == 0 ? kMaxInt : std::max(draw(), 1);
     const int multiple = draw() / divisor * divisor;
-    for (const int dividend : {draw(), multiple, std::max(multiple - 1, 0), kLargest}) {
+    for (const int dividend : {draw(), multiple, std::max(multiple - 1, 0), kMaxInt}) {
       const auto [quotient, remainder] = IntDivisor(divisor).divide(dividend);
       ASSERT_EQ(quotient, dividend / divisor) << dividend << " / " << divisor;
       ASSERT_EQ(remainder, dividend % divisor) << dividend << " % " << divisor;

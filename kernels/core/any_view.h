@@ -1,17 +1,18 @@
-// For operators whose tensors each have a dtype of their own.
+// A view whose dtype is known only at run time, so that an operator whose tensors each have their
+// own dtype needs no kernel per combination.
 #pragma once
 
 #include "kernels/core/view.h"
 
 namespace encoding_ops::kernels {
 
-// A tensor that is computed in Real. It is stored in Real too, or for float in either 16-bit type.
-// A default-constructed view stands for an absent tensor.
+// A tensor that is computed in Real. It is stored in Real or, if Real is float, in either 16-bit
+// type. A default-constructed view stands for an absent tensor.
 template <typename Real, int kRank>
 class AnyView {
   template <typename T>
   using Element = std::conditional_t<std::is_const_v<Real>, const T, T>;
-  // As wide as a register, so that a GPU compares it where it lies.
+  // 32 bits wide, so that a GPU can compare it without first extracting a byte.
   enum class Storage : uint32_t {  // NOLINT(performance-enum-size)
     kAbsent,
     kReal,
@@ -23,7 +24,7 @@ class AnyView {
   AnyView() = default;
   template <typename T>
     requires(std::is_same_v<Element<Compute<T>>, Real>)
-  // NOLINTNEXTLINE(misc-explicit-constructor): it only forgets the type
+  // NOLINTNEXTLINE(misc-explicit-constructor): it only erases the type
   AnyView(const View<T, kRank>& view) : data_(view.data) {
     std::ranges::copy(view.sizes, sizes_);
     std::ranges::copy(view.strides, strides_);

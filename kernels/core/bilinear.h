@@ -1,4 +1,4 @@
-// Where a real position lies among pixel centres, and the weights of its neighbours.
+// Linear interpolation along one axis: the two pixels around a position, and their weights.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,7 @@
 
 namespace encoding_ops::kernels {
 
-// Kernels that sample keep coordinates in ints, with room to add two of them.
+// The largest height or width. Kernels keep coordinates in ints, and need room to add two of them.
 inline constexpr int kMaxSide = (1 << 29) - 1;
 
 template <typename Real>
@@ -21,20 +21,21 @@ struct LinearTaps {
     return {static_cast<int>(whole), position - whole};
   }
 
-  // Of pixel cell + tap, for tap 0 or 1.
+  // The weight of pixel cell + tap, for tap 0 or 1.
   [[nodiscard]] ENCODING_HOST_DEVICE Real weight(int tap) const {
     return tap == 0 ? 1 - fraction : fraction;
   }
 };
 
-// Only the cell is clamped, so that any value is safe as an index. NaN gives `low`.
+// The taps of any position, even a non-finite one. The cell is clamped to [low, high], so it is
+// safe as an index, and NaN gives `low`. The fraction is not clamped.
 template <typename Real>
 ENCODING_HOST_DEVICE LinearTaps<Real> locate(Real position, int low, int high) {
-  constexpr Real kFar = 0x1p30;
+  constexpr Real kIntLimit = 0x1p30;
   const Real whole = std::floor(position);
-  const Real not_far_below = whole > -kFar ? whole : -kFar;
-  const Real near = not_far_below < kFar ? not_far_below : kFar;
-  return {clamp(static_cast<int>(near), low, high), position - whole};
+  const Real bounded_below = whole > -kIntLimit ? whole : -kIntLimit;
+  const Real bounded = bounded_below < kIntLimit ? bounded_below : kIntLimit;
+  return {clamp(static_cast<int>(bounded), low, high), position - whole};
 }
 
 }  // namespace encoding_ops::kernels

@@ -1,3 +1,4 @@
+// Turns a CUDA status into an exception, with advice if the build does not suit the GPU.
 #include <cuda.h>
 #include <dlfcn.h>
 
@@ -28,7 +29,7 @@ std::optional<Mismatch> mismatch_behind(cudaError_t status) {
   }
 }
 
-// Asks the driver itself, since our runtime answers nothing under one that is too old.
+// Uses the driver API, because under a driver that is too old every runtime call fails.
 GpuIdentity identify(int index) {
   GpuIdentity gpu{.name = "cuda:" + std::to_string(index), .capability = 0, .driver = 0};
   void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
@@ -58,7 +59,7 @@ GpuIdentity identify(int index) {
 }  // namespace
 
 void throw_cuda_error(cudaError_t status, int device, const char* action) {
-  cudaGetLastError();  // or the next call would report it again
+  cudaGetLastError();  // clears the error, so that the next call does not report it again
   if (const std::optional<Mismatch> mismatch = mismatch_behind(status)) {
     const GpuBuild build{.toolkit = CUDART_VERSION, .architectures = ENCODING_OPS_ARCHITECTURES};
     throw std::runtime_error(explain(*mismatch, identify(device), build));

@@ -1,4 +1,4 @@
-// Places in a frame, and its division into tiles.
+// Pixel coordinates, and a frame's division into tiles. A *frame* is an image's height and width.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,7 @@ struct Point {
 };
 
 ENCODING_HOST_DEVICE bool is_in_frame(Point at, Point frame) {
+  // A negative index becomes a huge unsigned one, so one comparison tests both bounds.
   const auto is_below = [](unsigned index, unsigned size) { return index < size; };
   return is_below(at.y, frame.y) && is_below(at.x, frame.x);
 }
@@ -35,7 +36,7 @@ ENCODING_HOST_DEVICE int pixels_of(const View<T, 4>& map) {
   return static_cast<int>(map.sizes[2] * map.sizes[3]);
 }
 
-// The tiles of all images, numbered row by row.
+// Numbers the tiles of a batch, image by image and then row by row.
 class TileGrid {
  public:
   struct Place {

@@ -59,7 +59,7 @@ class Divisor {
   uint64_t multiplier_;
 };
 
-// The same for ints, in a third of the instructions.
+// The same for 32-bit ints, in a third of the instructions.
 class IntDivisor {
  public:
   struct Result {
@@ -75,7 +75,7 @@ class IntDivisor {
 
   [[nodiscard]] ENCODING_HOST_DEVICE int divisor() const { return divisor_; }
 
-  // `value` is below 2^31.
+  // `value` must be below 2^31.
   [[nodiscard]] ENCODING_HOST_DEVICE Result divide(uint32_t value) const {
     const auto high = static_cast<uint32_t>((uint64_t{value} * multiplier_) >> 32);
     const auto quotient = static_cast<int>((high + value) >> shift_);

@@ -1,3 +1,15 @@
+// The Sampler of cpu/stencil.h.
+//
+// In NCHW, each channel of a tap is a scalar access to a different cache line. So the Sampler takes
+// up to 16 channels of a few images at a time, in an NHWC buffer where a tap is contiguous:
+//
+//   gather    transpose the source into the buffer; then, run by run, fill the tap table, sum
+//             the taps and transpose the sums out
+//   scatter   zero the buffer; run by run, transpose the values in, fill the tap table and add
+//             to the taps; then transpose the buffer out
+//
+// A thread owns a range of rows: of the outputs in a gather, and of the buffer in a scatter, which
+// therefore needs no atomics (cpu/sources.h).
 #include <bit>
 
 #include "kernels/core/cpu/partial_sums.h"
@@ -8,191 +20,200 @@
 namespace encoding_ops::kernels {
 namespace {
 
-constexpr int kGroup = 16;  // channels: in float, a cache line for each pixel
-// A canvas shares the cache with the maps that stream past it.
-constexpr int kCacheSharers = 4;
+constexpr int kChunkChannels = 16;  // in float, one cache line per pixel
+// The buffer gets a fraction of the cache, which it shares with the maps being read and written.
+constexpr int kCacheDivisor = 4;
 
-int64_t lanes_for(int64_t channels) {
-  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(channels, kGroup)));
+// The channels per pixel of the buffer: a power of two, so that few loops need compiling.
+int64_t pitch_for(int64_t channels) {
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(channels, kChunkChannels)));
 }
 
-// Large stencils get shorter runs, so that their table stays in the cache.
-int64_t longest_run(int64_t taps) {
-  constexpr int64_t kTableEntries = 4096;
-  return std::clamp(kTableEntries / taps / kMaxLanes * kMaxLanes, kMaxLanes, kMaxRunLength);
+// Large stencils get shorter runs, so that their tap table stays in the cache.
+int64_t max_run_length(int64_t taps) {
+  constexpr int64_t kMaxTableEntries = 4096;
+  return std::clamp(kMaxTableEntries / taps / kMaxLanes * kMaxLanes, kMaxLanes, kMaxRunLength);
 }
 
-// Copies one group of channels of a run between a map and (channel, pixel) storage that has `lanes`
-// values side by side. Spare lanes become zero, since they go into the dot products.
+// Copies one chunk of a run's channels between a map and NHWC storage. The padding channels become
+// zero, since they enter the dot products.
 template <typename Real>
-class Interleaver {
+class RunTransposer {
  public:
-  Interleaver(const CpuContext& context, Span channels)
+  RunTransposer(const CpuContext& context, Span channels)
       : context_(context),
         channels_(channels),
-        lanes_(lanes_for(channels.size())),
-        padded_(channels.size() < lanes_ ? lanes_ : 0, kMaxRunLength) {}
+        pitch_(pitch_for(channels.size())),
+        padded_(channels.size() < pitch_ ? pitch_ : 0, kMaxRunLength) {}
 
   void load(const Run& run, const AnyMap<const Real>& map, Matrix<Real> to) {
-    if (channels_.size() == lanes_) return run.load(context_, map, channels_, to);
-    padded_.clear(channels_.size(), lanes_ - channels_.size());
+    if (channels_.size() == pitch_) return run.load(context_, map, channels_, to);
+    padded_.clear(channels_.size(), pitch_ - channels_.size());
     run.load(context_, map, channels_, padded_.all());
-    copy_matrix(context_, padded_.all(), to, lanes_, run.size);
+    copy_matrix(context_, padded_.all(), to, pitch_, run.size);
   }
 
   void store(const Run& run, Matrix<Real> from, const AnyMap<Real>& map) {
-    if (!map || channels_.size() == lanes_) return run.store(context_, from, map, channels_);
-    copy_matrix(context_, from, padded_.all(), lanes_, run.size);
+    if (!map || channels_.size() == pitch_) return run.store(context_, from, map, channels_);
+    copy_matrix(context_, from, padded_.all(), pitch_, run.size);
     run.store(context_, padded_.all(), map, channels_);
   }
 
  private:
   const CpuContext& context_;
   Span channels_;
-  int64_t lanes_;
-  Rows<Real> padded_;  // only whole blocks are transposed in vectors
+  int64_t pitch_;
+  Rows<Real> padded_;  // the run with its padding channels: SIMD transposes only whole blocks
 };
 
-// One group of channels of some images. Each image starts with the pixel kNowhere.
+// One chunk of channels of some images, as dense NHWC. Each image is preceded by one extra pixel,
+// the place kNowhere, so that a gather needs no bounds test.
 template <typename Real>
-struct Canvas {
+struct NhwcBuffer {
   Real* data;
   Frames frames;
   Span images;
   Span channels;
-  int64_t lanes = lanes_for(channels.size());
+  int64_t pitch = pitch_for(channels.size());
 
   [[nodiscard]] Real* at(int64_t image, int64_t place = 0) const {
-    return data + ((image - images.begin) * (frames.pixels() + 1) + place - kNowhere) * lanes;
+    return data + ((image - images.begin) * (frames.pixels() + 1) + place - kNowhere) * pitch;
   }
-  // As (channel, pixel of the run).
-  [[nodiscard]] Matrix<Real> part(const Run& run) const {
-    return {at(run.image, int64_t{run.y} * frames.width + run.x), 1, lanes};
+  // The run's pixels, as a (channel, pixel) matrix.
+  [[nodiscard]] Matrix<Real> pixels_in(const Run& run) const {
+    return {at(run.image, int64_t{run.y} * frames.width + run.x), 1, pitch};
   }
   [[nodiscard]] Span places(Span rows) const {
     return {rows.begin * frames.width, rows.end * frames.width};
   }
 
   template <typename MakeWorker>
-  void share(const CpuContext& context, double cost_per_value, const MakeWorker& make) const {
-    parallel_rows(context, images, frames.height, cost_of(cost_per_value, lanes, frames.width),
+  void for_rows_in_parallel(const CpuContext& context, double cost_per_value,
+                            const MakeWorker& make) const {
+    parallel_rows(context, images, frames.height, cost_of(cost_per_value, pitch, frames.width),
                   make);
   }
 
   void load(const CpuContext& context, const AnyMap<const Real>& source) const {
-    share(context, 1, [&] {
-      return [&, copier = Interleaver<Real>(context, channels)](int64_t image, Span rows) mutable {
-        if (rows.begin == 0) std::fill_n(at(image, kNowhere), lanes, Real{0});
+    for_rows_in_parallel(context, 1, [&] {
+      return [&, transposer = RunTransposer<Real>(context, channels)](int64_t image,
+                                                                      Span rows) mutable {
+        if (rows.begin == 0) std::fill_n(at(image, kNowhere), pitch, Real{0});
         for_each_run(image, rows, frames.width, kMaxRunLength,
-                     [&](const Run& run) { copier.load(run, source, part(run)); });
+                     [&](const Run& run) { transposer.load(run, source, pixels_in(run)); });
       };
     });
   }
 };
 
-// One thread's buffers, and its passes over some rows of a canvas.
+// One thread's working rows, and its passes over some rows of the NHWC buffer.
 template <typename Real>
 class Worker {
  public:
-  Worker(const CpuContext& context, const Stencil<Real>& stencil, const Canvas<Real>& canvas)
+  Worker(const CpuContext& context, const Stencil<Real>& stencil, const NhwcBuffer<Real>& buffer)
       : context_(context),
         stencil_(stencil),
-        canvas_(canvas),
-        longest_(longest_run(stencil.taps)),
-        copier_(context, canvas.channels),
-        places_(stencil.taps, longest_),
-        weights_(stencil.taps, longest_),
-        dots_(stencil.taps, longest_),
-        values_(2, longest_ * canvas.lanes) {}
+        buffer_(buffer),
+        max_run_length_(max_run_length(stencil.taps)),
+        transposer_(context, buffer.channels),
+        places_(stencil.taps, max_run_length_),
+        weights_(stencil.taps, max_run_length_),
+        dots_(stencil.taps, max_run_length_),
+        values_(2, max_run_length_ * buffer.pitch) {}
 
-  // `earlier_dots` carries the dot products from one group of channels to the next.
-  void gather(int64_t image, Span rows, const Gathered<Real>& results,
-              const View<Real, 4>& earlier_dots) {
-    const Real* const source = canvas_.at(image);
-    for_each_run(image, rows, canvas_.frames.width, longest_, [&](const Run& run) {
-      if (results.partner) begin_dots(run, results, earlier_dots);
+  // `partial_dots` carries the dot products from one chunk of channels to the next.
+  void gather(int64_t image, Span rows, const GatherOutputs<Real>& results,
+              const View<Real, 4>& partial_dots) {
+    const Real* const source = buffer_.at(image);
+    for_each_run(image, rows, buffer_.frames.width, max_run_length_, [&](const Run& run) {
+      if (results.partner) begin_dots(run, results, partial_dots);
       with_loops(run, [&](const auto& loops) {
-        if (results.sums) loops.write_weighted_sums(source, sums().data);
-        if (results.partner) loops.add_dots(source, own().data, dots_.all());
+        if (results.sums) loops.write_weighted_sums(source, run_sums().data);
+        if (results.partner) loops.add_dots(source, run_values().data, dots_.all());
       });
-      copier_.store(run, sums(), results.sums);
-      if (results.partner) end_dots(run, results, earlier_dots);
+      transposer_.store(run, run_sums(), results.sums);
+      if (results.partner) end_dots(run, results, partial_dots);
     });
   }
 
   void scatter(int64_t image, Span rows, const Sources& sources, const AnyMap<const Real>& values,
                const AnyMap<Real>& result) {
-    const Span owned = canvas_.places(rows);
-    std::fill(canvas_.at(image, owned.begin), canvas_.at(image, owned.end), Real{0});
-    if (!values) std::fill_n(own().data, longest_ * canvas_.lanes, Real{1});
+    const Span owned = buffer_.places(rows);
+    std::fill(buffer_.at(image, owned.begin), buffer_.at(image, owned.end), Real{0});
+    if (!values) std::fill_n(run_values().data, max_run_length_ * buffer_.pitch, Real{1});
     sources.for_each(image, rows, [&](const Run& run) {
-      if (values) copier_.load(run, values, own());
-      with_loops(run,
-                 [&](const auto& loops) { loops.scatter(own().data, canvas_.at(image), owned); });
+      if (values) transposer_.load(run, values, run_values());
+      with_loops(run, [&](const auto& loops) {
+        loops.scatter(run_values().data, buffer_.at(image), owned);
+      });
       probe(run, owned);
     });
     partial_sums_.restore();
-    for_each_run(image, rows, canvas_.frames.width, kMaxRunLength,
-                 [&](const Run& run) { copier_.store(run, canvas_.part(run), result); });
+    for_each_run(image, rows, buffer_.frames.width, kMaxRunLength,
+                 [&](const Run& run) { transposer_.store(run, buffer_.pixels_in(run), result); });
   }
 
  private:
-  Matrix<Real> own() { return {values_[0], 1, canvas_.lanes}; }
-  Matrix<Real> sums() { return {values_[1], 1, canvas_.lanes}; }
+  Matrix<Real> run_values() { return {values_[0], 1, buffer_.pitch}; }
+  Matrix<Real> run_sums() { return {values_[1], 1, buffer_.pitch}; }
 
+  // Keeps the sums from drifting (cpu/partial_sums.h).
   void probe(const Run& run, Span owned) {
     const Probe probe(run);
     for (int64_t tap = 0; tap < stencil_.taps; ++tap) {
       const int64_t place = places_[tap][probe.index];
-      if (!owned.contains(place) || !probe.is_far_from(place, canvas_.frames.width)) continue;
-      for (int64_t c = 0; c < canvas_.channels.size(); ++c) {
-        partial_sums_.check(weights_[tap][probe.index] * own()(c, probe.index),
-                            canvas_.at(run.image, place)[c]);
+      if (!owned.contains(place) || !probe.is_far_from(place, buffer_.frames.width)) continue;
+      for (int64_t c = 0; c < buffer_.channels.size(); ++c) {
+        partial_sums_.check(weights_[tap][probe.index] * run_values()(c, probe.index),
+                            buffer_.at(run.image, place)[c]);
       }
     }
   }
 
+  // `partial_dots` holds only the current round's images.
   [[nodiscard]] Run within_round(Run run) const {
-    run.image -= canvas_.images.begin;
+    run.image -= buffer_.images.begin;
     return run;
   }
 
-  void begin_dots(const Run& run, const Gathered<Real>& results, const View<Real, 4>& earlier) {
-    copier_.load(run, results.partner, own());
-    if (canvas_.channels.begin == 0) return dots_.clear();
-    within_round(run).load(context_, earlier, {0, stencil_.taps}, dots_.all());
+  void begin_dots(const Run& run, const GatherOutputs<Real>& results,
+                  const View<Real, 4>& partial_dots) {
+    transposer_.load(run, results.partner, run_values());
+    if (buffer_.channels.begin == 0) return dots_.clear();
+    within_round(run).load(context_, partial_dots, {0, stencil_.taps}, dots_.all());
   }
 
-  void end_dots(const Run& run, const Gathered<Real>& results, const View<Real, 4>& earlier) {
-    if (canvas_.channels.end == results.partner.size(1)) return results.use_dots(run, dots_.all());
-    within_round(run).store(context_, dots_.all(), earlier, {0, stencil_.taps});
+  void end_dots(const Run& run, const GatherOutputs<Real>& results,
+                const View<Real, 4>& partial_dots) {
+    if (buffer_.channels.end == results.partner.size(1)) return results.use_dots(run, dots_.all());
+    within_round(run).store(context_, dots_.all(), partial_dots, {0, stencil_.taps});
   }
 
-  // Calls visit(TapLoops).
+  // Fills the run's tap table, and calls visit(the TapLoops for this pitch and CPU).
   template <typename Visit>
   void with_loops(const Run& run, const Visit& visit) {
     const TapTable<Real> table{places_.all(), weights_.all()};
     stencil_.locate(run, table);
-    with_lanes([&]<int kLanes>() {
+    with_pitch([&]<int kPitch>() {
       for_best_instruction_set<Real>(context_, [&]<typename Vec>(std::type_identity<Vec>) {
-        visit(TapLoops<Vec, kLanes>(table, stencil_.taps, run.size));
+        visit(TapLoops<Vec, kPitch>(table, stencil_.taps, run.size));
       });
     });
   }
 
-  template <int kLanes = kGroup, typename Body>
-  void with_lanes(const Body& body) const {
-    if constexpr (kLanes > 1) {
-      if (canvas_.lanes < kLanes) return with_lanes<kLanes / 2>(body);
+  template <int kPitch = kChunkChannels, typename Body>
+  void with_pitch(const Body& body) const {
+    if constexpr (kPitch > 1) {
+      if (buffer_.pitch < kPitch) return with_pitch<kPitch / 2>(body);
     }
-    body.template operator()<kLanes>();
+    body.template operator()<kPitch>();
   }
 
   const CpuContext& context_;
   const Stencil<Real>& stencil_;
-  const Canvas<Real>& canvas_;
-  int64_t longest_;
-  Interleaver<Real> copier_;
+  const NhwcBuffer<Real>& buffer_;
+  int64_t max_run_length_;
+  RunTransposer<Real> transposer_;
   Rows<int32_t> places_;
   Rows<Real> weights_;
   Rows<Real> dots_;
@@ -200,12 +221,12 @@ class Worker {
   PartialSums<Real> partial_sums_;
 };
 
-// Calls pass(worker, image, rows) all over a canvas.
+// Calls pass(worker, image, rows) on all rows of the buffer, in parallel.
 template <typename Real, typename Pass>
-void run_pass(const CpuContext& context, const Stencil<Real>& stencil, const Canvas<Real>& canvas,
-              const Pass& pass) {
-  canvas.share(context, cost_of(stencil.taps), [&] {
-    return [&, worker = Worker<Real>(context, stencil, canvas)](int64_t image, Span rows) mutable {
+void run_pass(const CpuContext& context, const Stencil<Real>& stencil,
+              const NhwcBuffer<Real>& buffer, const Pass& pass) {
+  buffer.for_rows_in_parallel(context, cost_of(stencil.taps), [&] {
+    return [&, worker = Worker<Real>(context, stencil, buffer)](int64_t image, Span rows) mutable {
       pass(worker, image, rows);
     };
   });
@@ -218,23 +239,23 @@ Sampler<Real>::Sampler(const CpuContext& context, const Frames& frames, int64_t 
     : context_(context),
       frames_(frames),
       images_per_round_(
-          images_per_round(frames.count, kCacheSharers * frames.pixels() * lanes_for(channels))),
-      canvas_(
-          context.scratch<Real>(images_per_round_ * (frames.pixels() + 1) * lanes_for(channels))) {}
+          images_per_round(frames.count, kCacheDivisor * frames.pixels() * pitch_for(channels))),
+      buffer_(
+          context.scratch<Real>(images_per_round_ * (frames.pixels() + 1) * pitch_for(channels))) {}
 
 template <typename Real>
 void Sampler<Real>::gather(const Stencil<Real>& stencil, const AnyMap<const Real>& source,
-                           const Gathered<Real>& results) const {
+                           const GatherOutputs<Real>& results) const {
   const Frames round{images_per_round_, frames_.height, frames_.width};
-  const auto earlier_dots = results.partner && source.size(1) > kGroup
+  const auto partial_dots = results.partner && source.size(1) > kChunkChannels
                                 ? round.scratch<Real>(context_, stencil.taps)
                                 : View<Real, 4>{};
   for_each_chunk(frames_.count, images_per_round_, [&](Span images) {
-    for_each_chunk(source.size(1), kGroup, [&](Span channels) {
-      const Canvas<Real> canvas{canvas_, frames_, images, channels};
-      canvas.load(context_, source);
-      run_pass(context_, stencil, canvas, [&](Worker<Real>& worker, int64_t image, Span rows) {
-        worker.gather(image, rows, results, earlier_dots);
+    for_each_chunk(source.size(1), kChunkChannels, [&](Span channels) {
+      const NhwcBuffer<Real> buffer{buffer_, frames_, images, channels};
+      buffer.load(context_, source);
+      run_pass(context_, stencil, buffer, [&](Worker<Real>& worker, int64_t image, Span rows) {
+        worker.gather(image, rows, results, partial_dots);
       });
     });
   });
@@ -244,10 +265,10 @@ template <typename Real>
 void Sampler<Real>::scatter(const Stencil<Real>& stencil, const AnyMap<const Real>& values,
                             const AnyMap<Real>& sums) const {
   for_each_chunk(frames_.count, images_per_round_, [&](Span images) {
-    const Sources sources(context_, frames_, images, longest_run(stencil.taps), stencil.reach);
-    for_each_chunk(sums.size(1), kGroup, [&](Span channels) {
-      const Canvas<Real> canvas{canvas_, frames_, images, channels};
-      run_pass(context_, stencil, canvas, [&](Worker<Real>& worker, int64_t image, Span rows) {
+    const Sources sources(context_, frames_, images, max_run_length(stencil.taps), stencil.reach);
+    for_each_chunk(sums.size(1), kChunkChannels, [&](Span channels) {
+      const NhwcBuffer<Real> buffer{buffer_, frames_, images, channels};
+      run_pass(context_, stencil, buffer, [&](Worker<Real>& worker, int64_t image, Span rows) {
         worker.scatter(image, rows, sources, values, sums);
       });
     });

@@ -1,4 +1,4 @@
-// How kernels see tensors: typed, strided, 64-bit, and owning nothing.
+// How kernels see tensors: typed, strided, non-owning views with 64-bit offsets.
 #pragma once
 
 #include <algorithm>
@@ -41,8 +41,9 @@ struct View {
   }
 };
 
-// A small tensor that goes with data of type T. Mixed-precision training stores it in the compute
-// type instead; settling that at run time keeps the number of 16-bit kernels down.
+// A small tensor, such as a layer's weight, that accompanies data of type T. It is stored in T or,
+// under mixed precision, in the compute type. Choosing at run time keeps the number of 16-bit
+// kernels down.
 template <typename T, int kRank>
 class MixedView {
   using Real = Compute<T>;

@@ -9,8 +9,9 @@
 namespace encoding_ops::kernels {
 namespace detail {
 
-// `flatten` inlines the whole body here, where it is compiled with this function's target. With
-// sanitizers that takes minutes a file, so they check the same vectors in baseline instructions.
+// `flatten` inlines the whole body here, where it is compiled for this function's target. That
+// takes minutes per file under sanitizers, so those builds run the same vector widths in baseline
+// instructions.
 #ifdef __SANITIZE_ADDRESS__
 #define ENCODING_COMPILED_WITH(...)
 #else
@@ -35,12 +36,13 @@ void run_avx2(const Body& body) {
 
 }  // namespace detail
 
-// Calls body(std::type_identity<Simd<Real, N>>) with the widest N that this CPU runs. Call it
-// inside parallel_for: code that is reached through a pointer is not compiled again.
+// Calls body(std::type_identity<Simd<Real, N>>) with the widest N that this CPU supports. Call it
+// inside parallel_for, not around it: code behind a function pointer is not inlined, so it would
+// stay baseline code.
 template <typename Real, typename Body>
 void for_best_instruction_set([[maybe_unused]] const CpuContext& context, const Body& body) {
 #if defined(__x86_64__) && !defined(ENCODING_OPS_NO_CPU_DISPATCH)
-  // Every CPU with these two also has F16C.
+  // Every CPU with AVX2 and FMA also has F16C.
   if (!context.portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     detail::run_avx2<Real>(body);
     return;

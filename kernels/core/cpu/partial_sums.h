@@ -1,9 +1,9 @@
 // Keeps the CPU's scatters from drifting (drift.h), without a test in their hot loops.
 //
-// After each run, the caller shows the terms of one pixel of it, the *probe*. A sum that swamps
-// such a term moves into a double and starts again from zero. A place that many pixels reach is
-// thus emptied every few hundred terms. The probe depends on the run alone, so results are the same
-// with any number of threads.
+// After each run, the caller checks the terms of just one of its pixels, the *probe*. If a sum is
+// large enough to absorb such a term, it is flushed into a double and restarts from zero. A target
+// pixel that many sources reach is thus flushed every few hundred terms. The probe depends on the
+// run alone, so results are the same with any number of threads.
 #pragma once
 
 #include <type_traits>
@@ -14,7 +14,7 @@
 
 namespace encoding_ops::kernels {
 
-// At a fixed index, a regular pattern of flow could hide from it.
+// The probe is chosen by a hash, because a periodic flow could always miss a fixed index.
 struct Probe {
   int64_t index;  // in the run
   Point pixel;
@@ -31,20 +31,21 @@ struct Probe {
 template <typename Real>
 class PartialSums {
  public:
+  // Flushes `sum` if it absorbs `term`.
   void check(Real term, Real& sum) {
     if constexpr (std::is_same_v<Real, float>) {
-      if (is_absorbed(term, sum)) moved_[&sum] += std::exchange(sum, 0.0F);
+      if (is_absorbed(term, sum)) flushed_[&sum] += std::exchange(sum, 0.0F);
     }
   }
 
-  // Completes the sums.
+  // Adds the flushed parts back. Call it before reading the sums.
   void restore() {
-    for (const auto& [sum, moved] : moved_) *sum = static_cast<Real>(*sum + moved);
-    moved_.clear();
+    for (const auto& [sum, flushed] : flushed_) *sum = static_cast<Real>(*sum + flushed);
+    flushed_.clear();
   }
 
  private:
-  std::unordered_map<Real*, double> moved_;
+  std::unordered_map<Real*, double> flushed_;
 };
 
 }  // namespace encoding_ops::kernels

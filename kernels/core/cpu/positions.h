@@ -1,4 +1,4 @@
-// Where a flow takes the pixels of a run: bilinear.h, in vectors.
+// Where a flow moves the pixels of a run, and their bilinear taps: the SIMD form of bilinear.h.
 #pragma once
 
 #include <limits>
@@ -11,11 +11,11 @@ namespace encoding_ops::kernels {
 template <typename Vec>
 using IntsOf = Simd<int32_t, Vec::kLanes>;
 
-// The columns of a vector that starts at pixel `i` of a run.
+// The x coordinates of the vector of pixels that starts at index `i` of a run.
 template <typename Vec>
 IntsOf<Vec> columns_of(const Run& run, int64_t i) {
-  static constexpr int32_t kLaneNumbers[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return IntsOf<Vec>::load(kLaneNumbers) + static_cast<int>(run.x + i);
+  static constexpr int32_t kLaneIndices[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
+  return IntsOf<Vec>::load(kLaneIndices) + static_cast<int>(run.x + i);
 }
 
 // from[place], for each lane.
@@ -50,7 +50,7 @@ struct Corners {
 
   [[nodiscard]] Vec weight(int corner) const { return y.weight(corner / 2) * x.weight(corner % 2); }
 
-  // The derivatives of the weighted sum of `values` by the position.
+  // The derivatives of the interpolated value with respect to x and y.
   [[nodiscard]] Vec slope_x(const Vec (&values)[4]) const {
     return y.weight(0) * (values[1] - values[0]) + y.weight(1) * (values[3] - values[2]);
   }
@@ -59,7 +59,8 @@ struct Corners {
   }
 };
 
-// A vector of pixels, their flow, and where it takes them. That may be anywhere, or NaN.
+// A vector of pixels, their flow (u, v), and the position (x, y) that it moves them to, which may
+// be outside the frame or NaN.
 template <typename Vec>
 struct Motion {
   IntsOf<Vec> column;
@@ -69,23 +70,23 @@ struct Motion {
   Vec y;
 };
 
-// Calls visit(motion, index in the run) for whole vectors. Lanes past the run have no flow.
+// Calls visit(motion, index in the run) for whole vectors. Lanes past the run's end have zero flow.
 template <typename Real, typename Map, typename Visit>
 void for_each_motion(const CpuContext& context, const Run& run, const Map& flow,
                      const Visit& visit) {
-  RunValues<Real, 2> steps;
-  steps.load(context, run, flow);
-  for_each_vector<Real>(context, run.size, [&steps, run, visit]<typename Vec>(int64_t i) {
+  RunValues<Real, 2> uv;
+  uv.load(context, run, flow);
+  for_each_vector<Real>(context, run.size, [&uv, run, visit]<typename Vec>(int64_t i) {
     const auto column = columns_of<Vec>(run, i);
-    const Vec u = Vec::load(steps[0] + i);
-    const Vec v = Vec::load(steps[1] + i);
+    const Vec u = Vec::load(uv[0] + i);
+    const Vec v = Vec::load(uv[1] + i);
     visit(Motion<Vec>{column, u, v, column.template cast<Real>() + u, static_cast<Real>(run.y) + v},
           i);
   });
 }
 
-// Bounds on the rows of a run's corners, clamped to the frame. `v` is its vertical flow, in whole
-// vectors. NaN counts as row 0.
+// The range of rows that a run's bilinear taps can touch, clamped to the frame. `v` is its vertical
+// flow, padded to whole vectors. NaN counts as row 0.
 template <typename Real>
 Span rows_reached(const CpuContext& context, const Run& run, const Real* v, int height) {
   constexpr Real kInfinity = std::numeric_limits<Real>::infinity();

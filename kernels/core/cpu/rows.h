@@ -1,5 +1,5 @@
-// Working buffers, and the copy that moves data between them and tensors. It is the one place that
-// deals with dtypes and strides, so the hot loops see only padded rows of the compute type.
+// Working buffers, and the copy that moves data between them and tensors. Only that copy deals with
+// dtypes and strides, so the hot loops see nothing but padded rows of the compute type.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,9 @@
 
 namespace encoding_ops::kernels {
 
-inline constexpr int64_t kMaxLanes = 8;
+inline constexpr int64_t kMaxLanes = 8;  // of the widest Simd: floats in AVX2
 
+// A strided, non-owning 2-D view without sizes.
 template <typename T>
 struct Matrix {
   T* data;
@@ -37,13 +38,14 @@ Matrix<T> image_row(const View<T, 4>& map, int64_t image, int64_t y) {
   return {&map(image, 0, y, 0), map.strides[1], map.strides[3]};
 }
 
-// Leaves a vector's worth of gap between rows. An odd number of vectors spreads a column over all
-// cache sets.
+// Leaves at least one vector of padding between rows. The pitch is an odd number of vectors, so
+// that a column spreads over all cache sets.
 constexpr int64_t padded_pitch(int64_t length) {
   return (round_up(length, kMaxLanes) + kMaxLanes) | kMaxLanes;
 }
 
-// Aligned rows, zero at first. A vector that overlaps a row stays within it and its two gaps.
+// Aligned, zero-initialised rows. A vector that overhangs either end of a row stays within the
+// padding, so loops need no scalar tail.
 template <typename Real>
 class Rows {
  public:
@@ -64,7 +66,7 @@ class Rows {
   std::vector<Real> values_;
 };
 
-// Calls body.operator()<Vec>(first index) for the vectors of padded rows of `length`.
+// Calls body.operator()<Vec>(first index) for each vector of a padded row of `length` elements.
 template <typename Real, typename Body>
 void for_each_vector(const CpuContext& context, int64_t length, const Body& body) {
   for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
@@ -75,24 +77,27 @@ void for_each_vector(const CpuContext& context, int64_t length, const Body& body
   });
 }
 
-// Calls visit(first index) for vectors that cover at least one vector's worth. The last one moves
-// back to fit.
+// Calls visit(first index) for vectors that cover [0, count), where count >= Vec::kLanes. The last
+// vector overlaps the one before it, in place of a scalar tail.
 template <typename Vec, typename Visit>
 void cover_with_vectors(int64_t count, const Visit& visit) {
   for (int64_t i = 0; i < count - Vec::kLanes; i += Vec::kLanes) visit(i);
   visit(count - Vec::kLanes);
 }
 
+// Takes the first path that applies: a vectorized copy, an in-register transpose, the same two with
+// narrower vectors, or a scalar loop.
 template <typename Vec, typename From, typename To>
-void copy_with(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns, Compute<To> scale) {
-  const bool fills_vectors = to.column_stride == 1 && columns >= Vec::kLanes;
-  if (fills_vectors && from.column_stride == 1) {
+void copy_matrix_simd(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns,
+                      Compute<To> scale) {
+  const bool stores_vectors = to.column_stride == 1 && columns >= Vec::kLanes;
+  if (stores_vectors && from.column_stride == 1) {
     for (int64_t row = 0; row < rows; ++row) {
       cover_with_vectors<Vec>(columns, [&](int64_t column) {
         (Vec::load(from[row] + column) * scale).store(to[row] + column);
       });
     }
-  } else if (fills_vectors && from.row_stride == 1 && rows >= Vec::kLanes) {
+  } else if (stores_vectors && from.row_stride == 1 && rows >= Vec::kLanes) {
     cover_with_vectors<Vec>(rows, [&](int64_t row) {
       cover_with_vectors<Vec>(columns, [&](int64_t column) {
         Vec block[Vec::kLanes];
@@ -102,9 +107,11 @@ void copy_with(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns, 
       });
     });
   } else if (Vec::kLanes > 4 && to.column_stride == 1 && std::min(rows, columns) >= 4) {
-    if constexpr (Vec::kLanes > 4) copy_with<Simd<Compute<To>, 4>>(from, to, rows, columns, scale);
+    if constexpr (Vec::kLanes > 4) {
+      copy_matrix_simd<Simd<Compute<To>, 4>>(from, to, rows, columns, scale);
+    }
   } else {
-    if (columns < rows) {  // the longer loop goes inside
+    if (columns < rows) {  // make the inner loop the longer one
       from = from.transposed();
       to = to.transposed();
       std::swap(rows, columns);
@@ -125,12 +132,12 @@ template <typename From, typename To>
     std::swap(rows, columns);
   }
   for_best_instruction_set<Compute<To>>(context, [&]<typename Vec>(std::type_identity<Vec>) {
-    copy_with<Vec>(from, to, rows, columns, scale);
+    copy_matrix_simd<Vec>(from, to, rows, columns, scale);
   });
 }
 
 template <typename Vec, typename Real>
-void add_with(Matrix<Real> from, Matrix<Real> to, int64_t rows, int64_t columns) {
+void add_matrix_simd(Matrix<Real> from, Matrix<Real> to, int64_t rows, int64_t columns) {
   const bool contiguous = from.column_stride == 1 && to.column_stride == 1;
   for (int64_t row = 0; row < rows; ++row) {
     int64_t i = 0;
@@ -146,7 +153,7 @@ template <typename Real>
 void add_matrix(const CpuContext& context, Matrix<Real> from, Matrix<Real> to, int64_t rows,
                 int64_t columns) {
   for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
-    add_with<Vec>(from, to, rows, columns);
+    add_matrix_simd<Vec>(from, to, rows, columns);
   });
 }
 

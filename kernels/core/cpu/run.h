@@ -1,4 +1,4 @@
-// The unit of work of the kernels that go pixel by pixel: a *run* of adjacent pixels in one row.
+// A *run* is a chunk of adjacent pixels in one row: the unit of work of the per-pixel CPU kernels.
 #pragma once
 
 #include "kernels/core/any_view.h"
@@ -12,13 +12,13 @@ struct Run {
   int x;  // of the first pixel
   int64_t size;
 
-  // As (channel, pixel of the run).
+  // The run's pixels in `map`, as a (channel, pixel) matrix.
   template <typename T>
   [[nodiscard]] Matrix<T> part_of(const View<T, 4>& map) const {
     return image_row(map, image, y).from(0, x);
   }
 
-  // Calls use(the same), with the type that a MixedView or an AnyView is stored in.
+  // Calls use(that matrix) in the stored type of a MixedView or an AnyView, unless it is absent.
   template <typename Map, typename Use>
   void with_part_of(const Map& map, const Use& use) const {
     const auto as_matrix = [&]<typename Stored>(Stored* data) {
@@ -50,7 +50,7 @@ struct Run {
 
 inline constexpr int64_t kMaxRunLength = 256;
 
-// Room on the stack for a few channels of a run. They are zero at first.
+// A zero-initialised stack buffer for a few channels of a run.
 template <typename Real, int kChannels>
 struct RunValues {
   alignas(64) Real values[kChannels][kMaxRunLength] = {};
@@ -83,7 +83,7 @@ struct Frames {
 
   [[nodiscard]] int64_t pixels() const { return int64_t{height} * width; }
 
-  // A contiguous map of these frames, in uninitialised scratch memory.
+  // A dense NCHW map of these frames, in uninitialised scratch memory.
   template <typename T>
   [[nodiscard]] View<T, 4> scratch(const Context& context, int64_t channels) const {
     return {context.scratch<T>(count * channels * pixels()),
@@ -92,17 +92,18 @@ struct Frames {
   }
 };
 
-// Calls visit(run) in the order of the pixels.
+// Calls visit(run) for the runs of some rows, in row-major order.
 template <typename Visit>
-void for_each_run(int64_t image, Span rows, int64_t width, int64_t longest, const Visit& visit) {
+void for_each_run(int64_t image, Span rows, int64_t width, int64_t max_length, const Visit& visit) {
   for (int64_t y = rows.begin; y < rows.end; ++y) {
-    for_each_chunk(width, longest, [&](Span pixels) {
+    for_each_chunk(width, max_length, [&](Span pixels) {
       visit(Run{image, static_cast<int>(y), static_cast<int>(pixels.begin), pixels.size()});
     });
   }
 }
 
-// Calls visit(run) all over some frames, on all threads. A pixel has `cost` multiplications.
+// Calls visit(run) for every run of the frames, in parallel. `cost` is the number of
+// multiplications per pixel.
 template <typename Visit>
 void parallel_runs(const CpuContext& context, const Frames& frames, double cost,
                    const Visit& visit) {

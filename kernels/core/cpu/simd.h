@@ -1,5 +1,5 @@
-// A CPU vector of floats or doubles. Lanes (thread_vector.cuh) has the same vocabulary on the GPU,
-// so element-wise arithmetic is written once, as a template over either.
+// A SIMD register of floats or doubles. ThreadVector (gpu/thread_vector.cuh) has the same interface
+// on the GPU, so element-wise arithmetic is written once, as a template over either.
 #pragma once
 
 #include <cmath>
@@ -35,7 +35,8 @@ void shuffle(const Vector& first, const Vector& second, Vector& result) {
 }
 
 #ifdef __x86_64__
-// These pass memory: a 32-byte vector must not cross a call between instruction sets.
+// These take and return vectors through memory, because baseline and AVX2 code pass a 32-byte
+// vector by different calling conventions.
 [[gnu::target("avx2")]] inline void broadcast_to_32_bytes(float value, void* to) {
   _mm256_storeu_ps(static_cast<float*>(to), _mm256_set1_ps(value));
 }
@@ -45,7 +46,7 @@ void shuffle(const Vector& first, const Vector& second, Vector& result) {
 [[gnu::target("avx2")]] inline void broadcast_to_32_bytes(int32_t value, void* to) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_set1_epi32(value));
 }
-[[gnu::target("avx2")]] inline void root_of_8_floats(const void* from, void* to) {
+[[gnu::target("avx2")]] inline void sqrt_8_floats(const void* from, void* to) {
   _mm256_storeu_ps(static_cast<float*>(to),
                    _mm256_sqrt_ps(_mm256_loadu_ps(static_cast<const float*>(from))));
 }
@@ -58,7 +59,7 @@ void shuffle(const Vector& first, const Vector& second, Vector& result) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
                    _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
 }
-[[gnu::target("avx2")]] inline void pack_8_words(const void* from, BFloat16* to) {
+[[gnu::target("avx2")]] inline void narrow_8_words(const void* from, BFloat16* to) {
   const __m256i words = _mm256_loadu_si256(static_cast<const __m256i*>(from));
   _mm_storeu_si128(
       reinterpret_cast<__m128i*>(to),
@@ -85,7 +86,7 @@ class Simd {
   static constexpr int kLanes = kWidth;
 
   Simd() = default;
-  // Written out because GCC would copy the struct in 16-byte pieces, through the stack.
+  // Written out because GCC would copy the struct 16 bytes at a time, through the stack.
   // NOLINTBEGIN(modernize-use-equals-default)
   Simd(const Simd& other) : lanes_(other.lanes_) {}
   Simd& operator=(const Simd& other) {
@@ -143,14 +144,15 @@ class Simd {
     if constexpr (std::is_same_v<T, Real>) {
       std::memcpy(to, &lanes_, sizeof(Vector));
     } else if constexpr (std::is_same_v<T, BFloat16>) {
+      // Rounds to nearest even. A NaN becomes all ones, which is a NaN too.
       const auto bits = __builtin_bit_cast(Bits, lanes_);
-      // NOLINTNEXTLINE(misc-redundant-expression): all ones where NaN, and that is a NaN too
+      // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself
       const auto is_nan = __builtin_bit_cast(Bits, lanes_ != lanes_);
-      const Bits kept = ((bits + 0x7fffU + ((bits >> 16) & 1U)) | is_nan) >> 16;
+      const Bits rounded = ((bits + 0x7fffU + ((bits >> 16) & 1U)) | is_nan) >> 16;
 #ifdef __x86_64__
-      if constexpr (kWidth == 8) return detail::pack_8_words(&kept, to);
+      if constexpr (kWidth == 8) return detail::narrow_8_words(&rounded, to);
 #endif
-      for (int i = 0; i < kWidth; ++i) to[i].bits = static_cast<uint16_t>(kept[i]);
+      for (int i = 0; i < kWidth; ++i) to[i].bits = static_cast<uint16_t>(rounded[i]);
 #ifdef __x86_64__
     } else if constexpr (kWidth == 8) {
       detail::narrow_8_halves(&lanes_, to);
@@ -163,27 +165,28 @@ class Simd {
   [[nodiscard]] Real get(int lane) const { return lanes_[lane]; }
   void set(int lane, Real value) { lanes_[lane] = value; }
 
-  // As static_cast does it, so a real must fit the integer that it becomes.
+  // Converts each lane as static_cast does, so a float must be in the range of an integer `To`.
   template <typename To>
   [[nodiscard]] Simd<To, kWidth> cast() const {
     using Result = Simd<To, kWidth>;
     return Result::of(__builtin_convertvector(lanes_, typename Result::Vector));
   }
 
-  // Exchanges rows and lanes, in blocks of kBlock lanes and then in ever smaller ones.
+  // Transposes a square matrix in registers, by swapping blocks of kBlock lanes and then ever
+  // smaller ones.
   template <int kBlock = kWidth / 2>
   static void transpose(Simd (&rows)[kWidth]) {
     if constexpr (kBlock > 0) {
 #pragma GCC unroll 8
       for (int i = 0; i < kWidth; ++i) {
         if ((i & kBlock) != 0) continue;
-        exchange<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kWidth>{});
+        swap_blocks<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kWidth>{});
       }
       transpose<kBlock / 2>(rows);
     }
   }
 
-  // Lane i of the result is the sum of rows[i]. The rows are overwritten.
+  // Lane i of the result is the horizontal sum of rows[i]. The rows are overwritten.
   template <int kBlock = kWidth / 2>
   static Simd sum_each(Simd (&rows)[kWidth]) {
     if constexpr (kBlock == 0) {
@@ -191,7 +194,7 @@ class Simd {
     } else {
 #pragma GCC unroll 4
       for (int i = 0; i < kBlock; ++i) {
-        exchange<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kWidth>{});
+        swap_blocks<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kWidth>{});
         rows[i] = rows[i] + rows[i + kBlock];
       }
       return sum_each<kBlock / 2>(rows);
@@ -254,36 +257,36 @@ class Simd {
 #ifdef __x86_64__
     if constexpr (kWidth == 8) {
       Simd result;
-      detail::root_of_8_floats(&x.lanes_, &result.lanes_);
+      detail::sqrt_8_floats(&x.lanes_, &result.lanes_);
       return result;
     }
 #endif
-    return x.each([](Real value) { return std::sqrt(value); });
+    return x.map_lanes([](Real value) { return std::sqrt(value); });
   }
 
   friend Simd exp(const Simd& x) {
     if constexpr (std::is_same_v<Real, double>) {
-      return x.each([](Real value) { return std::exp(value); });
+      return x.map_lanes([](Real value) { return std::exp(value); });
     } else {
       Simd power;
-      const Simd rest = x.split_exponential(power);
-      return power * (rest + 1);
+      const Simd fraction = x.reduce_exp_range(power);
+      return power * (fraction + 1);
     }
   }
 
   // In float, for x < 88 only.
   friend Simd expm1(const Simd& x) {
     if constexpr (std::is_same_v<Real, double>) {
-      return x.each([](Real value) { return std::expm1(value); });
+      return x.map_lanes([](Real value) { return std::expm1(value); });
     } else {
       Simd power;
-      const Simd rest = x.split_exponential(power);
-      return multiply_add(power, rest, power - 1);
+      const Simd fraction = x.reduce_exp_range(power);
+      return multiply_add(power, fraction, power - 1);
     }
   }
 
   friend Simd log1p(const Simd& x) {
-    return x.each([](Real value) { return std::log1p(value); });
+    return x.map_lanes([](Real value) { return std::log1p(value); });
   }
 
  private:
@@ -303,7 +306,7 @@ class Simd {
   }
 
   template <typename Function>
-  [[nodiscard]] Simd each(Function function) const {
+  [[nodiscard]] Simd map_lanes(Function function) const {
     Simd result;
     for (int i = 0; i < kWidth; ++i) result.lanes_[i] = function(lanes_[i]);
     return result;
@@ -311,7 +314,8 @@ class Simd {
 
   // Swaps the odd blocks of `upper` with the even blocks of `lower`.
   template <int kBlock, int... kLane>
-  static void exchange(Simd& upper, Simd& lower, std::integer_sequence<int, kLane...> /*lanes*/) {
+  static void swap_blocks(Simd& upper, Simd& lower,
+                          std::integer_sequence<int, kLane...> /*lanes*/) {
     const Vector first = upper.lanes_;
     const Vector second = lower.lanes_;
     detail::shuffle<((kLane & kBlock) == 0 ? kLane : kWidth + kLane - kBlock)...>(first, second,
@@ -320,9 +324,9 @@ class Simd {
                                                                                   lower.lanes_);
   }
 
-  // e^x = power * (1 + result), with power = 2^round(x / ln 2). The power saturates to 0 below
-  // x = -87.7 and to Inf above 88.4.
-  Simd split_exponential(Simd& power) const {
+  // Range reduction: e^x = power * (1 + result), with power = 2^round(x / ln 2). The power
+  // saturates to 0 below x = -87.7 and to Inf above 88.4.
+  Simd reduce_exp_range(Simd& power) const {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves an integer in the low bits
     constexpr float kLn2High =
         0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers): few bits, so exact
@@ -334,7 +338,7 @@ class Simd {
         __builtin_bit_cast(Vector, (__builtin_bit_cast(Bits, shifted.lanes_) + 127U) << 23);
 
     const Simd r = x - exponent * kLn2High - exponent * kLn2Low;
-    Simd series = 1.0F / 5040;  // Taylor's, which is exact to float for |r| <= ln 2 / 2
+    Simd series = 1.0F / 5040;  // Taylor series, accurate to float for |r| <= ln 2 / 2
     series = multiply_add(series, r, 1.0F / 720);
     series = multiply_add(series, r, 1.0F / 120);
     series = multiply_add(series, r, 1.0F / 24);

@@ -1,5 +1,10 @@
-// Warping and splatting on the CPU. Each pixel has a few *taps*: places in its frame, with weights
-// that all channels share. An operator says what they are, and a Sampler does the rest.
+// Warping and splatting on the CPU. Each pixel p has a few *taps*: pixels of its frame, with
+// weights that all channels share. An operator describes its taps in a Stencil, and a Sampler
+// computes
+//
+//   gather    sums[c, p] = sum over taps t of weight(t, p) * source[c, place(t, p)]
+//             dots[t, p] = sum over channels c of partner[c, p] * source[c, place(t, p)]
+//   scatter   sums[c, place(t, p)] += weight(t, p) * values[c, p]
 #pragma once
 
 #include <functional>
@@ -8,10 +13,11 @@
 
 namespace encoding_ops::kernels {
 
-// A place is y * width + x, or this one, which reads as zero and keeps nothing.
+// A *place* is a pixel's index y * width + x, or kNowhere: a gather reads that as zero, and a
+// scatter skips it.
 inline constexpr int32_t kNowhere = -1;
 
-// Both are (tap, pixel of the run), with room for whole vectors.
+// The taps of one run. Both matrices are (tap, pixel), padded to whole vectors.
 template <typename Real>
 struct TapTable {
   Matrix<int32_t> places;
@@ -22,25 +28,25 @@ struct TapTable {
 template <typename Real>
 struct Stencil {
   int64_t taps;
-  // Fills the table. Whatever it writes past the run's end must be a place too.
+  // Fills the table. Places written past the run's end must be valid too, since they may be read.
   std::function<void(const Run&, const TapTable<Real>&)> locate;
-  // Bounds the rows of a run's places.
+  // The range of rows that a run's taps can touch.
   std::function<Span(const Run&)> reach;
 };
 
-// What to compute from the values at a pixel's taps. Either part may be absent.
+// What a gather computes. Either the sums or the dot products may be absent.
 template <typename Real>
-struct Gathered {
-  // Their weighted sum.
+struct GatherOutputs {
+  // The weighted sum of each pixel's taps.
   AnyMap<Real> sums = {};
-  // Their dot products with the pixel's channels in `partner`, as (tap, pixel of the run). If that
-  // is the gradient of the sums, these are the gradients of the weights.
+  // use_dots() receives the dot product of each tap with the pixel's channels in `partner`, as
+  // (tap, pixel). If `partner` is the gradient of the sums, these are the gradients of the weights.
   AnyMap<const Real> partner = {};
   std::function<void(const Run&, Matrix<Real> dots)> use_dots = {};
 };
 
-// It takes a few channels at a time, on a *canvas* that has them side by side in each pixel, so
-// that a tap is one or two vectors whatever the flow and the tensors' strides.
+// It works on an NHWC copy of a few channels at a time, so that a tap is a contiguous SIMD access
+// whatever the flow and the strides of the tensors.
 template <typename Real>
 class Sampler {
  public:
@@ -48,9 +54,9 @@ class Sampler {
   Sampler(const CpuContext& context, const Frames& frames, int64_t channels);
 
   void gather(const Stencil<Real>& stencil, const AnyMap<const Real>& source,
-              const Gathered<Real>& results) const;
-  // The transpose of the weighted sum: each pixel of `values` is added to the places of its taps.
-  // Absent values are ones.
+              const GatherOutputs<Real>& results) const;
+  // The adjoint of the weighted sum: each pixel of `values` is added to its taps. Absent values
+  // count as ones.
   void scatter(const Stencil<Real>& stencil, const AnyMap<const Real>& values,
                const AnyMap<Real>& sums) const;
 
@@ -58,7 +64,7 @@ class Sampler {
   const CpuContext& context_;
   Frames frames_;
   int64_t images_per_round_;
-  Real* canvas_;
+  Real* buffer_;
 };
 
 }  // namespace encoding_ops::kernels

@@ -1,5 +1,5 @@
-// Floating-point sums and maxima that many threads add to. fixed_point_sum.cuh has the repeatable
-// kind.
+// Floating-point atomics. Their sums depend on the order of the threads; fixed_point_sum.cuh has a
+// deterministic sum.
 #pragma once
 
 #include <cfloat>
@@ -22,31 +22,32 @@ __device__ __forceinline__ void atomic_add(double* sum, double value) {
 #endif
 }
 
-// Given a plain condition, the compiler branches around each sum and the arithmetic of its address.
-__device__ __forceinline__ void atomic_add_if(bool wanted, float* global, float value) {
+// A predicated atomic. With a plain `if`, the compiler branches around each atomic and its address
+// arithmetic.
+__device__ __forceinline__ void atomic_add_if(bool predicate, float* global, float value) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(global),
-      "f"(value), "r"(int{wanted})
+      "f"(value), "r"(int{predicate})
       : "memory");
 }
 
-__device__ __forceinline__ void atomic_add_if(bool wanted, double* global, double value) {
-  if (wanted) atomic_add(global, value);
+__device__ __forceinline__ void atomic_add_if(bool predicate, double* global, double value) {
+  if (predicate) atomic_add(global, value);
 }
 
-// The hardware's sum of floats takes a subnormal for zero. This one does so only beside a normal,
-// or when it has lost to many other terms, since waiting for its turn among millions would take
-// hours.
+// A float atomicAdd flushes subnormals to zero, so a subnormal term is added by compare-and-swap.
+// It can still be lost in two ways: a later normal term flushes a subnormal sum, and the loop gives
+// up after kMaxRetries, since retrying against millions of threads would take hours.
 template <typename Real>
 __device__ __forceinline__ void atomic_add_keeping_subnormals(Real* global, Real value) {
   if constexpr (std::is_same_v<Real, float>) {
     if (fabs(value) < FLT_MIN) {
       if (value == 0) return;
-      constexpr int kAttempts = 64;
+      constexpr int kMaxRetries = 64;
       auto* const bits = reinterpret_cast<unsigned*>(global);
       unsigned seen = 0;
 #pragma unroll 1
-      for (int attempt = 0; attempt <= kAttempts; ++attempt) {
+      for (int attempt = 0; attempt <= kMaxRetries; ++attempt) {
         const unsigned assumed = seen;
         seen = atomicCAS(bits, assumed, __float_as_uint(__uint_as_float(assumed) + value));
         if (seen == assumed) break;
@@ -57,8 +58,9 @@ __device__ __forceinline__ void atomic_add_keeping_subnormals(Real* global, Real
   atomic_add(global, value);
 }
 
-// A maximum starts with all bits set, which is a NaN. Non-negative numbers are ordered like their
-// bits as signed integers, and negative ones against their bits as unsigned integers.
+// Initialise `maximum` with all bits set (a NaN), which any value replaces. Non-negative floats
+// sort like their bits as signed integers, and negative floats in the reverse order of their bits
+// as unsigned integers.
 template <typename Real>
 __device__ __forceinline__ void atomic_max(Real* maximum, Real value) {
   using Signed = std::conditional_t<sizeof(Real) == 8, long long, int>;

@@ -1,4 +1,4 @@
-// The part of a frame that the threads of a tile reach.
+// A block-wide reduction: the bounding box of the pixels that a tile reads or writes.
 #pragma once
 
 #include <climits>
@@ -9,22 +9,25 @@ namespace encoding_ops::kernels {
 
 struct BoundingBox {
   Point corner;
-  Point size;  // zero if it holds nothing
+  Point size;  // zero if the box is empty
 
-  // Of the squares at each thread's `origin`, for those that `count`. It is a barrier, and a kernel
-  // may call it once.
-  __device__ __forceinline__ static BoundingBox in_tile(Point origin, int side, bool counts) {
-    __shared__ int4 of_warps[kTileWarps];
-    const auto least = [](int4 v) {
+  // Bounds the side x side windows that start at each thread's `origin`, over the active threads.
+  // It contains a __syncthreads(). Call it once per kernel: no barrier protects its shared memory
+  // against a second call.
+  __device__ __forceinline__ static BoundingBox in_tile(Point origin, int side, bool is_active) {
+    __shared__ int4 warp_minima[kTileWarps];
+    const auto warp_min4 = [](int4 v) {
       return int4{warp_min(v.x), warp_min(v.y), warp_min(v.z), warp_min(v.w)};
     };
-    const int4 own = least(counts ? int4{origin.y, origin.x, -origin.y, -origin.x}
-                                  : int4{INT_MAX, INT_MAX, INT_MAX, INT_MAX});
-    if (lane_index() == 0) of_warps[warp_index()] = own;
+    // A maximum is the minimum of the negated values, so one reduction finds all four edges.
+    const int4 in_warp = warp_min4(is_active ? int4{origin.y, origin.x, -origin.y, -origin.x}
+                                             : int4{INT_MAX, INT_MAX, INT_MAX, INT_MAX});
+    if (lane_index() == 0) warp_minima[warp_index()] = in_warp;
     __syncthreads();
-    const int4 all = least(of_warps[lane_index() % kTileWarps]);
-    if (all.x == INT_MAX) return {};
-    return {{all.x, all.y}, {side - all.z - all.x, side - all.w - all.y}};
+    const int4 in_block = warp_min4(warp_minima[lane_index() % kTileWarps]);
+    if (in_block.x == INT_MAX) return {};
+    return {{in_block.x, in_block.y},
+            {side - in_block.z - in_block.x, side - in_block.w - in_block.y}};
   }
 };
 

@@ -1,5 +1,5 @@
-// A thread's access to the channels of one pixel, with any strides. It takes a *pack* at a time: as
-// many channels as fill a piece once they are widened.
+// Reads and writes a pixel's channels in place, with any strides. A thread takes one *pack* at a
+// time: the channels that fill a 16-byte vector once widened (four floats or two doubles).
 #pragma once
 
 #include "kernels/core/gpu/maps.cuh"
@@ -9,32 +9,34 @@
 
 namespace encoding_ops::kernels {
 
-// One access to shared memory moves a pack.
+// Sized for the compute type, so that a widened pack is one access to shared memory.
 template <typename T>
 inline constexpr int kPackSize = kVectorChannels<Compute<T>>;
 
-template <typename T, int kLanes = kPackSize<T>>
-struct alignas(kLanes * sizeof(T)) ChannelPack {
+template <typename T, int kVecSize = kPackSize<T>>
+struct alignas(kVecSize * sizeof(T)) ChannelPack {
   using Real = Compute<T>;
 
-  T at[kLanes];
+  T at[kVecSize];
 
-  // This waits for a load, so it comes after all the loads that should be in flight together.
-  [[nodiscard]] __device__ __forceinline__ ChannelPack<Real, kLanes> widened() const {
-    ChannelPack<Real, kLanes> result;
+  // This stalls until the pack's load arrives, so issue all independent loads before calling it.
+  [[nodiscard]] __device__ __forceinline__ ChannelPack<Real, kVecSize> widened() const {
+    ChannelPack<Real, kVecSize> result;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) result.at[i] = widen(at[i]);
+    for (int i = 0; i < kVecSize; ++i) result.at[i] = widen(at[i]);
     return result;
   }
 
+  // this += weight * other
   __device__ __forceinline__ void add(Real weight, const ChannelPack& other) {
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) at[i] += weight * other.at[i];
+    for (int i = 0; i < kVecSize; ++i) at[i] += weight * other.at[i];
   }
 
+  // Returns sum + dot(this, other).
   [[nodiscard]] __device__ __forceinline__ Real add_dot(Real sum, const ChannelPack& other) const {
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) sum += at[i] * other.at[i];
+    for (int i = 0; i < kVecSize; ++i) sum += at[i] * other.at[i];
     return sum;
   }
 };
@@ -45,99 +47,109 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, uint64_t bytes) {
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + bytes);
 }
 
-// Calls run.operator()<kVectors>(): whether each pack is one aligned vector in all maps that are
-// present. Doubles are not worth a second kernel, nor is a single pack.
-template <typename Run, typename T, typename... Others>
-void for_layout(const Run& run, const View<T, 4>& first, const Others&... others) {
+// Calls body.operator()<kVectorized>(), with true if a pack is one aligned access in every map that
+// is present. Doubles, and maps with a single pack per pixel, always get false: they are not worth
+// a second kernel.
+template <typename Body, typename T, typename... Others>
+void for_layout(const Body& body, const View<T, 4>& first, const Others&... others) {
   if constexpr (sizeof(T) < 8) {
-    const auto allows = [](const auto& map) { return !map || has_vectors(map, 1, kPackSize<T>); };
-    if (first.sizes[1] > kPackSize<T> && allows(first) && (allows(others) && ...))
-      return run.template operator()<true>();
+    const auto is_vectorized = [](const auto& map) {
+      return !map || has_vectors(map, 1, kPackSize<T>);
+    };
+    if (first.sizes[1] > kPackSize<T> && is_vectorized(first) && (is_vectorized(others) && ...))
+      return body.template operator()<true>();
   }
-  run.template operator()<false>();
+  body.template operator()<false>();
 }
 
-// Each access takes the address of its first channel, and the number of channels left from there.
-template <typename T, bool kVectors>
+// A (B, C, H, W) map that is accessed a pack at a time: with one instruction if kVectorized, and
+// otherwise with a predicated one per channel. Each access takes the address of the pack's first
+// channel, and the number of channels `remaining` from there.
+template <typename T, bool kVectorized>
 class PackMap {
   using Real = Compute<T>;
 
  public:
   using Stored = ChannelPack<std::remove_const_t<T>>;
-  static constexpr int kLanes = kPackSize<T>;
+  static constexpr int kVecSize = kPackSize<T>;
 
   // NOLINTNEXTLINE(misc-explicit-constructor): it only changes the unit of the strides
   PackMap(const View<T, 4>& view) : data_(view.data) {
-    for (int dim = 0; dim < 4; ++dim) bytes_[dim] = view.strides[dim] * sizeof(T);
+    for (int dim = 0; dim < 4; ++dim) byte_strides_[dim] = view.strides[dim] * sizeof(T);
   }
 
   __device__ explicit operator bool() const { return data_ != nullptr; }
 
   [[nodiscard]] __device__ __forceinline__ T* address(int image, int channel, Point at) const {
-    return plus_bytes(data_, as_index(image) * bytes_[0] + as_index(channel) * channel_bytes() +
-                                 as_index(at.y) * bytes_[2] + as_index(at.x) * bytes_[3]);
+    return plus_bytes(data_,
+                      as_index(image) * byte_strides_[0] + as_index(channel) * channel_bytes() +
+                          as_index(at.y) * byte_strides_[2] + as_index(at.x) * byte_strides_[3]);
   }
   [[nodiscard]] __device__ T* after_packs(T* from, int count) const {
-    return plus_bytes(from, count * kLanes * channel_bytes());
+    return plus_bytes(from, count * kVecSize * channel_bytes());
   }
+  // These two step to the next row and the next column, if `moves`.
   [[nodiscard]] __device__ T* below_if(bool moves, T* from) const {
-    return moves ? plus_bytes(from, bytes_[2]) : from;
+    return moves ? plus_bytes(from, byte_strides_[2]) : from;
   }
   [[nodiscard]] __device__ T* beside_if(bool moves, T* from) const {
-    return moves ? plus_bytes(from, bytes_[3]) : from;
+    return moves ? plus_bytes(from, byte_strides_[3]) : from;
   }
 
-  // Lanes past the last channel are zero.
-  [[nodiscard]] __device__ __forceinline__ Stored load(const T* from, int left,
-                                                       bool wanted = true) const {
+  // Elements past the last channel are zero.
+  [[nodiscard]] __device__ __forceinline__ Stored load(const T* from, int remaining,
+                                                       bool predicate = true) const {
     Stored result{};
-    if constexpr (kVectors) {
-      if (wanted && left > 0) result = *reinterpret_cast<const Stored*>(from);
+    if constexpr (kVectorized) {
+      if (predicate && remaining > 0) result = *reinterpret_cast<const Stored*>(from);
     } else {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i)
-        result.at[i] = load_or_zero(wanted && i < left, plus_bytes(from, i * channel_bytes()));
+      for (int i = 0; i < kVecSize; ++i)
+        result.at[i] =
+            load_or_zero(predicate && i < remaining, plus_bytes(from, i * channel_bytes()));
     }
     return result;
   }
 
-  __device__ __forceinline__ void store(T* to, int left, const ChannelPack<Real>& pack,
-                                        bool wanted = true) const {
+  __device__ __forceinline__ void store(T* to, int remaining, const ChannelPack<Real>& pack,
+                                        bool predicate = true) const {
     Stored values;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) values.at[i] = narrow<T>(pack.at[i]);
-    if constexpr (kVectors) {
-      if (wanted && left > 0) *reinterpret_cast<Stored*>(to) = values;
+    for (int i = 0; i < kVecSize; ++i) values.at[i] = narrow<T>(pack.at[i]);
+    if constexpr (kVectorized) {
+      if (predicate && remaining > 0) *reinterpret_cast<Stored*>(to) = values;
     } else {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i)
-        store_if(wanted && i < left, plus_bytes(to, i * channel_bytes()), values.at[i]);
+      for (int i = 0; i < kVecSize; ++i)
+        store_if(predicate && i < remaining, plus_bytes(to, i * channel_bytes()), values.at[i]);
     }
   }
 
-  // At least one channel is left. drift.h explains `from_far`.
-  __device__ __forceinline__ void add(T* to, int left, const ChannelPack<Real>& pack,
+  // Adds atomically; `remaining` is at least 1. Terms `from_far` may be numerous enough to make the
+  // sum drift (drift.h), so they take the slower, unbiased addition.
+  __device__ __forceinline__ void add(T* to, int remaining, const ChannelPack<Real>& pack,
                                       bool from_far) const {
-    if (from_far) return add_unbiased<kVectors>(to, channel_bytes() / sizeof(T), left, pack.at);
+    if (from_far)
+      return add_unbiased<kVectorized>(to, channel_bytes() / sizeof(T), remaining, pack.at);
 #if __CUDA_ARCH__ >= 900
-    if constexpr (kVectors) {
+    if constexpr (kVectorized) {
       atomicAdd(reinterpret_cast<float4*>(to), {pack.at[0], pack.at[1], pack.at[2], pack.at[3]});
     } else
 #endif
     {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i)
-        atomic_add_if(i == 0 || i < left, plus_bytes(to, i * channel_bytes()), pack.at[i]);
+      for (int i = 0; i < kVecSize; ++i)
+        atomic_add_if(i == 0 || i < remaining, plus_bytes(to, i * channel_bytes()), pack.at[i]);
     }
   }
 
  private:
   [[nodiscard]] __device__ uint64_t channel_bytes() const {
-    return kVectors ? sizeof(T) : bytes_[1];
+    return kVectorized ? sizeof(T) : byte_strides_[1];
   }
 
   T* data_;
-  uint64_t bytes_[4];
+  uint64_t byte_strides_[4];
 };
 
 }  // namespace encoding_ops::kernels

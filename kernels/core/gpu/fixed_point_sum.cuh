@@ -1,4 +1,4 @@
-// Sums that many threads add to, and whose bits do not depend on their order.
+// Deterministic atomic sums: terms are added in 64-bit fixed point, so their order does not matter.
 #pragma once
 
 #include <cstdint>
@@ -7,12 +7,13 @@
 
 namespace encoding_ops::kernels {
 
-// The largest finite magnitude among some values. It starts as zero bytes.
+// The largest finite magnitude among some values, from which a FixedPointSum takes its scale.
+// Initialise it with zero bytes.
 template <typename Real>
 struct MaxMagnitude {
   using Bits = std::conditional_t<sizeof(Real) == 8, unsigned long long, unsigned>;
 
-  Bits bits;  // magnitudes are ordered like their bits
+  Bits bits;  // non-negative floats sort like their bits
 
   __device__ void include(Real value) {
     const Real magnitude = isfinite(value) ? fabs(value) : 0;
@@ -21,7 +22,7 @@ struct MaxMagnitude {
     if (candidate > bits) atomicMax(&bits, candidate);
   }
 
-  // Every value is below two to this power.
+  // Every finite magnitude that was included is below 2^exponent().
   [[nodiscard]] __device__ int exponent() const {
     Real magnitude;
     memcpy(&magnitude, &bits, sizeof(magnitude));
@@ -29,14 +30,15 @@ struct MaxMagnitude {
   }
 };
 
-// Integer addition is associative, so this sum has the same bits in any order. It starts as zero
-// bytes. Of the largest possible term it keeps 60 - log2_terms bits, and twice as many for double.
+// Integer addition is associative, so this sum has the same bits in any order. Initialise it with
+// zero bytes. A float uses one word, which keeps 60 - log2_terms bits of the largest possible term.
+// A double adds a second word for as many bits again.
 template <typename Real>
 class FixedPointSum {
  public:
   struct Format {
-    int exponent;  // no term reaches two to this power
-    int log2_terms;
+    int exponent;    // every term's magnitude is below 2^exponent
+    int log2_terms;  // there are at most 2^log2_terms terms
 
     [[nodiscard]] __device__ int bits() const { return 60 - log2_terms; }
   };
@@ -71,7 +73,8 @@ class FixedPointSum {
  private:
   using Word = unsigned long long;
   static constexpr int kWords = sizeof(Real) / 4;
-  // The two lowest bits record terms that were not finite. NaN sets both.
+  // Sums are multiples of kUnit, which leaves the two lowest bits to flag non-finite terms. NaN
+  // sets both.
   static constexpr int kPositiveInfinity = 1;
   static constexpr int kNegativeInfinity = 2;
   static constexpr int kUnit = 4;

@@ -1,4 +1,5 @@
-// Results that are summed atomically, which 16 bits would be too few for.
+// The buffer that a scatter adds to atomically. A 16-bit result would round at every addition, so
+// it is accumulated in float32 scratch memory and rounded once.
 #pragma once
 
 #include "kernels/core/gpu/launch.cuh"
@@ -10,7 +11,8 @@ namespace detail {
 
 inline constexpr int kNarrowThreads = 256;
 
-// `sums` is aligned scratch memory, and `result` a new tensor.
+// A thread rounds four sums. The wide accesses are aligned because `sums` is scratch memory and
+// `result` a newly allocated tensor.
 template <typename T>
 __global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
   const int64_t first = 4 * (int64_t{blockIdx.x} * kNarrowThreads + threadIdx.x);
@@ -25,18 +27,19 @@ __global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
 
 }  // namespace detail
 
-// Zeros with the sizes and the order of `like`, but no gaps.
+// Zeroes `memory` and views it as a dense map with the sizes and layout (NHWC or NCHW) of `like`.
 template <typename Sum, typename T>
 View<Sum, 4> zero_sums(const CudaContext& context, Sum* memory, const View<T, 4>& like) {
   const auto [images, channels, height, width] = like.sizes;
-  const int64_t per_pixel = like.strides[1] == 1 ? channels : 1;
+  const int64_t pixel_stride = like.strides[1] == 1 ? channels : 1;
   return {zeroed(context, memory, images * channels * height * width),
           {images, channels, height, width},
-          {channels * height * width, like.strides[1] == 1 ? 1 : height * width, width * per_pixel,
-           per_pixel}};
+          {channels * height * width, like.strides[1] == 1 ? 1 : height * width,
+           width * pixel_stride, pixel_stride}};
 }
 
-// Calls add_to(zeros in the compute type), and rounds those into `result`, which is a new tensor.
+// Calls add_to(a zeroed map of the compute type), and leaves its sums in `result`, which must be a
+// newly allocated, dense tensor.
 template <typename T, typename AddTo>
 void sum_into(const CudaContext& context, const View<T, 4>& result, const AddTo& add_to) {
   if constexpr (sizeof(T) == 2) {

@@ -13,15 +13,16 @@
 
 namespace encoding_ops::kernels {
 
-// Where the cause is the way the library was built, the error says how to build it instead.
+// If the build does not suit the GPU or its driver, the message says how to rebuild (mismatch.h).
 [[noreturn]] void throw_cuda_error(cudaError_t status, int device, const char* action);
 
 inline void check_cuda(const CudaContext& context, cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw_cuda_error(status, context.device, action);
 }
 
-// Our copy of the runtime is not torch's, and this thread may be new to it. cudaSetDevice() also
-// binds the primary context, so calling it needlessly would end a green context of torch's.
+// We link our own CUDA runtime, which may not have seen this thread yet. cudaSetDevice() is called
+// only when needed, because it binds the primary context and would displace a green context that
+// torch has made current.
 inline void select_device(const CudaContext& context) {
   int current = 0;
   check_cuda(context, cudaGetDevice(&current), "find the current GPU");
@@ -29,7 +30,8 @@ inline void select_device(const CudaContext& context) {
     check_cuda(context, cudaSetDevice(context.device), "select the GPU");
 }
 
-// A portable context reports the least that a supported GPU has.
+// A portable context gets the limits of the oldest supported GPU: no opt-in shared memory and no
+// cooperative launch.
 inline GpuLimits gpu_limits(const CudaContext& context) {
   const auto query = [&](cudaDeviceAttr attribute) {
     int value = 0;
@@ -48,22 +50,24 @@ struct LaunchShape {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  bool cooperative = false;  // all blocks run at once, so they may wait for each other
-  // It may start once the kernel before it has called admit_next_kernel(), and must itself call
-  // wait_for_previous_kernel(). Only for code compiled for sm_90 or later.
+  bool cooperative = false;  // all blocks are co-resident, so they may wait for each other
+  // Programmatic dependent launch: the kernel may start once the previous one has called
+  // admit_next_kernel(), and must itself call wait_for_previous_kernel(). Only for code compiled
+  // for sm_90 or later.
   bool starts_early = false;
 };
 
-// For __launch_bounds__, which refuses more blocks than a multiprocessor of its target can hold.
-constexpr int resident_blocks(int threads, int wanted) {
+// Caps the minimum-blocks argument of __launch_bounds__, which may not ask for more threads than a
+// multiprocessor of the target architecture holds.
+constexpr int resident_blocks(int threads, int blocks) {
 #if __CUDA_ARCH__ == 750
-  constexpr int kMostThreads = 1024;
+  constexpr int kMaxThreads = 1024;
 #elif __CUDA_ARCH__ <= 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-  constexpr int kMostThreads = 2048;
+  constexpr int kMaxThreads = 2048;
 #else
-  constexpr int kMostThreads = 1536;
+  constexpr int kMaxThreads = 1536;
 #endif
-  return std::min(wanted, kMostThreads / threads);
+  return std::min(blocks, kMaxThreads / threads);
 }
 
 __device__ __forceinline__ void admit_next_kernel() {
@@ -94,7 +98,7 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  // Too many blocks must fail, not wrap around.
+  // Saturate, so that an oversized grid fails to launch instead of wrapping around.
   const int64_t blocks = std::min<int64_t>(shape.blocks, UINT32_MAX);
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(blocks),
                                   .blockDim = static_cast<unsigned>(shape.threads),
@@ -111,6 +115,7 @@ bool launch(const CudaContext& context, void (*kernel)(Params...), const LaunchS
   return true;
 }
 
+// Queues a memset of `count` elements, and returns `data`.
 template <typename T>
 T* filled(const CudaContext& context, T* data, int64_t count, uint8_t byte) {
   select_device(context);
@@ -125,12 +130,13 @@ T* zeroed(const CudaContext& context, T* data, int64_t count) {
 }
 
 struct PreparedKernel {
-  // The compute capability that it was compiled for, times ten. It may be below the GPU's.
+  // The compute capability that the kernel was compiled for, times ten. It may be below the GPU's.
   int capability;
-  int dynamic_shared_bytes;
+  int dynamic_shared_bytes;  // the most that a launch may ask for
 };
 
-// Lets kKernel use all the shared memory that the GPU can give one block.
+// Opts kKernel in to all the shared memory that the GPU can give one block. Each host thread
+// remembers the result for its latest device.
 template <auto kKernel>
 PreparedKernel prepare_kernel(const CudaContext& context, const GpuLimits& limits) {
   thread_local int prepared_device = -1;

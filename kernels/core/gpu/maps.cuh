@@ -1,4 +1,4 @@
-// The planes and single pixels of (B, C, H, W) maps.
+// Addressing, loading and storing single pixels and planes of (B, C, H, W) maps.
 #pragma once
 
 #include "kernels/core/any_view.h"
@@ -12,7 +12,7 @@ ENCODING_HOST_DEVICE Point frame_of(const AnyMap<Real>& map) {
   return {static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
 }
 
-// Contiguous, and not initialised.
+// An uninitialised, dense NCHW map in scratch memory.
 template <typename T>
 View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t channels, Point frame) {
   const int64_t pixels = int64_t{frame.y} * frame.x;
@@ -21,7 +21,7 @@ View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t chann
           {channels * pixels, pixels, frame.x, 1}};
 }
 
-// An index that is not negative multiplies a 64-bit stride in half the instructions.
+// For a non-negative index. Unsigned, it multiplies a 64-bit stride in half the instructions.
 __device__ __forceinline__ unsigned as_index(int value) { return static_cast<unsigned>(value); }
 
 // Calls use(pointer to the element) with its stored type, unless the map is absent.
@@ -31,13 +31,13 @@ __device__ __forceinline__ void with_element(const AnyMap<Real>& map, int image,
   map.with_pointer(use, as_index(image), as_index(channel), as_index(at.y), as_index(at.x));
 }
 
-// How far a pixel is from the first one of its plane.
+// In elements, from the first pixel of the plane.
 template <typename Real>
 __device__ __forceinline__ int64_t offset_in_plane(const AnyMap<Real>& map, Point at) {
   return as_index(at.y) * map.stride(2) + as_index(at.x) * map.stride(3);
 }
 
-// The first channels of a pixel. An absent map leaves `values` as they are.
+// Loads a pixel's first kCount channels. An absent map leaves `values` unchanged.
 template <typename Real, int kCount>
 __device__ __forceinline__ void load_pixel(const AnyMap<const Real>& map, int image, Point at,
                                            Real (&values)[kCount]) {
@@ -47,7 +47,7 @@ __device__ __forceinline__ void load_pixel(const AnyMap<const Real>& map, int im
   });
 }
 
-// An absent map takes nothing.
+// Stores a pixel's first kCount channels, unless the map is absent.
 template <typename Real, int kCount>
 __device__ __forceinline__ void store_pixel(const AnyMap<Real>& map, int image, Point at,
                                             const Real (&values)[kCount]) {
@@ -57,7 +57,7 @@ __device__ __forceinline__ void store_pixel(const AnyMap<Real>& map, int image, 
   });
 }
 
-// Of a contiguous map.
+// The start of one plane of a dense NCHW map.
 template <typename T>
 __device__ __forceinline__ T* plane_of(const View<T, 4>& map, int image, int channel = 0) {
   return map.data + as_index(image) * map.strides[0] + as_index(channel) * map.strides[1];

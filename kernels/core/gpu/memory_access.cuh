@@ -1,5 +1,5 @@
-// Memory accesses of a fixed width. Asynchronous copies hold no register while in flight; before
-// sm_80 they are ordinary copies.
+// Loads and stores in PTX, where their width or predication must not be left to the compiler, and
+// cp.async. A cp.async holds no register while in flight; before sm_80 it is an ordinary copy.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +11,11 @@ namespace encoding_ops::kernels {
 // A byte offset into shared memory. Unlike a pointer it takes one register.
 using SharedAddress = uint32_t;
 
+// All lanes of a warp must call this together, with the same pointer.
 __device__ __forceinline__ SharedAddress shared_address(const void* shared) {
   auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
-  // Opaque, or the compiler derives it from a slow special register at each use.
+  // The shuffle hides where the address comes from. Otherwise the compiler would recompute it from
+  // a slow special register at each use.
   asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(address));
   return address;
 }
@@ -56,58 +58,58 @@ __device__ __forceinline__ void store_shared(SharedAddress to, Value value) {
   }
 }
 
-// These move one element. Given a plain condition, the compiler branches around each access
-// and the arithmetic of its address.
-#define ENCODING_IF_OPERAND_2(access) "{.reg .pred p; setp.ne.b32 p, %2, 0; @p " access ";}"
+// Predicated accesses to one element of global memory. With a plain `if`, the compiler branches
+// around each access and its address arithmetic. The predicate is operand %2.
+#define ENCODING_PREDICATED(access) "{.reg .pred p; setp.ne.b32 p, %2, 0; @p " access ";}"
 
 template <typename T>
-__device__ __forceinline__ void load_if(bool wanted, T& value, const T* global) {
+__device__ __forceinline__ void load_if(bool predicate, T& value, const T* global) {
   std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t> bits = 0;
   memcpy(&bits, &value, sizeof(value));
-  const int test = wanted;
+  const int flag = predicate;
   if constexpr (sizeof(T) == 8) {
-    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u64 %0, [%1]")
+    asm volatile(ENCODING_PREDICATED("ld.global.u64 %0, [%1]")
                  : "+l"(bits)
-                 : "l"(global), "r"(test));
+                 : "l"(global), "r"(flag));
   } else if constexpr (sizeof(T) == 4) {
-    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u32 %0, [%1]")
+    asm volatile(ENCODING_PREDICATED("ld.global.u32 %0, [%1]")
                  : "+r"(bits)
-                 : "l"(global), "r"(test));
+                 : "l"(global), "r"(flag));
   } else {
-    asm volatile(ENCODING_IF_OPERAND_2("ld.global.u16 %0, [%1]")
+    asm volatile(ENCODING_PREDICATED("ld.global.u16 %0, [%1]")
                  : "+r"(bits)
-                 : "l"(global), "r"(test));
+                 : "l"(global), "r"(flag));
   }
   memcpy(&value, &bits, sizeof(value));
 }
 
 template <typename T>
-__device__ __forceinline__ T load_or_zero(bool wanted, const T* global) {
+__device__ __forceinline__ T load_or_zero(bool predicate, const T* global) {
   T value{};
-  load_if(wanted, value, global);
+  load_if(predicate, value, global);
   return value;
 }
 
 template <typename T>
-__device__ __forceinline__ void store_if(bool wanted, T* global, T value) {
+__device__ __forceinline__ void store_if(bool predicate, T* global, T value) {
   std::conditional_t<sizeof(T) == 8, uint64_t,
                      std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>>
       bits;
   memcpy(&bits, &value, sizeof(value));
-  const int test = wanted;
+  const int flag = predicate;
   if constexpr (sizeof(T) == 8) {
-    asm volatile(ENCODING_IF_OPERAND_2("st.global.u64 [%1], %0")::"l"(bits), "l"(global), "r"(test)
+    asm volatile(ENCODING_PREDICATED("st.global.u64 [%1], %0")::"l"(bits), "l"(global), "r"(flag)
                  : "memory");
   } else if constexpr (sizeof(T) == 4) {
-    asm volatile(ENCODING_IF_OPERAND_2("st.global.u32 [%1], %0")::"r"(bits), "l"(global), "r"(test)
+    asm volatile(ENCODING_PREDICATED("st.global.u32 [%1], %0")::"r"(bits), "l"(global), "r"(flag)
                  : "memory");
   } else {
-    asm volatile(ENCODING_IF_OPERAND_2("st.global.u16 [%1], %0")::"h"(bits), "l"(global), "r"(test)
+    asm volatile(ENCODING_PREDICATED("st.global.u16 [%1], %0")::"h"(bits), "l"(global), "r"(flag)
                  : "memory");
   }
 }
 
-#undef ENCODING_IF_OPERAND_2
+#undef ENCODING_PREDICATED
 
 // Copies 16 aligned bytes. It takes no L2 cache hint: with one, ptxas 13.0 can emit an illegal
 // instruction.
@@ -119,8 +121,8 @@ __device__ __forceinline__ void cp_async(SharedAddress to, const void* global) {
 #endif
 }
 
-// Reads only the first `bytes` of the 16, and fills the rest with zeros. L2 fetches the whole cache
-// line, for a caller that wants the rest of it next. From sm_80 on.
+// Reads only the first `bytes` of the 16, and fills the rest with zeros. It prefetches the whole
+// 128-byte line into L2, for a caller that reads on from there. Needs sm_80: it has no fallback.
 __device__ __forceinline__ void cp_async_zfill(SharedAddress to, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
                "r"(bytes)
@@ -129,25 +131,25 @@ __device__ __forceinline__ void cp_async_zfill(SharedAddress to, const void* glo
 
 // Copies one aligned value of 4 or 8 bytes, or writes zero without reading.
 template <typename T>
-__device__ __forceinline__ void cp_async_or_zero(bool wanted, T* shared, const T* global) {
+__device__ __forceinline__ void cp_async_or_zero(bool predicate, T* shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
                    static_cast<SharedAddress>(__cvta_generic_to_shared(shared))),
-               "l"(global), "n"(sizeof(T)), "r"(wanted ? int{sizeof(T)} : 0)
+               "l"(global), "n"(sizeof(T)), "r"(predicate ? int{sizeof(T)} : 0)
                : "memory");
 #else
-  *shared = load_or_zero(wanted, global);
+  *shared = load_or_zero(predicate, global);
 #endif
 }
 
-// Closes a group of this thread's copies. A group may be empty.
+// Commits this thread's copies since the last commit as one group, which may be empty.
 __device__ __forceinline__ void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// Waits for all of this thread's groups but the newest kPending.
+// Waits until at most kPending of this thread's groups, the newest, are still in flight.
 template <int kPending>
 __device__ __forceinline__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
@@ -155,8 +157,8 @@ __device__ __forceinline__ void cp_async_wait() {
 #endif
 }
 
-// One 16-byte store. The compiler would split a plain one to share code with a scalar path.
-// With `evict_first`, the L2 cache gives this data up before any other.
+// One 16-byte store. The compiler would split a plain one to share code with a scalar path. With
+// `evict_first` it is a streaming store, whose line the L2 cache evicts before others.
 __device__ __forceinline__ void store_vector(void* global, uint4 bits, bool evict_first) {
   if (evict_first) {
     __stcs(static_cast<uint4*>(global), bits);

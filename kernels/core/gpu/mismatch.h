@@ -6,7 +6,7 @@
 
 namespace encoding_ops::kernels {
 
-// CUDA versions are written as CUDA does: 12040 is 12.4.
+// CUDA versions use CUDA's own encoding: 12040 is 12.4.
 struct GpuBuild {
   int toolkit;
   std::string architectures;  // such as "sm_80 sm_90 compute_90"
@@ -14,12 +14,12 @@ struct GpuBuild {
 
 struct GpuIdentity {
   std::string name;  // such as "cuda:0 (NVIDIA H100)"
-  int capability;    // times ten, or 0 if the driver does not say
+  int capability;    // compute capability times ten, or 0 if the driver does not say
   int driver;        // the newest CUDA that it supports, or 0 if there is none
 };
 
 enum class Mismatch : uint8_t {
-  kNoCode,
+  kNoCode,       // there is neither machine code nor PTX for this GPU
   kUnusablePtx,  // there is only PTX for this GPU, and the driver does not compile it
   kOldDriver,
 };

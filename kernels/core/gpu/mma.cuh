@@ -10,7 +10,7 @@
 
 namespace encoding_ops::kernels {
 
-// Four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
+// Loads four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTransposed>
 __device__ __forceinline__ void ldmatrix_x4(uint32_t (&words)[4], SharedAddress row) {
   if constexpr (kTransposed) {
@@ -24,7 +24,8 @@ __device__ __forceinline__ void ldmatrix_x4(uint32_t (&words)[4], SharedAddress 
   }
 }
 
-// Four such matrices as the quarters of a 16x16 one, the left ones first.
+// Stores four such matrices as the quadrants of a 16x16 one: top left, bottom left, top right,
+// bottom right. Before sm_90, which added stmatrix, it uses plain stores.
 template <int kPitchBytes>
 __device__ __forceinline__ void stmatrix_x4(SharedAddress corner, const uint32_t (&words)[4]) {
   const int lane = lane_index();
@@ -39,47 +40,49 @@ __device__ __forceinline__ void stmatrix_x4(SharedAddress corner, const uint32_t
 #endif
 }
 
-// sum (16x8) += a (16x16) * b (16x8)
-__device__ __forceinline__ void mma_bfloat16(float* sum, uint4 a, uint2 b) {
+// accumulator (16x8) += a (16x16) * b (16x8)
+__device__ __forceinline__ void mma_bfloat16(float* accumulator, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "+f"(accumulator[0]), "+f"(accumulator[1]), "+f"(accumulator[2]), "+f"(accumulator[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 // The same for either 16-bit type.
 template <typename T>
-__device__ __forceinline__ void mma_16_bit(float* sum, uint4 a, uint2 b) {
+__device__ __forceinline__ void mma_16_bit(float* accumulator, uint4 a, uint2 b) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    mma_bfloat16(sum, a, b);
+    mma_bfloat16(accumulator, a, b);
   } else {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "+f"(accumulator[0]), "+f"(accumulator[1]), "+f"(accumulator[2]), "+f"(accumulator[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   }
 }
 
-// sum (16x8) += a (16x8) * b (8x8). The low 13 bits of each operand are ignored.
-__device__ __forceinline__ void mma_tf32(float* sum, uint4 a, uint2 b) {
+// accumulator (16x8) += a (16x8) * b (8x8). The low 13 bits of each operand are ignored.
+__device__ __forceinline__ void mma_tf32(float* accumulator, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "+f"(accumulator[0]), "+f"(accumulator[1]), "+f"(accumulator[2]), "+f"(accumulator[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-// To nearest. Volatile, or a loop would hoist it and hold both halves of a constant in registers.
+// Rounds to nearest, ties away from zero. The asm is volatile so that it is not hoisted out of a
+// loop, where both parts of a loop-invariant operand would then occupy registers.
 __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   uint32_t bits;
   asm volatile("add.u32 %0, %1, 0x1000;" : "=r"(bits) : "r"(__float_as_uint(value)));
   return bits & 0xffffe000U;
 }
 
-// What mma_tf32 ignores of a float. Volatile for the same reason.
+// The low part that goes with an unrounded float: what mma_tf32 truncates from it. The asm is
+// volatile for the same reason.
 __device__ __forceinline__ uint32_t tf32_low_part(uint32_t bits) {
-  uint32_t kept;
-  asm volatile("and.b32 %0, %1, 0xffffe000;" : "=r"(kept) : "r"(bits));
-  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(kept));
+  uint32_t high_bits;
+  asm volatile("and.b32 %0, %1, 0xffffe000;" : "=r"(high_bits) : "r"(bits));
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(high_bits));
 }
 __device__ __forceinline__ uint2 tf32_low_part(uint2 b) {
   return {tf32_low_part(b.x), tf32_low_part(b.y)};
@@ -88,41 +91,45 @@ __device__ __forceinline__ uint4 tf32_low_part(uint4 a) {
   return {tf32_low_part(a.x), tf32_low_part(a.y), tf32_low_part(a.z), tf32_low_part(a.w)};
 }
 
-// A lane's words of one operand: uint4 on the left of a product, uint2 on the right. A float is
-// split into a leading TF32 value and a rest.
+// One lane's registers of an MMA operand: uint4 for A, uint2 for B. Floats are split into a high
+// and a low TF32 part, for 3xTF32. 16-bit values have only the high part.
 template <typename T, typename Words>
 struct Operand {
-  Words leading;
-  Words rest;
+  Words leading;  // the high part
+  Words rest;     // the low part
 
   Operand() = default;
   __device__ __forceinline__ Operand(Words words) : leading(words) {
     if constexpr (std::is_same_v<T, float>) {
       constexpr int kCount = sizeof(Words) / sizeof(float);
-      float large[kCount];
-      float small[kCount];
-      memcpy(small, &words, sizeof(words));
+      float high_parts[kCount];
+      float low_parts[kCount];
+      memcpy(low_parts, &words, sizeof(words));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        large[i] = __uint_as_float((__float_as_uint(small[i]) + 0x1000) & 0xffffe000U);
-        small[i] -= large[i];
+        high_parts[i] = __uint_as_float((__float_as_uint(low_parts[i]) + 0x1000) & 0xffffe000U);
+        low_parts[i] -= high_parts[i];
       }
-      memcpy(&leading, large, sizeof(words));
-      memcpy(&rest, small, sizeof(words));
+      memcpy(&leading, high_parts, sizeof(words));
+      memcpy(&rest, low_parts, sizeof(words));
     }
   }
 };
 
-// sum (16x8) += a[0] * b[0] + a[1] * b[1] + ... Beside floats, 16-bit values are given widened, and
-// are exact in TF32.
+// accumulator (16x8) += a[0] * b[0] + a[1] * b[1] + ...
+// A product takes one MMA for 16-bit operands and three for floats (3xTF32, small terms first). If
+// only B is 16-bit, pass it widened: it is exact in TF32, so two MMAs suffice.
 template <typename A, typename B, int kCount>
-__device__ __forceinline__ void mma_accumulate(float* sum, const Operand<A, uint4> (&a)[kCount],
+__device__ __forceinline__ void mma_accumulate(float* accumulator,
+                                               const Operand<A, uint4> (&a)[kCount],
                                                const Operand<B, uint2> (&b)[kCount]) {
   if constexpr (sizeof(A) == 2) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) mma_16_bit<A>(sum, a[i].leading, b[i].leading);
+    for (int i = 0; i < kCount; ++i) mma_16_bit<A>(accumulator, a[i].leading, b[i].leading);
   } else {
-    float products[4] = {};  // tensor cores truncate, so they are not given the long sum
+    // Tensor cores truncate when they accumulate, which would bias a long sum. So they start from
+    // zero, and ordinary additions carry the running total.
+    float products[4] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       mma_tf32(products, a[i].rest, b[i].leading);
@@ -131,7 +138,7 @@ __device__ __forceinline__ void mma_accumulate(float* sum, const Operand<A, uint
 #pragma unroll
     for (int i = 0; i < kCount; ++i) mma_tf32(products, a[i].leading, b[i].leading);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum[i] += products[i];
+    for (int i = 0; i < 4; ++i) accumulator[i] += products[i];
   }
 }
 

@@ -1,5 +1,5 @@
-// Reads pieces of a map that is not packed. `channels` is how many are left from `first` on, and
-// the rest read as zero.
+// Assembles 16-byte vectors from scalar loads, for maps that are not vectorized NHWC. `channels` is
+// how many remain from `first` on; elements past them are zero.
 #pragma once
 
 #include "kernels/core/gpu/memory_access.cuh"
@@ -7,7 +7,7 @@
 
 namespace encoding_ops::kernels {
 
-// Without a branch, and in few registers.
+// One vector, by predicated loads: no branch, and few registers.
 template <typename T>
 __device__ __forceinline__ uint4 load_strided_vector(const T* first, int64_t stride, int channels) {
   T values[kVectorChannels<T>];
@@ -15,18 +15,19 @@ __device__ __forceinline__ uint4 load_strided_vector(const T* first, int64_t str
   for (int i = 0; i < kVectorChannels<T>; ++i) {
     values[i] = load_or_zero(i < channels, first);
     first += stride;
-    asm("" : "+l"(first));  // or each multiple of the stride gets registers of its own
+    // Hides the pointer, or the compiler would keep each multiple of the stride in registers.
+    asm("" : "+l"(first));
   }
   uint4 bits;
   memcpy(&bits, values, sizeof(bits));
   return bits;
 }
 
-// With all the loads in flight together.
-template <typename T, int kPieces>
-__device__ __forceinline__ void load_strided_vectors(uint4 (&pieces)[kPieces], const T* first,
+// Several consecutive vectors, with all their loads in flight together.
+template <typename T, int kVectors>
+__device__ __forceinline__ void load_strided_vectors(uint4 (&vectors)[kVectors], const T* first,
                                                      int64_t stride, int channels) {
-  constexpr int kCount = kPieces * kVectorChannels<T>;
+  constexpr int kCount = kVectors * kVectorChannels<T>;
   T values[kCount];
   if (channels >= kCount) {
 #pragma unroll
@@ -35,7 +36,7 @@ __device__ __forceinline__ void load_strided_vectors(uint4 (&pieces)[kPieces], c
 #pragma unroll
     for (int i = 0; i < kCount; ++i, first += stride) values[i] = i < channels ? *first : T{};
   }
-  memcpy(pieces, values, sizeof(values));
+  memcpy(vectors, values, sizeof(values));
 }
 
 }  // namespace encoding_ops::kernels

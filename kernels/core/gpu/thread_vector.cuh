@@ -1,4 +1,5 @@
-// The values of one 16-byte access, held by one GPU thread. The vocabulary is that of Simd.
+// The elements of one 16-byte vector, widened, in the registers of one GPU thread. It mirrors the
+// interface of Simd (cpu/simd.h), so element-wise arithmetic is written once for both devices.
 #pragma once
 
 #include <cstring>
@@ -14,16 +15,16 @@ class ThreadVector {
 
  public:
   using Scalar = Real;
-  static constexpr int kLanes = sizeof(uint4) / sizeof(T);
+  static constexpr int kLanes = sizeof(uint4) / sizeof(T);  // elements, named as in Simd
 
   ThreadVector() = default;
   __device__ ThreadVector(Real value) : ThreadVector(generate([=](int) { return value; })) {}
 
   template <typename Function>
-  __device__ __forceinline__ static ThreadVector generate(Function lane_value) {
+  __device__ __forceinline__ static ThreadVector generate(Function element) {
     ThreadVector result;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) result.lanes_[i] = lane_value(i);
+    for (int i = 0; i < kLanes; ++i) result.elements_[i] = element(i);
     return result;
   }
 
@@ -32,30 +33,30 @@ class ThreadVector {
       const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
       return generate([&](int i) { return widen_from_pair<T>(pairs[i / 2], i % 2); });
     } else {
-      T elements[kLanes];
-      memcpy(elements, &bits, sizeof(bits));
-      return generate([&](int i) { return widen(elements[i]); });
+      T stored[kLanes];
+      memcpy(stored, &bits, sizeof(bits));
+      return generate([&](int i) { return widen(stored[i]); });
     }
   }
 
   __device__ uint4 pack() const {
     uint4 bits;
     if constexpr (sizeof(T) == 2) {
-      bits = {pack_pair(0), pack_pair(2), pack_pair(4), pack_pair(6)};
+      bits = {narrowed_pair(0), narrowed_pair(2), narrowed_pair(4), narrowed_pair(6)};
     } else {
-      memcpy(&bits, lanes_, sizeof(bits));
+      memcpy(&bits, elements_, sizeof(bits));
     }
     return bits;
   }
 
-  // `lane` must be known at compile time, or the values leave their registers.
-  __device__ Real get(int lane) const { return lanes_[lane]; }
-  __device__ void set(int lane, Real value) { lanes_[lane] = value; }
+  // `index` must be known at compile time, or the elements move from registers to local memory.
+  __device__ Real get(int index) const { return elements_[index]; }
+  __device__ void set(int index, Real value) { elements_[index] = value; }
 
   __device__ Real sum() const {
-    Real total = lanes_[0];
+    Real total = elements_[0];
 #pragma unroll
-    for (int i = 1; i < kLanes; ++i) total += lanes_[i];
+    for (int i = 1; i < kLanes; ++i) total += elements_[i];
     return total;
   }
 
@@ -98,11 +99,11 @@ class ThreadVector {
   }
 
  private:
-  __device__ uint32_t pack_pair(int first) const {
-    return narrow_pair<T>(lanes_[first], lanes_[first + 1]);
+  __device__ uint32_t narrowed_pair(int first) const {
+    return narrow_pair<T>(elements_[first], elements_[first + 1]);
   }
 
-  Real lanes_[kLanes];
+  Real elements_[kLanes];
 };
 
 }  // namespace encoding_ops::kernels

@@ -1,8 +1,23 @@
-// A scatter in which each pixel of a tile adds to a small square somewhere in the frame.
+// A block-wide scatter in which each source pixel of a tile adds to a kSide x kSide window anywhere
+// in the frame:
 //
-// An atomic sum in global memory costs by the 32-byte sector, and shared memory has none for
-// floats. So the block sorts its pixels by where their squares start. Those that reach a place from
-// one row are then consecutive, and a thread gathers them and adds to that place once.
+//   result[origin(p) + (j, i)] += weight(p, j, i) * value(p)
+//
+// The obvious way issues a global atomic per tap, and pays for every 32-byte sector that each one
+// touches. Shared memory cannot take the sums instead, since it has no native float atomic. So the
+// block turns the scatter into a gather:
+// 1. It finds the bounding box of its windows. A *cell* is a pixel of that box, in row-major order.
+// 2. It counting-sorts its source pixels, one per thread, by the cell of their origin.
+// 3. Each thread takes target cells in turn. The sources that reach a target from one row are
+//    consecutive in the sorted order, so it sums kSide ranges and emits a single term.
+//
+// With kSide = 4, the windows that reach target T from its own row start in cells A to T:
+//
+//   cells            . . A B C T . .
+//   sorted sources       [ starts[A], starts[T + 1] )
+//
+// The sort serves every pack of channels. If the box has too many cells for shared memory, each
+// thread emits its own taps instead.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -13,75 +28,80 @@
 
 namespace encoding_ops::kernels {
 
-// Some taps of a pixel's window.
+// A rectangle of taps within a pixel's window. A large window is processed one panel at a time.
 struct Panel {
   Point first;
   Point extent;
 };
 
-// All threads of a block make each call together, and a kernel may make one of these.
-template <typename Real, int kSide, int kLanes = kPackSize<Real>>
+// All threads of a block must make each call together. Construct only one per kernel, since its
+// shared memory is static.
+template <typename Real, int kSide, int kVecSize = kPackSize<Real>>
 class TileScatter {
   static_assert(std::has_single_bit(unsigned{kSide}));
   static constexpr int kCellsPerThread = 4;
-  static constexpr int kCells = kCellsPerThread * kTileThreads;
-  // A sorted tile brings one term to a place, so more of them may count as near (drift.h).
-  static constexpr int kNearTiles = 8 * kNearPixels;
+  static constexpr int kMaxCells = kCellsPerThread * kTileThreads;
+  // A sorted tile adds only one term to each target pixel, so sources may lie farther away before
+  // they count as far (drift.h).
+  static constexpr int kSortedNearPixels = 8 * kNearPixels;
 
  public:
-  using Values = ChannelPack<Real, kLanes>;
+  using Values = ChannelPack<Real, kVecSize>;
 
-  // A pixel that is not active adds nothing.
+  // Sorts the tile. `origin` is the top left corner of this thread's window. An inactive thread
+  // adds nothing.
   __device__ __forceinline__ TileScatter(Point pixel, Point origin, bool is_active)
       : is_active_(is_active) {
-    own_starts() = {};
+    thread_starts() = {};
     box_ = BoundingBox::in_tile(origin, kSide, is_active);
-    is_sorted_ = int64_t{box_.size.y} * box_.size.x < kCells;
+    is_sorted_ = int64_t{box_.size.y} * box_.size.x < kMaxCells;
     if (!is_sorted_) {
       box_.corner = origin;
       from_far_ = is_far(pixel, origin);
       return;
     }
-    from_far_ = is_far(pixel, box_.corner, kNearTiles) ||
-                is_far(pixel, box_.corner + box_.size, kNearTiles);
+    from_far_ = is_far(pixel, box_.corner, kSortedNearPixels) ||
+                is_far(pixel, box_.corner + box_.size, kSortedNearPixels);
     if (is_active) cell_ = (origin.y - box_.corner.y) * box_.size.x + origin.x - box_.corner.x;
     const int rank = is_active ? atomicAdd(&shared().starts[cell_], 1) : 0;
     __syncthreads();
-    Starts starts = own_starts();
+    Starts starts = thread_starts();
     Scan(shared().scan).ExclusiveSum(starts.at, starts.at);
-    own_starts() = starts;
+    thread_starts() = starts;
     __syncthreads();
-    place_ = shared().starts[cell_] + rank;
+    sorted_index_ = shared().starts[cell_] + rank;
   }
 
-  // For the calls of add() that follow. A barrier must separate this from earlier ones.
+  // Sets the weights for the calls of add() that follow. A barrier must separate this from earlier
+  // calls of add(), which may still be reading the old weights.
   __device__ __forceinline__ void set_weights(Panel panel, const Real (&weights)[kSide][kSide]) {
     panel_ = panel;
     if (!is_active_) return;
 #pragma unroll
     for (int j = 0; j < kSide; ++j) {
 #pragma unroll
-      for (int i = 0; i < kSide; ++i) weights_to(j, cell_ + i)[place_] = weights[j][i];
+      for (int i = 0; i < kSide; ++i) weights_for(j, cell_ + i)[sorted_index_] = weights[j][i];
     }
   }
 
-  // Calls sink(place, sum, from far) for the places that are reached, which need not be in the
-  // frame.
+  // Calls sink(target pixel, sum, from_far) for the pixels that are reached, which may lie outside
+  // the frame.
   template <typename Sink>
   __device__ __forceinline__ void add(const Values& values, const Sink& sink) {
-    if (!is_sorted_) return add_directly(values, sink);
-    // With two buffers, one barrier is enough.
+    if (!is_sorted_) return add_unsorted(values, sink);
+    // Double buffering makes one barrier per call enough.
     Values* const sorted = shared().values[buffer_ ^= 1];
-    if (is_active_) sorted[place_] = values;
+    if (is_active_) sorted[sorted_index_] = values;
     __syncthreads();
 
     const int width = box_.size.x;
-    const float per_width = __fdividef(1, static_cast<float>(width));
+    const float inverse_width = __fdividef(1, static_cast<float>(width));
 #pragma unroll 1
     for (int cell = threadIdx.x; cell < box_.size.y * width; cell += kTileThreads) {
       Values sum{};
       if (!gather(cell, sorted, sum)) continue;
-      const int row = static_cast<int>((static_cast<float>(cell) + 0.5F) * per_width);
+      // cell / width in float. Adding 0.5 keeps rounding errors from changing the quotient.
+      const int row = static_cast<int>((static_cast<float>(cell) + 0.5F) * inverse_width);
       sink(box_.corner + panel_.first + Point{row, cell - row * width}, sum, from_far_);
     }
   }
@@ -92,8 +112,8 @@ class TileScatter {
     int at[kCellsPerThread];
   };
   struct Shared {
-    alignas(Starts) int starts[kCells];  // of each cell's pixels, in the sorted order
-    Values values[2][kTileThreads];
+    alignas(Starts) int starts[kMaxCells];  // each cell's count, then its first sorted index
+    Values values[2][kTileThreads];         // in sorted order, as are the weights
     Real weights[kSide][kSide][kTileThreads + kWarpSize / kSide];  // padded against bank conflicts
     typename Scan::TempStorage scan;
   };
@@ -103,29 +123,31 @@ class TileScatter {
     return memory;
   }
 
-  __device__ __forceinline__ static Starts& own_starts() {
+  __device__ __forceinline__ static Starts& thread_starts() {
     return reinterpret_cast<Starts*>(shared().starts)[threadIdx.x];
   }
 
-  // A row of a square covers each remainder once, so a reader need not know where it starts.
-  __device__ __forceinline__ static Real* weights_to(int row, int cell) {
+  // Weights are indexed by their target cell modulo kSide. A window's row covers each remainder
+  // once, so the target finds its weight without knowing where the window starts.
+  __device__ __forceinline__ static Real* weights_for(int row, int cell) {
     return shared().weights[row][cell & (kSide - 1)];
   }
 
-  // No square starts in the last columns of the box, so a range may wrap around to the row before.
+  // Sums the sources that reach `cell`, and returns whether there are any. A range may wrap into
+  // the previous row harmlessly, because no window starts in the last kSide - 1 columns of the box.
   __device__ __forceinline__ bool gather(int cell, const Values* sorted, Values& sum) const {
     int begins[kSide];
     int ends[kSide];
 #pragma unroll
     for (int j = 0; j < kSide; ++j) {
-      const int past = j < panel_.extent.y ? cell - j * box_.size.x + 1 : 0;
-      begins[j] = shared().starts[max(past - panel_.extent.x, 0)];
-      ends[j] = shared().starts[max(past, 0)];
+      const int end_cell = j < panel_.extent.y ? cell - j * box_.size.x + 1 : 0;
+      begins[j] = shared().starts[max(end_cell - panel_.extent.x, 0)];
+      ends[j] = shared().starts[max(end_cell, 0)];
     }
     bool is_reached = false;
 #pragma unroll
     for (int j = 0; j < kSide; ++j) {
-      const Real* const weights = weights_to(j, cell - j * box_.size.x);
+      const Real* const weights = weights_for(j, cell - j * box_.size.x);
       is_reached |= begins[j] < ends[j];
 #pragma unroll 1
       for (int source = begins[j]; source < ends[j]; ++source) {
@@ -137,14 +159,14 @@ class TileScatter {
   }
 
   template <typename Sink>
-  __device__ __forceinline__ void add_directly(const Values& values, const Sink& sink) const {
+  __device__ __forceinline__ void add_unsorted(const Values& values, const Sink& sink) const {
     if (!is_active_) return;
 #pragma unroll 1
     for (int j = 0; j < panel_.extent.y; ++j) {
 #pragma unroll 1
       for (int i = 0; i < panel_.extent.x; ++i) {
         Values term{};
-        term.add(weights_to(j, i)[place_], values);
+        term.add(weights_for(j, i)[sorted_index_], values);
         sink(box_.corner + panel_.first + Point{j, i}, term, from_far_);
       }
     }
@@ -152,11 +174,11 @@ class TileScatter {
 
   bool is_active_;
   bool from_far_;
-  bool is_sorted_;   // unless the squares lie too far apart
-  BoundingBox box_;  // if they do, its corner is this thread's origin
+  bool is_sorted_;   // false if the box has too many cells
+  BoundingBox box_;  // when not sorted, its corner is this thread's origin
   Panel panel_{};
   int cell_ = 0;
-  int place_ = threadIdx.x;
+  int sorted_index_ = threadIdx.x;
   int buffer_ = 0;
 };
 

@@ -1,4 +1,5 @@
-// How blocks divide a batch of images: each takes one tile, and one *part* of the work there.
+// Maps a 1-D grid onto a batch of images. Each block owns one tile, or one split of a tile's work,
+// such as a chunk of its channels.
 #pragma once
 
 #include <algorithm>
@@ -12,54 +13,56 @@ namespace encoding_ops::kernels {
 struct BlockTile {
   int image;
   Point corner;
-  int part;
+  int part;  // which split of the tile
 };
 
-// The parts of a tile are consecutive blocks, so that what they all read comes from the cache.
+// The splits of a tile are consecutive blocks, so that the data they all read is still in L2.
 class BlockTiles {
  public:
-  BlockTiles(int64_t images, Point frame, Point tile, int64_t parts = 1)
+  BlockTiles(int64_t images, Point frame, Point tile, int64_t splits = 1)
       : frame_(frame),
         tile_(tile),
-        parts_(parts),
+        splits_(splits),
         across_(ceil_div(frame.x, tile.x)),
         down_(ceil_div(frame.y, tile.y)),
-        blocks_(images * down_.divisor() * across_.divisor() * parts) {}
+        blocks_(images * down_.divisor() * across_.divisor() * splits) {}
 
   [[nodiscard]] int64_t blocks() const { return blocks_; }
   [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_; }
 
   [[nodiscard]] __device__ __forceinline__ BlockTile own() const {
-    const auto [tile, part] = parts_.divide(blockIdx.x);
+    const auto [tile, split] = splits_.divide(blockIdx.x);
     const auto [row, x] = across_.divide(tile);
     const auto [image, y] = down_.divide(row);
-    return {image, {y * tile_.y, x * tile_.x}, part};
+    return {image, {y * tile_.y, x * tile_.x}, split};
   }
 
  private:
   Point frame_;
   Point tile_;
-  IntDivisor parts_;
+  IntDivisor splits_;
   IntDivisor across_;
   IntDivisor down_;
   int64_t blocks_;
 };
 
-// A thread for each pixel, or a *team* of adjacent lanes, in which case the tile is less high.
+// PixelTiles gives each pixel a thread, in tiles of 8 rows by 32 columns. If a sub-warp shares each
+// pixel instead, the tile has proportionally fewer rows.
 inline constexpr int kTileWidth = kWarpSize;
 inline constexpr int kTileThreads = 256;
 inline constexpr int kTileWarps = kTileThreads / kWarpSize;
 
-// For __launch_bounds__. Doubles take twice the registers.
-template <typename T, int kWanted>
+// The minimum-blocks argument of __launch_bounds__, halved for doubles, which take twice the
+// registers.
+template <typename T, int kBlocks>
 inline constexpr int kTileBlocks =
-    resident_blocks(kTileThreads, sizeof(T) == 8 ? (kWanted + 1) / 2 : kWanted);
+    resident_blocks(kTileThreads, sizeof(T) == 8 ? (kBlocks + 1) / 2 : kBlocks);
 
 struct TileThread {
   int image;
-  Point pixel;  // the nearest in the frame, if the thread has none
-  bool has_pixel;
-  bool leads_subwarp;  // and has a pixel
+  Point pixel;         // clamped to the frame, so that it is safe to read
+  bool has_pixel;      // false where the tile overhangs the frame
+  bool leads_subwarp;  // has a pixel, and is the first lane of its sub-warp
   int first_channel;
   int end_channel;
 };
@@ -67,28 +70,30 @@ struct TileThread {
 class PixelTiles {
  public:
   PixelTiles(int64_t images, Point frame, int64_t channels, int64_t channels_per_block,
-             int team = 1)
-      : tiles_(images, frame, {kTileThreads / kTileWidth / team, kTileWidth},
+             int subwarp_size = 1)
+      : tiles_(images, frame, {kTileThreads / kTileWidth / subwarp_size, kTileWidth},
                ceil_div(channels, channels_per_block)),
         channels_(static_cast<int>(channels)),
-        per_block_(static_cast<int>(channels_per_block)) {}
+        channels_per_block_(static_cast<int>(channels_per_block)) {}
 
   template <typename T>
-  static PixelTiles with_all_channels(const View<T, 4>& map, int team = 1) {
-    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1], team};
+  static PixelTiles with_all_channels(const View<T, 4>& map, int subwarp_size = 1) {
+    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1], subwarp_size};
   }
 
-  // Divides the channels too, if the tiles alone would not keep the GPU busy to the end.
+  // Splits the channels across blocks too, if the tiles alone are too few to keep the GPU full.
   template <typename T>
-  static PixelTiles for_occupancy(const CudaContext& context, const View<T, 4>& map, int team = 1) {
+  static PixelTiles for_occupancy(const CudaContext& context, const View<T, 4>& map,
+                                  int subwarp_size = 1) {
     constexpr int kBlocksPerMultiprocessor = 32;
-    constexpr int kLeastChannels = 32;
+    constexpr int kMinChannels = 32;
     const int64_t channels = map.sizes[1];
-    if (channels <= kLeastChannels) return with_all_channels(map, team);
-    const int64_t parts = ceil_div(kBlocksPerMultiprocessor * gpu_limits(context).multiprocessors,
-                                   with_all_channels(map, team).tiles_.blocks());
-    const int64_t per_block = std::max<int64_t>(ceil_div(channels, parts), kLeastChannels);
-    return {map.sizes[0], frame_of(map), channels, round_up(per_block, 8 * team), team};
+    if (channels <= kMinChannels) return with_all_channels(map, subwarp_size);
+    const int64_t splits = ceil_div(kBlocksPerMultiprocessor * gpu_limits(context).multiprocessors,
+                                    with_all_channels(map, subwarp_size).tiles_.blocks());
+    const int64_t per_block = std::max<int64_t>(ceil_div(channels, splits), kMinChannels);
+    return {map.sizes[0], frame_of(map), channels, round_up(per_block, 8 * subwarp_size),
+            subwarp_size};
   }
 
   [[nodiscard]] LaunchShape shape() const {
@@ -96,28 +101,29 @@ class PixelTiles {
   }
   [[nodiscard]] __device__ Point frame() const { return tiles_.frame(); }
 
-  // Each member of a team starts kLanes channels after the one before.
-  template <int kTeam = 1, int kLanes = 0>
+  // This thread's pixel and channels. Each lane of a sub-warp starts kVecSize channels after the
+  // previous one.
+  template <int kSubwarpSize = 1, int kVecSize = 0>
   [[nodiscard]] __device__ __forceinline__ TileThread own() const {
     const BlockTile tile = tiles_.own();
-    const unsigned within = threadIdx.x / kTeam;
-    const int member = threadIdx.x % kTeam;
-    const Point at = tile.corner + Point{static_cast<int>(within / kTileWidth),
-                                         static_cast<int>(within % kTileWidth)};
+    const unsigned pixel_in_tile = threadIdx.x / kSubwarpSize;
+    const int subwarp_lane = threadIdx.x % kSubwarpSize;
+    const Point at = tile.corner + Point{static_cast<int>(pixel_in_tile / kTileWidth),
+                                         static_cast<int>(pixel_in_tile % kTileWidth)};
     const bool has_pixel = at.y < frame().y && at.x < frame().x;
-    const int first = tile.part * per_block_;
+    const int first = tile.part * channels_per_block_;
     return {tile.image,
             {min(at.y, frame().y - 1), min(at.x, frame().x - 1)},
             has_pixel,
-            has_pixel && member == 0,
-            first + member * kLanes,
-            min(first + per_block_, channels_)};
+            has_pixel && subwarp_lane == 0,
+            first + subwarp_lane * kVecSize,
+            min(first + channels_per_block_, channels_)};
   }
 
  private:
   BlockTiles tiles_;
   int channels_;
-  int per_block_;
+  int channels_per_block_;
 };
 
 }  // namespace encoding_ops::kernels

@@ -1,4 +1,5 @@
-// Copies maps of any strides into whole pieces, one pixel after another.
+// Transposes maps of any strides into dense NHWC, padded to whole 16-byte vectors, so that a kernel
+// can read them with vectorized loads.
 #pragma once
 
 #include <algorithm>
@@ -11,19 +12,19 @@
 
 namespace encoding_ops::kernels {
 
-// A default-constructed job has nothing to copy.
+// One map to transpose. A default-constructed job has nothing to copy.
 template <typename T>
 struct TransposeJob {
   View<const T, 4> from;
   uint4* to = nullptr;
-  int pieces = 0;
+  int vectors = 0;  // per pixel of `to`
   int64_t pixels = from.sizes[0] * from.sizes[2] * from.sizes[3];
-  IntDivisor blocks_across{std::max<int64_t>(ceil_div(pieces, kWarpSize), 1)};
+  IntDivisor blocks_across{std::max<int64_t>(ceil_div(vectors, kWarpSize), 1)};
   Divisor by_height{std::max<int64_t>(from.sizes[2], 1)};
   Divisor by_width{std::max<int64_t>(from.sizes[3], 1)};
 
   [[nodiscard]] int64_t blocks() const {
-    return ceil_div(pixels, kWarpSize) * ceil_div(pieces, kWarpSize);
+    return ceil_div(pixels, kWarpSize) * ceil_div(vectors, kWarpSize);
   }
 };
 
@@ -31,39 +32,47 @@ namespace detail {
 
 inline constexpr int kTransposeWarps = 8;
 
-// A block turns 32 pixels by 32 pieces. Pixels run on across images, which may be as small as 7x7.
+// A block transposes a tile of 32 pixels by 32 vectors through shared memory, so that for NCHW
+// input both its reads and its writes are coalesced:
+//
+//   read    a lane per pixel, 4 vectors per warp
+//   write   a lane per vector, 4 pixels per warp
+//
+// Pixels are numbered across the whole batch, so that images as small as 7x7 still fill the tiles.
+// The first `first_blocks` blocks do the first job, and the others the second.
 template <typename T>
 __global__ void __launch_bounds__(kTransposeWarps* kWarpSize)
     transpose_kernel(const TransposeJob<T> first, const TransposeJob<T> second,
                      unsigned first_blocks) {
   constexpr int kPerThread = kWarpSize / kTransposeWarps;
-  __shared__ uint4 turned[kWarpSize][kWarpSize + 1];
+  // (pixel, vector), padded against bank conflicts.
+  __shared__ uint4 tile[kWarpSize][kWarpSize + 1];
   const auto run = [&](const TransposeJob<T>& job, unsigned block) {
     const auto [down, across] = job.blocks_across.divide(block);
     const int64_t first_pixel = int64_t{down} * kWarpSize;
-    const int first_piece = across * kWarpSize;
-    const int mine = warp_index() * kPerThread;
+    const int first_vector = across * kWarpSize;
+    const int warp_offset = warp_index() * kPerThread;
 
-    if (first_piece + mine < job.pieces) {
+    if (first_vector + warp_offset < job.vectors) {
       const int64_t pixel = min(first_pixel + lane_index(), job.pixels - 1);
       const int64_t row = pixel / job.by_width;
       const int64_t image = row / job.by_height;
-      const int channel = (first_piece + mine) * kVectorChannels<T>;
+      const int channel = (first_vector + warp_offset) * kVectorChannels<T>;
       const T* const source = &job.from(image, channel, row - image * job.from.sizes[2],
                                         pixel - row * job.from.sizes[3]);
-      uint4 pieces[kPerThread];
-      load_strided_vectors(pieces, source, job.from.strides[1],
+      uint4 loaded[kPerThread];
+      load_strided_vectors(loaded, source, job.from.strides[1],
                            static_cast<int>(job.from.sizes[1]) - channel);
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) turned[lane_index()][mine + i] = pieces[i];
+      for (int i = 0; i < kPerThread; ++i) tile[lane_index()][warp_offset + i] = loaded[i];
     }
     __syncthreads();
 
-    const int piece = first_piece + lane_index();
+    const int vector = first_vector + lane_index();
 #pragma unroll
-    for (int i = mine; i < mine + kPerThread; ++i) {
-      if (piece < job.pieces && first_pixel + i < job.pixels) {
-        job.to[(first_pixel + i) * job.pieces + piece] = turned[i][lane_index()];
+    for (int i = warp_offset; i < warp_offset + kPerThread; ++i) {
+      if (vector < job.vectors && first_pixel + i < job.pixels) {
+        job.to[(first_pixel + i) * job.vectors + vector] = tile[i][lane_index()];
       }
     }
   };
@@ -77,20 +86,20 @@ std::array<int64_t, 4> dense_strides(const View<T, 4>& map, int64_t pitch) {
 
 }  // namespace detail
 
-// Points `map` to dense channels-last memory with `pieces` for each pixel, and returns the job that
-// fills it. Channels that the map does not have become zeros.
+// Points `map` at dense NHWC scratch memory with `vectors` per pixel, and returns the job that
+// fills it. The padding channels become zeros.
 template <typename T>
 [[nodiscard]] TransposeJob<T> redirect_to_nhwc(const CudaContext& context, View<const T, 4>& map,
-                                               int pieces) {
-  TransposeJob<T> job{map, nullptr, pieces};
+                                               int vectors) {
+  TransposeJob<T> job{map, nullptr, vectors};
   if (job.blocks() == 0) return {};
-  job.to = context.scratch<uint4>(job.pixels * pieces);
+  job.to = context.scratch<uint4>(job.pixels * vectors);
   map.data = reinterpret_cast<const T*>(job.to);
-  std::ranges::copy(detail::dense_strides(map, int64_t{pieces} * kVectorChannels<T>), map.strides);
+  std::ranges::copy(detail::dense_strides(map, int64_t{vectors} * kVectorChannels<T>), map.strides);
   return job;
 }
 
-// Two jobs share one launch.
+// Runs one or two jobs in a single launch.
 template <typename T>
 void transpose_to_nhwc(const CudaContext& context, const TransposeJob<T>& first,
                        const TransposeJob<T>& second = {}) {
@@ -101,8 +110,8 @@ void transpose_to_nhwc(const CudaContext& context, const TransposeJob<T>& first,
          second, static_cast<unsigned>(first.blocks()));
 }
 
-// The map as dense channels-last memory, with zeros up to `pitch` channels. It is copied unless it
-// is that already.
+// Returns the map as dense NHWC, padded with zeros to `pitch` channels. It is copied only if it is
+// not in that form already.
 template <typename T>
 View<const T, 4> dense_nhwc(const CudaContext& context, View<const T, 4> map, int64_t pitch) {
   const auto strides = detail::dense_strides(map, pitch);

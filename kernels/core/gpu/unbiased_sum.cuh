@@ -1,8 +1,9 @@
 // Atomic float32 sums that do not drift (drift.h), however many terms they get.
 //
-// An atomic addition returns the sum that it found, from which its rounding error follows exactly.
-// Stochastic rounding then cancels that error on average: with a probability in proportion to it,
-// one unit in the last place is added too. This needs no second array and no second pass.
+// atomicAdd returns the old sum, from which the addition's rounding error follows exactly.
+// Stochastic rounding then cancels that error on average: one ulp is added or subtracted, with
+// probability |error| / ulp. Unlike a compensated sum, this needs no second array and no second
+// pass.
 #pragma once
 
 #include "kernels/core/drift.h"
@@ -12,8 +13,9 @@
 namespace encoding_ops::kernels {
 namespace detail {
 
-// Lanes with one address add their terms up, and only the first of them returns true. Otherwise so
-// many additions could be in flight that the sum would outgrow their corrections.
+// Warp aggregation: lanes with the same address sum their terms into the first of them, which alone
+// returns true. Otherwise so many atomics could be in flight that the sum would outgrow their
+// corrections.
 template <int kCount>
 __device__ __forceinline__ bool aggregate_in_warp(const float* address, float (&terms)[kCount]) {
 #if __CUDA_ARCH__ >= 700
@@ -35,49 +37,50 @@ __device__ __forceinline__ bool aggregate_in_warp(const float* address, float (&
 
 }  // namespace detail
 
-// After an atomic addition of `term`, which found `before` at `sum`.
+// Call this after an atomicAdd of `term` to `sum` that returned `before`.
 __device__ __forceinline__ void cancel_rounding(float* sum, float before, float term) {
   if (!is_absorbed(term, before)) return;
   const float after = __fadd_rn(before, term);
   const float error = term - (after - before);
-  const float unit = __uint_as_float(__float_as_uint(after) & 0x7f800000) * FLT_EPSILON;
+  const float ulp = __uint_as_float(__float_as_uint(after) & 0x7f800000) * FLT_EPSILON;
   const uint32_t random = hash32(hash32(blockIdx.x * blockDim.x + threadIdx.x) + clock());
-  if (static_cast<float>(random) * 0x1p-32F * unit < fabsf(error))
-    atomicAdd(sum, copysignf(unit, error));
+  if (static_cast<float>(random) * 0x1p-32F * ulp < fabsf(error))
+    atomicAdd(sum, copysignf(ulp, error));
 }
 
-// Adds the first `count` terms, which is at least 1, to sums that are `stride` apart. With
-// kOneVector, those are a whole, aligned vector of four.
-template <bool kOneVector = false, int kCount, typename Real>
+// Adds the first `count` terms (at least 1) to sums that are `stride` apart. With kVectorized, the
+// sums are one whole, aligned float4.
+template <bool kVectorized = false, int kCount, typename Real>
 __device__ __forceinline__ void add_unbiased(Real* first, int64_t stride, int count,
                                              const Real (&terms)[kCount]) {
-  Real own[kCount];
+  Real lane_terms[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) own[i] = kOneVector || i < count ? terms[i] : 0;
+  for (int i = 0; i < kCount; ++i) lane_terms[i] = kVectorized || i < count ? terms[i] : 0;
   if constexpr (std::is_same_v<Real, float>) {
-    if (!detail::aggregate_in_warp(first, own)) return;
+    if (!detail::aggregate_in_warp(first, lane_terms)) return;
     float before[kCount];
 #if __CUDA_ARCH__ >= 900
-    if constexpr (kOneVector) {
-      const float4 found =
-          atomicAdd(reinterpret_cast<float4*>(first), {own[0], own[1], own[2], own[3]});
+    if constexpr (kVectorized) {
+      const float4 found = atomicAdd(reinterpret_cast<float4*>(first),
+                                     {lane_terms[0], lane_terms[1], lane_terms[2], lane_terms[3]});
       memcpy(before, &found, sizeof(before));
     } else
 #endif
     {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        before[i] = i < count ? atomicAdd(first + i * stride, own[i]) : 0;
+        before[i] = i < count ? atomicAdd(first + i * stride, lane_terms[i]) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) cancel_rounding(first + i * stride, before[i], own[i]);
+    for (int i = 0; i < kCount; ++i) cancel_rounding(first + i * stride, before[i], lane_terms[i]);
   } else {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) atomic_add_if(i < count, first + i * stride, own[i]);
+    for (int i = 0; i < kCount; ++i) atomic_add_if(i < count, first + i * stride, lane_terms[i]);
   }
 }
 
-// The last term is a weight, and any others are multiples of it. It counts even if subnormal.
+// Adds the terms of a weighted mean: weighted values, and last the weight itself. A tiny weight
+// takes the path that keeps subnormals, because it may be all that its target pixel receives.
 template <int kCount, typename Real>
 __device__ __forceinline__ void add_weighted(bool from_far, Real* first, int64_t stride,
                                              const Real (&terms)[kCount]) {

@@ -1,5 +1,6 @@
-// A *piece* is 16 bytes' worth of one pixel's channels, which is what one GPU thread can move at
-// once. A map is *packed* if it consists of whole aligned pieces. transpose.cuh makes it so.
+// A *vector* is 16 bytes, the most that a GPU thread moves in one access. A map is *vectorized
+// NHWC* if each pixel's channels are contiguous and make whole, aligned vectors. transpose.cuh
+// copies any other map into that form.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +19,13 @@ ENCODING_HOST_DEVICE int vectors_per_pixel(const View<T, 4>& map) {
   return static_cast<int>(ceil_div(map.sizes[1], kVectorChannels<T>));
 }
 
-// Whether the tensor divides, along one dimension, into aligned vectors of `lanes` elements.
+// Whether dimension `along` can be accessed `vec_size` elements at a time, always aligned.
 template <typename T, int kRank>
-bool has_vectors(const View<T, kRank>& tensor, int along, int lanes) {
-  bool holds = tensor.strides[along] == 1 && tensor.sizes[along] % lanes == 0 &&
-               is_aligned(tensor.data, lanes * sizeof(T));
+bool has_vectors(const View<T, kRank>& tensor, int along, int vec_size) {
+  bool holds = tensor.strides[along] == 1 && tensor.sizes[along] % vec_size == 0 &&
+               is_aligned(tensor.data, vec_size * sizeof(T));
   for (int dim = 0; dim < kRank; ++dim) {
-    holds &= dim == along || tensor.sizes[dim] == 1 || tensor.strides[dim] % lanes == 0;
+    holds &= dim == along || tensor.sizes[dim] == 1 || tensor.strides[dim] % vec_size == 0;
   }
   return holds;
 }

@@ -1,4 +1,4 @@
-// A thread's place in its warp, and votes and reductions across lanes.
+// Lane and warp indices, ballots and reductions. All 32 lanes must join a ballot or a reduction.
 #pragma once
 
 #include "kernels/core/gpu/limits.h"
@@ -8,7 +8,7 @@ namespace encoding_ops::kernels {
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
-// Sets of lanes are bits.
+// Bit i of a lane mask stands for lane i.
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
 __device__ __forceinline__ unsigned warp_ballot(bool condition) {
@@ -17,17 +17,19 @@ __device__ __forceinline__ unsigned warp_ballot(bool condition) {
 
 __device__ __forceinline__ unsigned lanemask_lt() { return (1U << lane_index()) - 1; }
 
-// All of them, if `count` is 32 or more.
+// A mask of the lowest `count` bits. Unlike a plain shift, it allows a count of 32 or more.
 __device__ __forceinline__ unsigned lowest_bits(int count) {
   return __funnelshift_lc(kAllLanes, 0, count);
 }
 
+// How many lanes of the mask precede this one: its index in a warp-wide compaction.
 __device__ __forceinline__ int count_before_lane(unsigned lanes) {
   return __popc(lanes & lanemask_lt());
 }
 
-// Combines the lanes whose numbers differ only in the bits from kFirstBit up to kEndBit, both
-// powers of two. All of them get the result.
+// A butterfly all-reduce over the lanes whose indices differ only in the bits from kFirstBit up to,
+// but excluding, kEndBit. Both are powers of two: <1, 4> reduces four adjacent lanes, and <4, 32>
+// every fourth lane.
 template <int kFirstBit, int kEndBit, typename Value, typename Combine>
 __device__ __forceinline__ Value reduce_lanes(Value value, const Combine& combine) {
 #pragma unroll
@@ -42,10 +44,10 @@ __device__ __forceinline__ Value sum_lanes(Value value) {
   return reduce_lanes<kFirstBit, kEndBit>(value, [](Value a, Value b) { return a + b; });
 }
 
-// Sums each value over a *team*: adjacent lanes, as many as some power of two.
+// All-reduces each value over a *sub-warp*: `subwarp_size` adjacent lanes, a power of two.
 template <typename... Values>
-__device__ __forceinline__ void subwarp_sum(int team, Values&... values) {
-  for (int bit = 1; bit < team; bit *= 2)
+__device__ __forceinline__ void subwarp_sum(int subwarp_size, Values&... values) {
+  for (int bit = 1; bit < subwarp_size; bit *= 2)
     ((values += __shfl_xor_sync(kAllLanes, values, bit)), ...);
 }
 
