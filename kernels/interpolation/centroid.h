@@ -26,10 +26,10 @@ void find_centroids(const CudaContext& context, const FilterPair<const Real>& fi
 
 // Either gradient may be absent.
 template <typename Real>
-void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>& of_output,
+void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>& grad_output,
                              const AnyMap<const Real>& moments, const FilterPair<Real>& gradients);
 template <typename Real>
-void find_centroids_backward(const CudaContext& context, const AnyMap<const Real>& of_output,
+void find_centroids_backward(const CudaContext& context, const AnyMap<const Real>& grad_output,
                              const AnyMap<const Real>& moments, const FilterPair<Real>& gradients);
 
 }  // namespace encoding_ops::kernels::interpolation

@@ -6,31 +6,32 @@
 namespace encoding_ops::kernels::interpolation {
 namespace {
 
-constexpr int kTapsAtOnce = 8;
-constexpr size_t kRunsPerTile = 16;
-using Tile = std::span<const Run>;
+constexpr int kTapsPerPass = 8;
+constexpr size_t kRunsPerGroup = 16;
+using RunGroup = std::span<const Run>;
 enum Moment : uint8_t { kMean, kSum };
 
 Span moments_of(int64_t axis) { return {2 * axis, 2 * axis + 2}; }
 
 template <typename Vec>
-Vec if_centred(const Vec& sum, const Vec& then, const Vec& otherwise) {
+Vec if_has_centroid(const Vec& sum, const Vec& then, const Vec& otherwise) {
   return if_greater(max(sum, -sum), 0, then, otherwise);
 }
 
 // Calls visit(consecutive runs) all over some frames, on all threads. Going over all of them for a
 // few taps at a time gives the hardware's prefetcher a few long streams, not many short ones.
 template <typename Visit>
-void share_tiles(const CpuContext& context, const Frames& frames, double cost, const Visit& visit) {
+void parallel_run_groups(const CpuContext& context, const Frames& frames, double cost,
+                         const Visit& visit) {
   parallel_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
     return [&](int64_t image, Span rows) {
-      Run runs[kRunsPerTile];
+      Run runs[kRunsPerGroup];
       size_t count = 0;
       for_each_run(image, rows, frames.width, kMaxRunLength, [&](const Run& run) {
-        if (count == kRunsPerTile) visit(Tile(runs, std::exchange(count, 0)));
+        if (count == kRunsPerGroup) visit(RunGroup(runs, std::exchange(count, 0)));
         runs[count++] = run;
       });
-      visit(Tile(runs, count));
+      visit(RunGroup(runs, count));
     };
   });
 }
@@ -38,7 +39,7 @@ void share_tiles(const CpuContext& context, const Frames& frames, double cost, c
 // The last taps turn the first moment into the mean.
 template <typename Real>
 void add_taps(const CpuContext& context, const Run& run, const AnyMap<const Real>& filter,
-              Span taps, RunValues<Real, kTapsAtOnce>& weights, RunValues<Real, 2>& moments) {
+              Span taps, RunValues<Real, kTapsPerPass>& weights, RunValues<Real, 2>& moments) {
   run.load(context, filter, taps, weights.all());
   const bool is_last = taps.end == filter.size(1);
   for_each_vector<Real>(context, run.size, [&, taps, is_last]<typename Vec>(int64_t x) {
@@ -62,20 +63,21 @@ void find_centroids(const CpuContext& context, const FilterPair<const Real>& fil
                     const AnyMap<Real>& output, const AnyMap<Real>& moments) {
   const int64_t count = filters.along[0].size(1);
   const Real centre = static_cast<Real>(count - 1) / 2;
-  share_tiles(context, Frames::of(output), cost_of(2, count), [&](Tile runs) {
-    RunValues<Real, 2> of_runs[kRunsPerTile];
-    RunValues<Real, kTapsAtOnce> weights;
+  parallel_run_groups(context, Frames::of(output), cost_of(2, count), [&](RunGroup runs) {
+    RunValues<Real, 2> run_moments[kRunsPerGroup];
+    RunValues<Real, kTapsPerPass> weights;
     RunValues<Real, 1> centroids;
     for (const int axis : {0, 1}) {
-      for_each_chunk(count, kTapsAtOnce, [&](Span taps) {
+      for_each_chunk(count, kTapsPerPass, [&](Span taps) {
         for (size_t i = 0; i < runs.size(); ++i) {
-          add_taps(context, runs[i], filters.along[axis], taps, weights, of_runs[i]);
+          add_taps(context, runs[i], filters.along[axis], taps, weights, run_moments[i]);
         }
       });
       for (size_t i = 0; i < runs.size(); ++i) {
-        RunValues<Real, 2>& own = of_runs[i];
+        RunValues<Real, 2>& own = run_moments[i];
         for_each_vector<Real>(context, runs[i].size, [&]<typename Vec>(int64_t x) {
-          if_centred<Vec>(Vec::load(own[kSum] + x), Vec::load(own[kMean] + x) - centre, kNoCentroid)
+          if_has_centroid<Vec>(Vec::load(own[kSum] + x), Vec::load(own[kMean] + x) - centre,
+                               kNoCentroid)
               .store(centroids[0] + x);
         });
         runs[i].store(context, own.all(), moments, moments_of(axis));
@@ -86,32 +88,33 @@ void find_centroids(const CpuContext& context, const FilterPair<const Real>& fil
 }
 
 template <typename Real>
-void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>& of_output,
+void find_centroids_backward(const CpuContext& context, const AnyMap<const Real>& grad_output,
                              const AnyMap<const Real>& moments, const FilterPair<Real>& gradients) {
   for (const int axis : {0, 1}) {
     const AnyMap<Real>& gradient = gradients.along[axis];
     if (!gradient) continue;
-    share_tiles(context, Frames::of(gradient), cost_of(gradient.size(1)), [&](Tile runs) {
-      RunValues<Real, 2> own;
-      RunValues<Real, 1> incoming;
-      RunValues<Real, kTapsAtOnce> results;
-      for_each_chunk(gradient.size(1), kTapsAtOnce, [&](Span taps) {
-        for (const Run& run : runs) {
-          run.load(context, moments, moments_of(axis), own.all());
-          run.load(context, of_output, {axis, axis + 1}, incoming.all());
-          for_each_vector<Real>(context, run.size, [&, taps]<typename Vec>(int64_t x) {
-            const Vec sum = Vec::load(own[kSum] + x);
-            const Vec mean = if_centred<Vec>(sum, Vec::load(own[kMean] + x), 0);
-            const Vec slope = if_centred<Vec>(sum, Vec::load(incoming[0] + x) / sum, 0);
-            Vec tap = static_cast<Real>(taps.begin);
-            for (int i = 0; i < taps.size(); ++i, tap = tap + 1) {
-              (slope * (tap - mean)).store(results[i] + x);
+    parallel_run_groups(
+        context, Frames::of(gradient), cost_of(gradient.size(1)), [&](RunGroup runs) {
+          RunValues<Real, 2> own;
+          RunValues<Real, 1> grad;
+          RunValues<Real, kTapsPerPass> results;
+          for_each_chunk(gradient.size(1), kTapsPerPass, [&](Span taps) {
+            for (const Run& run : runs) {
+              run.load(context, moments, moments_of(axis), own.all());
+              run.load(context, grad_output, {axis, axis + 1}, grad.all());
+              for_each_vector<Real>(context, run.size, [&, taps]<typename Vec>(int64_t x) {
+                const Vec sum = Vec::load(own[kSum] + x);
+                const Vec mean = if_has_centroid<Vec>(sum, Vec::load(own[kMean] + x), 0);
+                const Vec slope = if_has_centroid<Vec>(sum, Vec::load(grad[0] + x) / sum, 0);
+                Vec tap = static_cast<Real>(taps.begin);
+                for (int i = 0; i < taps.size(); ++i, tap = tap + 1) {
+                  (slope * (tap - mean)).store(results[i] + x);
+                }
+              });
+              run.store(context, results.all(), gradient, taps);
             }
           });
-          run.store(context, results.all(), gradient, taps);
-        }
-      });
-    });
+        });
   }
 }
 

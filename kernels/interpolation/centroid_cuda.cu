@@ -7,22 +7,22 @@ namespace encoding_ops::kernels::interpolation {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTapsAtOnce = 8;  // loads in flight
+constexpr int kLoadsInFlight = 8;  // loads in flight
 
 // A block takes consecutive pixels of one filter. Where a pixel's taps are adjacent, it has a team
 // of lanes, which take them in turn.
-struct Strips {
+struct CentroidGrid {
   BlockTiles tiles;  // of the frame as one row, with a part for each axis
   IntDivisor width;
-  int log2_team;
+  int log2_subwarp_size;
 
   template <typename Real>
-  static Strips of(const AnyMap<Real>& filter) {
+  static CentroidGrid of(const AnyMap<Real>& filter) {
     const Point frame = frame_of(filter);
-    const int log2_team = filter.stride(1) == 1 && filter.size(1) > 4 ? 3 : 0;
-    return {{filter.size(0), {1, frame.y * frame.x}, {1, kThreads >> log2_team}, 2},
+    const int log2_subwarp_size = filter.stride(1) == 1 && filter.size(1) > 4 ? 3 : 0;
+    return {{filter.size(0), {1, frame.y * frame.x}, {1, kThreads >> log2_subwarp_size}, 2},
             IntDivisor(frame.x),
-            log2_team};
+            log2_subwarp_size};
   }
 
   [[nodiscard]] LaunchShape shape() const {
@@ -30,25 +30,25 @@ struct Strips {
   }
 };
 
-struct StripThread {
+struct CentroidThread {
   int image;
   int axis;
   Point pixel;  // the last, if the thread has none
   bool has_pixel;
   int first_tap;
-  int team;
+  int subwarp_size;
 
-  __device__ __forceinline__ explicit StripThread(const Strips& strips) {
-    const BlockTile tile = strips.tiles.own();
-    const unsigned pixels = strips.tiles.frame().x;
-    const unsigned place = tile.corner.x + (threadIdx.x >> strips.log2_team);
-    const auto [y, x] = strips.width.divide(min(place, pixels - 1));
+  __device__ __forceinline__ explicit CentroidThread(const CentroidGrid& grid) {
+    const BlockTile tile = grid.tiles.own();
+    const unsigned pixels = grid.tiles.frame().x;
+    const unsigned offset = tile.corner.x + (threadIdx.x >> grid.log2_subwarp_size);
+    const auto [y, x] = grid.width.divide(min(offset, pixels - 1));
     image = tile.image;
     axis = tile.part;
     pixel = {y, x};
-    has_pixel = place < pixels;
-    team = 1 << strips.log2_team;
-    first_tap = threadIdx.x & (team - 1);
+    has_pixel = offset < pixels;
+    subwarp_size = 1 << grid.log2_subwarp_size;
+    first_tap = threadIdx.x & (subwarp_size - 1);
   }
 
   template <typename Real>
@@ -73,29 +73,30 @@ __device__ __forceinline__ bool has_centroid(Real sum) {
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    centroid_kernel(const Strips strips, const FilterPair<const Real> filters,
+    centroid_kernel(const CentroidGrid grid, const FilterPair<const Real> filters,
                     const AnyMap<Real> output, const AnyMap<Real> moments) {
-  const StripThread thread(strips);
+  const CentroidThread thread(grid);
   const AnyMap<const Real> filter = thread.axis == 0 ? filters.along[0] : filters.along[1];
   const int taps = static_cast<int>(filter.size(1));
   Real moment = 0;
   Real sum = 0;
   const auto add_taps = [&]<typename T>(const T* next) {
-    const int64_t step = thread.team * filter.stride(1);
-    for (int first = thread.first_tap; first < taps; first += kTapsAtOnce * thread.team) {
-      T weights[kTapsAtOnce];
+    const int64_t step = thread.subwarp_size * filter.stride(1);
+    for (int first = thread.first_tap; first < taps;
+         first += kLoadsInFlight * thread.subwarp_size) {
+      T weights[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kTapsAtOnce; ++i, next += step)
-        weights[i] = load_or_zero(first + i * thread.team < taps, next);
+      for (int i = 0; i < kLoadsInFlight; ++i, next += step)
+        weights[i] = load_or_zero(first + i * thread.subwarp_size < taps, next);
 #pragma unroll
-      for (int i = 0; i < kTapsAtOnce; ++i) {
-        moment += widen(weights[i]) * static_cast<Real>(first + i * thread.team);
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        moment += widen(weights[i]) * static_cast<Real>(first + i * thread.subwarp_size);
         sum += widen(weights[i]);
       }
     }
   };
   filter.with_pointer(add_taps, thread.image, thread.first_tap, thread.pixel.y, thread.pixel.x);
-  subwarp_sum(thread.team, moment, sum);
+  subwarp_sum(thread.subwarp_size, moment, sum);
   if (!thread.has_pixel || thread.first_tap != 0) return;
   const Real mean = moment / sum;
   const Real centre = static_cast<Real>(taps - 1) / 2;
@@ -106,20 +107,20 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    centroid_backward_kernel(const Strips strips, const AnyMap<const Real> of_output,
+    centroid_backward_kernel(const CentroidGrid grid, const AnyMap<const Real> grad_output,
                              const AnyMap<const Real> moments, const FilterPair<Real> gradients) {
-  const StripThread thread(strips);
+  const CentroidThread thread(grid);
   const AnyMap<Real> gradient = thread.axis == 0 ? gradients.along[0] : gradients.along[1];
   if (!thread.has_pixel || !gradient) return;
-  const Real given_mean = thread.get(moments, 2 * thread.axis);
+  const Real saved_mean = thread.get(moments, 2 * thread.axis);
   const Real sum = thread.get(moments, 2 * thread.axis + 1);
-  const Real incoming = thread.get(of_output, thread.axis);
-  const Real mean = has_centroid(sum) ? given_mean : 0;
-  const Real slope = has_centroid(sum) ? incoming / sum : 0;
+  const Real grad = thread.get(grad_output, thread.axis);
+  const Real mean = has_centroid(sum) ? saved_mean : 0;
+  const Real slope = has_centroid(sum) ? grad / sum : 0;
   const auto write_taps = [&]<typename T>(T* next) {
     const int taps = static_cast<int>(gradient.size(1));
-    const int64_t step = thread.team * gradient.stride(1);
-    for (int tap = thread.first_tap; tap < taps; tap += thread.team, next += step)
+    const int64_t step = thread.subwarp_size * gradient.stride(1);
+    for (int tap = thread.first_tap; tap < taps; tap += thread.subwarp_size, next += step)
       *next = narrow<T>(slope * (static_cast<Real>(tap) - mean));
   };
   gradient.with_pointer(write_taps, thread.image, thread.first_tap, thread.pixel.y, thread.pixel.x);
@@ -130,15 +131,15 @@ __global__ void __launch_bounds__(kThreads)
 template <typename Real>
 void find_centroids(const CudaContext& context, const FilterPair<const Real>& filters,
                     const AnyMap<Real>& output, const AnyMap<Real>& moments) {
-  const auto strips = Strips::of(filters.along[0]);
-  launch(context, centroid_kernel<Real>, strips.shape(), strips, filters, output, moments);
+  const auto grid = CentroidGrid::of(filters.along[0]);
+  launch(context, centroid_kernel<Real>, grid.shape(), grid, filters, output, moments);
 }
 
 template <typename Real>
-void find_centroids_backward(const CudaContext& context, const AnyMap<const Real>& of_output,
+void find_centroids_backward(const CudaContext& context, const AnyMap<const Real>& grad_output,
                              const AnyMap<const Real>& moments, const FilterPair<Real>& gradients) {
-  const auto strips = Strips::of(gradients.along[gradients.along[0] ? 0 : 1]);
-  launch(context, centroid_backward_kernel<Real>, strips.shape(), strips, of_output, moments,
+  const auto grid = CentroidGrid::of(gradients.along[gradients.along[0] ? 0 : 1]);
+  launch(context, centroid_backward_kernel<Real>, grid.shape(), grid, grad_output, moments,
          gradients);
 }
 

@@ -41,11 +41,11 @@ struct Domain {
     return {Interval<Real>::up_to(0, width - 1), Interval<Real>::up_to(0, height - 1)};
   }
   // From `first` to just short of a pixel past the last one.
-  static Domain from(Real first, int height, int width) {
+  static Domain starting_at(Real first, int height, int width) {
     return {Interval<Real>::below(first, width), Interval<Real>::below(first, height)};
   }
   // Of a flow itself.
-  static Domain steps_within_half(int height, int width) {
+  static Domain flow_within_half(int height, int width) {
     return {Interval<Real>::magnitude_below(width / 2.0),
             Interval<Real>::magnitude_below(height / 2.0)};
   }

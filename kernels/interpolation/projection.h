@@ -26,12 +26,12 @@ ENCODING_HOST_DEVICE bool is_hole(int32_t winner) { return winner < 0; }
 // Filling leaves the number of a hole's donors in its support, so that backward need not count
 // them.
 template <typename Support>
-ENCODING_HOST_DEVICE Support filled_from(int donors) {
+ENCODING_HOST_DEVICE Support encode_donor_count(int donors) {
   return static_cast<Support>(-1 - donors);
 }
 // What a hole's gradient is divided by. It is at least 1, whatever the support holds.
 template <typename Real, typename Support>
-ENCODING_HOST_DEVICE Real donors_of(Support hole) {
+ENCODING_HOST_DEVICE Real decode_donor_count(Support hole) {
   return hole < -2 ? -1 - static_cast<Real>(hole) : 1;
 }
 

@@ -1,6 +1,6 @@
-#include "kernels/interpolation/gpu/fill_backward.cuh"
-#include "kernels/interpolation/gpu/mean.cuh"
-#include "kernels/interpolation/gpu/nearest.cuh"
+#include "kernels/interpolation/gpu/projection/fill_backward.cuh"
+#include "kernels/interpolation/gpu/projection/mean.cuh"
+#include "kernels/interpolation/gpu/projection/z_buffer.cuh"
 #include "kernels/interpolation/projection.h"
 
 namespace encoding_ops::kernels::interpolation {
@@ -9,8 +9,8 @@ namespace {
 using namespace gpu;
 
 template <typename Real>
-Electorate<Real> electorate(const ProjectionInputs<Real>& inputs) {
-  return {Flow<Real>::inside(inputs.flow), inputs.inv_depth};
+SourceMaps<Real> source_maps(const ProjectionInputs<Real>& inputs) {
+  return {FlowField<Real>::inside(inputs.flow), inputs.inv_depth};
 }
 
 }  // namespace
@@ -18,9 +18,10 @@ Electorate<Real> electorate(const ProjectionInputs<Real>& inputs) {
 template <typename Real, typename Support>
 void project(const CudaContext& context, const ProjectionInputs<Real>& inputs,
              const View<Real, 4>& output, const View<Support, 4>& support) {
-  const Donors donors =
-      inputs.fill_holes ? Donors(context, output.sizes[0], frame_of(output)) : Donors();
-  elect(context, electorate(inputs), output, support, donors);
+  const DonorSegments donors = inputs.fill_holes
+                                   ? DonorSegments(context, output.sizes[0], frame_of(output))
+                                   : DonorSegments();
+  launch_projection(context, source_maps(inputs), output, support, donors);
   if (donors) fill(context, donors, output, support);
 }
 
@@ -30,7 +31,7 @@ void project_backward(const CudaContext& context, const ProjectionInputs<Real>& 
                       const ProjectionGradients<Real>& gradients) {
   ProjectionGradients<Real> unfilled = gradients;
   if (inputs.fill_holes) unfilled.of_output = fill_backward(context, gradients.of_output, support);
-  elect_backward(context, electorate(inputs), output, support, unfilled);
+  launch_projection_backward(context, source_maps(inputs), output, support, unfilled);
 }
 
 #define INSTANTIATE(Real, Support)                                                               \

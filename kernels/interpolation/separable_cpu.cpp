@@ -28,9 +28,9 @@ void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span l
 // Some images of the input or of its gradient, in the compute type. Each row is followed by room
 // for a vector.
 template <typename Real>
-class Planes {
+class PaddedPlanes {
  public:
-  Planes(const CpuContext& context, const AnyMap<const Real>& input)
+  PaddedPlanes(const CpuContext& context, const AnyMap<const Real>& input)
       : frames_(Frames::of(input)),
         channels_(input.size(1)),
         pitch_(padded_pitch(frames_.width)),
@@ -87,21 +87,22 @@ class Planes {
 template <typename Real>
 class Worker {
  public:
-  Worker(const CpuContext& context, const SeparableInputs<Real>& inputs, const Planes<Real>& planes)
+  Worker(const CpuContext& context, const SeparableInputs<Real>& inputs,
+         const PaddedPlanes<Real>& planes)
       : context_(context),
         inputs_(inputs),
         planes_(planes),
         outputs_(Frames::of(inputs.vertical)),
         channels_(inputs.input.size(1)),
         taps_(inputs.vertical.size(1)),
-        longest_(std::min<int64_t>(kMaxRunLength, outputs_.width)),
-        vertical_(taps_, longest_),
-        horizontal_(taps_, longest_ + taps_),
-        values_(channels_, longest_),
-        products_(taps_ + 1, longest_ + taps_) {}
+        max_run_(std::min<int64_t>(kMaxRunLength, outputs_.width)),
+        vertical_(taps_, max_run_),
+        horizontal_(taps_, max_run_ + taps_),
+        values_(channels_, max_run_),
+        products_(taps_ + 1, max_run_ + taps_) {}
 
   void write_output(int64_t image, Span rows, const AnyMap<Real>& output) {
-    for_each_run(image, rows, outputs_.width, longest_, [&](const Run& run) {
+    for_each_run(image, rows, outputs_.width, max_run_, [&](const Run& run) {
       load_filters(run, {0, taps_});
       for (int64_t c = 0; c < channels_; ++c) {
         const auto visit = [window = window(run, c), vertical = vertical_.all(),
@@ -121,7 +122,7 @@ class Worker {
   }
 
   void write_filter_gradients(int64_t image, Span rows, const SeparableGradients<Real>& gradients) {
-    for_each_run(image, rows, outputs_.width, longest_, [&](const Run& run) {
+    for_each_run(image, rows, outputs_.width, max_run_, [&](const Run& run) {
       load_filters(run, {0, taps_});
       run.load(context_, gradients.of_output, {0, channels_}, values_.all());
       write_filter_gradient(run, horizontal_.all(), /*of_columns=*/false, gradients.of_vertical);
@@ -134,7 +135,7 @@ class Worker {
     planes_.clear(image, rows);
     const Span outputs{std::max<int64_t>(rows.begin - taps_ + 1, 0),
                        std::min<int64_t>(rows.end, outputs_.height)};
-    for_each_run(image, outputs, outputs_.width, longest_, [&](const Run& run) {
+    for_each_run(image, outputs, outputs_.width, max_run_, [&](const Run& run) {
       const Span lines{std::max<int64_t>(rows.begin - run.y, 0), std::min(rows.end - run.y, taps_)};
       load_filters(run, lines);
       run.load(context_, gradients.of_output, {0, channels_}, values_.all());
@@ -161,13 +162,13 @@ class Worker {
     const Matrix<Real> sums = products_.all();
     for (int64_t c = 0; c < channels_; ++c) {
       const auto visit = [=, window = window(run, c), taps = taps_,
-                          incoming = values_[c]]<typename Vec>(int64_t x) {
-        const Vec of_output = Vec::load(incoming + x);
+                          grad = values_[c]]<typename Vec>(int64_t x) {
+        const Vec grad_output = Vec::load(grad + x);
         const Matrix<Real> own = window.from(0, x);
         filter_lines<Vec>(other.from(0, x), taps, of_columns ? own.transposed() : own, {0, taps},
                           [&](int64_t line, const Vec& filtered) {
                             Real* const sum = sums[line] + x;
-                            multiply_add(of_output, filtered, Vec::load(sum)).store(sum);
+                            multiply_add(grad_output, filtered, Vec::load(sum)).store(sum);
                           });
       };
       for_each_vector<Real>(context_, run.size, visit);
@@ -181,9 +182,9 @@ class Worker {
     const Matrix<Real> products = products_.from(1);
     const Matrix<Real> horizontal = horizontal_.all();
     for (int64_t line = lines.begin; line < lines.end; ++line) {
-      const auto weigh = [incoming = values_[channel], weights = vertical_[line],
+      const auto weigh = [grad = values_[channel], weights = vertical_[line],
                           results = products[line]]<typename Vec>(int64_t x) {
-        (Vec::load(incoming + x) * Vec::load(weights + x)).store(results + x);
+        (Vec::load(grad + x) * Vec::load(weights + x)).store(results + x);
       };
       for_each_vector<Real>(context_, run.size, weigh);
       std::fill(products[line] + run.size, products[line + 1], Real{0});
@@ -205,11 +206,11 @@ class Worker {
 
   const CpuContext& context_;
   const SeparableInputs<Real>& inputs_;
-  const Planes<Real>& planes_;
+  const PaddedPlanes<Real>& planes_;
   Frames outputs_;
   int64_t channels_;
   int64_t taps_;
-  int64_t longest_;
+  int64_t max_run_;
   Rows<Real> vertical_;
   // This and `products_` have room for a window's width of zeros between their rows.
   Rows<Real> horizontal_;
@@ -220,7 +221,7 @@ class Worker {
 // Shares `rows` rows of each image among the threads, for one of Worker's passes.
 template <auto kPass, typename Real, typename Results>
 void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
-              const Planes<Real>& planes, Span images, int64_t rows, const Results& results) {
+              const PaddedPlanes<Real>& planes, Span images, int64_t rows, const Results& results) {
   const int64_t taps = inputs.vertical.size(1);
   const double cost = cost_of(taps, taps, inputs.input.size(1), inputs.vertical.size(3));
   parallel_rows(context, images, rows, cost, [&] {
@@ -235,7 +236,7 @@ void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
 template <typename Real>
 void convolve(const CpuContext& context, const SeparableInputs<Real>& inputs,
               const AnyMap<Real>& output) {
-  const Planes planes(context, inputs.input);
+  const PaddedPlanes planes(context, inputs.input);
   planes.for_each_round([&](Span images) {
     planes.load(context, images, inputs.input);
     run_pass<&Worker<Real>::write_output>(context, inputs, planes, images, output.size(2), output);
@@ -245,7 +246,7 @@ void convolve(const CpuContext& context, const SeparableInputs<Real>& inputs,
 template <typename Real>
 void convolve_backward(const CpuContext& context, const SeparableInputs<Real>& inputs,
                        const SeparableGradients<Real>& gradients) {
-  const Planes planes(context, inputs.input);
+  const PaddedPlanes planes(context, inputs.input);
   planes.for_each_round([&](Span images) {
     if (gradients.of_vertical || gradients.of_horizontal) {
       planes.load(context, images, inputs.input);

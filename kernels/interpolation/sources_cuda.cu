@@ -1,13 +1,13 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "kernels/interpolation/gpu/sources.cuh"
+#include "kernels/interpolation/gpu/inverse_index.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 namespace {
 
 // Enough to fill the GPU. A larger image is sorted alone.
-constexpr int64_t kCellsAtOnce = int64_t{1} << 23;
+constexpr int64_t kMaxCellsPerSort = int64_t{1} << 23;
 constexpr int kThreads = 256;
 
 // A search for each cell, since a thread for each source could face a gap of any length.
@@ -29,27 +29,26 @@ __global__ void find_starts_kernel(const uint32_t* sorted_cells, int count, uint
 
 }  // namespace
 
-SourceSorter::SourceSorter(const CudaContext& context, int64_t images, Point frame)
+InverseIndexBuilder::InverseIndexBuilder(const CudaContext& context, int64_t images, Point frame)
     : context_(context) {
   const int64_t cells = (frame.y + int64_t{1}) * (frame.x + 1);
-  images_at_once_ = clamp(kCellsAtOnce / cells, 1, images);
-  const int64_t pixels = images_at_once_ * frame.y * frame.x;
+  images_per_sort_ = clamp(kMaxCellsPerSort / cells, 1, images);
+  const int64_t pixels = images_per_sort_ * frame.y * frame.x;
   for (uint32_t*& buffer : cells_) buffer = context.scratch<uint32_t>(pixels);
   for (int*& buffer : pixels_) buffer = context.scratch<int>(pixels);
-  starts_ = context.scratch<int>(images_at_once_ * cells + 1);
+  starts_ = context.scratch<int>(images_per_sort_ * cells + 1);
 }
 
-void SourceSorter::sort(Sources& sources) {
-  const int count = sources.images * sources.frame.y * sources.frame.x;
+void InverseIndexBuilder::sort(InverseIndex& index) {
+  const int count = index.images * index.frame.y * index.frame.x;
   cub::DoubleBuffer<uint32_t> cells(cells_[0], cells_[1]);
   cub::DoubleBuffer<int> pixels(pixels_[0], pixels_[1]);
   size_t bytes = 0;
   const auto sort_in = [&](void* workspace) {
-    check_cuda(
-        context_,
-        cub::DeviceRadixSort::SortPairs(workspace, bytes, cells, pixels, count, 0,
-                                        std::bit_width(sources.cell_count()), context_.stream),
-        "sort the pixels");
+    check_cuda(context_,
+               cub::DeviceRadixSort::SortPairs(workspace, bytes, cells, pixels, count, 0,
+                                               std::bit_width(index.cell_count()), context_.stream),
+               "sort the pixels");
   };
   sort_in(nullptr);  // only sets `bytes`
   if (bytes > workspace_bytes_) {
@@ -58,10 +57,10 @@ void SourceSorter::sort(Sources& sources) {
   }
   sort_in(workspace_);
   launch(context_, find_starts_kernel,
-         LaunchShape{.blocks = sources.cell_count() / kThreads + 1, .threads = kThreads},
-         cells.Current(), count, sources.cell_count(), starts_);
-  sources.starts = starts_;
-  sources.pixels = pixels.Current();
+         LaunchShape{.blocks = index.cell_count() / kThreads + 1, .threads = kThreads},
+         cells.Current(), count, index.cell_count(), starts_);
+  index.starts = starts_;
+  index.pixels = pixels.Current();
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

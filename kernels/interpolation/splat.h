@@ -18,9 +18,9 @@ inline constexpr float kSafeMetric = 40;
 // A corner of weight zero may exceed the maximum by any amount. It matters only to the flow's
 // gradient, which stays finite with these limits on a mass and on its ratio to the total.
 template <typename Real>
-inline constexpr Real kLargestExponent = sizeof(Real) == 4 ? 80 : 700;
+inline constexpr Real kMaxExponent = sizeof(Real) == 4 ? 80 : 700;
 template <typename Real>
-inline constexpr Real kLargestRatio = static_cast<Real>(sizeof(Real) == 4 ? 1e30 : 1e290);
+inline constexpr Real kMaxRatio = static_cast<Real>(sizeof(Real) == 4 ? 1e30 : 1e290);
 
 // The channels of `totals`.
 inline constexpr int kMassChannel = 0;

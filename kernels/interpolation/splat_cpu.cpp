@@ -19,15 +19,17 @@ template <typename Vec>
 struct Target {
   IntsOf<Vec> place;  // in the frame, even where the corner does not count
   Vec mass;
-  Vec total;   // 1 if there are no totals
-  Vec counts;  // 0 or 1
+  Vec total;     // 1 if there are no totals
+  Vec is_valid;  // 0 or 1
 
-  [[nodiscard]] Vec select(const Vec& value) const { return if_greater(counts, 0, value, Vec(0)); }
+  [[nodiscard]] Vec select(const Vec& value) const {
+    return if_greater(is_valid, 0, value, Vec(0));
+  }
 };
 
 // A vector of pixels.
 template <typename Vec>
-struct Splat {
+struct SourceSplat {
   using Real = Vec::Scalar;
 
   Landing<Vec> landing;
@@ -45,14 +47,14 @@ struct Splat {
         min(min(row + 1, frames.height - row), min(column + 1, frames.width - column));
     const Vec in_frame = landing.select(if_greater(margin, 0, Vec(1), Vec(0)));
     const Ints place = landing.clamped_place(corner / 2, corner % 2, frames);
-    const Vec mass = maxima == nullptr ? metric : mass_beside(gather(maxima, place));
+    const Vec mass = maxima == nullptr ? metric : shifted_mass(gather(maxima, place));
     if (totals == nullptr) return {place, mass, 1, in_frame};
     const Vec total = gather(totals, place);
     return {place, mass, total, if_nonpositive(max(total, -total), 0, in_frame)};
   }
 
-  [[nodiscard]] Vec mass_beside(const Vec& maximum) const {
-    return exp(min(kLargestExponent<Real>, metric - maximum));
+  [[nodiscard]] Vec shifted_mass(const Vec& maximum) const {
+    return exp(min(kMaxExponent<Real>, metric - maximum));
   }
 
   [[nodiscard]] Vec weight(int corner, const Target<Vec>& at) const {
@@ -78,29 +80,30 @@ bool needs_maxima(const CpuContext& context, const SplatInputs<Real>& inputs) {
 }
 
 template <typename Real>
-class Splats {
+class SplatTaps {
  public:
-  Splats(const CpuContext& context, const SplatInputs<Real>& inputs,
-         const View<const Real, 4>& totals, const View<const Real, 4>& maxima)
+  SplatTaps(const CpuContext& context, const SplatInputs<Real>& inputs,
+            const View<const Real, 4>& totals, const View<const Real, 4>& maxima)
       : context_(context),
         inputs_(inputs),
         totals_(totals),
         maxima_(maxima),
         frames_(Frames::of(inputs.flow)),
-        domain_(Domain<Real>::from(-1, frames_.height, frames_.width)) {}
+        domain_(Domain<Real>::starting_at(-1, frames_.height, frames_.width)) {}
 
   // With `factors`, of shape (B, 4, H, W), each weight is multiplied by its own.
   [[nodiscard]] Stencil<Real> stencil(const View<Real, 4>& factors = {}) const {
     const auto locate = [this, factors](const Run& run, TapTable<Real> table) {
       const bool scaled = static_cast<bool>(factors);
       if (scaled) run.load(context_, factors, {0, 4}, table.weights);
-      for_each(run, [table, scaled]<typename Vec>(const Splat<Vec>& splat, int64_t i) {
+      for_each(run, [table, scaled]<typename Vec>(const SourceSplat<Vec>& splat, int64_t i) {
         unrolled<4>([&](int corner) {
           const Target<Vec> at = splat.target(corner);
           Real* const weights = table.weights[corner] + i;
           const Vec weight = splat.weight(corner, at);
           at.select(scaled ? weight * Vec::load(weights) : weight).store(weights);
-          if_greater(at.counts, 0, at.place, IntsOf<Vec>(kNowhere)).store(table.places[corner] + i);
+          if_greater(at.is_valid, 0, at.place, IntsOf<Vec>(kNowhere))
+              .store(table.places[corner] + i);
         });
       });
     };
@@ -120,7 +123,7 @@ class Splats {
         const Span owned{rows.begin * frames_.width, rows.end * frames_.width};
         const std::span<Real> values(plane + owned.begin, plane + owned.end);
         std::ranges::fill(values, kNone);
-        sources.for_each(image, rows, [&](const Run& run) { raise_maxima(run, plane, owned); });
+        sources.for_each(image, rows, [&](const Run& run) { update_maxima(run, plane, owned); });
         // As without this pass, so that no image depends on another.
         for (Real& value : values) {
           value = value == kNone || std::abs(value) <= kSafeMetric ? 0 : value;
@@ -133,36 +136,37 @@ class Splats {
   // those of the output with it, for this image, or is null for kSum.
   void write_gradients(const Run& run, Matrix<Real> dots, const Real* output_dots,
                        const SplatGradients<Real>& gradients) const {
-    RunValues<Real, 2> of_flow;
-    RunValues<Real, 1> of_metric;
+    RunValues<Real, 2> grad_flow;
+    RunValues<Real, 1> grad_metric;
     const bool is_soft = inputs_.mode == SplatMode::kSoft;
-    for_each(run, [&, dots, output_dots]<typename Vec>(const Splat<Vec>& splat, int64_t i) {
-      Vec of_weight[4];  // the bilinear one
+    for_each(run, [&, dots, output_dots]<typename Vec>(const SourceSplat<Vec>& splat, int64_t i) {
+      Vec grad_weight[4];  // the bilinear one
       Vec metric_sum = 0;
       unrolled<4>([&](int corner) {
         const Target<Vec> at = splat.target(corner);
         Vec dot = Vec::load(dots[corner] + i);
         if (output_dots != nullptr) dot = dot - gather(output_dots, at.place);
         const Vec ratio = at.mass / at.total;
-        of_weight[corner] = at.select(dot * (is_soft ? min(kLargestRatio<Real>, ratio) : ratio));
-        const Vec of_mass = is_soft ? of_weight[corner] : at.select(dot / at.total);
-        metric_sum = multiply_add(splat.landing.weight(corner), of_mass, metric_sum);
+        grad_weight[corner] = at.select(dot * (is_soft ? min(kMaxRatio<Real>, ratio) : ratio));
+        const Vec grad_mass = is_soft ? grad_weight[corner] : at.select(dot / at.total);
+        metric_sum = multiply_add(splat.landing.weight(corner), grad_mass, metric_sum);
       });
-      splat.landing.slope_x(of_weight).store(of_flow[0] + i);
-      splat.landing.slope_y(of_weight).store(of_flow[1] + i);
-      metric_sum.store(of_metric[0] + i);
+      splat.landing.slope_x(grad_weight).store(grad_flow[0] + i);
+      splat.landing.slope_y(grad_weight).store(grad_flow[1] + i);
+      metric_sum.store(grad_metric[0] + i);
     });
-    of_flow.store(context_, run, gradients.of_flow);
-    of_metric.store(context_, run, gradients.of_metric);
+    grad_flow.store(context_, run, gradients.of_flow);
+    grad_metric.store(context_, run, gradients.of_metric);
   }
 
  private:
-  void raise_maxima(const Run& run, Real* maxima, Span owned) const {
+  void update_maxima(const Run& run, Real* maxima, Span owned) const {
     RunValues<int32_t, 4> places;
     const auto locate = [&places, frames = frames_]<typename Vec>(const Landing<Vec>& landing,
                                                                   int64_t i) {
       unrolled<4>([&](int corner) {
-        const Target<Vec> at = Splat<Vec>{landing, 1, frames, nullptr, nullptr}.target(corner);
+        const Target<Vec> at =
+            SourceSplat<Vec>{landing, 1, frames, nullptr, nullptr}.target(corner);
         if_greater(at.select(landing.weight(corner)), 0, at.place, IntsOf<Vec>(kNowhere))
             .store(places[corner] + i);
       });
@@ -193,7 +197,7 @@ class Splats {
       Vec own = 1;
       if (mode == SplatMode::kLinear || mode == SplatMode::kSoft) own = Vec::load(metric[0] + i);
       if (mode == SplatMode::kSoft && maxima == nullptr) own = exp(own);
-      visit(Splat<Vec>{at, own, frames, totals, maxima}, i);
+      visit(SourceSplat<Vec>{at, own, frames, totals, maxima}, i);
     };
     for_each_landing(context_, run, inputs_.flow, domain_, with_metric);
   }
@@ -215,17 +219,17 @@ void splat(const CpuContext& context, const SplatInputs<Real>& inputs, const Any
   View<Real, 4> maxima = one_channel(totals, kMaximumChannel);
   const Frames frames = Frames::of(inputs.input);
   if (needs_maxima(context, inputs)) {
-    Splats<Real>(context, inputs, {}, {}).find_maxima(maxima);
+    SplatTaps<Real>(context, inputs, {}, {}).find_maxima(maxima);
   } else if (maxima) {
     RunValues<Real, 1> zeros;
     parallel_runs(context, frames, 1, [&](const Run& run) { zeros.store(context, run, maxima); });
     maxima = {};
   }
   const Sampler<Real> sampler(context, frames, inputs.input.size(1));
-  const Splats<Real> undivided(context, inputs, {}, maxima.as_const());
-  const Splats<Real> divided(context, inputs, masses.as_const(), maxima.as_const());
-  if (masses) sampler.scatter(undivided.stencil(), {}, masses);
-  sampler.scatter(divided.stencil(), inputs.input, output);
+  const SplatTaps<Real> unnormalized(context, inputs, {}, maxima.as_const());
+  const SplatTaps<Real> normalized(context, inputs, masses.as_const(), maxima.as_const());
+  if (masses) sampler.scatter(unnormalized.stencil(), {}, masses);
+  sampler.scatter(normalized.stencil(), inputs.input, output);
 }
 
 template <typename Real>
@@ -235,14 +239,14 @@ void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
   const Sampler<Real> sampler(context, frames, inputs.input.size(1));
   const auto maxima =
       needs_maxima(context, inputs) ? one_channel(totals, kMaximumChannel) : View<const Real, 4>{};
-  const Splats splats(context, inputs, one_channel(totals, kMassChannel), maxima);
+  const SplatTaps taps(context, inputs, one_channel(totals, kMassChannel), maxima);
   const auto gather = [&](const AnyMap<const Real>& partner, const auto& use_dots) {
-    sampler.gather(splats.stencil(), gradients.of_output, {gradients.of_input, partner, use_dots});
+    sampler.gather(taps.stencil(), gradients.of_output, {gradients.of_input, partner, use_dots});
   };
   if (!gradients.of_flow && !gradients.of_metric) return gather({}, nullptr);
   if (!totals) {
     return gather(inputs.input, [&](const Run& run, Matrix<Real> dots) {
-      splats.write_gradients(run, dots, nullptr, gradients);
+      taps.write_gradients(run, dots, nullptr, gradients);
     });
   }
 
@@ -252,11 +256,11 @@ void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
   const View<Real, 4> output_dots = frames.scratch<Real>(context, 1);
   gather(inputs.input,
          [&](const Run& run, Matrix<Real> dots) { run.store(context, dots, all_dots, {0, 4}); });
-  sampler.scatter(splats.stencil(all_dots), {}, output_dots);
+  sampler.scatter(taps.stencil(all_dots), {}, output_dots);
   parallel_runs(context, frames, 16, [&](const Run& run) {
     RunValues<Real, 4> dots;
     dots.load(context, run, all_dots);
-    splats.write_gradients(run, dots.all(), &output_dots(run.image, 0, 0, 0), gradients);
+    taps.write_gradients(run, dots.all(), &output_dots(run.image, 0, 0, 0), gradients);
   });
 }
 

@@ -11,13 +11,13 @@ using namespace cpu;
 
 // `flow_warp`: the four corners.
 template <typename Real>
-class Bilinear {
+class BilinearTaps {
  public:
-  Bilinear(const CpuContext& context, const WarpInputs<Real>& inputs)
+  BilinearTaps(const CpuContext& context, const WarpInputs<Real>& inputs)
       : context_(context),
         flow_(inputs.flow),
         frames_(Frames::of(inputs.flow)),
-        domain_(Domain<Real>::from(0, frames_.height, frames_.width)) {}
+        domain_(Domain<Real>::starting_at(0, frames_.height, frames_.width)) {}
 
   [[nodiscard]] static int64_t taps() { return 4; }
   [[nodiscard]] Span reach(const Run& run) const { return corner_rows(context_, run, flow_); }
@@ -34,14 +34,14 @@ class Bilinear {
 
   void write_gradients(const Run& run, Matrix<Real> dots,
                        const WarpGradients<Real>& gradients) const {
-    RunValues<Real, 2> slopes;
-    for_each(run, [&slopes, dots]<typename Vec>(const Landing<Vec>& landing, int64_t i) {
+    RunValues<Real, 2> flow_gradient;
+    for_each(run, [&flow_gradient, dots]<typename Vec>(const Landing<Vec>& landing, int64_t i) {
       Vec values[4];
       unrolled<4>([&](int tap) { values[tap] = Vec::load(dots[tap] + i); });
-      landing.select(landing.slope_x(values)).store(slopes[0] + i);
-      landing.select(landing.slope_y(values)).store(slopes[1] + i);
+      landing.select(landing.slope_x(values)).store(flow_gradient[0] + i);
+      landing.select(landing.slope_y(values)).store(flow_gradient[1] + i);
     });
-    slopes.store(context_, run, gradients.of_flow);
+    flow_gradient.store(context_, run, gradients.of_flow);
   }
 
  private:
@@ -58,15 +58,15 @@ class Bilinear {
 
 // `filter_interpolation`: a square window, whose quadrants each take the weight of one corner.
 template <typename Real>
-class Filtered {
+class FilterTaps {
  public:
-  Filtered(const CpuContext& context, const WarpInputs<Real>& inputs)
+  FilterTaps(const CpuContext& context, const WarpInputs<Real>& inputs)
       : context_(context),
         inputs_(inputs),
         frames_(Frames::of(inputs.flow)),
         side_(static_cast<int>(std::sqrt(static_cast<double>(inputs.filter.size(1))))),
         domain_(Domain<Real>::inside(frames_.height, frames_.width)),
-        steps_(Domain<Real>::steps_within_half(frames_.height, frames_.width)) {}
+        flow_range_(Domain<Real>::flow_within_half(frames_.height, frames_.width)) {}
 
   [[nodiscard]] int64_t taps() const { return inputs_.filter.size(1); }
 
@@ -122,7 +122,7 @@ class Filtered {
     }
   }
 
-  void write_flow_gradient(const Run& run, Matrix<Real> dots, const AnyMap<Real>& of_flow) const {
+  void write_flow_gradient(const Run& run, Matrix<Real> dots, const AnyMap<Real>& grad_flow) const {
     RunValues<Real, 4> quadrants;
     RunValues<Real, 1> filter;
     for_each_tap(side_, [&](int64_t tap, int down, int across) {
@@ -134,27 +134,28 @@ class Filtered {
             .store(sum + i);
       });
     });
-    RunValues<Real, 2> slopes;
+    RunValues<Real, 2> flow_gradient;
     for_each(run, [&]<typename Vec>(const Landing<Vec>& landing, const IntsOf<Vec>& /*column*/,
                                     int64_t i) {
       Vec values[4];
       unrolled<4>([&](int corner) { values[corner] = Vec::load(quadrants[corner] + i); });
-      landing.select(landing.slope_x(values)).store(slopes[0] + i);
-      landing.select(landing.slope_y(values)).store(slopes[1] + i);
+      landing.select(landing.slope_x(values)).store(flow_gradient[0] + i);
+      landing.select(landing.slope_y(values)).store(flow_gradient[1] + i);
     });
-    slopes.store(context_, run, of_flow);
+    flow_gradient.store(context_, run, grad_flow);
   }
 
   // Calls visit(landing, columns, index in the run).
   template <typename Visit>
   void for_each(const Run& run, const Visit& visit) const {
-    for_each_motion<Real>(context_, run, inputs_.flow,
-                          [domain = domain_, steps = steps_, visit](const auto& motion, int64_t i) {
-                            Landing landing(motion, domain);
-                            landing.require(motion.u, steps.x);
-                            landing.require(motion.v, steps.y);
-                            visit(landing, motion.column, i);
-                          });
+    for_each_motion<Real>(
+        context_, run, inputs_.flow,
+        [domain = domain_, flow_range = flow_range_, visit](const auto& motion, int64_t i) {
+          Landing landing(motion, domain);
+          landing.require(motion.u, flow_range.x);
+          landing.require(motion.v, flow_range.y);
+          visit(landing, motion.column, i);
+        });
   }
 
   const CpuContext& context_;
@@ -162,7 +163,7 @@ class Filtered {
   Frames frames_;
   int side_;
   Domain<Real> domain_;
-  Domain<Real> steps_;  // of the flow itself
+  Domain<Real> flow_range_;  // of the flow itself
 };
 
 template <typename Real, typename Taps>
@@ -178,7 +179,8 @@ Stencil<Real> stencil_of(const Taps& taps, bool with_weights) {
 template <typename Real, typename Use>
 void with_taps(const CpuContext& context, const WarpInputs<Real>& inputs, const Use& use) {
   const Sampler<Real> sampler(context, Frames::of(inputs.input), inputs.input.size(1));
-  inputs.filter ? use(sampler, Filtered(context, inputs)) : use(sampler, Bilinear(context, inputs));
+  inputs.filter ? use(sampler, FilterTaps(context, inputs))
+                : use(sampler, BilinearTaps(context, inputs));
 }
 
 }  // namespace

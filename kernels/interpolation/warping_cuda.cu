@@ -1,6 +1,6 @@
 #include "kernels/interpolation/gpu/bilinear_warp.cuh"
+#include "kernels/interpolation/gpu/deterministic_scatter.cuh"
 #include "kernels/interpolation/gpu/filtered_warp.cuh"
-#include "kernels/interpolation/gpu/ordered_scatter.cuh"
 #include "kernels/interpolation/warping.h"
 
 namespace encoding_ops::kernels::interpolation {
@@ -9,73 +9,74 @@ namespace {
 using namespace gpu;
 
 template <typename Real>
-Flow<Real> bilinear_flow(const WarpInputs<Real>& inputs) {
-  return Flow<Real>::from(0, inputs.flow);
+FlowField<Real> bilinear_flow(const WarpInputs<Real>& inputs) {
+  return FlowField<Real>::starting_at(0, inputs.flow);
 }
 
-template <bool kVectors, typename T, typename Real>
+template <bool kVectorized, typename T, typename Real>
 void bilinear_forward(const CudaContext& context, const WarpInputs<Real>& inputs,
                       const View<const T, 4>& input, const View<T, 4>& output) {
-  const auto tiles = PixelTiles::for_occupancy(context, input, kTeam<kVectors>);
-  launch(context, warp_kernel<T, kVectors>, tiles.shape(), tiles, bilinear_flow(inputs), input,
+  const auto tiles = PixelTiles::for_occupancy(context, input, kSubwarpSize<kVectorized>);
+  launch(context, warp_kernel<T, kVectorized>, tiles.shape(), tiles, bilinear_flow(inputs), input,
          output);
 }
 
-template <bool kVectors, typename T, typename Real>
+template <bool kVectorized, typename T, typename Real>
 void bilinear_backward(const CudaContext& context, const WarpInputs<Real>& inputs,
                        const View<const T, 4>& input, const WarpGradients<Real>& gradients) {
-  const Flow<Real> flow = bilinear_flow(inputs);
-  const auto of_output = gradients.of_output.template as<const T>();
-  const auto of_input = gradients.of_input.template as<T>();
+  const FlowField<Real> flow = bilinear_flow(inputs);
+  const auto grad_output = gradients.of_output.template as<const T>();
+  const auto grad_input = gradients.of_input.template as<T>();
   const auto run = [&](const View<Real, 4>& sums) {
-    const auto tiles = PixelTiles::with_all_channels(input, kTeam<kVectors>);
-    launch(context, warp_backward_kernel<T, kVectors>, tiles.shape(), tiles, flow, input, of_output,
-           sums, gradients.of_flow);
+    const auto tiles = PixelTiles::with_all_channels(input, kSubwarpSize<kVectorized>);
+    launch(context, warp_backward_kernel<T, kVectorized>, tiles.shape(), tiles, flow, input,
+           grad_output, sums, gradients.of_flow);
   };
-  if (of_input && !context.deterministic) return sum_into(context, of_input, run);
+  if (grad_input && !context.deterministic) return sum_into(context, grad_input, run);
   if (gradients.of_flow) run({});
-  if (of_input) scatter_in_order(context, Bilinear<Real>{flow}, of_output, of_input);
+  if (grad_input)
+    deterministic_scatter(context, BilinearStencil<Real>{flow}, grad_output, grad_input);
 }
 
 // Calls run(stencil, whether to use vectors). Only DAIN's size of filter has kernels for those.
-template <bool kVectors, typename Real, typename Run>
+template <bool kVectorized, typename Real, typename Run>
 void for_filter(const WarpInputs<Real>& inputs, const Run& run) {
   if (inputs.filter.size(1) == 16) {
-    run(Filtered<Real, true>(inputs.flow, inputs.filter), std::bool_constant<kVectors>{});
+    run(FilterStencil<Real, true>(inputs.flow, inputs.filter), std::bool_constant<kVectorized>{});
   } else {
-    run(Filtered<Real, false>(inputs.flow, inputs.filter), std::false_type{});
+    run(FilterStencil<Real, false>(inputs.flow, inputs.filter), std::false_type{});
   }
 }
 
-template <bool kVectors, typename T, typename Real>
+template <bool kVectorized, typename T, typename Real>
 void filtered_forward(const CudaContext& context, const WarpInputs<Real>& inputs,
                       const View<const T, 4>& input, const View<T, 4>& output) {
-  for_filter<kVectors>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
+  for_filter<kVectorized>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
     constexpr bool kUsesVectors = decltype(vectors)::value;
-    const auto tiles = PixelTiles::for_occupancy(context, input, kTeam<kUsesVectors>);
+    const auto tiles = PixelTiles::for_occupancy(context, input, kSubwarpSize<kUsesVectors>);
     launch(context, filter_kernel<Stencil, T, kUsesVectors>, tiles.shape(), tiles, stencil, input,
            output);
   });
 }
 
-template <bool kVectors, typename T, typename Real>
+template <bool kVectorized, typename T, typename Real>
 void filtered_backward(const CudaContext& context, const WarpInputs<Real>& inputs,
                        const View<const T, 4>& input, const WarpGradients<Real>& gradients) {
-  const auto of_output = gradients.of_output.template as<const T>();
-  const auto of_input = gradients.of_input.template as<T>();
-  for_filter<kVectors>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
+  const auto grad_output = gradients.of_output.template as<const T>();
+  const auto grad_input = gradients.of_input.template as<T>();
+  for_filter<kVectorized>(inputs, [&]<typename Stencil>(const Stencil& stencil, auto vectors) {
     constexpr bool kUsesVectors = decltype(vectors)::value;
     if (gradients.of_flow || gradients.of_filter) {
-      const auto tiles = PixelTiles::with_all_channels(input, kTeam<kUsesVectors>);
+      const auto tiles = PixelTiles::with_all_channels(input, kSubwarpSize<kUsesVectors>);
       launch(context, filter_backward_kernel<Stencil, T, kUsesVectors>, tiles.shape(), tiles,
-             stencil, input, of_output, gradients.of_flow, gradients.of_filter);
+             stencil, input, grad_output, gradients.of_flow, gradients.of_filter);
     }
-    if (of_input && !context.deterministic)
-      scatter<kUsesVectors>(context, stencil, of_output, of_input);
+    if (grad_input && !context.deterministic)
+      scatter<kUsesVectors>(context, stencil, grad_output, grad_input);
   });
-  if (of_input && context.deterministic) {
-    scatter_in_order(context, Filtered<Real, false>(inputs.flow, inputs.filter), of_output,
-                     of_input);
+  if (grad_input && context.deterministic) {
+    deterministic_scatter(context, FilterStencil<Real, false>(inputs.flow, inputs.filter),
+                          grad_output, grad_input);
   }
 }
 
@@ -85,9 +86,9 @@ template <typename Real>
 void warp(const CudaContext& context, const WarpInputs<Real>& inputs, const AnyMap<Real>& output) {
   inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
     const View<T, 4> result = output.template as<T>();
-    const auto run = [&]<bool kVectors>() {
-      inputs.filter ? filtered_forward<kVectors>(context, inputs, input, result)
-                    : bilinear_forward<kVectors>(context, inputs, input, result);
+    const auto run = [&]<bool kVectorized>() {
+      inputs.filter ? filtered_forward<kVectorized>(context, inputs, input, result)
+                    : bilinear_forward<kVectorized>(context, inputs, input, result);
     };
     for_layout(run, input, result);
   });
@@ -97,9 +98,9 @@ template <typename Real>
 void warp_backward(const CudaContext& context, const WarpInputs<Real>& inputs,
                    const WarpGradients<Real>& gradients) {
   inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
-    const auto run = [&]<bool kVectors>() {
-      inputs.filter ? filtered_backward<kVectors>(context, inputs, input, gradients)
-                    : bilinear_backward<kVectors>(context, inputs, input, gradients);
+    const auto run = [&]<bool kVectorized>() {
+      inputs.filter ? filtered_backward<kVectorized>(context, inputs, input, gradients)
+                    : bilinear_backward<kVectorized>(context, inputs, input, gradients);
     };
     for_layout(run, input, gradients.of_output.template as<const T>(),
                gradients.of_input.template as<T>());

@@ -13,11 +13,11 @@ namespace encoding_ops::kernels::interpolation::cpu {
 
 // Support is const in backward.
 template <typename Support>
-class Holes {
+class HoleFiller {
   using Value = std::remove_const_t<Support>;
 
  public:
-  Holes(const CpuContext& context, const Frames& frames, const View<Support, 4>& support)
+  HoleFiller(const CpuContext& context, const Frames& frames, const View<Support, 4>& support)
       : context_(context),
         frames_(frames),
         support_(support),
@@ -41,14 +41,14 @@ class Holes {
       }
       int donors = 0;
       for_each_row_donor(gap, [&](int64_t /*index*/) { ++donors; });
-      std::fill_n(gap.part_of(support_).data, gap.size, filled_from<Value>(donors));
+      std::fill_n(gap.part_of(support_).data, gap.size, encode_donor_count<Value>(donors));
     });
     for_each_strip([&](const Strip& strip) {
-      const std::vector<int> top_holes = first_holes(strip, kDown);
-      const std::vector<int> bottom_holes = first_holes(strip, kUp);
-      sweep_twice<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carried) {
-        const Run behind = moved(gap, -step);
-        take_from_donors(behind.part_of(is_hole_).data, behind.part_of(flow), carried,
+      const std::vector<int> top_holes = count_leading_holes(strip, kDown);
+      const std::vector<int> bottom_holes = count_leading_holes(strip, kUp);
+      sweep_down_and_up<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carry) {
+        const Run behind = shifted(gap, -step);
+        take_from_donors(behind.part_of(is_hole_).data, behind.part_of(flow), carry,
                          gap.part_of(flow), gap.size);
         if (step == kDown) return;
         const int64_t first = gap.x - strip.columns.begin;
@@ -62,10 +62,10 @@ class Holes {
   template <typename Real>
   void fill_backward(const View<Real, 4>& gradient) const {
     for_each_strip([&](const Strip& strip) {
-      sweep_twice<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carried) {
+      sweep_down_and_up<Real>(strip, [&](const Run& gap, int step, Matrix<Real> carry) {
         if (step == kDown) divide_by_donors(gap, gradient);
-        const Run ahead = moved(gap, step);
-        give_to_donors(ahead.part_of(is_hole_).data, ahead.part_of(gradient), carried,
+        const Run ahead = shifted(gap, step);
+        give_to_donors(ahead.part_of(is_hole_).data, ahead.part_of(gradient), carry,
                        gap.part_of(gradient), gap.size);
       });
     });
@@ -90,23 +90,23 @@ class Holes {
 
   // In these two, `is_hole` and `neighbours` belong to the row next to the gap.
   template <typename Real>
-  static void take_from_donors(const uint8_t* is_hole, Matrix<Real> neighbours,
-                               Matrix<Real> carried, Matrix<Real> gap, int64_t size) {
+  static void take_from_donors(const uint8_t* is_hole, Matrix<Real> neighbours, Matrix<Real> carry,
+                               Matrix<Real> gap, int64_t size) {
     for (int64_t i = 0; i < size; ++i) {
       unrolled<2>([&](int c) {
-        if (is_hole[i] == 0) carried[c][i] = neighbours(c, i);
-        gap(c, i) += carried[c][i];
+        if (is_hole[i] == 0) carry[c][i] = neighbours(c, i);
+        gap(c, i) += carry[c][i];
       });
     }
   }
 
   template <typename Real>
-  static void give_to_donors(const uint8_t* is_hole, Matrix<Real> neighbours, Matrix<Real> carried,
+  static void give_to_donors(const uint8_t* is_hole, Matrix<Real> neighbours, Matrix<Real> carry,
                              Matrix<Real> gap, int64_t size) {
     for (int64_t i = 0; i < size; ++i) {
       unrolled<2>([&](int c) {
-        carried[c][i] += gap(c, i);
-        if (is_hole[i] == 0) neighbours(c, i) += std::exchange(carried[c][i], 0);
+        carry[c][i] += gap(c, i);
+        if (is_hole[i] == 0) neighbours(c, i) += std::exchange(carry[c][i], 0);
       });
     }
   }
@@ -125,12 +125,12 @@ class Holes {
     const Value* const support = gap.part_of(support_).data;
     const Matrix<Real> values = gap.part_of(map);
     for (int64_t i = 0; i < gap.size; ++i) {
-      unrolled<2>([&](int c) { values(c, i) /= donors_of<Real>(support[i]); });
+      unrolled<2>([&](int c) { values(c, i) /= decode_donor_count<Real>(support[i]); });
     }
   }
 
   // At the edge of the frame a gap is its own neighbour, and so finds no donor.
-  [[nodiscard]] Run moved(Run gap, int step) const {
+  [[nodiscard]] Run shifted(Run gap, int step) const {
     gap.y = std::clamp(gap.y + step, 0, frames_.height - 1);
     return gap;
   }
@@ -173,7 +173,7 @@ class Holes {
   }
 
   // For each column, the number of holes that a sweep meets before its first donor.
-  [[nodiscard]] std::vector<int> first_holes(const Strip& strip, int step) const {
+  [[nodiscard]] std::vector<int> count_leading_holes(const Strip& strip, int step) const {
     std::vector<int> counts(strip.columns.size());
     int any_grew = 1;
     for (int depth = 0; depth < frames_.height && any_grew != 0; ++depth) {
@@ -199,12 +199,12 @@ class Holes {
   // Calls visit(gap, step, two values for each of its columns), downwards and then upwards. The
   // values are zero when a sweep starts.
   template <typename Real, typename Visit>
-  void sweep_twice(const Strip& strip, const Visit& visit) const {
+  void sweep_down_and_up(const Strip& strip, const Visit& visit) const {
     for (const int step : {kDown, kUp}) {
-      Rows<Real> carried(2, strip.columns.size());
+      Rows<Real> carry(2, strip.columns.size());
       for (int depth = 0; depth < frames_.height; ++depth) {
         for_each_gap(strip.image, row_at(depth, step), strip.columns, [&](const Run& gap) {
-          visit(gap, step, carried.from(0, gap.x - strip.columns.begin));
+          visit(gap, step, carry.from(0, gap.x - strip.columns.begin));
         });
       }
     }

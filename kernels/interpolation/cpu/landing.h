@@ -14,24 +14,24 @@ class Landing : public Corners<Vec> {
 
  public:
   Landing(const Motion<Vec>& motion, const Domain<Real>& domain)
-      : Corners<Vec>{SimdLinearTaps(nearest(motion.x, domain.x)),
-                     SimdLinearTaps(nearest(motion.y, domain.y))} {
+      : Corners<Vec>{SimdLinearTaps(clamp_to(motion.x, domain.x)),
+                     SimdLinearTaps(clamp_to(motion.y, domain.y))} {
     require(motion.x, domain.x);
     require(motion.y, domain.y);
   }
 
   // Leaves out the pixels whose value is not in the interval.
   void require(const Vec& value, const Interval<Real>& interval) {
-    const Vec excess = value - nearest(value, interval);
-    takes_part_ = if_nonpositive(max(excess, -excess), takes_part_, 0);
+    const Vec excess = value - clamp_to(value, interval);
+    is_active_ = if_nonpositive(max(excess, -excess), is_active_, 0);
   }
 
   // These two give `value` for the pixels that take part.
   [[nodiscard]] Vec select(const Vec& value, const Vec& otherwise = 0) const {
-    return if_greater(takes_part_, 0, value, otherwise);
+    return if_greater(is_active_, 0, value, otherwise);
   }
   [[nodiscard]] Ints select(const Ints& value, const Ints& otherwise) const {
-    return if_greater(takes_part_, 0, value, otherwise);
+    return if_greater(is_active_, 0, value, otherwise);
   }
 
   // The place of the pixel at some offset from the first corner, clamped to the frame.
@@ -41,11 +41,11 @@ class Landing : public Corners<Vec> {
   }
 
  private:
-  static Vec nearest(const Vec& value, const Interval<Real>& interval) {
+  static Vec clamp_to(const Vec& value, const Interval<Real>& interval) {
     return min(max(value, interval.low), interval.high);
   }
 
-  Vec takes_part_ = 1;
+  Vec is_active_ = 1;
 };
 
 // Calls visit(landing, index in the run) for whole vectors.

@@ -6,13 +6,13 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 // Where a pixel's channels are adjacent, some lanes share it and take its packs in turn.
-template <bool kVectors>
-inline constexpr int kTeam = kVectors ? 4 : 1;
+template <bool kVectorized>
+inline constexpr int kSubwarpSize = kVectorized ? 4 : 1;
 
 // One pack at each corner, clamped to the frame.
-template <typename T, bool kVectors>
-class Corners {
-  using Map = PackMap<T, kVectors>;
+template <typename T, bool kVectorized>
+class CornerIterator {
+  using Map = PackMap<T, kVectorized>;
 
  public:
   struct Packs {
@@ -24,8 +24,8 @@ class Corners {
   };
 
   // `first` is in the frame, or one pixel before it.
-  __device__ __forceinline__ Corners(const Map& map, const TileThread& thread, Point first,
-                                     Point frame)
+  __device__ __forceinline__ CornerIterator(const Map& map, const TileThread& thread, Point first,
+                                            Point frame)
       : map_(map),
         first_(map.address(thread.image, thread.first_channel, {max(first.y, 0), max(first.x, 0)})),
         has_second_row_(as_index(first.y) < as_index(frame.y - 1)),
@@ -38,14 +38,17 @@ class Corners {
 
   // A corner that is not wanted(j, i) gives zeros.
   template <typename Wanted>
-  [[nodiscard]] __device__ __forceinline__ Packs load(int left, const Wanted& wanted) const {
+  [[nodiscard]] __device__ __forceinline__ Packs load(int remaining, const Wanted& wanted) const {
     Packs packs;
-    for_each_corner(
-        [&](int j, int i) { packs.stored[j][i] = map_.load(address(j, i), left, wanted(j, i)); });
+    for_each_corner([&](int j, int i) {
+      packs.stored[j][i] = map_.load(address(j, i), remaining, wanted(j, i));
+    });
     return packs;
   }
 
-  __device__ __forceinline__ void advance() { first_ = map_.after_packs(first_, kTeam<kVectors>); }
+  __device__ __forceinline__ void advance() {
+    first_ = map_.after_packs(first_, kSubwarpSize<kVectorized>);
+  }
 
  private:
   const Map& map_;

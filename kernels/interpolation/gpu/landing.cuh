@@ -9,30 +9,30 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 template <int kSide, typename Visit>
-__device__ __forceinline__ void for_each_in_square(const Visit& visit) {
+__device__ __forceinline__ void for_each_in_panel(const Visit& visit) {
 #pragma unroll
   for (int tap = 0; tap < kSide * kSide; ++tap) visit(tap / kSide, tap % kSide);
 }
 
 template <typename Visit>
 __device__ __forceinline__ void for_each_corner(const Visit& visit) {
-  for_each_in_square<2>(visit);
+  for_each_in_panel<2>(visit);
 }
 
 // To two units in the last place over the whole range, without the branches of exact division.
-__device__ __forceinline__ float quotient(float dividend, float divisor) {
+__device__ __forceinline__ float fast_divide(float dividend, float divisor) {
   float result;
   asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(dividend), "f"(divisor));
   return result;
 }
-__device__ __forceinline__ double quotient(double dividend, double divisor) {
+__device__ __forceinline__ double fast_divide(double dividend, double divisor) {
   return dividend / divisor;
 }
 
 // A pixel's flow. Loading it apart from its use lets other loads start in between.
 template <typename Real>
 struct Motion {
-  Real along[2];
+  Real uv[2];
 };
 
 // A pixel that does not take part lands on the origin.
@@ -41,7 +41,7 @@ struct Landing {
   Motion<Real> motion;
   LinearTaps<Real> x;
   LinearTaps<Real> y;
-  bool takes_part;
+  bool is_active;
 
   [[nodiscard]] __device__ Point corner() const { return {y.cell, x.cell}; }
   [[nodiscard]] __device__ Real weight(int down, int across) const {
@@ -49,48 +49,49 @@ struct Landing {
   }
 
   // Of the bilinear mix of some values at the corners, along x and then y.
-  __device__ __forceinline__ void find_slopes(const Real (&at)[2][2], Real (&slopes)[2]) const {
+  __device__ __forceinline__ void compute_flow_gradient(const Real (&at)[2][2],
+                                                        Real (&grad_flow)[2]) const {
     const Real across = y.weight(0) * (at[0][1] - at[0][0]) + y.weight(1) * (at[1][1] - at[1][0]);
     const Real down = x.weight(0) * (at[1][0] - at[0][0]) + x.weight(1) * (at[1][1] - at[0][1]);
-    slopes[0] = takes_part ? across : 0;
-    slopes[1] = takes_part ? down : 0;
+    grad_flow[0] = is_active ? across : 0;
+    grad_flow[1] = is_active ? down : 0;
   }
 };
 
 template <typename Real>
-struct Flow {
+struct FlowField {
   AnyMap<const Real> map;
   Domain<Real> domain;
 
-  static Flow inside(const AnyMap<const Real>& map) {
+  static FlowField inside(const AnyMap<const Real>& map) {
     const Point frame = frame_of(map);
     return {map, Domain<Real>::inside(frame.y, frame.x)};
   }
-  static Flow from(Real first, const AnyMap<const Real>& map) {
+  static FlowField starting_at(Real first, const AnyMap<const Real>& map) {
     const Point frame = frame_of(map);
-    return {map, Domain<Real>::from(first, frame.y, frame.x)};
+    return {map, Domain<Real>::starting_at(first, frame.y, frame.x)};
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_of(map); }
 
   [[nodiscard]] __device__ __forceinline__ Motion<Real> load(int image, Point pixel) const {
     Motion<Real> motion{};
-    load_pixel(map, image, pixel, motion.along);
+    load_pixel(map, image, pixel, motion.uv);
     return motion;
   }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
-                                                              bool exists) const {
-    const Real x = static_cast<Real>(pixel.x) + motion.along[0];
-    const Real y = static_cast<Real>(pixel.y) + motion.along[1];
-    const bool takes_part = exists & domain.contains(x, y);
-    return {motion, LinearTaps<Real>::at(takes_part ? x : 0),
-            LinearTaps<Real>::at(takes_part ? y : 0), takes_part};
+                                                              bool has_pixel) const {
+    const Real x = static_cast<Real>(pixel.x) + motion.uv[0];
+    const Real y = static_cast<Real>(pixel.y) + motion.uv[1];
+    const bool is_active = has_pixel & domain.contains(x, y);
+    return {motion, LinearTaps<Real>::at(is_active ? x : 0),
+            LinearTaps<Real>::at(is_active ? y : 0), is_active};
   }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(int image, Point pixel,
-                                                              bool exists) const {
-    return land(pixel, load(image, pixel), exists);
+                                                              bool has_pixel) const {
+    return land(pixel, load(image, pixel), has_pixel);
   }
 };
 

@@ -7,68 +7,70 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 // For TileScatter::add(): the pack of `sums` that starts at `channel`.
-template <typename Stencil, typename Real, bool kVectors>
-__device__ __forceinline__ auto pack_sink(const PackMap<Real, kVectors>& sums,
+template <typename Stencil, typename Real, bool kVectorized>
+__device__ __forceinline__ auto pack_sink(const PackMap<Real, kVectorized>& sums,
                                           const PixelTiles& tiles, const TileThread& thread,
                                           int channel) {
   return [&sums, &tiles, &thread, channel](Point at, const ChannelPack<Real>& sum, bool from_far) {
-    if (!Stencil::kClamps && !is_in_frame(at, tiles.frame())) return;
-    if (Stencil::kClamps) at = nearest_in_frame(at, tiles.frame());
+    if (!Stencil::kClampsToFrame && !is_in_frame(at, tiles.frame())) return;
+    if (Stencil::kClampsToFrame) at = nearest_in_frame(at, tiles.frame());
     sums.add(sums.address(thread.image, channel, at), thread.end_channel - channel, sum, from_far);
   };
 }
 
-template <typename Stencil, typename T, bool kVectors>
+template <typename Stencil, typename T, bool kVectorized>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide == 2 ? 6 : 4>)
     scatter_kernel(const PixelTiles tiles, const Stencil stencil,
-                   const PackMap<const T, kVectors> values,
-                   const PackMap<Compute<T>, kVectors> sums) {
+                   const PackMap<const T, kVectorized> values,
+                   const PackMap<Compute<T>, kVectorized> sums) {
   using Real = Compute<T>;
   constexpr int kSide = Stencil::kSide;
-  constexpr int kLanes = kPackSize<T>;
+  constexpr int kVecSize = kPackSize<T>;
   const TileThread thread = tiles.own();
-  const auto first_of_pixel = [&] {
+  const auto first_pack = [&] {
     return values.address(thread.image, thread.first_channel, thread.pixel);
   };
   // All loads start before anything waits for one.
   const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
-  const T* from = first_of_pixel();
+  const T* from = first_pack();
   ChannelPack<T> next = values.load(from, thread.end_channel - thread.first_channel);
   Panel panel = panel_at(stencil, {0, 0});
   Real first_weights[kSide][kSide] = {};
-  stencil.read(thread.image, thread.pixel, panel, first_weights);
+  stencil.load_weights(thread.image, thread.pixel, panel, first_weights);
 
   const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
-  stencil.weigh(thread.image, landing, panel, first_weights);
-  TileScatter<Real, kSide> scatter(thread.pixel, origin_of(stencil, landing), landing.takes_part);
+  stencil.finish_weights(thread.image, landing, panel, first_weights);
+  TileScatter<Real, kSide> scatter(thread.pixel, window_origin(stencil, landing),
+                                   landing.is_active);
   scatter.set_weights(panel, first_weights);
 
-  for (bool copies = Stencil::kCopies && thread.has_pixel && !landing.takes_part;; copies = false) {
+  for (bool copies_pixel = Stencil::kCopiesInactive && thread.has_pixel && !landing.is_active;;
+       copies_pixel = false) {
 #pragma unroll 1
-    for (int channel = thread.first_channel; channel < thread.end_channel; channel += kLanes) {
+    for (int channel = thread.first_channel; channel < thread.end_channel; channel += kVecSize) {
       const ChannelPack<Real> pack = next.widened();
-      if (const int left = thread.end_channel - channel - kLanes; left > 0)
-        next = values.load(from = values.after_packs(from, 1), left);
+      if (const int remaining = thread.end_channel - channel - kVecSize; remaining > 0)
+        next = values.load(from = values.after_packs(from, 1), remaining);
       const auto sink = pack_sink<Stencil>(sums, tiles, thread, channel);
       scatter.add(pack, sink);
-      if (copies) sink(thread.pixel, pack, /*from_far=*/false);
+      if (copies_pixel) sink(thread.pixel, pack, /*from_far=*/false);
     }
     if (!advance(stencil, panel)) break;
-    next = values.load(from = first_of_pixel(), thread.end_channel - thread.first_channel);
+    next = values.load(from = first_pack(), thread.end_channel - thread.first_channel);
     Real weights[kSide][kSide] = {};
-    stencil.read(thread.image, thread.pixel, panel, weights);
-    stencil.weigh(thread.image, landing, panel, weights);
+    stencil.load_weights(thread.image, thread.pixel, panel, weights);
+    stencil.finish_weights(thread.image, landing, panel, weights);
     __syncthreads();
     scatter.set_weights(panel, weights);
   }
 }
 
-template <bool kVectors, typename Stencil, typename T>
+template <bool kVectorized, typename Stencil, typename T>
 void scatter(const CudaContext& context, const Stencil& stencil, const View<const T, 4>& values,
              const View<T, 4>& result) {
   const auto tiles = PixelTiles::for_occupancy(context, values);
   sum_into(context, result, [&](const View<Compute<T>, 4>& sums) {
-    launch(context, scatter_kernel<Stencil, T, kVectors>, tiles.shape(), tiles, stencil, values,
+    launch(context, scatter_kernel<Stencil, T, kVectorized>, tiles.shape(), tiles, stencil, values,
            sums);
   });
 }

@@ -19,8 +19,9 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 template <typename Stencil, typename Real>
-__device__ __forceinline__ Point origin_of(const Stencil& stencil, const Landing<Real>& landing) {
-  return landing.corner() - Point{stencil.lead(), stencil.lead()};
+__device__ __forceinline__ Point window_origin(const Stencil& stencil,
+                                               const Landing<Real>& landing) {
+  return landing.corner() - Point{stencil.halo_before(), stencil.halo_before()};
 }
 
 template <typename Stencil>
@@ -49,28 +50,28 @@ __device__ __forceinline__ void for_each_panel(const Stencil& stencil, const Vis
 }
 
 template <typename Scalar>
-struct Bilinear {
+struct BilinearStencil {
   using Real = Scalar;
   static constexpr int kSide = 2;
-  static constexpr bool kClamps = true;
-  static constexpr bool kCopies = false;
+  static constexpr bool kClampsToFrame = true;
+  static constexpr bool kCopiesInactive = false;
 
-  Flow<Real> flow;
+  FlowField<Real> flow;
 
   [[nodiscard]] __device__ static constexpr int side() { return kSide; }
-  [[nodiscard]] __device__ static constexpr int lead() { return 0; }
+  [[nodiscard]] __device__ static constexpr int halo_before() { return 0; }
   [[nodiscard]] __device__ static constexpr Panel whole() { return {{0, 0}, {kSide, kSide}}; }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
-                                                              bool exists) const {
-    return flow.land(pixel, motion, exists);
+                                                              bool has_pixel) const {
+    return flow.land(pixel, motion, has_pixel);
   }
 
-  __device__ __forceinline__ void read(int, Point, Panel, Real (&)[kSide][kSide]) const {}
+  __device__ __forceinline__ void load_weights(int, Point, Panel, Real (&)[kSide][kSide]) const {}
 
-  __device__ __forceinline__ void weigh(int /*image*/, const Landing<Real>& landing, Panel panel,
-                                        Real (&weights)[kSide][kSide]) const {
-    for_each_in_square<kSide>([&](int j, int i) {
+  __device__ __forceinline__ void finish_weights(int /*image*/, const Landing<Real>& landing,
+                                                 Panel panel, Real (&weights)[kSide][kSide]) const {
+    for_each_in_panel<kSide>([&](int j, int i) {
       weights[j][i] = landing.weight(panel.first.y + j, panel.first.x + i);
     });
   }
@@ -78,32 +79,32 @@ struct Bilinear {
 
 // Each quadrant of the window takes the weight of one corner. DAIN's window is 4 x 4.
 template <typename Scalar, bool kIsFourByFour>
-struct Filtered {
+struct FilterStencil {
   static constexpr bool kIsOnePanel = kIsFourByFour;
   using Real = Scalar;
   static constexpr int kSide = 4;
-  static constexpr bool kClamps = true;
-  static constexpr bool kCopies = true;
+  static constexpr bool kClampsToFrame = true;
+  static constexpr bool kCopiesInactive = true;
 
-  Flow<Real> flow;
-  Domain<Real> steps;  // of the flow itself
+  FlowField<Real> flow;
+  Domain<Real> flow_range;  // of the flow itself
   AnyMap<const Real> filter;
-  int any_side;
+  int runtime_side;
 
-  Filtered(const AnyMap<const Real>& flow, const AnyMap<const Real>& filter)
-      : flow(Flow<Real>::inside(flow)),
-        steps(Domain<Real>::steps_within_half(frame_of(flow).y, frame_of(flow).x)),
+  FilterStencil(const AnyMap<const Real>& flow, const AnyMap<const Real>& filter)
+      : flow(FlowField<Real>::inside(flow)),
+        flow_range(Domain<Real>::flow_within_half(frame_of(flow).y, frame_of(flow).x)),
         filter(filter),
-        any_side(static_cast<int>(std::sqrt(static_cast<double>(filter.size(1))))) {}
+        runtime_side(static_cast<int>(std::sqrt(static_cast<double>(filter.size(1))))) {}
 
-  [[nodiscard]] __device__ int side() const { return kIsOnePanel ? kSide : any_side; }
-  [[nodiscard]] __device__ int lead() const { return side() / 2 - 1; }
+  [[nodiscard]] __device__ int side() const { return kIsOnePanel ? kSide : runtime_side; }
+  [[nodiscard]] __device__ int halo_before() const { return side() / 2 - 1; }
   // The corner that a row or a column of taps belongs to.
-  [[nodiscard]] __device__ int half(int tap) const { return tap > lead() ? 1 : 0; }
+  [[nodiscard]] __device__ int corner_of(int tap) const { return tap > halo_before() ? 1 : 0; }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
-                                                              bool exists) const {
-    return flow.land(pixel, motion, exists & steps.contains(motion.along[0], motion.along[1]));
+                                                              bool has_pixel) const {
+    return flow.land(pixel, motion, has_pixel & flow_range.contains(motion.uv[0], motion.uv[1]));
   }
 
   // Calls visit(j, i, whether the panel has that tap, its address in a map of the filter's shape).
@@ -111,32 +112,32 @@ struct Filtered {
   __device__ __forceinline__ void for_each_tap(const Map& map, int image, Point pixel, Panel panel,
                                                const Visit& visit) const {
     with_element(map, image, panel.first.y * side() + panel.first.x, pixel, [&](auto* tap) {
-      for_each_in_square<kSide>([&](int j, int i) {
+      for_each_in_panel<kSide>([&](int j, int i) {
         visit(j, i, j < panel.extent.y && i < panel.extent.x, tap);
         tap += (i + 1 < kSide ? 1 : side() - i) * map.stride(1);
       });
     });
   }
 
-  __device__ __forceinline__ void read(int image, Point pixel, Panel panel,
-                                       Real (&taps)[kSide][kSide]) const {
+  __device__ __forceinline__ void load_weights(int image, Point pixel, Panel panel,
+                                               Real (&taps)[kSide][kSide]) const {
     for_each_tap(filter, image, pixel, panel, [&](int j, int i, bool exists, const auto* tap) {
       taps[j][i] = widen(load_or_zero(exists, tap));
     });
   }
 
-  __device__ __forceinline__ void weigh(int /*image*/, const Landing<Real>& landing, Panel panel,
-                                        Real (&weights)[kSide][kSide]) const {
-    for_each_in_square<kSide>([&](int j, int i) {
-      weights[j][i] *= landing.weight(half(panel.first.y + j), half(panel.first.x + i));
+  __device__ __forceinline__ void finish_weights(int /*image*/, const Landing<Real>& landing,
+                                                 Panel panel, Real (&weights)[kSide][kSide]) const {
+    for_each_in_panel<kSide>([&](int j, int i) {
+      weights[j][i] *= landing.weight(corner_of(panel.first.y + j), corner_of(panel.first.x + i));
     });
   }
 };
 
 // A weight is divided by the total at its place, if there are totals.
 template <typename Real>
-struct Splatting : Bilinear<Real> {
-  static constexpr bool kClamps = false;
+struct SplatStencil : BilinearStencil<Real> {
+  static constexpr bool kClampsToFrame = false;
 
   // What is known about one corner's place.
   struct Target {
@@ -161,13 +162,13 @@ struct Splatting : Bilinear<Real> {
                                                          Point corner) const {
     const Point at = landing.corner() + corner;
     const Point frame = this->flow.frame();
-    const bool counts = landing.takes_part & is_in_frame(at, frame);
+    const bool is_valid = landing.is_active & is_in_frame(at, frame);
     const auto load = [&](const View<const Real, 4>& map) {
-      return load_or_zero(counts & static_cast<bool>(map),
+      return load_or_zero(is_valid & static_cast<bool>(map),
                           plane_of(map, image) + as_index(at.y * frame.x + at.x));
     };
     const Real total = load(totals);
-    return {counts && !totals ? 1 : total, load(maxima)};
+    return {is_valid && !totals ? 1 : total, load(maxima)};
   }
 
   [[nodiscard]] __device__ __forceinline__ Real mass(Real metric, const Target& target) const {
@@ -175,21 +176,22 @@ struct Splatting : Bilinear<Real> {
     // A maximum is NaN where nothing lands, and -inf where only that does.
     const Real maximum = fmax(target.maximum, kLowest);
     const Real exponent = fabs(maximum) <= kSafeMetric ? metric : metric - maximum;
-    return exp(exponent > kLargestExponent<Real> ? kLargestExponent<Real> : exponent);
+    return exp(exponent > kMaxExponent<Real> ? kMaxExponent<Real> : exponent);
   }
 
-  [[nodiscard]] __device__ __forceinline__ static Real share(Real weight, const Target& target) {
-    return target.divisor == 0 ? 0 : quotient(weight, target.divisor);
+  [[nodiscard]] __device__ __forceinline__ static Real normalize(Real weight,
+                                                                 const Target& target) {
+    return target.divisor == 0 ? 0 : fast_divide(weight, target.divisor);
   }
 
-  __device__ __forceinline__ void read(int image, Point pixel, Panel /*panel*/,
-                                       Real (&weights)[2][2]) const {
+  __device__ __forceinline__ void load_weights(int image, Point pixel, Panel /*panel*/,
+                                               Real (&weights)[2][2]) const {
     weights[0][0] = metric(image, pixel);
   }
 
-  __device__ __forceinline__ void weigh(int image, const Landing<Real>& landing, Panel panel,
-                                        Real (&weights)[2][2]) const {
-    const Real own_metric = weights[0][0];
+  __device__ __forceinline__ void finish_weights(int image, const Landing<Real>& landing,
+                                                 Panel panel, Real (&weights)[2][2]) const {
+    const Real source_metric = weights[0][0];
     Target targets[2][2] = {};
     for_each_corner([&](int j, int i) {
       if (j < panel.extent.y && i < panel.extent.x)
@@ -197,7 +199,7 @@ struct Splatting : Bilinear<Real> {
     });
     for_each_corner([&](int j, int i) {
       const Real weight = landing.weight(panel.first.y + j, panel.first.x + i);
-      weights[j][i] = share(mass(own_metric, targets[j][i]) * weight, targets[j][i]);
+      weights[j][i] = normalize(mass(source_metric, targets[j][i]) * weight, targets[j][i]);
     });
   }
 

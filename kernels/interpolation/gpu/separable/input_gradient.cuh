@@ -3,7 +3,7 @@
 // sums in a fixed order at the end.
 #pragma once
 
-#include "kernels/interpolation/gpu/separable/staging.cuh"
+#include "kernels/interpolation/gpu/separable/common.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
@@ -25,7 +25,7 @@ struct SourceRow {
   static_assert(kTaps <= kWarpSize);
 
   Real vertical[kRows][2 * kWarpSize];  // the tap for each row of the tile
-  Real incoming[kColours][2 * kWarpSize];
+  Real grad[kChannelsPerPass][2 * kWarpSize];
 
   // Copies channel `first` + n into to[n], for n from `begin` to `end`. Columns outside the map
   // are zero, and channels that it lacks are left as they are.
@@ -40,8 +40,8 @@ struct SourceRow {
       const auto* left = right - kWarpSize * map.stride(3);
 #pragma unroll 4
       for (int n = begin; n < end_of_map; ++n, left += map.stride(1), right += map.stride(1)) {
-        stage(has_left, &to[n][lane_index()], left);
-        stage(has_right, &to[n][kWarpSize + lane_index()], right);
+        copy_to_shared(has_left, &to[n][lane_index()], left);
+        copy_to_shared(has_right, &to[n][kWarpSize + lane_index()], right);
       }
     };
     map.with_pointer(copy, image, first + begin, own.y, own.x);
@@ -52,7 +52,7 @@ struct SourceRow {
 template <typename Real>
 __global__ void __launch_bounds__(kGatherThreads, 2)
     input_gradient_kernel(const BlockTiles tiles, const SeparableInputs<Real> inputs,
-                          const AnyMap<const Real> of_output, const AnyMap<Real> result) {
+                          const AnyMap<const Real> grad_output, const AnyMap<Real> result) {
   using Row = SourceRow<Real>;
   constexpr int kRows = Row::kRows;
   __shared__ Row rows[kGatherWarps];
@@ -60,39 +60,40 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   Row& row = rows[warp];
   const BlockTile tile = tiles.own();
-  const Point sources = frame_of(of_output);
+  const Point sources = frame_of(grad_output);
   const int taps = static_cast<int>(inputs.vertical.size(1));
-  const int channel = tile.part * kColours;
+  const int channel = tile.part * kChannelsPerPass;
   const int column = tile.corner.x + lane_index();
 
-  Real sums[kRows][kColours] = {};
+  Real sums[kRows][kChannelsPerPass] = {};
   // For the tile's rows that are `reached`, and the sources `first` columns to the left and
   // more.
-  const auto add_panel = [&](int y, int first, int slot, unsigned reached) {
-    Real across[kPanelTaps] = {};
+  const auto add_panel = [&](int y, int first, int row_column, unsigned reached) {
+    Real horizontal[kPanelTaps] = {};
     const unsigned exists =
         bits_between(column - first - sources.x + 1, min(column - first + 1, taps - first));
     const auto load_taps = [&]<typename T>(const T* from) {
       const int64_t step = (inputs.horizontal.stride(1) - inputs.horizontal.stride(3)) * sizeof(T);
       unrolled<kPanelTaps>([&](int i) {
-        across[i] = widen(load_or_zero((exists >> i & 1) != 0, from));
+        horizontal[i] = widen(load_or_zero((exists >> i & 1) != 0, from));
         from = plus_bytes(from, step);
       });
     };
     inputs.horizontal.with_pointer(load_taps, tile.image, first, y, column - first);
-    finish_staging();
+    wait_for_copies();
     __syncwarp();
-    with_panel_of(taps - first, [&](const auto& has) {
-      Real factors[kPanelTaps][kColours];
+    with_tap_predicate(taps - first, [&](const auto& has) {
+      Real factors[kPanelTaps][kChannelsPerPass];
       unrolled<kPanelTaps>([&](int i) {
-        unrolled<kColours>(
-            [&](int c) { factors[i][c] = has(i) ? across[i] * row.incoming[c][slot - i] : 0; });
+        unrolled<kChannelsPerPass>([&](int c) {
+          factors[i][c] = has(i) ? horizontal[i] * row.grad[c][row_column - i] : 0;
+        });
       });
       unrolled<kRows>([&](int t) {
         if ((reached >> t & 1) == 0) return;
         unrolled<kPanelTaps>([&](int i) {
-          const Real down = has(i) ? row.vertical[t][slot - i] : 0;
-          unrolled<kColours>([&](int c) { sums[t][c] += down * factors[i][c]; });
+          const Real vertical = has(i) ? row.vertical[t][row_column - i] : 0;
+          unrolled<kChannelsPerPass>([&](int c) { sums[t][c] += vertical * factors[i][c]; });
         });
       });
     });
@@ -108,14 +109,14 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
     for (int i0 = first_tap; i0 < end_tap; i0 += Row::kTaps) {
       __syncwarp();
       Row::load(inputs.vertical, tile.image, top_tap, {y, column - i0}, begin, end, row.vertical);
-      Row::load(of_output, tile.image, channel, {y, column - i0}, 0, kColours, row.incoming);
+      Row::load(grad_output, tile.image, channel, {y, column - i0}, 0, kChannelsPerPass, row.grad);
 #pragma unroll 1
       for (int i = 0; i < min(Row::kTaps, end_tap - i0); i += kPanelTaps)
         add_panel(y, i0 + i, kWarpSize + lane_index() - i, bits_between(begin, end));
     }
   }
 
-  unrolled<kColours>([&](int c) {
+  unrolled<kChannelsPerPass>([&](int c) {
     __syncthreads();
     unrolled<kRows>([&](int t) { row.vertical[t][lane_index()] = sums[t][c]; });
     __syncthreads();

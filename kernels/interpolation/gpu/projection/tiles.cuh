@@ -9,42 +9,46 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-inline constexpr int kPatchSide = kWarpSize;
-inline constexpr int kPatchRows = 4;  // of one thread
-inline constexpr int kPatchThreads = kPatchSide * kPatchSide / kPatchRows;
+inline constexpr int kTileSide = kWarpSize;
+inline constexpr int kRowsPerThread = 4;  // of one thread
+inline constexpr int kProjectionThreads = kTileSide * kTileSide / kRowsPerThread;
 
-struct Patches : BlockTiles {
-  Patches(int64_t images, Point frame) : BlockTiles(images, frame, {kPatchSide, kPatchSide}) {}
+struct ProjectionTiles : BlockTiles {
+  ProjectionTiles(int64_t images, Point frame)
+      : BlockTiles(images, frame, {kTileSide, kTileSide}) {}
 
-  [[nodiscard]] LaunchShape shape() const { return {.blocks = blocks(), .threads = kPatchThreads}; }
+  [[nodiscard]] LaunchShape shape() const {
+    return {.blocks = blocks(), .threads = kProjectionThreads};
+  }
 };
 
-struct PatchThread {
+struct ProjectionThread {
   int image;
   Point corner;
   Point frame;
 
-  __device__ __forceinline__ explicit PatchThread(const Patches& patches) : frame(patches.frame()) {
-    const BlockTile tile = patches.own();
+  __device__ __forceinline__ explicit ProjectionThread(const ProjectionTiles& tiles)
+      : frame(tiles.frame()) {
+    const BlockTile tile = tiles.own();
     image = tile.image;
     corner = tile.corner;
   }
 
   // Each takes one of this thread's rows.
-  [[nodiscard]] __device__ Point in_patch(int n) const {
-    return {warp_index() * kPatchRows + n, lane_index()};
+  [[nodiscard]] __device__ Point in_tile(int n) const {
+    return {warp_index() * kRowsPerThread + n, lane_index()};
   }
   [[nodiscard]] __device__ bool has_pixel(int n) const {
-    const Point at = corner + in_patch(n);
+    const Point at = corner + in_tile(n);
     return at.y < frame.y && at.x < frame.x;
   }
   // The nearest in the frame, if it has none.
   [[nodiscard]] __device__ Point pixel(int n) const {
-    const Point at = corner + in_patch(n);
+    const Point at = corner + in_tile(n);
     return {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
   }
 
-  [[nodiscard]] __device__ unsigned place(Point at) const { return at.y * frame.x + at.x; }
+  [[nodiscard]] __device__ unsigned offset(Point at) const { return at.y * frame.x + at.x; }
 
   // Of a contiguous map.
   template <typename T>
@@ -55,10 +59,10 @@ struct PatchThread {
   // Loads the first channels at where(n) for each row. An absent map leaves `values` as they are.
   template <typename Real, int kCount, typename Where>
   __device__ __forceinline__ void load(const AnyMap<const Real>& map, const Where& where,
-                                       Real (&values)[kPatchRows][kCount]) const {
+                                       Real (&values)[kRowsPerThread][kCount]) const {
     const auto from_image = [&](const auto* first) {
 #pragma unroll
-      for (int n = 0; n < kPatchRows; ++n) {
+      for (int n = 0; n < kRowsPerThread; ++n) {
         const auto* const from = first + offset_in_plane(map, where(n));
 #pragma unroll
         for (int c = 0; c < kCount; ++c) values[n][c] = widen(from[c * map.stride(1)]);
@@ -69,16 +73,16 @@ struct PatchThread {
 
   template <typename Real, int kCount>
   __device__ __forceinline__ void load(const AnyMap<const Real>& map,
-                                       Real (&values)[kPatchRows][kCount]) const {
+                                       Real (&values)[kRowsPerThread][kCount]) const {
     load(map, [this](int n) { return pixel(n); }, values);
   }
 
   template <typename Real, int kCount>
   __device__ __forceinline__ void store(const AnyMap<Real>& map,
-                                        const Real (&values)[kPatchRows][kCount]) const {
+                                        const Real (&values)[kRowsPerThread][kCount]) const {
     const auto to_image = [&]<typename T>(T* first) {
 #pragma unroll
-      for (int n = 0; n < kPatchRows; ++n) {
+      for (int n = 0; n < kRowsPerThread; ++n) {
         T* const to = first + offset_in_plane(map, pixel(n));
 #pragma unroll
         for (int c = 0; c < kCount; ++c)
@@ -91,7 +95,7 @@ struct PatchThread {
 
 template <typename Visit>
 __device__ __forceinline__ void for_each_row(const Visit& visit) {
-  unrolled<kPatchRows>(visit);
+  unrolled<kRowsPerThread>(visit);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

@@ -9,18 +9,18 @@ namespace encoding_ops::kernels::interpolation::gpu {
 
 // All threads of a block make each call together, and a kernel may make one of these.
 template <typename T>
-class WindowReader {
+class SharedWindowReader {
   using Pack = ChannelPack<Compute<T>>;
   static constexpr int kSide = 4;
-  static constexpr int kLanes = kPackSize<T>;
+  static constexpr int kVecSize = kPackSize<T>;
   static constexpr int kCellsPerThread = 4;
   // A multiple of 8, so that a step down does not change the bank.
   static constexpr int kBoxWidth = kTileWidth + 16;
   static constexpr int kBoxHeight = kCellsPerThread * kTileThreads / kBoxWidth;
 
  public:
-  __device__ __forceinline__ WindowReader(const PackMap<const T, false>& map, int image,
-                                          Point frame, Point origin, bool is_active)
+  __device__ __forceinline__ SharedWindowReader(const PackMap<const T, false>& map, int image,
+                                                Point frame, Point origin, bool is_active)
       : map_(map),
         image_(image),
         frame_(frame),
@@ -31,11 +31,11 @@ class WindowReader {
   // Calls use(first channel, for_each_tap) for each pack of some channels. for_each_tap(visit)
   // calls visit(j, i, pack) for the panel's taps, clamped to the frame, if this thread is active.
   template <typename Use>
-  __device__ __forceinline__ void sweep(Panel panel, int first, int end, const Use& use) {
+  __device__ __forceinline__ void for_each_pack(Panel panel, int first, int end, const Use& use) {
     if (box_.size.y <= kBoxHeight && box_.size.x <= kBoxWidth) {
-      sweep_box(panel, first, end, use);
+      for_each_pack_shared(panel, first, end, use);
     } else {
-      sweep_directly(panel, first, end, use);
+      for_each_pack_global(panel, first, end, use);
     }
   }
 
@@ -61,50 +61,51 @@ class WindowReader {
   }
 
   template <typename Use>
-  __device__ __forceinline__ void sweep_box(Panel panel, int first, int end, const Use& use) {
+  __device__ __forceinline__ void for_each_pack_shared(Panel panel, int first, int end,
+                                                       const Use& use) {
     __shared__ Pack boxes[2][kBoxHeight * kBoxWidth];  // with two, one barrier is enough
     const T* next[kCellsPerThread];
-    bool copies[kCellsPerThread];
+    bool in_box[kCellsPerThread];
 #pragma unroll
     for (int n = 0; n < kCellsPerThread; ++n) {
       const unsigned index = threadIdx.x + n * kTileThreads;
       const Point cell{static_cast<int>(index / kBoxWidth), static_cast<int>(index % kBoxWidth)};
       const Point at = nearest_in_frame(box_.corner + panel.first + cell, frame_);
       next[n] = map_.address(image_, first, at);
-      copies[n] = cell.y < box_.size.y && cell.x < box_.size.x;
+      in_box[n] = cell.y < box_.size.y && cell.x < box_.size.x;
     }
-    ChannelPack<T> fetched[kCellsPerThread];
-    const auto fetch = [&](int channel) {
+    ChannelPack<T> prefetched[kCellsPerThread];
+    const auto prefetch = [&](int channel) {
 #pragma unroll
       for (int n = 0; n < kCellsPerThread; ++n) {
-        fetched[n] = map_.load(next[n], end - channel, copies[n]);
+        prefetched[n] = map_.load(next[n], end - channel, in_box[n]);
         next[n] = map_.after_packs(next[n], 1);
       }
     };
 
-    const Point own = is_active_ ? origin_ - box_.corner : Point{};
-    fetch(first);
+    const Point origin_in_box = is_active_ ? origin_ - box_.corner : Point{};
+    prefetch(first);
 #pragma unroll 1
-    for (int channel = first; channel < end; channel += kLanes) {
+    for (int channel = first; channel < end; channel += kVecSize) {
       Pack* const box = boxes[buffer_ ^= 1];
 #pragma unroll
       for (int n = 0; n < kCellsPerThread; ++n) {
-        if (copies[n]) box[threadIdx.x + n * kTileThreads] = fetched[n].widened();
+        if (in_box[n]) box[threadIdx.x + n * kTileThreads] = prefetched[n].widened();
       }
-      if (channel + kLanes < end) fetch(channel + kLanes);
+      if (channel + kVecSize < end) prefetch(channel + kVecSize);
       __syncthreads();
-      const Pack* const square = box + own.y * kBoxWidth + own.x;
+      const Pack* const window = box + origin_in_box.y * kBoxWidth + origin_in_box.x;
       use(channel, [&](const auto& visit) {
-        visit_taps(panel, [&](int j, int i) { return square[j * kBoxWidth + i]; }, visit);
+        visit_taps(panel, [&](int j, int i) { return window[j * kBoxWidth + i]; }, visit);
       });
     }
   }
 
   template <typename Use>
-  __device__ __forceinline__ void sweep_directly(Panel panel, int first, int end,
-                                                 const Use& use) const {
+  __device__ __forceinline__ void for_each_pack_global(Panel panel, int first, int end,
+                                                       const Use& use) const {
 #pragma unroll 1
-    for (int channel = first; channel < end; channel += kLanes) {
+    for (int channel = first; channel < end; channel += kVecSize) {
       use(channel, [&](const auto& visit) {
         if (!is_active_) return;
 #pragma unroll

@@ -2,36 +2,37 @@
 // thread takes a *stack* of pixels in one column, whose windows are nearly the same.
 #pragma once
 
-#include "kernels/interpolation/gpu/separable/staging.cuh"
+#include "kernels/interpolation/gpu/separable/common.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
 template <typename Real>
-inline constexpr int kStack = 16 / sizeof(Real);
-inline constexpr int kStackWarps = 4;
-inline constexpr int kStackThreads = kStackWarps * kWarpSize;
+inline constexpr int kThreadTileRows = 16 / sizeof(Real);
+inline constexpr int kConvolveWarps = 4;
+inline constexpr int kConvolveThreads = kConvolveWarps * kWarpSize;
 
 // The taps of the other filter that one copy of the input serves.
 template <typename Real>
-inline constexpr int kChunkTaps = kStack<Real> * kPanelTaps;
+inline constexpr int kChunkTaps = kThreadTileRows<Real> * kPanelTaps;
 
 template <typename Real>
-BlockTiles stack_tiles(const AnyMap<const Real>& filter, int64_t parts) {
-  return {filter.size(0), frame_of(filter), {kStackWarps * kStack<Real>, kWarpSize}, parts};
+BlockTiles convolve_tiles(const AnyMap<const Real>& filter, int64_t parts) {
+  return {
+      filter.size(0), frame_of(filter), {kConvolveWarps * kThreadTileRows<Real>, kWarpSize}, parts};
 }
 
 template <typename Real>
-struct Stack {
-  static constexpr int kSize = kStack<Real>;
+struct ThreadTile {
+  static constexpr int kRows = kThreadTileRows<Real>;
 
   BlockTile tile;
   Point frame;
 
-  __device__ __forceinline__ explicit Stack(const BlockTiles& tiles)
+  __device__ __forceinline__ explicit ThreadTile(const BlockTiles& tiles)
       : tile(tiles.own()), frame(tiles.frame()) {}
 
   [[nodiscard]] __device__ static Point in_tile(int p) {
-    return {warp_index() * kSize + p, lane_index()};
+    return {warp_index() * kRows + p, lane_index()};
   }
   [[nodiscard]] __device__ bool has_pixel(int p) const {
     return is_in_frame(tile.corner + in_tile(p), frame);
@@ -46,7 +47,7 @@ struct Stack {
                                                  const Visit& visit) const {
     const int count = static_cast<int>(map.size(1)) - first;
     const auto from_column = [&](auto* column) {
-      unrolled<kSize>([&](int p) {
+      unrolled<kRows>([&](int p) {
         auto* at = column + as_index(pixel(p).y) * map.stride(2);
         unrolled<kCount>([&](int i) {
           visit(p, i, i < count, at);
@@ -59,7 +60,7 @@ struct Stack {
 
   template <int kCount>
   __device__ __forceinline__ void load(const AnyMap<const Real>& map, int first,
-                                       Real (&values)[kSize][kCount]) const {
+                                       Real (&values)[kRows][kCount]) const {
     for_each_value<kCount>(map, first, [&](int p, int i, bool exists, const auto* at) {
       values[p][i] = widen(load_or_zero(exists, at));
     });
@@ -67,7 +68,7 @@ struct Stack {
 
   template <int kCount>
   __device__ __forceinline__ void store(const AnyMap<Real>& map, int first,
-                                        const Real (&values)[kSize][kCount]) const {
+                                        const Real (&values)[kRows][kCount]) const {
     for_each_value<kCount>(map, first, [&]<typename T>(int p, int i, bool exists, T* at) {
       store_if(exists && has_pixel(p), at, narrow<T>(values[p][i]));
     });
@@ -75,39 +76,39 @@ struct Stack {
 
   // Calls visit(step, weights, has(p)) for each row or column of the stack's windows, for `count`
   // taps of `filter`. The pixels meet a row at different taps, so along rows there are more steps.
-  template <bool kRows, typename T, typename Visit>
+  template <bool kAlongRows, typename T, typename Visit>
   __device__ __forceinline__ void for_each_step(const View<const T, 4>& filter, int first,
                                                 int count, const Visit& visit) const {
     const auto has = [count](int step, int p) {
-      return static_cast<unsigned>(kRows ? step - p : step) < static_cast<unsigned>(count);
+      return static_cast<unsigned>(kAlongRows ? step - p : step) < static_cast<unsigned>(count);
     };
-    const T* from[kSize] = {};
-    T next[kSize] = {};
+    const T* from[kRows] = {};
+    T next[kRows] = {};
     const auto fetch = [&](int step) {
-      unrolled<kSize>([&](int p) {
+      unrolled<kRows>([&](int p) {
         load_if(has(step, p), next[p], from[p]);
         from[p] += filter.strides[1];
       });
     };
-    unrolled<kSize>([&](int p) {
-      from[p] = &filter(tile.image, kRows ? first - p : first, pixel(p).y, pixel(p).x);
+    unrolled<kRows>([&](int p) {
+      from[p] = &filter(tile.image, kAlongRows ? first - p : first, pixel(p).y, pixel(p).x);
     });
     fetch(0);
     // A step is too short to wait for main memory. Each lane asks for one pixel's tap further on.
-    constexpr int kAhead = 6;
-    const Point scouted = pixel(lane_index() % kSize);
-    const T* scout = &filter(tile.image, first + 1, scouted.y, scouted.x);
-    const auto scout_tap = [&](int tap) {
-      if (kRows && tap < count) prefetch_to_l2(scout);
-      scout += filter.strides[1];
+    constexpr int kPrefetchDistance = 6;
+    const Point prefetch_pixel = pixel(lane_index() % kRows);
+    const T* prefetch_from = &filter(tile.image, first + 1, prefetch_pixel.y, prefetch_pixel.x);
+    const auto prefetch_tap = [&](int tap) {
+      if (kAlongRows && tap < count) prefetch_to_l2(prefetch_from);
+      prefetch_from += filter.strides[1];
     };
-    unrolled<kAhead>([&](int n) { scout_tap(n + 1); });
-#pragma unroll(kRows ? 1 : 2)
-    for (int step = 0; step < (kRows ? count + kSize - 1 : count); ++step) {
-      Real weights[kSize];
-      unrolled<kSize>([&](int p) { weights[p] = widen(next[p]); });
+    unrolled<kPrefetchDistance>([&](int n) { prefetch_tap(n + 1); });
+#pragma unroll(kAlongRows ? 1 : 2)
+    for (int step = 0; step < (kAlongRows ? count + kRows - 1 : count); ++step) {
+      Real weights[kRows];
+      unrolled<kRows>([&](int p) { weights[p] = widen(next[p]); });
       fetch(step + 1);
-      scout_tap(step + 1 + kAhead);
+      prefetch_tap(step + 1 + kPrefetchDistance);
       visit(step, weights, [&](int p) { return has(step, p); });
     }
   }
@@ -115,8 +116,8 @@ struct Stack {
 
 // In shared memory: the input under a tile's windows, for up to kDown x kAcross taps.
 template <typename Real, int kDown, int kAcross>
-class InputBox {
-  static constexpr int kTileRows = kStackWarps * kStack<Real>;
+class InputTile {
+  static constexpr int kTileRows = kConvolveWarps * kThreadTileRows<Real>;
   static constexpr int kRows = kTileRows + kDown - 1;
   static constexpr int kColumns = kWarpSize + kAcross - 1;
 
@@ -131,103 +132,104 @@ class InputBox {
     const auto copy = [&](const auto* first) {
 #pragma unroll 2
       for (unsigned cell = threadIdx.x; cell < as_index((kTileRows + taps.y - 1) * kColumns);
-           cell += kStackThreads) {
+           cell += kConvolveThreads) {
         const Point at{static_cast<int>(cell / kColumns), static_cast<int>(cell % kColumns)};
         const bool exists = at.y < frame.y - corner.y && at.x < columns;
         const auto* const from = first + offset_in_plane(input, at);
-        unrolled<kColours>([&](int c) {
-          stage(exists && c < channels, &values_[c][cell], from + c * input.stride(1));
+        unrolled<kChannelsPerPass>([&](int c) {
+          copy_to_shared(exists && c < channels, &values_[c][cell], from + c * input.stride(1));
         });
       }
     };
     __syncthreads();
     with_element(input, tile.image, first_channel, corner, copy);
-    finish_staging();
+    wait_for_copies();
     __syncthreads();
   }
 
   // From the first tap of the top of this thread's stack.
   [[nodiscard]] __device__ __forceinline__ Real at(int c, int down, int across) const {
-    const Point own = Stack<Real>::in_tile(0);
+    const Point own = ThreadTile<Real>::in_tile(0);
     return values_[c][(own.y + down) * kColumns + own.x + across];
   }
 
  private:
-  Real values_[kColours][kRows * kColumns];
+  Real values_[kChannelsPerPass][kRows * kColumns];
 };
 
 // A block takes kColours channels.
 template <typename T>
-__global__ void __launch_bounds__(kStackThreads, 4)
+__global__ void __launch_bounds__(kConvolveThreads, 4)
     convolve_kernel(const BlockTiles tiles, const AnyMap<const Compute<T>> input,
                     const View<const T, 4> vertical, const AnyMap<const Compute<T>> horizontal,
                     const AnyMap<Compute<T>> output) {
   using Real = Compute<T>;
-  constexpr int kSize = kStack<Real>;
-  __shared__ InputBox<Real, kChunkTaps<Real>, kPanelTaps> box;
-  const Stack<Real> stack(tiles);
+  constexpr int kRows = kThreadTileRows<Real>;
+  __shared__ InputTile<Real, kChunkTaps<Real>, kPanelTaps> input_tile;
+  const ThreadTile<Real> thread(tiles);
   const int taps = static_cast<int>(vertical.sizes[1]);
-  const int channel = stack.tile.part * kColours;
+  const int channel = thread.tile.part * kChannelsPerPass;
 
-  Real sums[kSize][kColours] = {};
+  Real sums[kRows][kChannelsPerPass] = {};
   for (int i0 = 0; i0 < taps; i0 += kPanelTaps) {
-    Real panel[kSize][kPanelTaps] = {};
-    stack.load(horizontal, i0, panel);
+    Real panel[kRows][kPanelTaps] = {};
+    thread.load(horizontal, i0, panel);
     for (int j0 = 0; j0 < taps; j0 += kChunkTaps<Real>) {
       const Point count{min(kChunkTaps<Real>, taps - j0), min(kPanelTaps, taps - i0)};
-      box.load(input, stack.tile, channel, {j0, i0}, count);
-      with_panel_of(count.x, [&](const auto& has_column) {
+      input_tile.load(input, thread.tile, channel, {j0, i0}, count);
+      with_tap_predicate(count.x, [&](const auto& has_column) {
         const auto add_row = [&](int row, const auto& weights, const auto& has_row) {
-          unrolled<kColours>([&](int c) {
-            Real row_sums[kSize] = {};
+          unrolled<kChannelsPerPass>([&](int c) {
+            Real row_sums[kRows] = {};
             unrolled<kPanelTaps>([&](int i) {
-              const Real value = has_column(i) ? box.at(c, row, i) : 0;
-              unrolled<kSize>([&](int p) { row_sums[p] += panel[p][i] * value; });
+              const Real value = has_column(i) ? input_tile.at(c, row, i) : 0;
+              unrolled<kRows>([&](int p) { row_sums[p] += panel[p][i] * value; });
             });
-            unrolled<kSize>([&](int p) {
+            unrolled<kRows>([&](int p) {
               if (has_row(p)) sums[p][c] += weights[p] * row_sums[p];
             });
           });
         };
-        stack.template for_each_step<true>(vertical, j0, count.y, add_row);
+        thread.template for_each_step<true>(vertical, j0, count.y, add_row);
       });
     }
   }
-  stack.store(output, channel, sums);
+  thread.store(output, channel, sums);
 }
 
 // A block takes a panel of the gradient of one filter. Its taps past the last are not stored, so
 // they may be anything.
 template <typename T, bool kHorizontal>
-__global__ void __launch_bounds__(kStackThreads, 4)
+__global__ void __launch_bounds__(kConvolveThreads, 4)
     filter_gradient_kernel(const BlockTiles tiles, const AnyMap<const Compute<T>> input,
-                           const View<const T, 4> other, const AnyMap<const Compute<T>> of_output,
+                           const View<const T, 4> other, const AnyMap<const Compute<T>> grad_output,
                            const AnyMap<Compute<T>> result) {
   using Real = Compute<T>;
-  constexpr int kSize = kStack<Real>;
+  constexpr int kRows = kThreadTileRows<Real>;
   constexpr int kChunk = kChunkTaps<Real>;
-  __shared__ InputBox<Real, kHorizontal ? kChunk : kPanelTaps, kHorizontal ? kPanelTaps : kChunk>
-      box;
-  const Stack<Real> stack(tiles);
+  __shared__ InputTile<Real, kHorizontal ? kChunk : kPanelTaps, kHorizontal ? kPanelTaps : kChunk>
+      input_tile;
+  const ThreadTile<Real> thread(tiles);
   const int taps = static_cast<int>(other.sizes[1]);
-  const int first = stack.tile.part * kPanelTaps;
+  const int first = thread.tile.part * kPanelTaps;
   const auto oriented = [](int own, int others) {
     return kHorizontal ? Point{others, own} : Point{own, others};
   };
 
-  Real sums[kSize][kPanelTaps] = {};
-  for (int channel = 0; channel < input.size(1); channel += kColours) {
-    Real incoming[kSize][kColours] = {};
-    stack.load(of_output, channel, incoming);
+  Real sums[kRows][kPanelTaps] = {};
+  for (int channel = 0; channel < input.size(1); channel += kChannelsPerPass) {
+    Real grad[kRows][kChannelsPerPass] = {};
+    thread.load(grad_output, channel, grad);
     const auto add_step = [&](int step, const auto& weights, const auto& has) {
-      unrolled<kColours>([&](int c) {
-        constexpr int kValues = kHorizontal ? kPanelTaps : kPanelTaps + kSize - 1;
+      unrolled<kChannelsPerPass>([&](int c) {
+        constexpr int kValues = kHorizontal ? kPanelTaps : kPanelTaps + kRows - 1;
         Real values[kValues];
-        unrolled<kValues>(
-            [&](int t) { values[t] = kHorizontal ? box.at(c, step, t) : box.at(c, t, step); });
-        unrolled<kSize>([&](int p) {
+        unrolled<kValues>([&](int t) {
+          values[t] = kHorizontal ? input_tile.at(c, step, t) : input_tile.at(c, t, step);
+        });
+        unrolled<kRows>([&](int p) {
           if (kHorizontal && !has(p)) return;
-          const Real factor = weights[p] * incoming[p][c];
+          const Real factor = weights[p] * grad[p][c];
           unrolled<kPanelTaps>(
               [&](int t) { sums[p][t] += factor * values[kHorizontal ? t : t + p]; });
         });
@@ -235,11 +237,12 @@ __global__ void __launch_bounds__(kStackThreads, 4)
     };
     for (int chunk = 0; chunk < taps; chunk += kChunk) {
       const int count = min(kChunk, taps - chunk);
-      box.load(input, stack.tile, channel, oriented(first, chunk), oriented(kPanelTaps, count));
-      stack.template for_each_step<kHorizontal>(other, chunk, count, add_step);
+      input_tile.load(input, thread.tile, channel, oriented(first, chunk),
+                      oriented(kPanelTaps, count));
+      thread.template for_each_step<kHorizontal>(other, chunk, count, add_step);
     }
   }
-  stack.store(result, first, sums);
+  thread.store(result, first, sums);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

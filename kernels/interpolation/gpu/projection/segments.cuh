@@ -6,20 +6,20 @@
 // of a long gap adds those sums up.
 #pragma once
 
-#include "kernels/interpolation/gpu/patches.cuh"
+#include "kernels/interpolation/gpu/projection/tiles.cuh"
 #include "kernels/interpolation/projection.h"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
 enum Axis : uint8_t { kRow, kColumn };
-enum End : uint8_t { kBefore, kAfter };
+enum Direction : uint8_t { kBefore, kAfter };
 inline constexpr int kNoDonor = -1;
 
 // Calls visit(axis, end) for left, right, above and below, in that order.
 template <typename Visit>
 __device__ __forceinline__ void for_each_direction(const Visit& visit) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) visit(static_cast<Axis>(i / 2), static_cast<End>(i % 2));
+  for (int i = 0; i < 4; ++i) visit(static_cast<Axis>(i / 2), static_cast<Direction>(i % 2));
 }
 
 ENCODING_HOST_DEVICE int along(Axis axis, Point at) { return axis == kRow ? at.x : at.y; }
@@ -30,13 +30,14 @@ ENCODING_HOST_DEVICE Point point_on(Axis axis, int line, int position) {
 
 // The nearest set bit on one side of `position`, which may be -1 or 32. If none, it is one of
 // those.
-__device__ __forceinline__ int nearest_bit(uint32_t bits, int position, End end) {
-  if (end == kBefore) return kPatchSide - 1 - __clz(static_cast<int>(bits & lowest_bits(position)));
+__device__ __forceinline__ int nearest_bit(uint32_t bits, int position, Direction direction) {
+  if (direction == kBefore)
+    return kTileSide - 1 - __clz(static_cast<int>(bits & lowest_bits(position)));
   return __clz(static_cast<int>(__brev(bits & ~lowest_bits(position + 1))));
 }
 
-__device__ __forceinline__ bool is_in_patch(int position) {
-  return static_cast<unsigned>(position) < kPatchSide;
+__device__ __forceinline__ bool is_in_tile(int position) {
+  return static_cast<unsigned>(position) < kTileSide;
 }
 
 // Something for each segment of all images. A default-constructed one is absent.
@@ -51,7 +52,7 @@ class Segments {
   ENCODING_HOST_DEVICE explicit operator bool() const { return data_ != nullptr; }
   [[nodiscard]] ENCODING_HOST_DEVICE Point frame() const { return frame_; }
   [[nodiscard]] ENCODING_HOST_DEVICE int per_line(Axis axis) const {
-    return (along(axis, frame_) + kPatchSide - 1) / kPatchSide;
+    return (along(axis, frame_) + kTileSide - 1) / kTileSide;
   }
 
   [[nodiscard]] __device__ __forceinline__ Segment* line(int image, Axis axis, int number) const {
@@ -60,11 +61,11 @@ class Segments {
   }
 
   // Null for a line of the patch that is outside the frame.
-  [[nodiscard]] __device__ __forceinline__ Segment* in_patch(const PatchThread& thread, Axis axis,
-                                                             int line_in_patch) const {
-    const int number = across(axis, thread.corner) + line_in_patch;
+  [[nodiscard]] __device__ __forceinline__ Segment* in_tile(const ProjectionThread& thread,
+                                                            Axis axis, int line_in_tile) const {
+    const int number = across(axis, thread.corner) + line_in_tile;
     if (number >= across(axis, frame_)) return nullptr;
-    return line(thread.image, axis, number) + along(axis, thread.corner) / kPatchSide;
+    return line(thread.image, axis, number) + along(axis, thread.corner) / kTileSide;
   }
 
  private:
@@ -77,22 +78,22 @@ class Segments {
 };
 
 // In shared memory. Pixels outside the frame are not donors.
-struct DonorBits {
-  uint32_t of_lines[2][kPatchSide];  // by axis
+struct DonorMasks {
+  uint32_t masks[2][kTileSide];  // by axis
 
   // All threads call this together, and may read the bits afterwards.
-  __device__ __forceinline__ void collect(const PatchThread& thread,
-                                          const bool (&is_donor)[kPatchRows]) {
+  __device__ __forceinline__ void build(const ProjectionThread& thread,
+                                        const bool (&is_donor)[kRowsPerThread]) {
     for_each_row([&](int n) {
       const uint32_t row = warp_ballot(is_donor[n]);
-      if (lane_index() == 0) of_lines[kRow][thread.in_patch(n).y] = row;
+      if (lane_index() == 0) masks[kRow][thread.in_tile(n).y] = row;
     });
     __syncthreads();
-    const uint32_t row = of_lines[kRow][lane_index()];
+    const uint32_t row = masks[kRow][lane_index()];
     for_each_row([&](int n) {
-      const int x = thread.in_patch(n).y;
+      const int x = thread.in_tile(n).y;
       const uint32_t column = warp_ballot((row >> x & 1) != 0);
-      if (lane_index() == 0) of_lines[kColumn][x] = column;
+      if (lane_index() == 0) masks[kColumn][x] = column;
     });
     __syncthreads();
   }

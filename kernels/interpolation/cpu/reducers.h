@@ -11,8 +11,8 @@
 namespace encoding_ops::kernels::interpolation::cpu {
 
 template <typename Real>
-RunValues<Real, 1> weights_of(const CpuContext& context, const ProjectionInputs<Real>& inputs,
-                              const Run& run) {
+RunValues<Real, 1> load_weights(const CpuContext& context, const ProjectionInputs<Real>& inputs,
+                                const Run& run) {
   RunValues<Real, 1> weights;
   if (!inputs.inv_depth) std::fill_n(weights[0], run.size, Real{1});
   weights.load(context, run, inputs.inv_depth);
@@ -21,15 +21,15 @@ RunValues<Real, 1> weights_of(const CpuContext& context, const ProjectionInputs<
 
 // The pixels of a run.
 template <typename Real>
-struct Voters {
+struct SourcePixels {
   static constexpr int32_t kOutside = std::numeric_limits<int32_t>::min();
 
   RunValues<Real, 1> weights;
   RunValues<Real, 2> flow;
   RunValues<int32_t, 1> places;  // of the first corner
 
-  Voters(const CpuContext& context, const ProjectionInputs<Real>& inputs, const Run& run)
-      : weights(weights_of(context, inputs, run)) {
+  SourcePixels(const CpuContext& context, const ProjectionInputs<Real>& inputs, const Run& run)
+      : weights(load_weights(context, inputs, run)) {
     const Frames frames = Frames::of(inputs.flow);
     const auto domain = Domain<Real>::inside(frames.height, frames.width);
     for_each_motion<Real>(context, run, inputs.flow, [=, this](const auto& motion, int64_t i) {
@@ -43,11 +43,11 @@ struct Voters {
 
 // Some rows of an image of a dense map, as (channel, place in the image).
 template <typename T>
-struct Band {
+struct RowBand {
   Matrix<T> values;
   Span places;
 
-  Band(const View<T, 4>& map, int64_t image, Span rows, T initial)
+  RowBand(const View<T, 4>& map, int64_t image, Span rows, T initial)
       : values(image_row(map, image, 0)),
         places{rows.begin * map.sizes[3], rows.end * map.sizes[3]} {
     const int64_t planes = values.column_stride == 1 ? map.sizes[1] : 1;
@@ -60,10 +60,10 @@ struct Band {
 // The weighted mean of the votes. A pixel's four votes are equal, so it casts only the first, and
 // each result is then a sum over two rows and two columns.
 template <typename Real>
-class Mean {
+class MeanReducer {
  public:
-  Mean(const CpuContext& context, const View<Real, 4>& output, const View<Real, 4>& totals,
-       int64_t image, Span rows)
+  MeanReducer(const CpuContext& context, const View<Real, 4>& output, const View<Real, 4>& totals,
+              int64_t image, Span rows)
       : context_(context),
         output_(output),
         totals_(totals),
@@ -72,32 +72,33 @@ class Mean {
         width_(output.sizes[3]),
         own_sums_(output, image, rows, 0),
         own_totals_(totals, image, rows, 0),
-        above_(3, width_) {}
+        halo_(3, width_) {}
 
-  void count(const Run& run, const Voters<Real>& voters) {
+  void add_run(const Run& run, const SourcePixels<Real>& sources) {
     const Matrix<Real> sums = own_sums_.values;
     Real* const totals = own_totals_.values.data;
-    const Matrix<Real> above = above_.all();
+    const Matrix<Real> halo = halo_.all();
     const Span own = own_sums_.places;
-    const Span row_above{own.begin - width_, own.begin};
+    const Span halo_places{own.begin - width_, own.begin};
     // Calls add(term, its sum) for a pixel's vote.
-    const auto vote = [&](int64_t i, const auto& add) {
-      const int64_t place = voters.places[0][i];
-      const Real weight = voters.weights[0][i];
+    const auto for_each_term = [&](int64_t i, const auto& add) {
+      const int64_t place = sources.places[0][i];
+      const Real weight = sources.weights[0][i];
       const auto add_at = [&](Matrix<Real> to, Real* to_totals, int64_t at) {
-        unrolled<2>([&](int c) { add(-weight * voters.flow[c][i], to(c, at)); });
+        unrolled<2>([&](int c) { add(-weight * sources.flow[c][i], to(c, at)); });
         add(weight, to_totals[at]);
       };
       if (own.contains(place)) {
         add_at(sums, totals, place);
-      } else if (row_above.contains(place)) {
-        add_at(above, above[2], place - row_above.begin);
+      } else if (halo_places.contains(place)) {
+        add_at(halo, halo[2], place - halo_places.begin);
       }
     };
-    for (int64_t i = 0; i < run.size; ++i) vote(i, [](Real term, Real& sum) { sum += term; });
+    for (int64_t i = 0; i < run.size; ++i)
+      for_each_term(i, [](Real term, Real& sum) { sum += term; });
     const Probe probe(run);
-    if (probe.is_far_from(voters.places[0][probe.index], width_))
-      vote(probe.index, [&](Real term, Real& sum) { partial_sums_.check(term, sum); });
+    if (probe.is_far_from(sources.places[0][probe.index], width_))
+      for_each_term(probe.index, [&](Real term, Real& sum) { partial_sums_.check(term, sum); });
   }
 
   void finish() {
@@ -107,15 +108,15 @@ class Mean {
       const Run run{image_, static_cast<int>(y), 0, width_};
       run.load(context_, output_, {0, 2}, row.all());
       run.load(context_, totals_, {0, 1}, row.from(2));
-      const Matrix<Real> sums = above_.all();
+      const Matrix<Real> sums = halo_.all();
       // The clamp gives the last row and column a second vote of their own.
-      for (int votes = y + 1 == output_.sizes[2] ? 2 : 1; votes > 0; --votes) {
+      for (int count = y + 1 == output_.sizes[2] ? 2 : 1; count > 0; --count) {
         add_matrix(context_, row.all(), sums, 3, width_);
       }
       unrolled<3>([&](int c) { sums[c][width_ - 1] *= 2; });
       for_each_run(image_, {y, y + 1}, width_, kMaxRunLength,
                    [&](const Run& part) { write_means(part, sums.from(0, part.x)); });
-      std::swap(above_, row);
+      std::swap(halo_, row);
     }
   }
 
@@ -142,43 +143,43 @@ class Mean {
   int64_t image_;
   Span rows_;
   int64_t width_;
-  Band<Real> own_sums_;
-  Band<Real> own_totals_;
-  Rows<Real> above_;  // the sums and the totals of the row above, which another thread may own
+  RowBand<Real> own_sums_;
+  RowBand<Real> own_totals_;
+  Rows<Real> halo_;  // the sums and the totals of the row above, which another thread may own
   PartialSums<Real> partial_sums_;
 };
 
 // The vote with the largest weight. Votes come in the order of their pixels, so the first wins a
 // tie.
 template <typename Real>
-class Nearest {
+class ZBufferReducer {
  public:
-  Nearest(const View<Real, 4>& output, const View<int32_t, 4>& winners,
-          const View<Real, 4>& to_beat, int64_t image, Span rows)
+  ZBufferReducer(const View<Real, 4>& output, const View<int32_t, 4>& winners,
+                 const View<Real, 4>& z_buffer, int64_t image, Span rows)
       : width_(output.sizes[3]),
         output_(output, image, rows, 0),
         winners_(winners, image, rows, kNoWinner),
-        to_beat_(to_beat, image, rows, 0) {}
+        z_buffer_(z_buffer, image, rows, 0) {}
 
-  void count(const Run& run, const Voters<Real>& voters) const {
-    const Band<Real> output = output_;
+  void add_run(const Run& run, const SourcePixels<Real>& sources) const {
+    const RowBand<Real> output = output_;
     int32_t* const winners = winners_.values.data;
-    Real* const to_beat = to_beat_.values.data;
+    Real* const z_buffer = z_buffer_.values.data;
     const int64_t first = run.y * width_ + run.x;
     for (int64_t i = 0; i < run.size; ++i) {
-      const int64_t place = voters.places[0][i];
-      if (!output.places.contains(place) || !(voters.weights[0][i] > to_beat[place])) continue;
-      to_beat[place] = voters.weights[0][i];
+      const int64_t place = sources.places[0][i];
+      if (!output.places.contains(place) || !(sources.weights[0][i] > z_buffer[place])) continue;
+      z_buffer[place] = sources.weights[0][i];
       winners[place] = static_cast<int32_t>(first + i);
-      unrolled<2>([&](int c) { output.values(c, place) = -voters.flow[c][i]; });
+      unrolled<2>([&](int c) { output.values(c, place) = -sources.flow[c][i]; });
     }
   }
 
  private:
   int64_t width_;
-  Band<Real> output_;
-  Band<int32_t> winners_;
-  Band<Real> to_beat_;
+  RowBand<Real> output_;
+  RowBand<int32_t> winners_;
+  RowBand<Real> z_buffer_;
 };
 
 }  // namespace encoding_ops::kernels::interpolation::cpu

@@ -17,7 +17,7 @@ struct Rectangle {
 
 // Of some consecutive images. A *cell* is a landing's first corner, which may be at row or column
 // -1.
-struct Sources {
+struct InverseIndex {
   int first_image;
   int images;
   Point frame;
@@ -40,10 +40,10 @@ struct Sources {
   // Calls add(sums, target, source pixel) for the sources whose first corner is in `corners`. All
   // lanes of a warp call this together, for one image, and help one that has many sources.
   template <typename Real, int kCount, typename Add>
-  __device__ __forceinline__ void gather(int image, Point target, bool exists, Rectangle corners,
+  __device__ __forceinline__ void gather(int image, Point target, bool has_target, Rectangle cells,
                                          Real (&sums)[kCount], const Add& add) const {
-    const Point first{max(corners.first.y, -1), max(corners.first.x, -1)};
-    const Point last{min(corners.last.y, frame.y - 1), min(corners.last.x, frame.x - 1)};
+    const Point first{max(cells.first.y, -1), max(cells.first.x, -1)};
+    const Point last{min(cells.last.y, frame.y - 1), min(cells.last.x, frame.x - 1)};
     const auto add_range = [&](Real(&to)[kCount], Point at, unsigned begin, unsigned end,
                                int step) {
 #pragma unroll 1
@@ -53,26 +53,28 @@ struct Sources {
       }
     };
 #pragma unroll 1
-    for (int row = first.y; warp_ballot(exists && row <= last.y) != 0; ++row) {
-      const bool has_cells = exists && row <= last.y && first.x <= last.x;
+    for (int row = first.y; warp_ballot(has_target && row <= last.y) != 0; ++row) {
+      const bool has_cells = has_target && row <= last.y && first.x <= last.x;
       const unsigned begin = has_cells ? starts[cell(image, {row, first.x})] : 0;
       const unsigned end = has_cells ? starts[cell(image, {row, last.x}) + 1] : 0;
       const bool is_long = end - begin > 2 * kWarpSize;
       if (!is_long) add_range(sums, target, begin, end, 1);
-      for (unsigned waiting = warp_ballot(is_long); waiting != 0; waiting &= waiting - 1) {
-        const int owner = __ffs(static_cast<int>(waiting)) - 1;
-        const auto owners = [owner](auto value) { return __shfl_sync(kAllLanes, value, owner); };
+      for (unsigned pending = warp_ballot(is_long); pending != 0; pending &= pending - 1) {
+        const int owner = __ffs(static_cast<int>(pending)) - 1;
+        const auto from_owner = [owner](auto value) {
+          return __shfl_sync(kAllLanes, value, owner);
+        };
         // Two levels of short sums do not drift as one long sum would.
         constexpr unsigned kChunk = 2048 * kWarpSize;
-        const unsigned past = owners(end);
+        const unsigned range_end = from_owner(end);
 #pragma unroll 1
-        for (unsigned chunk = owners(begin); chunk < past; chunk += kChunk) {
-          Real parts[kCount] = {};
-          add_range(parts, {owners(target.y), owners(target.x)}, chunk + lane_index(),
-                    min(chunk + kChunk, past), kWarpSize);
+        for (unsigned chunk = from_owner(begin); chunk < range_end; chunk += kChunk) {
+          Real partial_sums[kCount] = {};
+          add_range(partial_sums, {from_owner(target.y), from_owner(target.x)},
+                    chunk + lane_index(), min(chunk + kChunk, range_end), kWarpSize);
 #pragma unroll
           for (int i = 0; i < kCount; ++i) {
-            const Real total = sum_lanes<1, kWarpSize>(parts[i]);
+            const Real total = sum_lanes<1, kWarpSize>(partial_sums[i]);
             if (lane_index() == owner) sums[i] += total;
           }
         }
@@ -82,21 +84,21 @@ struct Sources {
 };
 
 // The memory for sorting some images at a time.
-class SourceSorter {
+class InverseIndexBuilder {
  public:
-  SourceSorter(const CudaContext& context, int64_t images, Point frame);
+  InverseIndexBuilder(const CudaContext& context, int64_t images, Point frame);
 
-  [[nodiscard]] int64_t images_at_once() const { return images_at_once_; }
+  [[nodiscard]] int64_t images_per_sort() const { return images_per_sort_; }
   // Each pixel's cell, or the number of cells if it takes no part.
   [[nodiscard]] uint32_t* cells() const { return cells_[0]; }
   [[nodiscard]] int* pixels() const { return pixels_[0]; }
 
   // Sorts those two, and points `sources` to the result.
-  void sort(Sources& sources);
+  void sort(InverseIndex& index);
 
  private:
   const CudaContext& context_;
-  int64_t images_at_once_;
+  int64_t images_per_sort_;
   uint32_t* cells_[2];
   int* pixels_[2];
   int* starts_;
@@ -104,40 +106,40 @@ class SourceSorter {
   size_t workspace_bytes_ = 0;
 };
 
-template <typename Lander>
+template <typename Stencil>
 __global__ void __launch_bounds__(kTileThreads)
-    list_sources_kernel(const PixelTiles tiles, const Lander lander, const Sources sources,
-                        uint32_t* cells, int* pixels) {
+    write_sort_keys_kernel(const PixelTiles tiles, const Stencil stencil, const InverseIndex index,
+                           uint32_t* cells, int* pixels) {
   const TileThread thread = tiles.own();
   if (!thread.has_pixel) return;
-  const auto motion = lander.flow.load(sources.first_image + thread.image, thread.pixel);
-  const auto landing = lander.land(thread.pixel, motion, true);
-  const int pixel = thread.pixel.y * sources.frame.x + thread.pixel.x;
-  const int place = thread.image * sources.frame.y * sources.frame.x + pixel;
-  cells[place] =
-      landing.takes_part ? sources.cell(thread.image, landing.corner()) : sources.cell_count();
-  pixels[place] = pixel;
+  const auto motion = stencil.flow.load(index.first_image + thread.image, thread.pixel);
+  const auto landing = stencil.land(thread.pixel, motion, true);
+  const int pixel = thread.pixel.y * index.frame.x + thread.pixel.x;
+  const int offset = thread.image * index.frame.y * index.frame.x + pixel;
+  cells[offset] =
+      landing.is_active ? index.cell(thread.image, landing.corner()) : index.cell_count();
+  pixels[offset] = pixel;
 }
 
 // Calls use(sources) until all images have had their turn. `lander` has a stencil's flow and
 // land().
-template <typename Lander, typename Use>
-void with_sources(const CudaContext& context, const Lander& lander, int64_t images, Point frame,
-                  const Use& use) {
-  SourceSorter sorter(context, images, frame);
-  for (int64_t first = 0; first < images; first += sorter.images_at_once()) {
-    const int64_t count = std::min(sorter.images_at_once(), images - first);
-    Sources sources{static_cast<int>(first),
-                    static_cast<int>(count),
-                    frame,
-                    IntDivisor(frame.x),
-                    nullptr,
-                    nullptr};
+template <typename Stencil, typename Use>
+void with_inverse_index(const CudaContext& context, const Stencil& stencil, int64_t images,
+                        Point frame, const Use& use) {
+  InverseIndexBuilder sorter(context, images, frame);
+  for (int64_t first = 0; first < images; first += sorter.images_per_sort()) {
+    const int64_t count = std::min(sorter.images_per_sort(), images - first);
+    InverseIndex index{static_cast<int>(first),
+                       static_cast<int>(count),
+                       frame,
+                       IntDivisor(frame.x),
+                       nullptr,
+                       nullptr};
     const PixelTiles tiles(count, frame, 1, 1);
-    launch(context, list_sources_kernel<Lander>, tiles.shape(), tiles, lander, sources,
+    launch(context, write_sort_keys_kernel<Stencil>, tiles.shape(), tiles, stencil, index,
            sorter.cells(), sorter.pixels());
-    sorter.sort(sources);
-    use(sources);
+    sorter.sort(index);
+    use(index);
   }
 }
 

@@ -8,30 +8,31 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 template <typename T>
-class TeamWindowReader {
+class SubwarpWindowReader {
   static constexpr int kSide = 4;
 
  public:
-  __device__ __forceinline__ TeamWindowReader(const PackMap<const T, true>& map, int image,
-                                              Point frame, Point origin, bool is_active)
+  __device__ __forceinline__ SubwarpWindowReader(const PackMap<const T, true>& map, int image,
+                                                 Point frame, Point origin, bool is_active)
       : map_(map), image_(image), frame_(frame), origin_(origin), is_active_(is_active) {}
 
   // Over this member's packs, of which `first` starts one.
   template <typename Use>
-  __device__ __forceinline__ void sweep(Panel /*panel*/, int first, int end, const Use& use) const {
+  __device__ __forceinline__ void for_each_pack(Panel /*panel*/, int first, int end,
+                                                const Use& use) const {
     const T* corner = map_.address(image_, first, nearest_in_frame(origin_, frame_));
 #pragma unroll 1
-    for (int channel = first; channel < end; channel += kTeam<true> * kPackSize<T>) {
+    for (int channel = first; channel < end; channel += kSubwarpSize<true> * kPackSize<T>) {
       use(channel, [&](const auto& visit) {
         if (is_active_) visit_taps(corner, visit);
       });
-      corner = map_.after_packs(corner, kTeam<true>);
+      corner = map_.after_packs(corner, kSubwarpSize<true>);
     }
   }
 
  private:
   // Whether a position and the one before it still differ once they are clamped.
-  __device__ static bool moves_to(int position, int size) {
+  __device__ static bool is_distinct_from_previous(int position, int size) {
     return as_index(position - 1) < as_index(size - 1);
   }
 
@@ -39,12 +40,12 @@ class TeamWindowReader {
   __device__ __forceinline__ void visit_taps(const T* row, const Visit& visit) const {
 #pragma unroll
     for (int j = 0; j < kSide; ++j) {
-      row = map_.below_if(j > 0 && moves_to(origin_.y + j, frame_.y), row);
+      row = map_.below_if(j > 0 && is_distinct_from_previous(origin_.y + j, frame_.y), row);
       const T* tap = row;
       ChannelPack<T> packs[kSide];
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
-        tap = map_.beside_if(i > 0 && moves_to(origin_.x + i, frame_.x), tap);
+        tap = map_.beside_if(i > 0 && is_distinct_from_previous(origin_.x + i, frame_.x), tap);
         packs[i] = map_.load(tap, kPackSize<T>);
       }
 #pragma unroll

@@ -1,0 +1,43 @@
+// A thread's pixels in a projection.
+#pragma once
+
+#include "kernels/interpolation/gpu/landing.cuh"
+#include "kernels/interpolation/gpu/projection/tiles.cuh"
+
+namespace encoding_ops::kernels::interpolation::gpu {
+
+template <typename Real>
+struct SourceMaps {
+  FlowField<Real> flow;
+  AnyMap<const Real> weights;  // ones, if absent
+
+  [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
+                                                              bool has_pixel) const {
+    return flow.land(pixel, motion, has_pixel);
+  }
+};
+
+template <typename Real>
+struct SourcePixel {
+  Landing<Real> landing;
+  Real weight;
+};
+
+// Calls visit(row of this thread, voter).
+template <typename Real, typename Visit>
+__device__ __forceinline__ void for_each_source(const ProjectionThread& thread,
+                                                const SourceMaps<Real>& sources,
+                                                const Visit& visit) {
+  Real flows[kRowsPerThread][2] = {};
+  Real weights[kRowsPerThread][1];
+  for_each_row([&](int n) { weights[n][0] = 1; });
+  thread.load(sources.flow.map, flows);
+  thread.load(sources.weights, weights);
+  for_each_row([&](int n) {
+    visit(n, SourcePixel<Real>{
+                 sources.land(thread.pixel(n), {flows[n][0], flows[n][1]}, thread.has_pixel(n)),
+                 weights[n][0]});
+  });
+}
+
+}  // namespace encoding_ops::kernels::interpolation::gpu
