@@ -1,3 +1,5 @@
+// `separable_conv_flow` on the CPU; centroid.h has the formula. A thread owns a band of rows, and
+// the lanes of a vector are adjacent pixels.
 #include <span>
 
 #include "kernels/core/cpu/run.h"
@@ -18,8 +20,9 @@ Vec if_has_centroid(const Vec& sum, const Vec& then, const Vec& otherwise) {
   return if_greater(max(sum, -sum), 0, then, otherwise);
 }
 
-// Calls visit(consecutive runs) all over some frames, on all threads. Going over all of them for a
-// few taps at a time gives the hardware's prefetcher a few long streams, not many short ones.
+// Calls visit(group of consecutive runs) over all frames, on all threads. Going through a whole
+// group for a few taps at a time gives the hardware prefetcher a few long streams instead of many
+// short ones.
 template <typename Visit>
 void parallel_run_groups(const CpuContext& context, const Frames& frames, double cost,
                          const Visit& visit) {
@@ -36,7 +39,8 @@ void parallel_run_groups(const CpuContext& context, const Frames& frames, double
   });
 }
 
-// The last taps turn the first moment into the mean.
+// Adds some taps to a run's moments. After the filter's last tap, it divides the first moment by
+// the sum, which gives the mean.
 template <typename Real>
 void add_taps(const CpuContext& context, const Run& run, const AnyMap<const Real>& filter,
               Span taps, RunValues<Real, kTapsPerPass>& weights, RunValues<Real, 2>& moments) {

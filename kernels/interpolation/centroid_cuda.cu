@@ -1,3 +1,9 @@
+// `separable_conv_flow` on the GPU; centroid.h has the formula. Each tap is read or written once,
+// so the kernels only have to keep their accesses coalesced.
+//
+// A block owns consecutive pixels of one of the two filters. In NCHW a thread owns a pixel. In
+// NHWC, where a pixel's taps are adjacent, a sub-warp of 8 lanes owns it if it has more than four
+// taps.
 #include "kernels/core/gpu/maps.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/tiles.cuh"
@@ -7,12 +13,10 @@ namespace encoding_ops::kernels::interpolation {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLoadsInFlight = 8;  // loads in flight
+constexpr int kLoadsInFlight = 8;
 
-// A block takes consecutive pixels of one filter. Where a pixel's taps are adjacent, it has a team
-// of lanes, which take them in turn.
 struct CentroidGrid {
-  BlockTiles tiles;  // of the frame as one row, with a part for each axis
+  BlockTiles tiles;  // of the frame flattened to one row, with a part for each filter
   IntDivisor width;
   int log2_subwarp_size;
 
@@ -33,7 +37,7 @@ struct CentroidGrid {
 struct CentroidThread {
   int image;
   int axis;
-  Point pixel;  // the last, if the thread has none
+  Point pixel;  // the frame's last, if the thread has none
   bool has_pixel;
   int first_tap;
   int subwarp_size;
@@ -105,6 +109,7 @@ __global__ void __launch_bounds__(kThreads)
   thread.set(moments, 2 * thread.axis + 1, sum);
 }
 
+// grad_filter[i] = grad_output * (i - mean) / sum, from the saved moments.
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
     centroid_backward_kernel(const CentroidGrid grid, const AnyMap<const Real> grad_output,

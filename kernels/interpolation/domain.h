@@ -1,4 +1,4 @@
-// Which pixels take part in an operator: those whose flow takes them into its domain.
+// The range tests of the operators. A pixel is *active* if it lands in the operator's domain.
 #pragma once
 
 #include <cmath>
@@ -8,13 +8,14 @@
 
 namespace encoding_ops::kernels::interpolation {
 
-// Both ends belong to it, and NaN does not.
+// A closed interval. NaN is in none.
 template <typename Real>
 struct Interval {
   Real low;
   Real high;
 
-  // A side above 2^24 is not a float, and rounding it up would let a position leave the frame.
+  // Rounds `high` down: a float cannot hold every size above 2^24, and rounding up would let a
+  // position leave the frame.
   static Interval up_to(Real low, double high) {
     const auto rounded = static_cast<Real>(high);
     constexpr Real kDown = -std::numeric_limits<Real>::infinity();
@@ -36,15 +37,15 @@ struct Domain {
   Interval<Real> x;
   Interval<Real> y;
 
-  // From the first pixel's centre to the last one's.
+  // [0, size - 1] on each axis: from the first pixel's centre to the last one's.
   static Domain inside(int height, int width) {
     return {Interval<Real>::up_to(0, width - 1), Interval<Real>::up_to(0, height - 1)};
   }
-  // From `first` to just short of a pixel past the last one.
+  // [first, size) on each axis.
   static Domain starting_at(Real first, int height, int width) {
     return {Interval<Real>::below(first, width), Interval<Real>::below(first, height)};
   }
-  // Of a flow itself.
+  // |u| < width / 2 and |v| < height / 2. This one tests the flow, not where it lands.
   static Domain flow_within_half(int height, int width) {
     return {Interval<Real>::magnitude_below(width / 2.0),
             Interval<Real>::magnitude_below(height / 2.0)};

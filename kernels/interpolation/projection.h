@@ -1,4 +1,10 @@
-// The three projections, which turn a flow into the flow back from where it leads.
+// The three flow projections. Each source pixel p writes -flow(p) where it lands, which gives the
+// flow back from there. Where several land on one target pixel, `flow_projection` and
+// `depth_flow_projection` take their weighted mean, and `min_depth_flow_projection` keeps the
+// *winner* of a depth test.
+//
+// A target pixel that gets no value is a *hole*. Filling gives it the mean of its *donors*: the
+// nearest pixels to its left, to its right, above and below it that are not holes.
 #pragma once
 
 #include "kernels/core/any_view.h"
@@ -14,7 +20,8 @@ struct ProjectionInputs {
   bool fill_holes = false;
 };
 
-// A pixel's *support* is the total weight of its votes, or else the place of its winner.
+// The *support* of a target pixel is what forward saves for backward: for a mean, the total weight
+// that landed on it; for a depth test, the winner's y * width + x, or kNoWinner.
 inline constexpr int32_t kNoWinner = -1;
 
 template <std::floating_point Real>
@@ -23,13 +30,13 @@ ENCODING_HOST_DEVICE bool is_hole(Real total) {
 }
 ENCODING_HOST_DEVICE bool is_hole(int32_t winner) { return winner < 0; }
 
-// Filling leaves the number of a hole's donors in its support, so that backward need not count
-// them.
+// Filling stores a hole's number of donors in its support, so that backward need not count them.
+// The code is negative, so the pixel still reads as a hole.
 template <typename Support>
 ENCODING_HOST_DEVICE Support encode_donor_count(int donors) {
   return static_cast<Support>(-1 - donors);
 }
-// What a hole's gradient is divided by. It is at least 1, whatever the support holds.
+// Gives at least 1 whatever the support holds, because it is used as a divisor.
 template <typename Real, typename Support>
 ENCODING_HOST_DEVICE Real decode_donor_count(Support hole) {
   return hole < -2 ? -1 - static_cast<Real>(hole) : 1;
@@ -43,8 +50,8 @@ struct ProjectionGradients {
   AnyMap<Real> of_inv_depth;  // for a mean only
 };
 
-// The output is dense, and the support contiguous, (B, 1, H, W). Its type decides between the mean
-// and the nearest.
+// The output is dense. The support is contiguous and (B, 1, H, W); its type selects the mean (Real)
+// or the depth test (int32_t).
 template <typename Real, typename Support>
 void project(const CpuContext& context, const ProjectionInputs<Real>& inputs,
              const View<Real, 4>& output, const View<Support, 4>& support);

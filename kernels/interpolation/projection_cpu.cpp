@@ -1,3 +1,8 @@
+// The projections on the CPU; projection.h says what they compute.
+//
+// Forward is a scatter without atomics. A thread owns a band of target rows, and passes each run of
+// source pixels that can reach it to a reducer (cpu/reducers.h). Sources thus arrive in pixel order
+// with any number of threads. The mean's backward is a gather, with a source pixel in each lane.
 #include "kernels/core/cpu/sources.h"
 #include "kernels/interpolation/cpu/holes.h"
 #include "kernels/interpolation/cpu/reducers.h"
@@ -8,8 +13,8 @@ namespace {
 
 using namespace cpu;
 
-// What each pixel gets back from a vote: the incoming gradient over the total, and in a third
-// channel the product of that with the output.
+// Divides the output's gradient by the total weight, in place, and zeroes it at holes. If `grad`
+// has a third channel, that gets grad . output / total, for the weights' gradient.
 template <typename Real>
 void normalize_gradient(const CpuContext& context, const Run& run,
                         const View<const Real, 4>& output, const View<const Real, 4>& totals,
@@ -38,14 +43,17 @@ void normalize_gradient(const CpuContext& context, const Run& run,
   run.store(context, values.all(), grad, {0, grad.sizes[1]});
 }
 
-// Each pixel of a row takes its right neighbour, or at the end itself again. That halves the
-// gathers.
+// Adds to each pixel of a row its right neighbour, or to the last one itself. A source then gathers
+// two values instead of its four corners.
 template <typename Real>
 void sum_pairs(const CpuContext& context, Matrix<Real> row, int64_t channels, int64_t width) {
   add_matrix(context, row.from(0, 1), row, channels, width - 1);
   for (int64_t c = 0; c < channels; ++c) row(c, width - 1) *= 2;
 }
 
+// With g = grad_output / total, and sums over a source's four corners q:
+//
+//   grad_flow = -w * sum_q g(q)        grad_weight = -sum_q g(q) . (flow + output(q))
 template <typename Real>
 void write_mean_gradients(const CpuContext& context, const Run& run,
                           const ProjectionInputs<Real>& inputs, const View<Real, 4>& pair_sums,
@@ -77,7 +85,8 @@ void write_mean_gradients(const CpuContext& context, const Run& run,
   grad_weights.store(context, run, gradients.of_inv_depth);
 }
 
-// A pixel wins one place at most, so no two threads write the same value. `of_flow` is dense.
+// Gives each winner minus its target's gradient. A source wins at most one target, so no two
+// threads write the same value. `grad_flow` is dense.
 template <typename Real>
 void scatter_to_winners(const CpuContext& context, const View<const int32_t, 4>& winners,
                         const AnyMap<const Real>& grad, const AnyMap<Real>& grad_flow) {

@@ -1,3 +1,5 @@
+// Launches the projections, whose kernels are in gpu/projection/. The type of the support selects
+// the overload of launch_projection(): the one in mean.cuh or the one in z_buffer.cuh.
 #include "kernels/interpolation/gpu/projection/fill_backward.cuh"
 #include "kernels/interpolation/gpu/projection/mean.cuh"
 #include "kernels/interpolation/gpu/projection/z_buffer.cuh"

@@ -1,4 +1,6 @@
-// `separable_conv`: a separable K x K filter of each output pixel's own.
+// `separable_conv`: a different separable K x K filter at every output pixel.
+//
+//   output[c](y, x) = sum_{j, i} vertical[j](y, x) * horizontal[i](y, x) * input[c](y + j, x + i)
 #pragma once
 
 #include "kernels/core/any_view.h"

@@ -1,13 +1,19 @@
-// Lanes are adjacent outputs. The result and all three gradients are made of one step: apply one
-// filter to each line of a pixel's window.
+// `separable_conv` on the CPU; separable.h has the formula.
+//
+// A thread owns a band of rows, and the lanes of a vector are adjacent pixels, so every load is
+// contiguous although each pixel has its own filters. The output and all three gradients use one
+// micro-kernel, filter_lines(), which applies a 1-D filter to the rows or columns of a window. The
+// input's gradient is a gather along x, and its threads own rows of the input, so it needs no
+// atomics.
 #include "kernels/core/cpu/run.h"
 #include "kernels/interpolation/separable.h"
 
 namespace encoding_ops::kernels::interpolation {
 namespace {
 
-// For each of `lines`, calls use(line, the sum of filter[tap] * window(line, tap)). Every element
-// is the start of a vector. A few lines share each load of the filter.
+// For each of `lines`, calls use(line, sum over taps of filter[tap] * window(line, tap)). Each
+// element of the two matrices is the start of a vector. Up to eight lines are accumulated in
+// registers at once, and share each load of the filter.
 template <typename Vec, typename Real, typename Use>
 void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span lines,
                   const Use& use) {
@@ -25,8 +31,8 @@ void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span l
   });
 }
 
-// Some images of the input or of its gradient, in the compute type. Each row is followed by room
-// for a vector.
+// An NCHW copy, in the compute type, of some images of the input or of its gradient. Rows are
+// padded, so that a vector may run past their end.
 template <typename Real>
 class PaddedPlanes {
  public:
@@ -58,7 +64,7 @@ class PaddedPlanes {
   void load(const CpuContext& context, Span images, const AnyMap<const Real>& from) const {
     parallel_rows(context, images, frames_.height, cost_of(channels_, frames_.width), [&] {
       return [&](int64_t image, Span rows) {
-        clear(image, rows);  // or the spare lanes might be subnormal, which is slow
+        clear(image, rows);  // stale padding might be subnormal, which is slow
         for_each_run(image, rows, frames_.width, frames_.width,
                      [&](const Run& run) { run.load(context, from, {0, channels_}, part(run)); });
       };
@@ -130,7 +136,8 @@ class Worker {
     });
   }
 
-  // These rows are the input's. Their sums go in the order of the outputs, with any threads.
+  // Here `rows` are rows of the input. Terms are added in the order of the output pixels, with any
+  // number of threads.
   void write_input_gradient(int64_t image, Span rows, const SeparableGradients<Real>& gradients) {
     planes_.clear(image, rows);
     const Span outputs{std::max<int64_t>(rows.begin - taps_ + 1, 0),
@@ -154,7 +161,8 @@ class Worker {
     run.load(context_, inputs_.horizontal, {0, taps_}, horizontal_.all());
   }
 
-  // One filter's gradient is the other filter applied to the lines that this one weighs.
+  // The gradient of one filter's tap is grad_output times the other filter, applied to the row or
+  // column of the window that this tap weighs.
   void write_filter_gradient(const Run& run, Matrix<Real> other, bool of_columns,
                              const AnyMap<Real>& gradient) {
     if (!gradient) return;
@@ -176,8 +184,8 @@ class Worker {
     run.store(context_, sums, gradient, {0, taps_});
   }
 
-  // Input x gets tap i from output x - i, so this walks both factors backwards. Outputs beyond the
-  // run must be zero in both, or a NaN would spread.
+  // Input column x gets tap i of output column x - i, so both factors step back one column for each
+  // tap. Both must be zero beyond the run, because 0 times a stale NaN would spread it.
   void add_to_input_gradient(const Run& run, int64_t channel, Span lines) {
     const Matrix<Real> products = products_.from(1);
     const Matrix<Real> horizontal = horizontal_.all();
@@ -218,7 +226,7 @@ class Worker {
   Rows<Real> products_;
 };
 
-// Shares `rows` rows of each image among the threads, for one of Worker's passes.
+// Divides `rows` rows of each image among the threads, for one of Worker's passes.
 template <auto kPass, typename Real, typename Results>
 void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
               const PaddedPlanes<Real>& planes, Span images, int64_t rows, const Results& results) {

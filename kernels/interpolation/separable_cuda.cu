@@ -1,3 +1,4 @@
+// Launches the kernels of `separable_conv`, which are in gpu/separable/.
 #include "kernels/interpolation/gpu/separable/convolve.cuh"
 #include "kernels/interpolation/gpu/separable/input_gradient.cuh"
 

@@ -1,3 +1,5 @@
+// Builds the index of gpu/inverse_index.cuh. It is a file of its own so that CUB's radix sort is
+// compiled once.
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
@@ -6,11 +8,13 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 namespace {
 
-// Enough to fill the GPU. A larger image is sorted alone.
+// This many cells fill the GPU, so sorting more images at once would only cost memory. A larger
+// image is sorted alone.
 constexpr int64_t kMaxCellsPerSort = int64_t{1} << 23;
 constexpr int kThreads = 256;
 
-// A search for each cell, since a thread for each source could face a gap of any length.
+// A thread finds one cell's start by binary search. With a thread for each source instead, one
+// thread might have to write the starts of any number of empty cells.
 __global__ void find_starts_kernel(const uint32_t* sorted_cells, int count, uint32_t cell_count,
                                    int* starts) {
   const int64_t cell = int64_t{blockIdx.x} * kThreads + threadIdx.x;

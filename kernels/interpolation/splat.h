@@ -1,4 +1,16 @@
-// `softsplat`: each pixel is spread over the four corners of where its flow takes it.
+// `softsplat`, a forward warp: each source pixel p is spread over the four target pixels q around
+// where it lands, with bilinear weights b(p, q).
+//
+//   total(q)     = sum_p b(p, q) * mass(p)
+//   output[c](q) = sum_p b(p, q) * mass(p) / total(q) * input[c](p)
+//
+// Both devices compute the totals first and fold the division into the weights. Every mode is then
+// a plain scatter, and the input's gradient a plain gather.
+//
+// The gradients of the flow and the metric need grad_output(q) . (input(p) - output(q)), a dot
+// product over the channels. The output is a weighted sum of source pixels, so grad_output(q) .
+// output(q) is the same weighted sum of their dot products. Backward thus needs no saved output,
+// which in 16 bits would be too coarse anyway.
 #pragma once
 
 #include "kernels/core/any_view.h"
@@ -6,17 +18,18 @@
 
 namespace encoding_ops::kernels::interpolation {
 
-// A pixel's *mass* is 1, the metric or its exponential. All modes but kSum divide each result by
-// the total mass that reached it. kSoft is thus a softmax, and subtracts from the metric the
-// *maximum* of those that reach the same place with a weight above zero.
+// A source pixel's *mass* is 1, the metric (kLinear) or its exponential (kSoft). kSum does not
+// divide by the total. kSoft is a softmax: to avoid overflow, it subtracts from the metric the
+// *maximum* over the sources that reach the same target with a weight above zero.
 enum class SplatMode : uint8_t { kSum, kAverage, kLinear, kSoft };
 
-// A maximum within this distance of zero is not subtracted. Nothing overflows without that, and the
-// subtraction would round.
+// A maximum within this distance of zero is not subtracted: exp() cannot overflow there, and the
+// subtraction would only add a rounding error.
 inline constexpr float kSafeMetric = 40;
 
-// A corner of weight zero may exceed the maximum by any amount. It matters only to the flow's
-// gradient, which stays finite with these limits on a mass and on its ratio to the total.
+// At a corner of weight zero, a source's metric may exceed the maximum by any amount. Only the
+// flow's gradient sees such a corner. These limits, on the exponent and on mass / total, keep it
+// finite.
 template <typename Real>
 inline constexpr Real kMaxExponent = sizeof(Real) == 4 ? 80 : 700;
 template <typename Real>

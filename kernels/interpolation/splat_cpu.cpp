@@ -1,5 +1,8 @@
-// The totals come first, and each tap's weight is divided by the total at its place. Every mode is
-// then a plain scatter, and the input's gradient a plain gather.
+// `softsplat` on the CPU; splat.h has the formulas.
+//
+// SplatTaps lists the four corners of a run of source pixels and their weights, with a pixel in
+// each lane. The Sampler (core/cpu/stencil.h) does the scatters and gathers. Forward scatters
+// twice: the masses for the totals, and then the input with normalized weights.
 #include <atomic>
 #include <limits>
 #include <span>
@@ -14,10 +17,10 @@ namespace {
 
 using namespace cpu;
 
-// One corner of a vector of pixels.
+// The targets of a vector of source pixels, at one of their corners.
 template <typename Vec>
 struct Target {
-  IntsOf<Vec> place;  // in the frame, even where the corner does not count
+  IntsOf<Vec> place;  // in the frame, even where the corner is not valid
   Vec mass;
   Vec total;     // 1 if there are no totals
   Vec is_valid;  // 0 or 1
@@ -27,7 +30,7 @@ struct Target {
   }
 };
 
-// A vector of pixels.
+// A vector of source pixels.
 template <typename Vec>
 struct SourceSplat {
   using Real = Vec::Scalar;
@@ -62,7 +65,8 @@ struct SourceSplat {
   }
 };
 
-// Mostly no maximum can be subtracted, and a pixel then has one mass for all its corners.
+// Whether any metric is beyond kSafeMetric. Usually none is, so the pass that finds the maxima is
+// skipped, and a source needs one exp() instead of one for each corner.
 template <typename Real>
 bool needs_maxima(const CpuContext& context, const SplatInputs<Real>& inputs) {
   if (inputs.mode != SplatMode::kSoft) return false;
@@ -91,7 +95,7 @@ class SplatTaps {
         frames_(Frames::of(inputs.flow)),
         domain_(Domain<Real>::starting_at(-1, frames_.height, frames_.width)) {}
 
-  // With `factors`, of shape (B, 4, H, W), each weight is multiplied by its own.
+  // If `factors` is present, it is (B, 4, H, W) and multiplies the weight of each corner.
   [[nodiscard]] Stencil<Real> stencil(const View<Real, 4>& factors = {}) const {
     const auto locate = [this, factors](const Run& run, TapTable<Real> table) {
       const bool scaled = static_cast<bool>(factors);
@@ -124,7 +128,8 @@ class SplatTaps {
         const std::span<Real> values(plane + owned.begin, plane + owned.end);
         std::ranges::fill(values, kNone);
         sources.for_each(image, rows, [&](const Run& run) { update_maxima(run, plane, owned); });
-        // As without this pass, so that no image depends on another.
+        // A safe maximum becomes 0, which gives the masses that skipping this pass would. The whole
+        // batch decides whether the pass runs, and an image's result must not depend on that.
         for (Real& value : values) {
           value = value == kNone || std::abs(value) <= kSafeMetric ? 0 : value;
         }
@@ -132,15 +137,15 @@ class SplatTaps {
     });
   }
 
-  // `dots` are those of each pixel with the incoming gradient at its corners. `output_dots` has
-  // those of the output with it, for this image, or is null for kSum.
+  // `dots` has grad_output(q) . input(p) for each corner q of each source p. `output_dots` has
+  // grad_output(q) . output(q) for the whole image, or is null for kSum.
   void write_gradients(const Run& run, Matrix<Real> dots, const Real* output_dots,
                        const SplatGradients<Real>& gradients) const {
     RunValues<Real, 2> grad_flow;
     RunValues<Real, 1> grad_metric;
     const bool is_soft = inputs_.mode == SplatMode::kSoft;
     for_each(run, [&, dots, output_dots]<typename Vec>(const SourceSplat<Vec>& splat, int64_t i) {
-      Vec grad_weight[4];  // the bilinear one
+      Vec grad_weight[4];  // of the bilinear weights
       Vec metric_sum = 0;
       unrolled<4>([&](int corner) {
         const Target<Vec> at = splat.target(corner);
@@ -174,7 +179,7 @@ class SplatTaps {
     for_each_landing(context_, run, inputs_.flow, domain_, locate);
     RunValues<Real, 1> metric;
     metric.load(context_, run, inputs_.metric);
-    // Corner by corner, since neighbours then seldom wait for each other's stores.
+    // Corner by corner, so that consecutive updates seldom hit one address and wait for a store.
     for (int corner = 0; corner < 4; ++corner) {
       for (int64_t i = 0; i < run.size; ++i) {
         const int64_t place = places[corner][i];
@@ -250,8 +255,7 @@ void splat_backward(const CpuContext& context, const SplatInputs<Real>& inputs,
     });
   }
 
-  // The output is a weighted sum of pixels, so its dot products are the same sum of theirs. That
-  // spares keeping the output, which in 16 bits would be too coarse anyway.
+  // Scattering the sources' dot products gives the output's (see splat.h).
   const View<Real, 4> all_dots = frames.scratch<Real>(context, 4);
   const View<Real, 4> output_dots = frames.scratch<Real>(context, 1);
   gather(inputs.input,

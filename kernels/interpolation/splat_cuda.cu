@@ -1,8 +1,13 @@
-// The totals come first, and each tap's weight is divided by the total at its place. Every mode is
-// then a plain scatter, and the input's gradient a plain gather.
+// `softsplat` on the GPU; splat.h has the formulas. The kernels run in this order:
 //
-// The other gradients need the output's dot products with the incoming gradient. The output is a
-// weighted sum of pixels, so those are the same sum of the pixels' dot products.
+//   forward    maxima_kernel             kSoft only
+//              totals_kernel             all modes but kSum
+//              scatter_kernel            the output (gpu/scatter.cuh)
+//   backward   gather_kernel             grad_input, and the dot products
+//              finish_gradients_kernel   grad_flow and grad_metric, if there are totals
+//
+// A block owns a tile of source pixels, and a thread (a sub-warp in the vectorized gather_kernel)
+// one pixel. In deterministic mode, gpu/deterministic_scatter.cuh replaces every atomic sum.
 #include "kernels/interpolation/gpu/corners.cuh"
 #include "kernels/interpolation/gpu/deterministic_scatter.cuh"
 #include "kernels/interpolation/gpu/scatter.cuh"
@@ -13,7 +18,8 @@ namespace {
 
 using namespace gpu;
 
-// Adds the weights of each pixel of a tile to its corners. The planes of `sums` are contiguous.
+// Adds each source pixel's weights to its four corners. All threads of a block call this together.
+// The planes of `sums` are contiguous.
 template <typename Real>
 __device__ __forceinline__ void add_weights(const TileThread& thread, const Landing<Real>& landing,
                                             const Real (&weights)[2][2],
@@ -29,7 +35,8 @@ __device__ __forceinline__ void add_weights(const TileThread& thread, const Land
   });
 }
 
-// It also clears the total masses, which spares a launch.
+// Finds each target's largest metric, with one atomic maximum for each corner. It also zeroes the
+// total masses, which saves a launch.
 template <typename Real>
 __global__ void __launch_bounds__(kTileThreads)
     maxima_kernel(const PixelTiles tiles, const SplatStencil<Real> stencil,
@@ -43,7 +50,8 @@ __global__ void __launch_bounds__(kTileThreads)
   };
   store_if(thread.has_pixel, element(kMassChannel, thread.pixel), Real{0});
   if (!landing.is_active) return;
-  // Pixels from far away may be very many, and most of them then need no atomic operation.
+  // Very many distant sources may land on one target. Reading the maximum first lets most of them
+  // skip the atomic.
   const bool reads_first = is_far(thread.pixel, landing.corner(), 8 * kNearPixels);
   for_each_corner([&](int j, int i) {
     const Point at = landing.corner() + Point{j, i};
@@ -69,7 +77,7 @@ __global__ void __launch_bounds__(kTileThreads)
   add_weights(thread, landing, weights, totals);
 }
 
-// One pixel's part in backward.
+// What backward knows about one source pixel and its four targets.
 template <typename Real>
 struct SourceSplat {
   const SplatStencil<Real>& stencil;
@@ -90,15 +98,16 @@ struct SourceSplat {
 
   [[nodiscard]] __device__ bool is_valid(int j, int i) const { return targets[j][i].divisor != 0; }
 
-  // A corner's share of its place, at some bilinear weight.
+  // weight * mass / total at one corner.
   [[nodiscard]] __device__ __forceinline__ Real normalize(int j, int i, Real weight) const {
     return stencil.normalize(stencil.mass(metric, targets[j][i]) * weight, targets[j][i]);
   }
 
-  // `dots` are those of the incoming gradient at each corner with the input, less the output there.
+  // At each corner q, `dots` has grad_output(q) . (input(p) - output(q)). In kSum it lacks the
+  // output's term.
   __device__ __forceinline__ void write_gradients(const Real (&dots)[2][2],
                                                   const SplatGradients<Real>& gradients) const {
-    Real grad_weights[2][2];  // the bilinear ones
+    Real grad_weights[2][2];  // of the bilinear weights
     Real grad_metric[1] = {};
     for_each_corner([&](int j, int i) {
       const Real ratio = normalize(j, i, 1);
@@ -117,11 +126,12 @@ struct SourceSplat {
   }
 };
 
-// Both are contiguous, and either may be absent.
+// The dot products that gather_kernel leaves for finish_gradients_kernel. Both maps are contiguous,
+// and either may be absent.
 template <typename Real>
 struct SavedDots {
-  View<Real, 4> per_corner;   // (B, 4, H, W)
-  View<Real, 4> output_dots;  // (B, 1, H, W)
+  View<Real, 4> per_corner;   // (B, 4, H, W): grad_output(q) . input(p), at source p
+  View<Real, 4> output_dots;  // (B, 1, H, W): grad_output(q) . output(q), at target q
 
   [[nodiscard]] __device__ __forceinline__ Real& at_corner(int image, Point pixel, int j,
                                                            int i) const {
@@ -130,12 +140,13 @@ struct SavedDots {
   }
 };
 
-// The stencil that sums the output's dot products.
+// Multiplies each weight by its corner's dot product, so that a deterministic scatter of ones gives
+// `output_dots`.
 template <typename Real>
 struct DotStencil : SplatStencil<Real> {
   SavedDots<Real> dots;
 
-  // For one tap.
+  // These two take a panel of one tap, and pass its dot product in weights[1][1].
   __device__ __forceinline__ void load_weights(int image, Point pixel, Panel tap,
                                                Real (&weights)[2][2]) const {
     weights[0][0] = this->metric(image, pixel);
@@ -150,7 +161,13 @@ struct DotStencil : SplatStencil<Real> {
   }
 };
 
-// The input is absent if only its own gradient is wanted.
+// One pass over grad_output at a source's corners gives both
+//
+//   grad_input[c](p) = sum_q weight(p, q) * grad_output[c](q)
+//   dots(p, q)       = sum_c input[c](p) * grad_output[c](q)
+//
+// In kSum, the flow's gradient follows at once. The other modes save the dot products, because they
+// need a sum over all of a target's sources first. `input` is absent if only grad_input is wanted.
 template <typename T, bool kVectorized>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
     gather_kernel(const PixelTiles tiles, const SplatStencil<Compute<T>> stencil,

@@ -1,4 +1,11 @@
-// `flow_warp` and `filter_interpolation`: each pixel reads the input where its flow takes it.
+// The backward warps. Each output pixel p reads a window of the input around where it lands, with
+// bilinear weights b and with indices clamped to the frame.
+//
+//   flow_warp             output[c](p) = sum over 4 corners q of b(q) * input[c](q)
+//   filter_interpolation  output[c](p) = sum over K x K taps t of
+//                                        b(corner of t's quadrant) * filter[t](p) * input[c](t)
+//
+// An inactive pixel is zero in `flow_warp`, and a copy of the input in `filter_interpolation`.
 #pragma once
 
 #include "kernels/core/any_view.h"

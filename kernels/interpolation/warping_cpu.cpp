@@ -1,3 +1,9 @@
+// `flow_warp` and `filter_interpolation` on the CPU; warping.h has the formulas.
+//
+// Each operator only lists the taps of a run of pixels and their weights, with a pixel in each
+// lane. The Sampler (core/cpu/stencil.h) does the work on the channels: a gather for the output, a
+// scatter for the input's gradient, and each tap's dot product with grad_output, from which
+// write_gradients() derives the other gradients.
 #include <cmath>
 
 #include "kernels/core/cpu/stencil.h"
@@ -9,7 +15,7 @@ namespace {
 
 using namespace cpu;
 
-// `flow_warp`: the four corners.
+// `flow_warp`: the four corners, with their bilinear weights.
 template <typename Real>
 class BilinearTaps {
  public:
@@ -56,7 +62,8 @@ class BilinearTaps {
   Domain<Real> domain_;
 };
 
-// `filter_interpolation`: a square window, whose quadrants each take the weight of one corner.
+// `filter_interpolation`: a K x K window. A tap's weight is the filter's value times the bilinear
+// weight of the corner in its quadrant.
 template <typename Real>
 class FilterTaps {
  public:
@@ -76,7 +83,7 @@ class FilterTaps {
             std::max<int64_t>(rows.end + side_ / 2, run.y + 1)};
   }
 
-  // A pixel that does not take part copies itself, with its first tap.
+  // An inactive pixel copies the input: its first tap is the pixel itself, with weight 1.
   void locate(const Run& run, TapTable<Real> table, bool with_weights) const {
     if (with_weights) run.load(context_, inputs_.filter, {0, taps()}, table.weights);
     const auto fill = [=, y = run.y, frames = frames_, side = side_]<typename Vec>(
@@ -163,7 +170,7 @@ class FilterTaps {
   Frames frames_;
   int side_;
   Domain<Real> domain_;
-  Domain<Real> flow_range_;  // of the flow itself
+  Domain<Real> flow_range_;  // bounds the flow, not where it lands
 };
 
 template <typename Real, typename Taps>
@@ -175,7 +182,7 @@ Stencil<Real> stencil_of(const Taps& taps, bool with_weights) {
           .reach = [&taps](const Run& run) { return taps.reach(run); }};
 }
 
-// Calls use(sampler, Bilinear or Filtered).
+// Calls use(sampler, BilinearTaps or FilterTaps).
 template <typename Real, typename Use>
 void with_taps(const CpuContext& context, const WarpInputs<Real>& inputs, const Use& use) {
   const Sampler<Real> sampler(context, Frames::of(inputs.input), inputs.input.size(1));

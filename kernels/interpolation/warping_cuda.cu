@@ -1,3 +1,4 @@
+// Chooses and launches the kernels of `flow_warp` and `filter_interpolation`.
 #include "kernels/interpolation/gpu/bilinear_warp.cuh"
 #include "kernels/interpolation/gpu/deterministic_scatter.cuh"
 #include "kernels/interpolation/gpu/filtered_warp.cuh"
@@ -38,7 +39,7 @@ void bilinear_backward(const CudaContext& context, const WarpInputs<Real>& input
     deterministic_scatter(context, BilinearStencil<Real>{flow}, grad_output, grad_input);
 }
 
-// Calls run(stencil, whether to use vectors). Only DAIN's size of filter has kernels for those.
+// Calls run(stencil, whether to vectorize). Only DAIN's 4 x 4 filter has vectorized kernels.
 template <bool kVectorized, typename Real, typename Run>
 void for_filter(const WarpInputs<Real>& inputs, const Run& run) {
   if (inputs.filter.size(1) == 16) {

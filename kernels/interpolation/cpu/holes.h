@@ -1,6 +1,9 @@
-// Hole filling, in linear time however many holes there are. The holes of a row come in *gaps*,
-// and all those of a gap have the same left and right donors. The other two donors' values are
-// carried down and then up the frame, from gap to gap.
+// Hole filling, in linear time however many holes there are.
+//
+// A *gap* is a run of holes in a row, and all of them have the same left and right donors. For the
+// other two donors, a sweep goes down the frame and another up it, carrying a value for each
+// column. Memory is thus always read along rows. Threads own bands of rows in the horizontal pass
+// and strips of columns in the sweeps, so nothing is added atomically.
 #pragma once
 
 #include <cstring>
@@ -58,7 +61,7 @@ class HoleFiller {
     });
   }
 
-  // Adds each hole's share of the gradient to its donors. What it leaves in the holes has no use.
+  // Divides each hole's gradient among its donors, in place. The values left at holes are not used.
   template <typename Real>
   void fill_backward(const View<Real, 4>& gradient) const {
     for_each_strip([&](const Strip& strip) {
@@ -88,7 +91,8 @@ class HoleFiller {
     Span columns;
   };
 
-  // In these two, `is_hole` and `neighbours` belong to the row next to the gap.
+  // In these two, `is_hole` and `neighbours` belong to the row next to the gap: the one that the
+  // sweep comes from in forward, and the one that it goes to in backward.
   template <typename Real>
   static void take_from_donors(const uint8_t* is_hole, Matrix<Real> neighbours, Matrix<Real> carry,
                                Matrix<Real> gap, int64_t size) {
@@ -111,6 +115,7 @@ class HoleFiller {
     }
   }
 
+  // Adds the donors above and below to the count in the support, which is encoded as a negative.
   void count_column_donors(const Run& gap, const int* top_holes, const int* bottom_holes) const {
     Value* const support = gap.part_of(support_).data;
     const int rows_below = frames_.height - 1 - gap.y;
@@ -129,7 +134,8 @@ class HoleFiller {
     }
   }
 
-  // At the edge of the frame a gap is its own neighbour, and so finds no donor.
+  // The gap's columns in an adjacent row. At the edge of the frame that is the gap itself, which
+  // has no donor.
   [[nodiscard]] Run shifted(Run gap, int step) const {
     gap.y = std::clamp(gap.y + step, 0, frames_.height - 1);
     return gap;
@@ -140,7 +146,7 @@ class HoleFiller {
     return step == kDown ? depth : frames_.height - 1 - depth;
   }
 
-  // Calls visit(index from the start of the gap).
+  // Calls visit(index from the start of the gap) for the left and the right donor, if they exist.
   template <typename Visit>
   void for_each_row_donor(const Run& gap, const Visit& visit) const {
     if (gap.x > 0) visit(-1);
@@ -196,8 +202,8 @@ class HoleFiller {
     });
   }
 
-  // Calls visit(gap, step, two values for each of its columns), downwards and then upwards. The
-  // values are zero when a sweep starts.
+  // Calls visit(gap, step, carry) for each gap, downwards and then upwards. `carry` has two values
+  // for each of the gap's columns, which are zero when a sweep starts.
   template <typename Real, typename Visit>
   void sweep_down_and_up(const Strip& strip, const Visit& visit) const {
     for (const int step : {kDown, kUp}) {

@@ -1,4 +1,5 @@
-// Where a vector of pixels lands, and which of them take part.
+// Where a vector of pixels *lands*, each at its own position plus its flow, and which lanes are
+// active.
 #pragma once
 
 #include "kernels/core/cpu/positions.h"
@@ -6,7 +7,7 @@
 
 namespace encoding_ops::kernels::interpolation::cpu {
 
-// Pixels that do not take part get the corners of some position in the domain.
+// Inactive lanes are clamped into the domain, so that their corners are safe to use.
 template <typename Vec>
 class Landing : public Corners<Vec> {
   using Real = Vec::Scalar;
@@ -20,13 +21,13 @@ class Landing : public Corners<Vec> {
     require(motion.y, domain.y);
   }
 
-  // Leaves out the pixels whose value is not in the interval.
+  // Deactivates the lanes whose value is not in the interval.
   void require(const Vec& value, const Interval<Real>& interval) {
     const Vec excess = value - clamp_to(value, interval);
     is_active_ = if_nonpositive(max(excess, -excess), is_active_, 0);
   }
 
-  // These two give `value` for the pixels that take part.
+  // These two give `value` in the active lanes.
   [[nodiscard]] Vec select(const Vec& value, const Vec& otherwise = 0) const {
     return if_greater(is_active_, 0, value, otherwise);
   }
@@ -34,7 +35,7 @@ class Landing : public Corners<Vec> {
     return if_greater(is_active_, 0, value, otherwise);
   }
 
-  // The place of the pixel at some offset from the first corner, clamped to the frame.
+  // y * width + x of the pixel at some offset from the first corner, clamped to the frame.
   [[nodiscard]] Ints clamped_place(int down, int across, const Frames& frames) const {
     const Ints row = min(max(this->y.cell + down, 0), frames.height - 1);
     return row * frames.width + min(max(this->x.cell + across, 0), frames.width - 1);
@@ -57,7 +58,7 @@ void for_each_landing(const CpuContext& context, const Run& run, const AnyMap<co
   });
 }
 
-// Bounds on the rows of a run's four corners.
+// Bounds the rows in which a run's corners lie.
 template <typename Real>
 Span corner_rows(const CpuContext& context, const Run& run, const AnyMap<const Real>& flow) {
   RunValues<Real, 1> v;

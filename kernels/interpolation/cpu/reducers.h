@@ -1,5 +1,6 @@
-// The two ways in which a projection decides among the pixels that land on one place. An election
-// belongs to one thread, and covers some rows of one image.
+// The two ways in which a projection combines the source pixels that land on one target pixel. A
+// reducer belongs to one thread, and owns a band of target rows of one image. add_run() ignores the
+// sources that land elsewhere.
 #pragma once
 
 #include <limits>
@@ -19,14 +20,14 @@ RunValues<Real, 1> load_weights(const CpuContext& context, const ProjectionInput
   return weights;
 }
 
-// The pixels of a run.
+// The source pixels of a run.
 template <typename Real>
 struct SourcePixels {
   static constexpr int32_t kOutside = std::numeric_limits<int32_t>::min();
 
   RunValues<Real, 1> weights;
   RunValues<Real, 2> flow;
-  RunValues<int32_t, 1> places;  // of the first corner
+  RunValues<int32_t, 1> places;  // y * width + x of the first corner, or kOutside
 
   SourcePixels(const CpuContext& context, const ProjectionInputs<Real>& inputs, const Run& run)
       : weights(load_weights(context, inputs, run)) {
@@ -41,7 +42,8 @@ struct SourcePixels {
   }
 };
 
-// Some rows of an image of a dense map, as (channel, place in the image).
+// Some rows of one image of a dense map, which it sets to `initial`. `values` is indexed by
+// (channel, y * width + x), counted from the image's first row.
 template <typename T>
 struct RowBand {
   Matrix<T> values;
@@ -57,8 +59,9 @@ struct RowBand {
   }
 };
 
-// The weighted mean of the votes. A pixel's four votes are equal, so it casts only the first, and
-// each result is then a sum over two rows and two columns.
+// The weighted mean. A source adds the same terms to all four corners, so add_run() adds them only
+// to the first, and finish() applies a 2 x 2 box filter in place. That filter needs a halo of one
+// row above the band. Another thread may own that row, so the reducer sums a private copy of it.
 template <typename Real>
 class MeanReducer {
  public:
@@ -80,7 +83,7 @@ class MeanReducer {
     const Matrix<Real> halo = halo_.all();
     const Span own = own_sums_.places;
     const Span halo_places{own.begin - width_, own.begin};
-    // Calls add(term, its sum) for a pixel's vote.
+    // Calls add(term, the sum that it belongs to) for source i's -w * u, -w * v and w.
     const auto for_each_term = [&](int64_t i, const auto& add) {
       const int64_t place = sources.places[0][i];
       const Real weight = sources.weights[0][i];
@@ -96,6 +99,7 @@ class MeanReducer {
     };
     for (int64_t i = 0; i < run.size; ++i)
       for_each_term(i, [](Real term, Real& sum) { sum += term; });
+    // One source of each run checks whether its sums have grown large enough to drift.
     const Probe probe(run);
     if (probe.is_far_from(sources.places[0][probe.index], width_))
       for_each_term(probe.index, [&](Real term, Real& sum) { partial_sums_.check(term, sum); });
@@ -109,7 +113,7 @@ class MeanReducer {
       run.load(context_, output_, {0, 2}, row.all());
       run.load(context_, totals_, {0, 1}, row.from(2));
       const Matrix<Real> sums = halo_.all();
-      // The clamp gives the last row and column a second vote of their own.
+      // In the last row and column, the clamp puts two corners on one pixel, so those count twice.
       for (int count = y + 1 == output_.sizes[2] ? 2 : 1; count > 0; --count) {
         add_matrix(context_, row.all(), sums, 3, width_);
       }
@@ -121,7 +125,8 @@ class MeanReducer {
   }
 
  private:
-  // Holes become zero. Left of the frame, `columns` has zeros.
+  // Adds adjacent columns and divides. Holes become zero. `columns` is padded with zeros on the
+  // left of the frame.
   void write_means(const Run& run, Matrix<Real> columns) const {
     RunValues<Real, 2> means;
     RunValues<Real, 1> totals;
@@ -145,12 +150,12 @@ class MeanReducer {
   int64_t width_;
   RowBand<Real> own_sums_;
   RowBand<Real> own_totals_;
-  Rows<Real> halo_;  // the sums and the totals of the row above, which another thread may own
+  Rows<Real> halo_;  // the three sums of the row above the band, then above the current row
   PartialSums<Real> partial_sums_;
 };
 
-// The vote with the largest weight. Votes come in the order of their pixels, so the first wins a
-// tie.
+// The depth test: the source with the largest weight wins. Sources arrive in pixel order and the
+// test is strict, so the first wins a tie.
 template <typename Real>
 class ZBufferReducer {
  public:

@@ -1,4 +1,6 @@
-// The kernels of `flow_warp`.
+// The kernels of `flow_warp`. With any strides, a block owns 8 x 32 pixels and a thread one pixel.
+// In NHWC, a block owns 2 x 32 pixels and a sub-warp one pixel. The corners are read straight from
+// global memory.
 #pragma once
 
 #include "kernels/interpolation/gpu/corners.cuh"
@@ -6,6 +8,8 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+// output[c](p) = sum over corners q of b(q) * input[c](q). A block owns a chunk of the channels,
+// and a thread computes its weights once for all of them.
 template <typename T, bool kVectorized>
 __global__ void __launch_bounds__(kTileThreads)
     warp_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
@@ -28,7 +32,10 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
-// `sums`, the input's gradient, and `of_flow` may each be absent.
+// Computes both gradients in one pass over grad_output. Either may be absent.
+//
+//   grad_input[c](q) += b(q) * grad_output[c](p), atomically, so it must start at zero
+//   grad_flow(p)      = the bilinear gradient of dot(q) = sum_c grad_output[c](p) * input[c](q)
 template <typename T, bool kVectorized>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
     warp_backward_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
@@ -48,7 +55,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
   auto taps = corners.load(thread.end_channel - thread.first_channel, needs_input);
 
   Real dots[2][2] = {};
-  // Calls use(first channel, pack) with the incoming gradient.
+  // Accumulates `dots`, and calls use(first channel, pack of grad_output) for this lane's packs.
   const auto for_each_pack = [&](const auto& use) {
 #pragma unroll 1
     for (int channel = thread.first_channel;;) {
@@ -64,7 +71,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
     }
   };
   if constexpr (kVectorized) {
-    // A team adds to whole sectors, so there is less to gain from summing a tile first.
+    // A sub-warp's atomics already cover whole sectors, so TileScatter has less to save here.
     CornerIterator targets(grad_input, thread, landing.corner(), tiles.frame());
     const bool from_far = is_far(thread.pixel, landing.corner());
     for_each_pack([&](int, const Pack& grad) {

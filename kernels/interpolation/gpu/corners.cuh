@@ -1,15 +1,17 @@
-// A map at the four corners of a landing. Neighbours share them through the L1 cache.
+// Direct access to a map at the four corners of a landing. Adjacent pixels mostly share corners,
+// and the L1 cache serves that reuse.
 #pragma once
 
 #include "kernels/interpolation/gpu/landing.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-// Where a pixel's channels are adjacent, some lanes share it and take its packs in turn.
+// The lanes that share one pixel. In a vectorized (NHWC) kernel they take consecutive packs of it,
+// so that their accesses are coalesced.
 template <bool kVectorized>
 inline constexpr int kSubwarpSize = kVectorized ? 4 : 1;
 
-// One pack at each corner, clamped to the frame.
+// Steps through this lane's packs at the four corners, which are clamped to the frame.
 template <typename T, bool kVectorized>
 class CornerIterator {
   using Map = PackMap<T, kVectorized>;
@@ -23,7 +25,7 @@ class CornerIterator {
     }
   };
 
-  // `first` is in the frame, or one pixel before it.
+  // The first corner is in the frame, or in row or column -1.
   __device__ __forceinline__ CornerIterator(const Map& map, const TileThread& thread, Point first,
                                             Point frame)
       : map_(map),

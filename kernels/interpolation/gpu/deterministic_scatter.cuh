@@ -1,4 +1,8 @@
-// The scatter of scatter.cuh, with the same bits on every run.
+// The scatter of scatter.cuh as a gather, which gives the same bits on every run.
+//
+// A block owns a tile of 8 x 32 target pixels and four packs of channels, and a thread owns one
+// pixel. It looks up in the inverse index the sources whose windows cover that pixel, recomputes
+// their weights, and sums their terms in registers. Each result is written once, with no atomics.
 #pragma once
 
 #include "kernels/interpolation/gpu/inverse_index.cuh"
@@ -6,7 +10,8 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-// The places whose taps go to `target`. The clamp sends it all those beyond the border.
+// The tap positions that go to `target`. With clamping, a pixel on the border also gets those
+// beyond it.
 template <typename Stencil>
 __device__ __forceinline__ Rectangle clamp_preimage(const Stencil& stencil, Point target,
                                                     Point frame) {
@@ -16,6 +21,7 @@ __device__ __forceinline__ Rectangle clamp_preimage(const Stencil& stencil, Poin
       target + Point{target.y == frame.y - 1 ? beyond : 0, target.x == frame.x - 1 ? beyond : 0}};
 }
 
+// The total weight of the taps of `source` that lie in `preimage`.
 template <typename Stencil>
 __device__ __forceinline__ auto weight_between(const Stencil& stencil, int image, Point source,
                                                Rectangle preimage) {
@@ -40,7 +46,7 @@ __device__ __forceinline__ auto weight_between(const Stencil& stencil, int image
 
 inline constexpr int kPacksPerThread = 4;
 
-// Absent values are ones.
+// If `values` is absent, it counts as one channel of ones, which sums the weights.
 template <typename Stencil, typename T>
 __global__ void __launch_bounds__(kTileThreads)
     deterministic_scatter_kernel(const PixelTiles tiles, const Stencil stencil,
@@ -69,6 +75,7 @@ __global__ void __launch_bounds__(kTileThreads)
 
   Sums sums = {};
   const Rectangle preimage = clamp_preimage(stencil, thread.pixel, tiles.frame());
+  // A window reaches the preimage if its landing's first corner is in `cells`.
   const int halo_after = stencil.side() - 1 - stencil.halo_before();
   const Rectangle cells{preimage.first - Point{halo_after, halo_after},
                         preimage.last + Point{stencil.halo_before(), stencil.halo_before()}};

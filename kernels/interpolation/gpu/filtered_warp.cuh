@@ -1,4 +1,8 @@
-// The kernels of `filter_interpolation` that read the input. Its gradient is a plain scatter.
+// The kernels of `filter_interpolation` that read the input: forward, and the gradients of the flow
+// and the filter. The input's gradient is a plain scatter (scatter.cuh).
+//
+//   any strides   a block owns 8 x 32 pixels and a thread one pixel; see shared_window.cuh
+//   NHWC, K = 4   a block owns 2 x 32 pixels and a sub-warp one pixel; see subwarp_window.cuh
 #pragma once
 
 #include "kernels/interpolation/gpu/shared_window.cuh"
@@ -7,6 +11,7 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+// The blocks per multiprocessor to ask of __launch_bounds__.
 template <typename Stencil, typename T, bool kVectorized>
 inline constexpr int kFilterBlocks = kTileBlocks < T,
                      Stencil::kIsOnePanel && !kVectorized ? 4 : 3 > ;
@@ -14,6 +19,7 @@ inline constexpr int kFilterBlocks = kTileBlocks < T,
 template <typename T, bool kVectorized>
 using FilterReader = std::conditional_t<kVectorized, SubwarpWindowReader<T>, SharedWindowReader<T>>;
 
+// The output of an inactive pixel, with four loads in flight.
 template <typename T, bool kVectorized>
 __device__ __forceinline__ void copy_pixel(const TileThread& thread,
                                            const PackMap<const T, kVectorized>& input,
@@ -37,6 +43,7 @@ __device__ __forceinline__ void copy_pixel(const TileThread& thread,
   }
 }
 
+// output[c](p) = sum over taps t of weight(p, t) * input[c](t), for the block's chunk of channels.
 template <typename Stencil, typename T, bool kVectorized>
 __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVectorized>)
     filter_kernel(const PixelTiles tiles, const Stencil stencil,
@@ -55,7 +62,8 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   FilterReader<T, kVectorized> reader(input, thread.image, tiles.frame(),
                                       window_origin(stencil, landing), landing.is_active);
 
-  // The weights of one panel serve all channels. With several, each pack goes through them all.
+  // If the window is one panel, its weights stay in registers and the reader covers all channels in
+  // one trip of this loop. Otherwise each trip takes one pack through all the panels.
   T* to = output.address(thread.image, thread.first_channel, thread.pixel);
 #pragma unroll 1
   for (int first = thread.first_channel; first < thread.end_channel; first += kPackSize<T>) {
@@ -79,7 +87,12 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   if (thread.has_pixel && !landing.is_active) copy_pixel(thread, input, output);
 }
 
-// Both gradients follow from each tap's dot product with the incoming gradient.
+// Both gradients follow from dot(t) = sum_c grad_output[c](p) * input[c](t), for each tap t:
+//
+//   grad_filter[t] = dot(t) * the bilinear weight of t's quadrant
+//   grad_flow      = the bilinear gradient of the four quadrants' sums of filter[t] * dot(t)
+//
+// A block owns all channels of its tile, so nothing is added atomically. Either may be absent.
 template <typename Stencil, typename T, bool kVectorized>
 __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVectorized>)
     filter_backward_kernel(const PixelTiles tiles, const Stencil stencil,
@@ -119,7 +132,7 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
       Real taps[kSide][kSide] = {};
       stencil.load_weights(thread.image, thread.pixel, panel, taps);
       for_each_in_panel<kSide>([&](int j, int i) {
-        // Or the sums would leave their registers.
+        // Tests every quadrant, since a run-time index would move the array to local memory.
         for_each_corner([&](int down, int across) {
           if (stencil.corner_of(panel.first.y + j) == down &&
               stencil.corner_of(panel.first.x + i) == across)

@@ -1,6 +1,10 @@
-// What makes a scatter repeatable: pixels are sorted by where they land, and each result then
-// gathers its own *sources* in a fixed order. Fixed-point sums would need no sort, but cannot hold
-// weights that span the range of a float.
+// The inverse index of a flow, which turns a scatter into a deterministic gather. It lists the
+// source pixels that land in each *cell*, in CSR form. A cell is the first corner of a landing, so
+// it may be in row or column -1.
+//
+// The index is built by a stable radix sort of the pixels by cell, so a cell's sources are in pixel
+// order. Fixed-point atomics would need no sort, but cannot hold weights that span the range of a
+// float.
 #pragma once
 
 #include <algorithm>
@@ -9,26 +13,25 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-// Both ends belong to it.
+// Includes `last`.
 struct Rectangle {
   Point first;
   Point last;
 };
 
-// Of some consecutive images. A *cell* is a landing's first corner, which may be at row or column
-// -1.
+// Covers `images` consecutive images of the batch.
 struct InverseIndex {
   int first_image;
   int images;
   Point frame;
   IntDivisor width;
-  const int* starts;  // for each cell, and one more
-  const int* pixels;
+  const int* starts;  // offsets into `pixels`: one for each cell, and the end
+  const int* pixels;  // y * width + x of each source, sorted by cell
 
   [[nodiscard]] ENCODING_HOST_DEVICE uint32_t cells_per_image() const {
     return (frame.y + 1U) * (frame.x + 1U);
   }
-  // Here and below, `image` counts from the first.
+  // Here and in gather(), `image` counts from first_image.
   [[nodiscard]] __device__ uint32_t cell(int image, Point corner) const {
     return static_cast<uint32_t>(image) * cells_per_image() + (corner.y + 1U) * (frame.x + 1U) +
            (corner.x + 1U);
@@ -37,8 +40,11 @@ struct InverseIndex {
     return static_cast<uint32_t>(images) * cells_per_image();
   }
 
-  // Calls add(sums, target, source pixel) for the sources whose first corner is in `corners`. All
-  // lanes of a warp call this together, for one image, and help one that has many sources.
+  // Calls add(sums, target, source pixel) for the sources that land in `cells`. All lanes of a warp
+  // call this together, for one image.
+  //
+  // The sources of one row of cells are one range of `pixels`. A lane sums a short range alone. The
+  // whole warp sums each long one, or its 31 other lanes would wait idle.
   template <typename Real, int kCount, typename Add>
   __device__ __forceinline__ void gather(int image, Point target, bool has_target, Rectangle cells,
                                          Real (&sums)[kCount], const Add& add) const {
@@ -64,7 +70,7 @@ struct InverseIndex {
         const auto from_owner = [owner](auto value) {
           return __shfl_sync(kAllLanes, value, owner);
         };
-        // Two levels of short sums do not drift as one long sum would.
+        // Sum in chunks, because the rounding error of one long float sum grows with its length.
         constexpr unsigned kChunk = 2048 * kWarpSize;
         const unsigned range_end = from_owner(end);
 #pragma unroll 1
@@ -83,17 +89,18 @@ struct InverseIndex {
   }
 };
 
-// The memory for sorting some images at a time.
+// Owns the scratch memory to index some images at a time.
 class InverseIndexBuilder {
  public:
   InverseIndexBuilder(const CudaContext& context, int64_t images, Point frame);
 
   [[nodiscard]] int64_t images_per_sort() const { return images_per_sort_; }
-  // Each pixel's cell, or the number of cells if it takes no part.
+  // The sort's keys and values, which the caller fills. An inactive pixel's key is the number of
+  // cells, so it sorts last.
   [[nodiscard]] uint32_t* cells() const { return cells_[0]; }
   [[nodiscard]] int* pixels() const { return pixels_[0]; }
 
-  // Sorts those two, and points `sources` to the result.
+  // Sorts them, and points `index` to the result.
   void sort(InverseIndex& index);
 
  private:
@@ -121,14 +128,14 @@ __global__ void __launch_bounds__(kTileThreads)
   pixels[offset] = pixel;
 }
 
-// Calls use(sources) until all images have had their turn. `lander` has a stencil's flow and
-// land().
+// Calls use(index) for each group of images that is sorted together. Of `stencil`, it needs only
+// `flow` and land().
 template <typename Stencil, typename Use>
 void with_inverse_index(const CudaContext& context, const Stencil& stencil, int64_t images,
                         Point frame, const Use& use) {
-  InverseIndexBuilder sorter(context, images, frame);
-  for (int64_t first = 0; first < images; first += sorter.images_per_sort()) {
-    const int64_t count = std::min(sorter.images_per_sort(), images - first);
+  InverseIndexBuilder builder(context, images, frame);
+  for (int64_t first = 0; first < images; first += builder.images_per_sort()) {
+    const int64_t count = std::min(builder.images_per_sort(), images - first);
     InverseIndex index{static_cast<int>(first),
                        static_cast<int>(count),
                        frame,
@@ -137,8 +144,8 @@ void with_inverse_index(const CudaContext& context, const Stencil& stencil, int6
                        nullptr};
     const PixelTiles tiles(count, frame, 1, 1);
     launch(context, write_sort_keys_kernel<Stencil>, tiles.shape(), tiles, stencil, index,
-           sorter.cells(), sorter.pixels());
-    sorter.sort(index);
+           builder.cells(), builder.pixels());
+    builder.sort(index);
     use(index);
   }
 }

@@ -1,4 +1,5 @@
-// Where a pixel lands, and whether it takes part.
+// Where a pixel *lands*: its own position plus its flow. The four pixels around that position are
+// its *corners*, of which the top left one is the first.
 #pragma once
 
 #include "kernels/core/bilinear.h"
@@ -19,7 +20,7 @@ __device__ __forceinline__ void for_each_corner(const Visit& visit) {
   for_each_in_panel<2>(visit);
 }
 
-// To two units in the last place over the whole range, without the branches of exact division.
+// Accurate to 2 ulp over the whole range, and without the branches of IEEE division.
 __device__ __forceinline__ float fast_divide(float dividend, float divisor) {
   float result;
   asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(dividend), "f"(divisor));
@@ -29,13 +30,14 @@ __device__ __forceinline__ double fast_divide(double dividend, double divisor) {
   return dividend / divisor;
 }
 
-// A pixel's flow. Loading it apart from its use lets other loads start in between.
+// A pixel's flow. It is loaded apart from land(), so that a kernel can issue other loads before it
+// waits for this one.
 template <typename Real>
 struct Motion {
   Real uv[2];
 };
 
-// A pixel that does not take part lands on the origin.
+// An inactive pixel lands on (0, 0), so that its addresses are safe to use.
 template <typename Real>
 struct Landing {
   Motion<Real> motion;
@@ -48,7 +50,7 @@ struct Landing {
     return y.weight(down) * x.weight(across);
   }
 
-  // Of the bilinear mix of some values at the corners, along x and then y.
+  // The derivatives by x and by y of the bilinear interpolation of the corner values `at`.
   __device__ __forceinline__ void compute_flow_gradient(const Real (&at)[2][2],
                                                         Real (&grad_flow)[2]) const {
     const Real across = y.weight(0) * (at[0][1] - at[0][0]) + y.weight(1) * (at[1][1] - at[1][0]);
@@ -58,6 +60,7 @@ struct Landing {
   }
 };
 
+// A flow map, and the domain in which a pixel must land to be active.
 template <typename Real>
 struct FlowField {
   AnyMap<const Real> map;

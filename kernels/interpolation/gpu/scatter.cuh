@@ -1,4 +1,13 @@
-// Adds each pixel's channels to its stencil's window, in any order.
+// The atomic scatter, which is `softsplat`'s forward and `filter_interpolation`'s input gradient:
+//
+//   sums[c](t) += weight(p, t) * values[c](p), for each tap t of each source pixel p
+//
+// A block owns a tile of 8 x 32 source pixels and a chunk of the channels, and a thread owns one
+// pixel. Instead of one atomic for each tap, TileScatter sums the tile's terms through shared
+// memory and issues one for each target pixel. Its sort is done once and serves every panel and
+// pack. Each pack is prefetched into registers while the one before it is scattered.
+//
+// The order of the atomics varies from run to run; deterministic_scatter.cuh has a fixed order.
 #pragma once
 
 #include "kernels/core/gpu/float_accumulator.cuh"
@@ -6,7 +15,7 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-// For TileScatter::add(): the pack of `sums` that starts at `channel`.
+// The sink for TileScatter::add(). It adds to the pack of `sums` that starts at `channel`.
 template <typename Stencil, typename Real, bool kVectorized>
 __device__ __forceinline__ auto pack_sink(const PackMap<Real, kVectorized>& sums,
                                           const PixelTiles& tiles, const TileThread& thread,
@@ -30,7 +39,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
   const auto first_pack = [&] {
     return values.address(thread.image, thread.first_channel, thread.pixel);
   };
-  // All loads start before anything waits for one.
+  // Prologue: issue the loads of the flow, the first pack and the weights before using any.
   const Motion<Real> motion = stencil.flow.load(thread.image, thread.pixel);
   const T* from = first_pack();
   ChannelPack<T> next = values.load(from, thread.end_channel - thread.first_channel);
@@ -44,6 +53,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
                                    landing.is_active);
   scatter.set_weights(panel, first_weights);
 
+  // One trip for each panel. An inactive pixel adds itself during the first only.
   for (bool copies_pixel = Stencil::kCopiesInactive && thread.has_pixel && !landing.is_active;;
        copies_pixel = false) {
 #pragma unroll 1
@@ -65,6 +75,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
   }
 }
 
+// `result` need not be zeroed. A 16-bit one is summed in float and rounded once.
 template <bool kVectorized, typename Stencil, typename T>
 void scatter(const CudaContext& context, const Stencil& stencil, const View<const T, 4>& values,
              const View<T, 4>& result) {

@@ -1,5 +1,14 @@
-// Reads a 4 x 4 square of a map for each pixel of a tile. The block copies the box that holds them
-// all into shared memory, where a tap of a whole pack is one access.
+// Reads a 4 x 4 window of a map, with any strides, for each pixel of a block's tile.
+//
+// Under a smooth flow the windows of a tile overlap, and reading them directly would load each
+// value about 16 times. So the block copies their bounding box into shared memory, one pack of
+// channels at a time. The channels are interleaved there, so a tap of a whole pack is one 16-byte
+// load.
+//
+//   shared memory   boxes[2][21 rows][48 columns] of packs, double-buffered
+//   for each pack   registers -> box; prefetch the next pack into registers; barrier; read the taps
+//
+// A block whose bounding box does not fit reads global memory directly.
 #pragma once
 
 #include "kernels/core/gpu/bounding_box.cuh"
@@ -7,14 +16,15 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-// All threads of a block make each call together, and a kernel may make one of these.
+// All threads of a block make each call together. A kernel may construct only one reader.
 template <typename T>
 class SharedWindowReader {
   using Pack = ChannelPack<Compute<T>>;
   static constexpr int kSide = 4;
   static constexpr int kVecSize = kPackSize<T>;
   static constexpr int kCellsPerThread = 4;
-  // A multiple of 8, so that a step down does not change the bank.
+  // A multiple of 8 packs, which span all 32 banks. A pack's banks then depend only on its column,
+  // so lanes that land in different rows cause no extra bank conflicts.
   static constexpr int kBoxWidth = kTileWidth + 16;
   static constexpr int kBoxHeight = kCellsPerThread * kTileThreads / kBoxWidth;
 
@@ -28,8 +38,9 @@ class SharedWindowReader {
         is_active_(is_active),
         box_(BoundingBox::in_tile(origin, kSide, is_active)) {}
 
-  // Calls use(first channel, for_each_tap) for each pack of some channels. for_each_tap(visit)
-  // calls visit(j, i, pack) for the panel's taps, clamped to the frame, if this thread is active.
+  // Calls use(first channel, for_each_tap) for each pack of the channels [first, end). If this
+  // thread is active, for_each_tap(visit) calls visit(j, i, pack) for the panel's taps, clamped to
+  // the frame.
   template <typename Use>
   __device__ __forceinline__ void for_each_pack(Panel panel, int first, int end, const Use& use) {
     if (box_.size.y <= kBoxHeight && box_.size.x <= kBoxWidth) {
@@ -63,7 +74,7 @@ class SharedWindowReader {
   template <typename Use>
   __device__ __forceinline__ void for_each_pack_shared(Panel panel, int first, int end,
                                                        const Use& use) {
-    __shared__ Pack boxes[2][kBoxHeight * kBoxWidth];  // with two, one barrier is enough
+    __shared__ Pack boxes[2][kBoxHeight * kBoxWidth];  // two need only one barrier for each pack
     const T* next[kCellsPerThread];
     bool in_box[kCellsPerThread];
 #pragma unroll
@@ -112,7 +123,8 @@ class SharedWindowReader {
         for (int j = 0; j < kSide; ++j) {
           if (j >= panel.extent.y) break;
           Point start = origin_ + panel.first + Point{j, 0};
-          // Or all sixteen addresses would be kept in registers, which the other path pays for.
+          // Makes `start` opaque. Otherwise the compiler keeps all 16 addresses in registers across
+          // the channel loop, and the shared-memory path pays for those registers too.
           asm volatile("" : "+r"(start.y), "+r"(start.x));
           ChannelPack<T> row[kSide];
 #pragma unroll

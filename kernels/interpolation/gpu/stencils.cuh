@@ -1,12 +1,17 @@
 // `flow_warp`, `filter_interpolation` and `softsplat` differ only in their *stencils*: the square
-// window that a pixel reads or adds to, and its weights. A stencil has:
+// window of taps that a pixel reads or adds to, and the taps' weights. A thread holds the weights
+// of one *panel* of the window at a time, in registers. A stencil has:
 //
-//   kSide            of a panel, the part of the window whose weights a thread holds at once
-//   kClamps          whether a tap outside the frame goes to the nearest pixel, or is dropped
-//   kCopies          whether a pixel that does not take part stands for itself, or for nothing
-//   side(), lead()   the window's side, and how far it starts before the landing's first corner
-//   flow, land()
-//   read(), weigh()  a panel's weights: first what does not depend on the landing, then the rest
+//   kSide             the side of a panel
+//   kClampsToFrame    whether a tap outside the frame moves to the nearest pixel, or is dropped
+//   kCopiesInactive   whether an inactive pixel is copied unchanged, or contributes nothing
+//   side()            the side of the window
+//   halo_before()     how many taps the window starts before the landing's first corner
+//   flow, land()      where a pixel lands
+//   load_weights()    loads what a panel's weights need that does not depend on the landing
+//   finish_weights()  turns that into the weights
+//
+// The last two are apart so that those loads are in flight together with the flow's.
 #pragma once
 
 #include <cmath>
@@ -30,7 +35,7 @@ __device__ __forceinline__ Panel panel_at(const Stencil& stencil, Point first) {
   return {first, {min(kSide, stencil.side() - first.y), min(kSide, stencil.side() - first.x)}};
 }
 
-// Moves on to the next panel, if there is one.
+// Moves to the next panel in row-major order. Returns false after the last.
 template <typename Stencil>
 __device__ __forceinline__ bool advance(const Stencil& stencil, Panel& panel) {
   Point next = panel.first + Point{0, Stencil::kSide};
@@ -49,6 +54,7 @@ __device__ __forceinline__ void for_each_panel(const Stencil& stencil, const Vis
   } while (advance(stencil, panel));
 }
 
+// `flow_warp`: the four corners, with their bilinear weights.
 template <typename Scalar>
 struct BilinearStencil {
   using Real = Scalar;
@@ -77,7 +83,13 @@ struct BilinearStencil {
   }
 };
 
-// Each quadrant of the window takes the weight of one corner. DAIN's window is 4 x 4.
+// `filter_interpolation`: a K x K window. A tap's weight is the filter's value times the bilinear
+// weight of the corner in its quadrant. DAIN's 4 x 4 window is a single panel:
+//
+//   a a b b
+//   a A B b     A, B, C and D are the landing's corners.
+//   c C D d     The taps marked a take the bilinear weight of A, and so on.
+//   c c d d
 template <typename Scalar, bool kIsFourByFour>
 struct FilterStencil {
   static constexpr bool kIsOnePanel = kIsFourByFour;
@@ -87,7 +99,7 @@ struct FilterStencil {
   static constexpr bool kCopiesInactive = true;
 
   FlowField<Real> flow;
-  Domain<Real> flow_range;  // of the flow itself
+  Domain<Real> flow_range;  // bounds the flow, not where it lands
   AnyMap<const Real> filter;
   int runtime_side;
 
@@ -99,7 +111,7 @@ struct FilterStencil {
 
   [[nodiscard]] __device__ int side() const { return kIsOnePanel ? kSide : runtime_side; }
   [[nodiscard]] __device__ int halo_before() const { return side() / 2 - 1; }
-  // The corner that a row or a column of taps belongs to.
+  // Whether a row or column of taps takes the weight of corner 0 or corner 1 on its axis.
   [[nodiscard]] __device__ int corner_of(int tap) const { return tap > halo_before() ? 1 : 0; }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
@@ -107,7 +119,7 @@ struct FilterStencil {
     return flow.land(pixel, motion, has_pixel & flow_range.contains(motion.uv[0], motion.uv[1]));
   }
 
-  // Calls visit(j, i, whether the panel has that tap, its address in a map of the filter's shape).
+  // Calls visit(j, i, whether the panel has that tap, its address) in a map of the filter's shape.
   template <typename Map, typename Visit>
   __device__ __forceinline__ void for_each_tap(const Map& map, int image, Point pixel, Panel panel,
                                                const Visit& visit) const {
@@ -134,14 +146,15 @@ struct FilterStencil {
   }
 };
 
-// A weight is divided by the total at its place, if there are totals.
+// `softsplat`: a corner's weight is its bilinear weight times the source's mass, divided by the
+// target's total if `totals` is present.
 template <typename Real>
 struct SplatStencil : BilinearStencil<Real> {
   static constexpr bool kClampsToFrame = false;
 
-  // What is known about one corner's place.
+  // What is stored at one corner's target pixel.
   struct Target {
-    Real divisor;  // zero if the corner does not count
+    Real divisor;  // zero if the corner is dropped
     Real maximum;
   };
 
@@ -151,7 +164,7 @@ struct SplatStencil : BilinearStencil<Real> {
   View<const Real, 4> totals;
   View<const Real, 4> maxima;
 
-  // 1 if there is none.
+  // Gives 1 in the modes without a metric.
   [[nodiscard]] __device__ __forceinline__ Real metric(int image, Point pixel) const {
     Real value[1] = {1};
     load_pixel(metrics, image, pixel, value);
@@ -173,7 +186,8 @@ struct SplatStencil : BilinearStencil<Real> {
 
   [[nodiscard]] __device__ __forceinline__ Real mass(Real metric, const Target& target) const {
     if (mode != SplatMode::kSoft) return metric;
-    // A maximum is NaN where nothing lands, and -inf where only that does.
+    // The maximum is NaN where nothing lands, and -inf where every metric is -inf. fmax() makes
+    // both finite.
     const Real maximum = fmax(target.maximum, kLowest);
     const Real exponent = fabs(maximum) <= kSafeMetric ? metric : metric - maximum;
     return exp(exponent > kMaxExponent<Real> ? kMaxExponent<Real> : exponent);
@@ -184,6 +198,7 @@ struct SplatStencil : BilinearStencil<Real> {
     return target.divisor == 0 ? 0 : fast_divide(weight, target.divisor);
   }
 
+  // Passes the metric to finish_weights() in weights[0][0].
   __device__ __forceinline__ void load_weights(int image, Point pixel, Panel /*panel*/,
                                                Real (&weights)[2][2]) const {
     weights[0][0] = metric(image, pixel);

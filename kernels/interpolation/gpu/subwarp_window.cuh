@@ -1,5 +1,6 @@
-// WindowReader for channels-last maps and whole 4 x 4 windows. A team reads whole sectors of each
-// tap, and neighbours share them through the L1 cache.
+// The NHWC counterpart of SharedWindowReader, for whole 4 x 4 windows. It needs no shared memory: a
+// sub-warp's load of one tap covers whole 32-byte sectors, and the L1 cache serves the overlap
+// between adjacent windows.
 #pragma once
 
 #include "kernels/core/gpu/tile_scatter.cuh"
@@ -16,7 +17,7 @@ class SubwarpWindowReader {
                                                  Point frame, Point origin, bool is_active)
       : map_(map), image_(image), frame_(frame), origin_(origin), is_active_(is_active) {}
 
-  // Over this member's packs, of which `first` starts one.
+  // Visits only this lane's packs, the first of which starts at channel `first`.
   template <typename Use>
   __device__ __forceinline__ void for_each_pack(Panel /*panel*/, int first, int end,
                                                 const Use& use) const {
@@ -31,7 +32,7 @@ class SubwarpWindowReader {
   }
 
  private:
-  // Whether a position and the one before it still differ once they are clamped.
+  // Whether `position` and `position` - 1 still differ once both are clamped to [0, size).
   __device__ static bool is_distinct_from_previous(int position, int size) {
     return as_index(position - 1) < as_index(size - 1);
   }

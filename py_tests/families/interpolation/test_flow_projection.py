@@ -46,7 +46,7 @@ def test_votes_count_in_full(device, landing, targets):
 
 
 def test_votes_that_the_clamp_puts_on_one_pixel_all_count(device):
-    # The last pixel gets two votes from the first pixel, and four from the second.
+    # The last pixel gets two corners of the first source pixel, and four of the second.
     assert_values(flow_projection(sideways([1.0, 1, OUT], device))[0, 0], [0, -1, -1])
     assert_values(flow_projection(sideways([1.5, 1, OUT], device))[0, 0], [0, -1.5, -7 / 6])
 
@@ -152,7 +152,7 @@ def test_weights_outside_and_gradients_on_holes_are_not_used(device, value):
 @each_dtype
 @each_filling
 def test_all_pixels_to_one(device, dtype, fill_holes):
-    """The sums are exact, so none of the votes may be lost."""
+    """The sums are exact, so no source pixel may be lost."""
     shape = (2, 2, 100, 128)
     problem = projection_problem(
         "depth_flow_projection", shape, device, dtype, whole, fill_holes=fill_holes

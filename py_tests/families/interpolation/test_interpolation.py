@@ -104,7 +104,7 @@ def test_motions_of_channels_that_fill_vectors(device, make, motion):
 
 @each_of(WARPS | SPLATS)
 def test_zooms(device, make):
-    """Around the most that a GPU's block holds of where its tile of 8 x 32 pixels lands."""
+    """Around the largest bounding box of a tile of 8 x 32 pixels that fits shared memory."""
     shape = (1, 5, 70, 72)
     from_centre = pixel_grid(1, *shape[2:], device) - 40
     zooms = [(zoom / 16, zoom / 16) for zoom in (4, 22, 23, 24, 31, 32, 33)]

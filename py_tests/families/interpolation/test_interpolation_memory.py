@@ -23,7 +23,7 @@ CASES = {label: partial(make, FRAME) for label, make in PROBLEMS.items()} | {
 def test_a_pass_needs_at_most_its_results_and_two_float32_copies_of_the_inputs(
     device, make, dtype, deterministic
 ):
-    """On the GPU, projections tally their votes apart, and repeatable scatters sort the pixels."""
+    """On the GPU, projections sum in scratch memory, and deterministic scatters sort pixels."""
     problem = make(device, dtype)
     copies = 2 * 4 * sum(tensor.numel() for tensor in problem.tensors.values())
     if device == "cuda" and "flow" in problem.tensors:

@@ -132,7 +132,7 @@ CONTESTS = {
 @pytest.mark.parametrize("contest", CONTESTS.values(), ids=CONTESTS)
 def test_heavy_contests_at_1080p_bit_for_bit(device, contest):
     flow = contest(pixel_grid(1, 1088, 1920, "cpu"))
-    inv_depth = torch.randint_like(flow[:, :1], 8) / 4  # so that most contests end in a tie
+    inv_depth = torch.randint_like(flow[:, :1], 8) / 4  # so that most depth tests tie
     grad_output = torch.randn_like(flow)
     winners = serial_winners(flow, inv_depth)
     won = winners >= 0

@@ -1,4 +1,8 @@
-// The forward pass of hole filling.
+// The forward pass of hole filling (see segments.cuh), in three steps:
+//
+//   record_donors        stores each segment's mask, as the epilogue of the projection
+//   scan_donors_kernel   finds the nearest donor before and after each segment
+//   fill_kernel          gives each hole the mean of its donors
 #pragma once
 
 #include "kernels/interpolation/gpu/projection/segments.cuh"
@@ -7,11 +11,11 @@ namespace encoding_ops::kernels::interpolation::gpu {
 
 struct DonorSegment {
   uint32_t donors;
-  int beyond[2];  // by end: the position in the line of the nearest donor outside the segment
+  int beyond[2];  // by direction: the position of the nearest donor outside it, or kNoDonor
 };
 using DonorSegments = Segments<DonorSegment>;
 
-// The kernel that finds the holes ends with this.
+// All threads call this together. Warp 0 stores the rows' masks, and warp 1 the columns'.
 __device__ __forceinline__ void record_donors(const ProjectionThread& thread,
                                               const bool (&is_donor)[kRowsPerThread],
                                               const DonorSegments& donors) {
@@ -23,7 +27,8 @@ __device__ __forceinline__ void record_donors(const ProjectionThread& thread,
     segment->donors = bits.masks[axis][lane_index()];
 }
 
-// A warp takes one line in one direction.
+// An exclusive scan for the last donor seen. A warp owns one line in one direction, and takes 32
+// segments at a time, one in each lane.
 static __global__ void __launch_bounds__(kProjectionThreads)
     scan_donors_kernel(const DonorSegments donors, int64_t warps, const Divisor lines_per_image) {
   const int64_t warp = int64_t{blockIdx.x} * (kProjectionThreads / kWarpSize) + warp_index();
@@ -54,7 +59,8 @@ static __global__ void __launch_bounds__(kProjectionThreads)
   }
 }
 
-// Only holes are written, and only donors read.
+// A block loads its tile's 64 segments into shared memory, and a thread fills the holes among its
+// four pixels. This is safe in place, because only holes are written and only donors are read.
 template <typename Real, typename Support>
 __global__ void __launch_bounds__(kProjectionThreads)
     fill_kernel(const ProjectionTiles tiles, const DonorSegments donors, const View<Real, 4> flow,

@@ -1,4 +1,8 @@
-// The backward pass of hole filling.
+// The backward pass of hole filling (see segments.cuh). A hole's gradient is divided equally among
+// its donors. As a gather, each donor sums the gaps on its four sides, in two kernels:
+//
+//   sum_ends_kernel      sums the holes at each end of each segment
+//   gather_gaps_kernel   sums a gap from the holes in the donor's tile, then from those end sums
 #pragma once
 
 #include "kernels/core/gpu/channel_pack.cuh"
@@ -6,24 +10,25 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+// The two channels of a flow.
 template <typename Real>
 using Pair = ChannelPack<Real, 2>;
 
 template <typename Real>
 struct GapSegment {
-  Pair<Real> end_sums[2];  // the shares of the holes between each end and the donor nearest to it
+  Pair<Real> end_sums[2];  // of the holes between each end and the donor nearest to it
   uint32_t donors;
 };
 template <typename Real>
 using GapSegments = Segments<GapSegment<Real>>;
 
-// In shared memory: what each hole of a patch gives to each of its donors.
+// In shared memory: the gradient that each hole of a tile passes to each of its donors.
 template <typename Real>
 struct HoleGradients {
   DonorMasks donors;
   Pair<Real> per_donor[kTileSide][kTileSide + 1];  // padded against bank conflicts
 
-  // All threads call this together, and get the gradients of their own pixels.
+  // All threads call this together. `values` receives the undivided gradients of their own pixels.
   template <typename Support>
   __device__ __forceinline__ void load(const ProjectionThread& thread,
                                        const AnyMap<const Real>& gradient,
@@ -58,7 +63,7 @@ struct HoleGradients {
   }
 };
 
-// The first four warps have a thread for each end of each of a patch's segments.
+// In the first four warps, each thread owns one end of one of the tile's 64 segments.
 struct SegmentEnd {
   Axis axis = static_cast<Axis>(warp_index() / 2);
   Direction direction = static_cast<Direction>(warp_index() % 2);
@@ -89,13 +94,13 @@ __global__ void __launch_bounds__(kProjectionThreads)
   if (end.direction == kBefore) segment->donors = hole_grads.donors.masks[end.axis][end.line];
 }
 
-// The shares of the holes from one end of a segment to the next donor. Only the two segments at a
-// gap's ends go along it.
+// Sums the holes beyond one end of a segment, up to the next donor. A segment without a donor skips
+// this, so each gap is walked at most twice and the total time stays linear.
 template <typename Real>
 __device__ __forceinline__ Pair<Real> sum_beyond(const ProjectionThread& thread,
                                                  const GapSegments<Real>& gaps,
                                                  const SegmentEnd& end) {
-  constexpr int kLoadsInFlight = 4;  // loads in flight
+  constexpr int kLoadsInFlight = 4;
   const GapSegment<Real>* const segment = gaps.in_tile(thread, end.axis, end.line);
   Pair<Real> sum{};
   if (segment == nullptr) return sum;
@@ -121,7 +126,8 @@ __device__ __forceinline__ Pair<Real> sum_beyond(const ProjectionThread& thread,
   return sum;
 }
 
-// What it leaves in the holes has no use.
+// result = a donor's own gradient plus that of the gaps beside it. Its values at holes are not
+// used.
 template <typename Real, typename Support>
 __global__ void __launch_bounds__(kProjectionThreads)
     gather_gaps_kernel(const ProjectionTiles tiles, const AnyMap<const Real> gradient,
@@ -145,7 +151,8 @@ __global__ void __launch_bounds__(kProjectionThreads)
       for_each_direction([&](Axis axis, Direction direction) {
         const int line = across(axis, local);
         const uint32_t holes = ~hole_grads.donors.masks[axis][line];
-        // Most donors have no gap beside them, and the patch's edges count as one.
+        // Skip the donors with no hole beside them, which are most. The tile's edge counts as a
+        // hole, since a gap may start beyond it.
         const uint32_t beside_gap = direction == kBefore ? holes << 1 | 1 : holes >> 1 | 1U << 31;
         if ((beside_gap >> along(axis, local) & 1) != 0 &&
             !hole_grads.add_gap(axis, line, along(axis, local), direction, sum))
@@ -157,7 +164,7 @@ __global__ void __launch_bounds__(kProjectionThreads)
   });
 }
 
-// The gradient of the result before it was filled.
+// Returns the gradient of the projection's output before it was filled.
 template <typename Real, typename Support>
 AnyMap<const Real> fill_backward(const CudaContext& context, const AnyMap<const Real>& gradient,
                                  const View<const Support, 4>& support) {

@@ -1,6 +1,10 @@
-// The weighted mean of the votes. A pixel's four votes are equal, so it casts only the first, and
-// each result is then a sum over two rows and two columns of *tallies*: minus the weighted flow in
-// two planes, and the weight in a third.
+// `flow_projection` and `depth_flow_projection`. Each source pixel p adds to the four corners q of
+// its landing, clamped to the frame and without bilinear weights:
+//
+//   total(q) = sum_p w(p)        output(q) = -sum_p w(p) * flow(p) / total(q)
+//
+// The four terms are equal, so a source adds only to its first corner, in `cell_sums`. A 2 x 2 box
+// filter over those then gives the sums above, with a quarter of the atomics.
 #pragma once
 
 #include "kernels/core/gpu/float_accumulator.cuh"
@@ -10,6 +14,7 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+// The planes of `cell_sums` are -w * u, -w * v and w.
 inline constexpr int kSumPlanes = 3;
 
 template <typename Real>
@@ -17,6 +22,7 @@ __device__ __forceinline__ Real term_of(const Motion<Real>& motion, Real weight,
   return plane < 2 ? -weight * motion.uv[plane] : weight;
 }
 
+// A thread adds its four source pixels atomically to `cell_sums`, which starts at zero.
 template <typename Real>
 __global__ void __launch_bounds__(kProjectionThreads)
     accumulate_kernel(const ProjectionTiles tiles, const SourceMaps<Real> sources,
@@ -34,6 +40,7 @@ __global__ void __launch_bounds__(kProjectionThreads)
   });
 }
 
+// The same sums as a gather. A thread owns one cell.
 template <typename Real>
 __global__ void __launch_bounds__(kTileThreads)
     deterministic_accumulate_kernel(const PixelTiles tiles, const SourceMaps<Real> sources,
@@ -55,6 +62,8 @@ __global__ void __launch_bounds__(kTileThreads)
     cell_sums(image, c, thread.pixel.y, thread.pixel.x) = sums[c];
 }
 
+// Applies the box filter and divides. A thread owns four target pixels of a column, which share
+// five rows of horizontal sums. `donors` is absent unless holes are to be filled.
 template <typename Real>
 __global__ void __launch_bounds__(kProjectionThreads)
     normalize_kernel(const ProjectionTiles tiles, const View<const Real, 4> cell_sums,
@@ -62,9 +71,10 @@ __global__ void __launch_bounds__(kProjectionThreads)
                      const DonorSegments donors) {
   const ProjectionThread thread(tiles);
   const Point first = thread.pixel(0);
-  // The clamp gives the last row and column a second vote of their own.
+  // In the last column, the clamp puts a source's right corners on its left ones, so the cell
+  // counts twice. The same holds for the last row.
   const Real column_count = first.x == thread.frame.x - 1 ? 2 : 1;
-  Real rows[kSumPlanes][kRowsPerThread + 1];  // from the one above
+  Real rows[kSumPlanes][kRowsPerThread + 1];  // the first is the halo row above
 #pragma unroll
   for (int c = 0; c < kSumPlanes; ++c) {
 #pragma unroll
@@ -92,7 +102,12 @@ __global__ void __launch_bounds__(kProjectionThreads)
   if (donors) record_donors(thread, is_donor, donors);
 }
 
-// `output` is absent unless the weights' gradient is wanted.
+// A gather, in which a thread owns one source pixel. Over its corners q that are not holes:
+//
+//   grad_flow   = -sum_q grad_output(q) * w / total(q)
+//   grad_weight = -sum_q grad_output(q) . (flow + output(q)) / total(q)
+//
+// `output` is absent unless grad_weight is wanted.
 template <typename Real>
 __global__ void __launch_bounds__(kTileThreads)
     mean_backward_kernel(const PixelTiles tiles, const SourceMaps<Real> sources,

@@ -1,9 +1,14 @@
-// Hole filling, in linear time however many holes there are, and with nothing added atomically.
+// What both passes of hole filling share. Searching outwards from each hole costs O(H + W) a pixel
+// at worst. These kernels take linear time however many holes there are, and use no atomics.
 //
-// A *line* is a row or a column, and a *segment* its part in one patch, with a bit for each donor.
-// Within a segment, the nearest donor is a count of zeros. Forward, a scan along each line finds
-// the nearest beyond it. Backward, each segment sums the holes at its ends, and a donor at the end
-// of a long gap adds those sums up.
+// A *line* is a row or a column. A *segment* is its 32 pixels in one tile, with a bitmask of the
+// donors, which here are all pixels that are not holes. A *gap* is a run of holes in a line.
+//
+//   | . . D . . . | . . . . . . | . D D . . D |     three segments (shortened); D is a donor
+//           <------ one gap ------>
+//
+// Within a segment, the nearest donor is a count of leading zeros. Across segments, both passes
+// work on one small record for each segment instead of on the pixels.
 #pragma once
 
 #include "kernels/interpolation/gpu/projection/tiles.cuh"
@@ -15,7 +20,7 @@ enum Axis : uint8_t { kRow, kColumn };
 enum Direction : uint8_t { kBefore, kAfter };
 inline constexpr int kNoDonor = -1;
 
-// Calls visit(axis, end) for left, right, above and below, in that order.
+// Calls visit(axis, direction) for left, right, above and below, in that order.
 template <typename Visit>
 __device__ __forceinline__ void for_each_direction(const Visit& visit) {
 #pragma unroll
@@ -28,8 +33,8 @@ ENCODING_HOST_DEVICE Point point_on(Axis axis, int line, int position) {
   return axis == kRow ? Point{line, position} : Point{position, line};
 }
 
-// The nearest set bit on one side of `position`, which may be -1 or 32. If none, it is one of
-// those.
+// The nearest set bit before or after `position`, which is in [-1, 32]. If there is none, the
+// result is -1 before and 32 after.
 __device__ __forceinline__ int nearest_bit(uint32_t bits, int position, Direction direction) {
   if (direction == kBefore)
     return kTileSide - 1 - __clz(static_cast<int>(bits & lowest_bits(position)));
@@ -40,7 +45,8 @@ __device__ __forceinline__ bool is_in_tile(int position) {
   return static_cast<unsigned>(position) < kTileSide;
 }
 
-// Something for each segment of all images. A default-constructed one is absent.
+// One record for each segment of all images, in scratch memory. An image's rows come before its
+// columns. A default-constructed one is absent.
 template <typename Segment>
 class Segments {
  public:
@@ -60,7 +66,7 @@ class Segments {
            (axis == kRow ? 0 : per_image(kRow)) + int64_t{number} * per_line(axis);
   }
 
-  // Null for a line of the patch that is outside the frame.
+  // Null if that line of the tile is outside the frame.
   [[nodiscard]] __device__ __forceinline__ Segment* in_tile(const ProjectionThread& thread,
                                                             Axis axis, int line_in_tile) const {
     const int number = across(axis, thread.corner) + line_in_tile;
@@ -77,11 +83,13 @@ class Segments {
   Point frame_{};
 };
 
-// In shared memory. Pixels outside the frame are not donors.
+// The donor masks of a tile's rows and columns, in shared memory. Pixels outside the frame are not
+// donors.
 struct DonorMasks {
   uint32_t masks[2][kTileSide];  // by axis
 
-  // All threads call this together, and may read the bits afterwards.
+  // All threads call this together, and may read the masks afterwards. Ballots give the rows'
+  // masks, and a second round of ballots transposes them into the columns'.
   __device__ __forceinline__ void build(const ProjectionThread& thread,
                                         const bool (&is_donor)[kRowsPerThread]) {
     for_each_row([&](int n) {

@@ -1,4 +1,4 @@
-// A thread's pixels in a projection.
+// Loads a thread's source pixels in a projection.
 #pragma once
 
 #include "kernels/interpolation/gpu/landing.cuh"
@@ -23,7 +23,7 @@ struct SourcePixel {
   Real weight;
 };
 
-// Calls visit(row of this thread, voter).
+// Calls visit(row of this thread, source pixel). All loads are issued before the first visit.
 template <typename Real, typename Visit>
 __device__ __forceinline__ void for_each_source(const ProjectionThread& thread,
                                                 const SourceMaps<Real>& sources,

@@ -1,5 +1,5 @@
-// The projections work on *patches* of 32 x 32 pixels, so that each of a patch's rows and columns
-// is one word of bits. A warp takes four of the rows.
+// How the projections divide a frame. A block owns a tile of 32 x 32 pixels, so that each of its
+// rows and columns fits a 32-bit mask. A warp owns four rows, and a lane one column of them.
 #pragma once
 
 #include "kernels/core/gpu/maps.cuh"
@@ -34,7 +34,7 @@ struct ProjectionThread {
     corner = tile.corner;
   }
 
-  // Each takes one of this thread's rows.
+  // In these, `n` is one of this thread's rows.
   [[nodiscard]] __device__ Point in_tile(int n) const {
     return {warp_index() * kRowsPerThread + n, lane_index()};
   }
@@ -42,7 +42,7 @@ struct ProjectionThread {
     const Point at = corner + in_tile(n);
     return at.y < frame.y && at.x < frame.x;
   }
-  // The nearest in the frame, if it has none.
+  // Clamped to the frame, so it is safe to load from even without has_pixel(n).
   [[nodiscard]] __device__ Point pixel(int n) const {
     const Point at = corner + in_tile(n);
     return {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
@@ -50,7 +50,7 @@ struct ProjectionThread {
 
   [[nodiscard]] __device__ unsigned offset(Point at) const { return at.y * frame.x + at.x; }
 
-  // Of a contiguous map.
+  // `map` is contiguous.
   template <typename T>
   [[nodiscard]] __device__ T* plane(const View<T, 4>& map, int channel = 0) const {
     return plane_of(map, image, channel);

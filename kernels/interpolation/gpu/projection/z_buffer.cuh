@@ -1,5 +1,13 @@
-// The vote with the largest weight. Each candidate makes a *bid*, and a place keeps the highest,
-// which does not depend on their order. Positive numbers are ordered like their bits.
+// `min_depth_flow_projection`. Of the source pixels whose first corner is a target pixel, the one
+// with the largest weight (inverse depth) wins, and the output is minus its flow.
+//
+// The depth test is one 64-bit atomicMax on a z-buffer of keys:
+//
+//   | 32 bits of the weight | ~(index of the source pixel) |
+//
+// Positive floats are ordered like their bits, and the complement makes the earlier pixel win a
+// tie. Depth and winner thus change together, with no lock, and the order of the atomics does not
+// matter. A second kernel resolves the keys into flows. In all kernels, a thread owns four pixels.
 #pragma once
 
 #include "kernels/interpolation/gpu/projection/fill.cuh"
@@ -9,13 +17,13 @@ namespace encoding_ops::kernels::interpolation::gpu {
 
 using DepthKey = unsigned long long;
 
-// The earlier pixel wins a tie. No bid is zero, which would read as kNoWinner.
+// The z-buffer starts at zero, which no source's key is, and which source_of() reads as kNoWinner.
 __device__ __forceinline__ DepthKey make_key(uint32_t weight_bits, int pixel) {
   return DepthKey{weight_bits} << 32 | ~static_cast<uint32_t>(pixel);
 }
 __device__ __forceinline__ int32_t source_of(DepthKey key) { return ~static_cast<int32_t>(key); }
 
-// Calls visit(weight, own place, contested place).
+// Calls visit(weight, source index, target index) for the sources that enter the depth test.
 template <typename Real, typename Visit>
 __device__ __forceinline__ void for_each_candidate(const ProjectionThread& thread,
                                                    const SourceMaps<Real>& sources,
@@ -26,8 +34,8 @@ __device__ __forceinline__ void for_each_candidate(const ProjectionThread& threa
   });
 }
 
-// A double leaves no room for the pixel. So its high half is contested first, alone, and only those
-// that have the highest bid with their low half.
+// A double leaves no room in a key for the pixel, so its depth test takes two passes. This one
+// finds each target's largest high word. The next tests the low words of the sources that have it.
 template <typename Real>
 __global__ void __launch_bounds__(kProjectionThreads)
     high_word_kernel(const ProjectionTiles tiles, const SourceMaps<Real> sources,
@@ -82,6 +90,7 @@ __global__ void __launch_bounds__(kProjectionThreads)
   if (donors) record_donors(thread, is_donor, donors);
 }
 
+// A gather: a source pixel gets minus its target's gradient if it won there, and zero otherwise.
 template <typename Real>
 __global__ void __launch_bounds__(kProjectionThreads)
     nearest_backward_kernel(const ProjectionTiles tiles, const FlowField<Real> flow,
@@ -116,6 +125,7 @@ void launch_projection(const CudaContext& context, const SourceMaps<Real>& sourc
   const int64_t pixels = images * z_buffer.strides[0];
   zeroed(context, z_buffer.data, pixels);
   if constexpr (std::is_same_v<Real, double>) {
+    // `winners` holds the high words until resolve_kernel overwrites it.
     zeroed(context, winners.data, pixels);
     launch(context, high_word_kernel<Real>, tiles.shape(), tiles, sources, winners);
   }

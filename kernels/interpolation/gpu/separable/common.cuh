@@ -1,6 +1,6 @@
-// What the kernels of `separable_conv` share. Arithmetic bounds them, so each keeps a *panel* of
-// one filter's taps in registers, and uses every value that it reads from shared memory several
-// times.
+// What the kernels of `separable_conv` share. They are compute-bound, so all use register tiling: a
+// thread keeps a *panel* of 13 taps in registers, and each value that it reads from shared memory
+// feeds several multiply-adds.
 #pragma once
 
 #include "kernels/core/gpu/channel_pack.cuh"
@@ -10,12 +10,13 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-// Four of them hold SepConv's 51 taps, and registers would not hold much more.
+// Four panels cover SepConv's 51 taps, and a much larger one would not fit in registers.
 inline constexpr int kPanelTaps = 13;
-inline constexpr int kChannelsPerPass = 3;  // channels at a time
+inline constexpr int kChannelsPerPass = 3;  // an RGB image takes one pass
 
-// Calls run(has(tap)), and compiles it a second time for a panel that lacks one tap at most. A tap
-// that is missing cannot just have weight zero, which would spread a NaN from outside the window.
+// Calls run(has), where has(tap) says whether a panel of `taps` taps includes that one. A panel
+// that lacks at most one tap gets its own copy of the code, with only the last tap predicated.
+// Giving a missing tap weight zero would not do: it would spread a NaN from outside the window.
 template <typename Run>
 __device__ __forceinline__ void with_tap_predicate(int taps, const Run& run) {
   if (taps >= kPanelTaps - 1) {
@@ -25,7 +26,8 @@ __device__ __forceinline__ void with_tap_predicate(int taps, const Run& run) {
   }
 }
 
-// The value, or zero, is there after finish_staging().
+// Copies one element, or zero if it is not wanted. It uses cp.async unless the element must be
+// widened, so call wait_for_copies() before reading it.
 template <typename Real, typename T>
 __device__ __forceinline__ void copy_to_shared(bool wanted, Real* shared, const T* global) {
   if constexpr (std::is_same_v<Real, T>) {

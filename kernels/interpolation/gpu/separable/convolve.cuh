@@ -1,5 +1,14 @@
-// The kernels that read each pixel's window of the input: the result, and the filters' gradients. A
-// thread takes a *stack* of pixels in one column, whose windows are nearly the same.
+// The kernels of `separable_conv` that read the input: forward, and the gradients of the filters.
+//
+//   block           a tile of 16 x 32 output pixels (8 x 32 in double)
+//   warp            4 consecutive rows of it (2 in double)
+//   thread          one column of those rows: its *thread tile*
+//   registers       a panel of one filter, or of its gradient, for each pixel of the thread tile
+//   shared memory   3 channels of the input under the tile, with the halo that the taps reach
+//
+// The windows of a thread's pixels are one row apart, so each value that it loads from shared
+// memory serves all of them. With one pixel a thread, every multiply-add would need a load. The
+// *other* filter, which is not in the panel, is read from global memory one tap at a time.
 #pragma once
 
 #include "kernels/interpolation/gpu/separable/common.cuh"
@@ -11,7 +20,7 @@ inline constexpr int kThreadTileRows = 16 / sizeof(Real);
 inline constexpr int kConvolveWarps = 4;
 inline constexpr int kConvolveThreads = kConvolveWarps * kWarpSize;
 
-// The taps of the other filter that one copy of the input serves.
+// How many taps of the other filter one InputTile covers. In float, that is all of SepConv's.
 template <typename Real>
 inline constexpr int kChunkTaps = kThreadTileRows<Real> * kPanelTaps;
 
@@ -41,7 +50,8 @@ struct ThreadTile {
     return nearest_in_frame(tile.corner + in_tile(p), frame);
   }
 
-  // Calls visit(p, i, whether the map has that channel, its address) for channels `first` + i.
+  // Calls visit(p, i, whether the map has that channel, its address) for each pixel p of the thread
+  // tile and each channel `first` + i.
   template <int kCount, typename Map, typename Visit>
   __device__ __forceinline__ void for_each_value(const Map& map, int first,
                                                  const Visit& visit) const {
@@ -74,8 +84,10 @@ struct ThreadTile {
     });
   }
 
-  // Calls visit(step, weights, has(p)) for each row or column of the stack's windows, for `count`
-  // taps of `filter`. The pixels meet a row at different taps, so along rows there are more steps.
+  // The main loop, over `count` taps of the other filter. Calls visit(step, weights, has) for each
+  // row or column of the input that they cover: weights[p] is pixel p's tap there, if has(p). Pixel
+  // p meets row `step` at tap `step` - p, so there are kRows - 1 more steps along rows. Each step's
+  // taps are loaded during the step before.
   template <bool kAlongRows, typename T, typename Visit>
   __device__ __forceinline__ void for_each_step(const View<const T, 4>& filter, int first,
                                                 int count, const Visit& visit) const {
@@ -94,7 +106,8 @@ struct ThreadTile {
       from[p] = &filter(tile.image, kAlongRows ? first - p : first, pixel(p).y, pixel(p).x);
     });
     fetch(0);
-    // A step is too short to wait for main memory. Each lane asks for one pixel's tap further on.
+    // One step is too short to hide the latency of DRAM. So along rows, each lane also prefetches a
+    // later tap of one of its pixels into L2.
     constexpr int kPrefetchDistance = 6;
     const Point prefetch_pixel = pixel(lane_index() % kRows);
     const T* prefetch_from = &filter(tile.image, first + 1, prefetch_pixel.y, prefetch_pixel.x);
@@ -114,7 +127,8 @@ struct ThreadTile {
   }
 };
 
-// In shared memory: the input under a tile's windows, for up to kDown x kAcross taps.
+// In shared memory: a tile of the input with the halo of up to kDown x kAcross taps, laid out as
+// [channel][row][column]. Adjacent lanes read adjacent columns, so there are no bank conflicts.
 template <typename Real, int kDown, int kAcross>
 class InputTile {
   static constexpr int kTileRows = kConvolveWarps * kThreadTileRows<Real>;
@@ -122,7 +136,7 @@ class InputTile {
   static constexpr int kColumns = kWarpSize + kAcross - 1;
 
  public:
-  // All threads call this together. What the input does not have is zero.
+  // All threads call this together. Whatever lies outside the input becomes zero.
   __device__ __forceinline__ void load(const AnyMap<const Real>& input, const BlockTile& tile,
                                        int first_channel, Point first_tap, Point taps) {
     const Point corner = tile.corner + first_tap;
@@ -147,7 +161,7 @@ class InputTile {
     __syncthreads();
   }
 
-  // From the first tap of the top of this thread's stack.
+  // The offsets count from the first tap of this thread's top pixel.
   [[nodiscard]] __device__ __forceinline__ Real at(int c, int down, int across) const {
     const Point own = ThreadTile<Real>::in_tile(0);
     return values_[c][(own.y + down) * kColumns + own.x + across];
@@ -157,7 +171,9 @@ class InputTile {
   Real values_[kChannelsPerPass][kRows * kColumns];
 };
 
-// A block takes kColours channels.
+// output[c] = sum_j vertical[j] * (sum_i horizontal[i] * input[c](y + j, x + i)). A block owns
+// three channels of its tile. The panel holds horizontal taps, and each step adds one row of the
+// input.
 template <typename T>
 __global__ void __launch_bounds__(kConvolveThreads, 4)
     convolve_kernel(const BlockTiles tiles, const AnyMap<const Compute<T>> input,
@@ -197,8 +213,12 @@ __global__ void __launch_bounds__(kConvolveThreads, 4)
   thread.store(output, channel, sums);
 }
 
-// A block takes a panel of the gradient of one filter. Its taps past the last are not stored, so
-// they may be anything.
+// For kHorizontal, and likewise with the axes swapped:
+//
+//   grad_horizontal[i] = sum_{c, j} grad_output[c] * vertical[j] * input[c](y + j, x + i)
+//
+// A block owns one panel of the gradient for its tile, and loops over all channels. Taps past the
+// end of the filter are computed but not stored, so they need no predicate.
 template <typename T, bool kHorizontal>
 __global__ void __launch_bounds__(kConvolveThreads, 4)
     filter_gradient_kernel(const BlockTiles tiles, const AnyMap<const Compute<T>> input,

@@ -1,6 +1,16 @@
-// The input's gradient, as a gather. A block takes a tile of it, with a column in each lane. Its
-// warps share out the rows of *sources*, the pixels whose windows reach the tile, and add their
-// sums in a fixed order at the end.
+// The input's gradient of `separable_conv`. It is a deterministic gather, whereas a scatter
+// would take K * K atomics for each value. The *sources* of an input pixel (Y, X) are the output
+// pixels p = (Y - j, X - i), whose windows cover it:
+//
+//   grad_input[c](Y, X) = sum_{j, i} vertical[j](p) * horizontal[i](p) * grad_output[c](p)
+//
+//   block           a tile of 16 x 32 input pixels (6 x 32 in double), and 3 channels
+//   warp            every eighth row of sources: a split of the sum over j
+//   lane            one column of the tile, with an accumulator for each row and channel
+//   shared memory   one SourceRow for each warp, so the main loop needs no block-wide barrier
+//
+// A horizontal tap is used by one lane only, so it goes from global memory straight to a register.
+// The epilogue adds the warps' partial sums in a fixed order.
 #pragma once
 
 #include "kernels/interpolation/gpu/separable/common.cuh"
@@ -12,23 +22,25 @@ inline constexpr int kGatherRows = sizeof(Real) == 4 ? 16 : 6;
 inline constexpr int kGatherWarps = 8;
 inline constexpr int kGatherThreads = kGatherWarps * kWarpSize;
 
+// A mask of the bits in [begin, end), clipped to a word.
 __device__ __forceinline__ unsigned bits_between(int begin, int end) {
   return lowest_bits(max(end, 0)) & ~lowest_bits(max(begin, 0));
 }
 
-// In shared memory, for one warp: 64 sources in a row. The last 32 are in the lanes' own columns,
-// less the first tap.
+// In shared memory: 64 adjacent sources of one row, which is enough for kTaps horizontal taps. If
+// i0 is the first of those, lane l finds the source of tap i0 + i at column 32 + l - i.
 template <typename Real>
 struct SourceRow {
   static constexpr int kRows = kGatherRows<Real>;
-  static constexpr int kTaps = 2 * kPanelTaps;  // that it serves
+  static constexpr int kTaps = 2 * kPanelTaps;
   static_assert(kTaps <= kWarpSize);
 
-  Real vertical[kRows][2 * kWarpSize];  // the tap for each row of the tile
+  Real vertical[kRows][2 * kWarpSize];  // each source's tap for each row of the tile
   Real grad[kChannelsPerPass][2 * kWarpSize];
 
-  // Copies channel `first` + n into to[n], for n from `begin` to `end`. Columns outside the map
-  // are zero, and channels that it lacks are left as they are.
+  // Copies channel `first` + n into to[n], for n in [begin, end). A lane copies the source at `own`
+  // and the one 32 columns to its left. Columns outside the map become zero, and channels that the
+  // map lacks are left as they are.
   __device__ __forceinline__ static void load(const AnyMap<const Real>& map, int image, int first,
                                               Point own, int begin, int end,
                                               Real (*to)[2 * kWarpSize]) {
@@ -48,7 +60,6 @@ struct SourceRow {
   }
 };
 
-// A block takes kColours channels.
 template <typename Real>
 __global__ void __launch_bounds__(kGatherThreads, 2)
     input_gradient_kernel(const BlockTiles tiles, const SeparableInputs<Real> inputs,
@@ -56,7 +67,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
   using Row = SourceRow<Real>;
   constexpr int kRows = Row::kRows;
   __shared__ Row rows[kGatherWarps];
-  // The compiler cannot tell otherwise that a warp takes its branches together.
+  // The shuffle tells the compiler that `warp`, and each branch on it, is uniform across the warp.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   Row& row = rows[warp];
   const BlockTile tile = tiles.own();
@@ -66,8 +77,9 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
   const int column = tile.corner.x + lane_index();
 
   Real sums[kRows][kChannelsPerPass] = {};
-  // For the tile's rows that are `reached`, and the sources `first` columns to the left and
-  // more.
+  // Adds the panel of horizontal taps that starts at `first`, for the sources in row `y`.
+  // `row_column` is where SourceRow has that tap's source, and `reached` masks the rows of the tile
+  // that these sources' windows cover.
   const auto add_panel = [&](int y, int first, int row_column, unsigned reached) {
     Real horizontal[kPanelTaps] = {};
     const unsigned exists =
@@ -99,6 +111,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
     });
   };
 
+  // Main loop, over the rows of sources and the horizontal taps that can reach this tile.
   const int first_tap = max(tile.corner.x - sources.x + 1, 0) / Row::kTaps * Row::kTaps;
   const int end_tap = min(taps, tile.corner.x + kWarpSize);
   const int end_y = min(tile.corner.y + kRows, sources.y);
@@ -116,6 +129,7 @@ __global__ void __launch_bounds__(kGatherThreads, 2)
     }
   }
 
+  // Epilogue: reduce across warps one channel at a time, reusing the shared memory of `vertical`.
   unrolled<kChannelsPerPass>([&](int c) {
     __syncthreads();
     unrolled<kRows>([&](int t) { row.vertical[t][lane_index()] = sums[t][c]; });
