@@ -16,7 +16,7 @@ constexpr int kThreads = 256;
 constexpr int kLoadsInFlight = 8;
 
 struct CentroidGrid {
-  BlockTiles tiles;  // of the frame flattened to one row, with a part for each filter
+  BlockTiles tiles;  // of the frame flattened to one row, with a split for each filter
   IntDivisor width;
   int log2_subwarp_size;
 

@@ -13,8 +13,7 @@ namespace encoding_ops::kernels::interpolation::gpu {
 
 // The blocks per multiprocessor to ask of __launch_bounds__.
 template <typename Stencil, typename T, bool kVectorized>
-inline constexpr int kFilterBlocks = kTileBlocks < T,
-                     Stencil::kIsOnePanel && !kVectorized ? 4 : 3 > ;
+inline constexpr int kFilterBlocks = kTileBlocks<T, (Stencil::kIsOnePanel && !kVectorized ? 4 : 3)>;
 
 template <typename T, bool kVectorized>
 using FilterReader = std::conditional_t<kVectorized, SubwarpWindowReader<T>, SharedWindowReader<T>>;

@@ -74,7 +74,7 @@ class SharedWindowReader {
   template <typename Use>
   __device__ __forceinline__ void for_each_pack_shared(Panel panel, int first, int end,
                                                        const Use& use) {
-    __shared__ Pack boxes[2][kBoxHeight * kBoxWidth];  // two need only one barrier for each pack
+    __shared__ Pack boxes[2][kBoxHeight * kBoxWidth];  // double-buffered: one barrier per pack
     const T* next[kCellsPerThread];
     bool in_box[kCellsPerThread];
 #pragma unroll

@@ -126,8 +126,7 @@ __device__ __forceinline__ Pair<Real> sum_beyond(const ProjectionThread& thread,
   return sum;
 }
 
-// result = a donor's own gradient plus that of the gaps beside it. Its values at holes are not
-// used.
+// result = a donor's own gradient plus that of the gaps beside it. It is not read at holes.
 template <typename Real, typename Support>
 __global__ void __launch_bounds__(kProjectionThreads)
     gather_gaps_kernel(const ProjectionTiles tiles, const AnyMap<const Real> gradient,

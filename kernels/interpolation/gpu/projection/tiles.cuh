@@ -10,7 +10,7 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 inline constexpr int kTileSide = kWarpSize;
-inline constexpr int kRowsPerThread = 4;  // of one thread
+inline constexpr int kRowsPerThread = 4;
 inline constexpr int kProjectionThreads = kTileSide * kTileSide / kRowsPerThread;
 
 struct ProjectionTiles : BlockTiles {

@@ -25,9 +25,9 @@ __device__ __forceinline__ int32_t source_of(DepthKey key) { return ~static_cast
 
 // Calls visit(weight, source index, target index) for the sources that enter the depth test.
 template <typename Real, typename Visit>
-__device__ __forceinline__ void for_each_candidate(const ProjectionThread& thread,
-                                                   const SourceMaps<Real>& sources,
-                                                   const Visit& visit) {
+__device__ __forceinline__ void for_each_tested_source(const ProjectionThread& thread,
+                                                       const SourceMaps<Real>& sources,
+                                                       const Visit& visit) {
   for_each_source(thread, sources, [&](int n, const SourcePixel<Real>& source) {
     if (source.landing.is_active && source.weight > 0)
       visit(source.weight, thread.offset(thread.pixel(n)), thread.offset(source.landing.corner()));
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kProjectionThreads)
     high_word_kernel(const ProjectionTiles tiles, const SourceMaps<Real> sources,
                      const View<int32_t, 4> max_high_words) {
   const ProjectionThread thread(tiles);
-  for_each_candidate(thread, sources, [&](Real weight, int, int target) {
+  for_each_tested_source(thread, sources, [&](Real weight, int, int target) {
     atomicMax(thread.plane(max_high_words) + target, __double2hiint(weight));
   });
 }
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kProjectionThreads)
     depth_test_kernel(const ProjectionTiles tiles, const SourceMaps<Real> sources,
                       const View<int32_t, 4> max_high_words, const View<DepthKey, 4> z_buffer) {
   const ProjectionThread thread(tiles);
-  for_each_candidate(thread, sources, [&](Real weight, int source, int target) {
+  for_each_tested_source(thread, sources, [&](Real weight, int source, int target) {
     DepthKey* const best = thread.plane(z_buffer) + target;
     if constexpr (std::is_same_v<Real, float>) {
       atomicMax(best, make_key(__float_as_uint(weight), source));

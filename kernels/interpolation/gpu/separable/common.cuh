@@ -26,14 +26,14 @@ __device__ __forceinline__ void with_tap_predicate(int taps, const Run& run) {
   }
 }
 
-// Copies one element, or zero if it is not wanted. It uses cp.async unless the element must be
+// Copies one element, or zero if `predicate` is false. It uses cp.async unless the element must be
 // widened, so call wait_for_copies() before reading it.
 template <typename Real, typename T>
-__device__ __forceinline__ void copy_to_shared(bool wanted, Real* shared, const T* global) {
+__device__ __forceinline__ void copy_to_shared(bool predicate, Real* shared, const T* global) {
   if constexpr (std::is_same_v<Real, T>) {
-    cp_async_or_zero(wanted, shared, global);
+    cp_async_or_zero(predicate, shared, global);
   } else {
-    *shared = widen(load_or_zero(wanted, global));
+    *shared = widen(load_or_zero(predicate, global));
   }
 }
 

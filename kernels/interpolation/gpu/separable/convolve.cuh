@@ -25,9 +25,11 @@ template <typename Real>
 inline constexpr int kChunkTaps = kThreadTileRows<Real> * kPanelTaps;
 
 template <typename Real>
-BlockTiles convolve_tiles(const AnyMap<const Real>& filter, int64_t parts) {
-  return {
-      filter.size(0), frame_of(filter), {kConvolveWarps * kThreadTileRows<Real>, kWarpSize}, parts};
+BlockTiles convolve_tiles(const AnyMap<const Real>& filter, int64_t splits) {
+  return {filter.size(0),
+          frame_of(filter),
+          {kConvolveWarps * kThreadTileRows<Real>, kWarpSize},
+          splits};
 }
 
 template <typename Real>

@@ -1,4 +1,4 @@
-// Builds the index of gpu/inverse_index.cuh. It is a file of its own so that CUB's radix sort is
+// Builds the index of gpu/inverse_index.cuh. It is a separate source so that CUB's radix sort is
 // compiled once.
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
