@@ -34,15 +34,15 @@ VolumeSizes sizes_of(Point frame, Point patch, int spacing, int64_t channels, bo
           sizeof(T)};
 }
 
-TEST(Tiling, GivesEachPixelToOneMemberOfOneGroup) {
+TEST(Tiling, GivesEachPixelToOneMmaRowOfOneSubtile) {
   for (const Tiling tiling : {Tiling{2, 2, 2}, {3, 4, 2}, {2, 5, 3}, {0, 7, 4}, {3, 4, 4}}) {
-    std::vector<int> takers(tiling.pixels());
+    std::vector<int> owners(tiling.pixels());
     for (int number = 0; number < tiling.pixels(); ++number) {
-      const Point place = tiling.place_of(number / kGroupPixels, number % kGroupPixels);
-      EXPECT_EQ(tiling.group_at(place) * kGroupPixels + tiling.member_at(place), number);
-      ++takers.at(tiling.pixel_at(place));
+      const Point place = tiling.place_of(number / kSubtilePixels, number % kSubtilePixels);
+      EXPECT_EQ(tiling.subtile_at(place) * kSubtilePixels + tiling.mma_row_at(place), number);
+      ++owners.at(tiling.pixel_at(place));
     }
-    EXPECT_EQ(std::ranges::count(takers, 1), tiling.pixels());
+    EXPECT_EQ(std::ranges::count(owners, 1), tiling.pixels());
   }
 }
 
@@ -50,13 +50,13 @@ TEST(Lattices, TilesCoverEachPixelOnce) {
   constexpr int kExtent = 4;
   for (const auto& [size, spacing] : {std::pair{1, 1}, {37, 1}, {37, 2}, {48, 5}, {3, 7}}) {
     const Lattices lattices(Axis{.size = size, .patch = 3, .patch_dilation = spacing});
-    std::vector<int> takers(size);
+    std::vector<int> owners(size);
     for (int tile = 0; tile < lattices.tiles(kExtent); ++tile) {
       const int first = lattices.first_pixel(tile, kExtent);
       const int points = std::min(lattices.points_before(size, first), kExtent);
-      for (int point = 0; point < points; ++point) ++takers.at(first + point * spacing);
+      for (int point = 0; point < points; ++point) ++owners.at(first + point * spacing);
     }
-    EXPECT_EQ(std::ranges::count(takers, 1), size);
+    EXPECT_EQ(std::ranges::count(owners, 1), size);
   }
 }
 
@@ -64,12 +64,13 @@ template <typename T>
 void expect_volume_fits(const VolumeSizes& sizes, const GpuLimits& gpu, Point patch) {
   const VolumePlan plan = plan_volume<T>(sizes, gpu, patch, int64_t{patch.y} * patch.x);
   const auto& [tiling, shared] = plan.block;
-  const TableShape table(tiling, plan.window);
+  const StagingShape staging(tiling, plan.window);
   EXPECT_LE(shared.bytes, gpu.shared_bytes_per_block);
-  EXPECT_LE(shared.partials + table.elements(tiling.groups()) * sizes.element_bytes, shared.bytes);
-  EXPECT_LE(table.list_length, tiling.longest_list());
-  EXPECT_EQ(plan.ranges, ceil_div(sizes.channels, plan.range_channels));
-  EXPECT_TRUE(sizes.backward || plan.ranges == 1);
+  EXPECT_LE(shared.partials + staging.elements(tiling.subtiles()) * sizes.element_bytes,
+            shared.bytes);
+  EXPECT_LE(staging.list_length, tiling.max_keys());
+  EXPECT_EQ(plan.channel_chunks, ceil_div(sizes.channels, plan.chunk_channels));
+  EXPECT_TRUE(sizes.backward || plan.channel_chunks == 1);
 }
 
 TYPED_TEST(CorrelationPlan, VolumeFitsEveryGpu) {
@@ -85,11 +86,11 @@ TYPED_TEST(CorrelationPlan, VolumeFitsEveryGpu) {
   }
 }
 
-TYPED_TEST(CorrelationPlan, VolumeKeepsToTheMostEntries) {
+TYPED_TEST(CorrelationPlan, VolumeKeepsToTheMaxEntries) {
   const VolumeSizes sizes = sizes_of<TypeParam>({48, 64}, {9, 9}, 1, 8, false);
-  for (const int most : {1, 2, 20, 80}) {
-    const Point window = plan_volume<TypeParam>(sizes, kH100, {9, 9}, most).window;
-    EXPECT_LE(window.y * window.x, most);
+  for (const int limit : {1, 2, 20, 80}) {
+    const Point window = plan_volume<TypeParam>(sizes, kH100, {9, 9}, limit).window;
+    EXPECT_LE(window.y * window.x, limit);
   }
 }
 
@@ -105,31 +106,31 @@ TYPED_TEST(CorrelationPlan, DotsFitEveryGpu) {
       for (const int window : {2, 10, 32768}) {
         const auto plan = DotsPlan<TypeParam>::of(gpu, 1, {135, 240}, channels, window);
         EXPECT_LE(plan.shared_bytes(), gpu.shared_bytes_per_block);
-        EXPECT_GE(plan.part, 2);  // or it would have no output
+        EXPECT_GE(plan.chunk_side, 2);  // or it would have no output
       }
     }
   }
 }
 
-TYPED_TEST(CorrelationPlan, SumsFitEveryGpu) {
-  using Plan = SumsPlan<TypeParam>;
+TYPED_TEST(CorrelationPlan, GradientsFitEveryGpu) {
+  using Plan = GradientPlan<TypeParam>;
   for (const GpuLimits& gpu : kGpus) {
     const Plan plan = Plan::of(gpu, {135, 240}, 600);
-    EXPECT_LE(plan.shared_bytes() + Plan::kMostStaticBytes, gpu.shared_bytes_per_block);
-    EXPECT_GE(plan.longest_list, Plan::kBatch);
-    EXPECT_EQ(plan.longest_list % Plan::kBatch, 0);
-    EXPECT_EQ(plan.ranges, 3);
+    EXPECT_LE(plan.shared_bytes() + Plan::kMaxStaticBytes, gpu.shared_bytes_per_block);
+    EXPECT_GE(plan.max_list_length, Plan::kStagePixels);
+    EXPECT_EQ(plan.max_list_length % Plan::kStagePixels, 0);
+    EXPECT_EQ(plan.channel_chunks, 3);
   }
 }
 
-TEST(SumsPlan, SharesOnlyCoarseLevelsAndOnlyAsMemoryAllows) {
-  const int64_t visiting = tiles_of({135, 240}).per_image();
-  const auto shares = [&](Point frame, int64_t most) {
-    return SumsPlan<float>::of_visited(kH100, 1, frame, 256, visiting, most).shares;
+TEST(GradientPlan, SplitsOnlyCoarseLevelsAndOnlyAsMemoryAllows) {
+  const int64_t query_tiles = tiles_of({135, 240}).per_image();
+  const auto splits = [&](Point frame, int64_t limit) {
+    return GradientPlan<float>::with_split_k(kH100, 1, frame, 256, query_tiles, limit).splits;
   };
-  EXPECT_EQ(shares({135, 240}, 100), 1);
-  EXPECT_EQ(shares({16, 30}, 21), 21);
-  EXPECT_EQ(shares({16, 30}, 0), 1);
+  EXPECT_EQ(splits({135, 240}, 100), 1);
+  EXPECT_EQ(splits({16, 30}, 21), 21);
+  EXPECT_EQ(splits({16, 30}, 0), 1);
 }
 
 }  // namespace

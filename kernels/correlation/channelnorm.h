@@ -1,4 +1,6 @@
 // `channelnorm`: the p-norm over the channels of each pixel.
+//
+//   output[pixel] = (sum over c of |input[c, pixel]|^degree)^(1 / degree)
 #pragma once
 
 #include <cmath>
@@ -13,9 +15,10 @@ namespace encoding_ops::kernels::correlation {
 // The arithmetic for any degree. Kernels have a faster form of it for degree 2.
 template <typename Real>
 struct Norm {
-  static constexpr Real kLargest = std::numeric_limits<Real>::max();
-  static constexpr Real kLeastNormal = std::numeric_limits<Real>::min();  // 1 / less overflows
-  static constexpr Real kLeastSafeSum = kLeastNormal * 0x1p28F;
+  static constexpr Real kMaxFinite = std::numeric_limits<Real>::max();
+  // The reciprocal of a smaller norm may overflow.
+  static constexpr Real kMinNormal = std::numeric_limits<Real>::min();
+  static constexpr Real kMinSafeSum = kMinNormal * 0x1p28F;
 
   Real degree;
 
@@ -27,22 +30,23 @@ struct Norm {
   }
   // Whether a sum of terms has overflowed, or may have lost some of them to underflow.
   [[nodiscard]] ENCODING_HOST_DEVICE static bool is_out_of_range(Real sum) {
-    return sum < kLeastSafeSum || sum > kLargest;
+    return sum < kMinSafeSum || sum > kMaxFinite;
   }
-  // For such a pixel: the norm of value(channel), relative to the largest of them.
+  // The slow path for such a pixel: the norm of value(channel), with each value first divided by
+  // the max magnitude.
   template <typename Value>
   [[nodiscard]] ENCODING_HOST_DEVICE Real rescaled(int64_t channels, const Value& value) const {
-    Real largest = 0;
+    Real max_abs = 0;
     ENCODING_UNROLL_BY(1)
-    for (int64_t c = 0; c < channels; ++c) largest = std::fmax(largest, std::abs(value(c)));
-    if (largest == 0 || largest > kLargest) return largest;
+    for (int64_t c = 0; c < channels; ++c) max_abs = std::fmax(max_abs, std::abs(value(c)));
+    if (max_abs == 0 || max_abs > kMaxFinite) return max_abs;
     Real sum = 0;
     ENCODING_UNROLL_BY(1)
     for (int64_t c = 0; c < channels; ++c) {
-      const Real ratio = value(c) / largest;
+      const Real ratio = value(c) / max_abs;
       sum += degree == 2 ? ratio * ratio : term(ratio);
     }
-    return largest * (degree == 2 ? std::sqrt(sum) : of_sum(sum));
+    return max_abs * (degree == 2 ? std::sqrt(sum) : of_sum(sum));
   }
   // The derivative of `norm` by one of its values.
   [[nodiscard]] ENCODING_HOST_DEVICE Real slope(Real value, Real norm) const {
@@ -59,7 +63,8 @@ struct NormParams {
   View<T, 2> output;
 };
 
-// The norm is computed again: a saved one would be rounded, and cost a read.
+// Backward computes the norm again. A saved one would have been rounded to T, and cost another
+// read.
 template <typename T>
 struct NormBackwardParams {
   int64_t degree = 2;

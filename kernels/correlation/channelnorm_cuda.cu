@@ -1,5 +1,8 @@
-// A thread takes one pixel, or 16 bytes of them where the results allow it. With many channels, a
-// team of adjacent lanes shares the pixels and takes the channels in turn.
+// channelnorm on the GPU. It is bound by memory bandwidth, so the aim is wide, coalesced accesses.
+//
+// A sub-warp owns a 16-byte vector of adjacent pixels, or one pixel if the degree is not 2 or the
+// layout has no such vectors. Its lanes take the channels round-robin and reduce with shuffles, so
+// there is no shared memory. With few channels, a sub-warp is a single thread.
 #include <algorithm>
 
 #include "kernels/core/gpu/launch.cuh"
@@ -13,30 +16,33 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <typename T, int kCount>
-struct alignas(sizeof(T) * kCount) Pixels {
-  T at[kCount];
+template <typename T, int kPixels>
+struct alignas(sizeof(T) * kPixels) PixelVector {
+  T at[kPixels];
 
-  __device__ static Pixels load(const T* from) { return *reinterpret_cast<const Pixels*>(from); }
-  __device__ static Pixels gather(const T* from, int64_t stride) {
-    Pixels pixels;
+  __device__ static PixelVector load(const T* from) {
+    return *reinterpret_cast<const PixelVector*>(from);
+  }
+  __device__ static PixelVector gather(const T* from, int64_t stride) {
+    PixelVector pixels;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) pixels.at[i] = from[i * stride];
+    for (int i = 0; i < kPixels; ++i) pixels.at[i] = from[i * stride];
     return pixels;
   }
-  __device__ void store(T* to) const { *reinterpret_cast<Pixels*>(to) = *this; }
+  __device__ void store(T* to) const { *reinterpret_cast<PixelVector*>(to) = *this; }
 };
 
 struct NormGrid {
-  int log2_team;
-  int64_t teams_per_image;
-  int64_t teams;
-  Divisor by_teams_per_image{teams_per_image};
+  int log2_subwarp_size;
+  int64_t subwarps_per_image;
+  int64_t subwarps;
+  Divisor by_subwarps_per_image{subwarps_per_image};
 };
 
-// The norms of a team's pixels. Only single pixels take a degree other than 2.
-template <typename T, int kCount, bool kGathers>
-class TeamNorms {
+// Computes the norms of a sub-warp's pixels, in every lane. With kPixels > 1 the degree must be 2.
+// kGathers loads the pixels one by one, for an input in which they are not adjacent.
+template <typename T, int kPixels, bool kGathers>
+class SubwarpNorms {
   using Real = Compute<T>;
 
  public:
@@ -44,138 +50,146 @@ class TeamNorms {
   int64_t pixel;
   int rank;
   bool has_pixels;
-  Real norms[kCount] = {};
+  Real norms[kPixels] = {};
 
-  __device__ __forceinline__ TeamNorms(const NormGrid& grid, const View<const T, 3>& input,
-                                       int64_t degree)
-      : input_(input), team_(1 << grid.log2_team), is_euclidean_(kCount > 1 || degree == 2) {
-    const int64_t number = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> grid.log2_team;
-    image = number / grid.by_teams_per_image;
-    pixel = (number - image * grid.teams_per_image) * kCount;
-    rank = threadIdx.x & (team_ - 1);
-    has_pixels = number < grid.teams;
+  __device__ __forceinline__ SubwarpNorms(const NormGrid& grid, const View<const T, 3>& input,
+                                          int64_t degree)
+      : input_(input),
+        subwarp_size_(1 << grid.log2_subwarp_size),
+        is_euclidean_(kPixels > 1 || degree == 2) {
+    const int64_t number = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> grid.log2_subwarp_size;
+    image = number / grid.by_subwarps_per_image;
+    pixel = (number - image * grid.subwarps_per_image) * kPixels;
+    rank = threadIdx.x & (subwarp_size_ - 1);
+    has_pixels = number < grid.subwarps;
 
     const Norm<Real> norm{static_cast<Real>(degree)};
-    for_each_channel([&](int64_t /*channel*/, const Pixels<T, kCount>& values) {
+    for_each_channel([&](int64_t /*channel*/, const PixelVector<T, kPixels>& values) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
+      for (int i = 0; i < kPixels; ++i) {
         const Real value = widen(values.at[i]);
         norms[i] += is_euclidean_ ? value * value : norm.term(value);
       }
     });
     unsigned out_of_range = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      subwarp_sum(team_, norms[i]);
+    for (int i = 0; i < kPixels; ++i) {
+      subwarp_sum(subwarp_size_, norms[i]);
       out_of_range |= unsigned{norm.is_out_of_range(norms[i])} << i;
       norms[i] = is_euclidean_ ? sqrt(norms[i]) : norm.of_sum(norms[i]);
     }
+    // The slow path, for each pixel whose sum is out of range.
 #pragma unroll 1
     for (; has_pixels && out_of_range != 0; out_of_range &= out_of_range - 1) {
       const int index = __ffs(static_cast<int>(out_of_range)) - 1;
       const Real rescaled = Norm<Real>{is_euclidean_ ? 2 : norm.degree}.rescaled(
           input.sizes[1], [&](int64_t c) { return widen(input(image, c, pixel + index)); });
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) norms[i] = i == index ? rescaled : norms[i];
+      for (int i = 0; i < kPixels; ++i) norms[i] = i == index ? rescaled : norms[i];
     }
   }
 
   [[nodiscard]] __device__ bool is_euclidean() const { return is_euclidean_; }
 
-  // Of this thread. A batch's loads are in flight together.
+  // Calls use(channel, values) for this lane's channels. All loads of a batch are issued before any
+  // is used.
   template <typename Use>
   __device__ __forceinline__ void for_each_channel(const Use& use) const {
     constexpr int kBatch = 4;
     const int64_t channels = has_pixels ? input_.sizes[1] : 0;
     const T* from = &input_(image, rank, pixel);
 #pragma unroll 1
-    for (int64_t first = rank; first < channels; first += kBatch * team_) {
-      Pixels<T, kCount> values[kBatch];
+    for (int64_t first = rank; first < channels; first += kBatch * subwarp_size_) {
+      PixelVector<T, kPixels> values[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i, from += team_ * input_.strides[1]) {
-        if (i * team_ >= channels - first) continue;
-        values[i] = kGathers ? Pixels<T, kCount>::gather(from, input_.strides[2])
-                             : Pixels<T, kCount>::load(from);
+      for (int i = 0; i < kBatch; ++i, from += subwarp_size_ * input_.strides[1]) {
+        if (i * subwarp_size_ >= channels - first) continue;
+        values[i] = kGathers ? PixelVector<T, kPixels>::gather(from, input_.strides[2])
+                             : PixelVector<T, kPixels>::load(from);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i * team_ < channels - first) use(first + i * team_, values[i]);
+        if (i * subwarp_size_ < channels - first) use(first + i * subwarp_size_, values[i]);
       }
     }
   }
 
  private:
   const View<const T, 3>& input_;
-  int team_;
+  int subwarp_size_;
   bool is_euclidean_;
 };
 
-template <typename T, int kCount, bool kGathers>
+template <typename T, int kPixels, bool kGathers>
 __global__ void __launch_bounds__(kThreads)
     norm_kernel(const NormGrid grid, const NormParams<T> p) {
-  const TeamNorms<T, kCount, kGathers> team(grid, p.input, p.degree);
-  if (!team.has_pixels || team.rank != 0) return;
-  Pixels<T, kCount> results;
+  const SubwarpNorms<T, kPixels, kGathers> subwarp(grid, p.input, p.degree);
+  if (!subwarp.has_pixels || subwarp.rank != 0) return;
+  PixelVector<T, kPixels> results;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) results.at[i] = narrow<T>(team.norms[i]);
-  results.store(&p.output(team.image, team.pixel));
+  for (int i = 0; i < kPixels; ++i) results.at[i] = narrow<T>(subwarp.norms[i]);
+  results.store(&p.output(subwarp.image, subwarp.pixel));
 }
 
-// The input is read twice, the second time mostly from the cache.
-template <typename T, int kCount, bool kGathers>
+// grad_input = grad_output * the norm's derivative. The input is read twice, the second time mostly
+// from the cache.
+template <typename T, int kPixels, bool kGathers>
 __global__ void __launch_bounds__(kThreads)
     norm_backward_kernel(const NormGrid grid, const NormBackwardParams<T> p) {
   using Real = Compute<T>;
-  const TeamNorms<T, kCount, kGathers> team(grid, p.input, p.degree);
-  if (!team.has_pixels) return;
-  const auto grads = Pixels<T, kCount>::load(&p.grad_output(team.image, team.pixel));
-  Real inverses[kCount];
+  const SubwarpNorms<T, kPixels, kGathers> subwarp(grid, p.input, p.degree);
+  if (!subwarp.has_pixels) return;
+  const auto grads = PixelVector<T, kPixels>::load(&p.grad_output(subwarp.image, subwarp.pixel));
+  Real inverses[kPixels];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    inverses[i] = team.norms[i] < Norm<Real>::kLeastNormal ? 0 : 1 / team.norms[i];
+  for (int i = 0; i < kPixels; ++i)
+    inverses[i] = subwarp.norms[i] < Norm<Real>::kMinNormal ? 0 : 1 / subwarp.norms[i];
 
   const Norm<Real> norm{static_cast<Real>(p.degree)};
-  team.for_each_channel([&](int64_t channel, const Pixels<T, kCount>& values) {
-    Pixels<T, kCount> results;
+  subwarp.for_each_channel([&](int64_t channel, const PixelVector<T, kPixels>& values) {
+    PixelVector<T, kPixels> results;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kPixels; ++i) {
       const Real value = widen(values.at[i]);
       const Real slope =
-          team.is_euclidean() ? value * inverses[i] : norm.slope(value, team.norms[i]);
+          subwarp.is_euclidean() ? value * inverses[i] : norm.slope(value, subwarp.norms[i]);
       results.at[i] = narrow<T>(widen(grads.at[i]) * slope);
     }
-    results.store(&p.grad_input(team.image, channel, team.pixel));
+    results.store(&p.grad_input(subwarp.image, channel, subwarp.pixel));
   });
 }
 
 template <typename T>
-constexpr int kVector = 16 / sizeof(T);
+constexpr int kVecSize = 16 / sizeof(T);
 
 // The last dimension is that of the pixels.
 template <typename T, int kRank>
 bool has_pixel_vectors(const View<T, kRank>& view) {
-  return has_vectors(view, kRank - 1, kVector<T>);
+  return has_vectors(view, kRank - 1, kVecSize<T>);
 }
 
-// A channels-last image or flow has too little in a pixel for a thread.
+// An NHWC image or flow has so few channels that one pixel is too little work for a thread.
 template <typename T>
 bool is_worth_gathering(const View<T, 3>& input) {
   return input.strides[2] <= 4;
 }
 
 template <typename Params>
-void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params), int pixels_per_team,
-                 const Params& params) {
-  constexpr int64_t kThreadsThatFillAGpu = 1 << 17;
+void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params),
+                 int pixels_per_subwarp, const Params& params) {
+  constexpr int64_t kThreadsToFillGpu = 1 << 17;
   const auto& input = params.input;
-  const int64_t per_image = input.sizes[2] / pixels_per_team;
-  const int64_t teams = input.sizes[0] * per_image;
-  const int64_t useful = input.strides[1] == 1 ? kWarpSize : kThreadsThatFillAGpu / teams;
-  const auto team =
-      static_cast<uint64_t>(clamp(std::min(useful, input.sizes[1] / 4), 1, kWarpSize));
-  const NormGrid grid{static_cast<int>(std::bit_width(team)) - 1, per_image, teams};
+  const int64_t per_image = input.sizes[2] / pixels_per_subwarp;
+  const int64_t subwarps = input.sizes[0] * per_image;
+  // In NHWC, more lanes for a pixel make its loads coalesced. In NCHW, they only help to fill the
+  // GPU. A sub-warp has at most one lane for every four channels.
+  const int64_t useful_lanes = input.strides[1] == 1 ? kWarpSize : kThreadsToFillGpu / subwarps;
+  const auto subwarp_size =
+      static_cast<uint64_t>(clamp(std::min(useful_lanes, input.sizes[1] / 4), 1, kWarpSize));
+  const NormGrid grid{static_cast<int>(std::bit_width(subwarp_size)) - 1, per_image, subwarps};
   launch(context, kernel,
-         LaunchShape{.blocks = ceil_div(teams << grid.log2_team, kThreads), .threads = kThreads},
+         LaunchShape{.blocks = ceil_div(subwarps << grid.log2_subwarp_size, kThreads),
+                     .threads = kThreads},
          grid, params);
 }
 
@@ -185,9 +199,9 @@ template <typename T>
 void channel_norm(const CudaContext& context, const NormParams<T>& p) {
   const bool takes_vectors = p.degree == 2 && has_pixel_vectors(p.output);
   if (takes_vectors && has_pixel_vectors(p.input)) {
-    launch_norm(context, norm_kernel<T, kVector<T>, false>, kVector<T>, p);
+    launch_norm(context, norm_kernel<T, kVecSize<T>, false>, kVecSize<T>, p);
   } else if (takes_vectors && is_worth_gathering(p.input)) {
-    launch_norm(context, norm_kernel<T, kVector<T>, true>, kVector<T>, p);
+    launch_norm(context, norm_kernel<T, kVecSize<T>, true>, kVecSize<T>, p);
   } else {
     launch_norm(context, norm_kernel<T, 1, false>, 1, p);
   }
@@ -198,9 +212,9 @@ void channel_norm_backward(const CudaContext& context, const NormBackwardParams<
   const bool takes_vectors =
       p.degree == 2 && has_pixel_vectors(p.grad_output) && has_pixel_vectors(p.grad_input);
   if (takes_vectors && has_pixel_vectors(p.input)) {
-    launch_norm(context, norm_backward_kernel<T, kVector<T>, false>, kVector<T>, p);
+    launch_norm(context, norm_backward_kernel<T, kVecSize<T>, false>, kVecSize<T>, p);
   } else if (takes_vectors && is_worth_gathering(p.input)) {
-    launch_norm(context, norm_backward_kernel<T, kVector<T>, true>, kVector<T>, p);
+    launch_norm(context, norm_backward_kernel<T, kVecSize<T>, true>, kVecSize<T>, p);
   } else {
     launch_norm(context, norm_backward_kernel<T, 1, false>, 1, p);
   }

@@ -1,7 +1,11 @@
 // The cost volume of `correlation` and `flownet_correlation`.
 //
-// The *volume* is the result for kernel 1, stride 1 and no padding: a dot product over channels for
-// each pixel and displacement. Any other result is a scaled box sum of it.
+// The plain *volume* is the result for kernel 1, stride 1 and no padding:
+//
+//   volume[u, v, y, x] = sum over c of first[c, y, x] * second[c, y + dy(u), x + dx(v)]
+//
+// Each (u, v) is an *entry* of the patch, and dy and dx are Axis::displacement(). Any other result
+// is a scaled box sum of the volume.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +15,7 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// Sizes and settings are at most kMaxSide, and so is the patch's extent.
+// The settings along y or x. All are at most kMaxSide, and so is the dilated patch's extent.
 struct Axis {
   int64_t size = 0;  // of the inputs
   int64_t outputs = 0;
@@ -29,7 +33,7 @@ struct Axis {
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t pixel(int64_t output, int64_t tap) const {
     return output * stride - padding + tap * dilation;
   }
-  [[nodiscard]] bool keeps_volume() const {
+  [[nodiscard]] bool is_plain_volume() const {
     return kernel == 1 && stride == 1 && padding == 0 && outputs == size;
   }
 };
@@ -39,7 +43,7 @@ struct Geometry {
   Axis x;
   double scale = 1;
 
-  [[nodiscard]] bool keeps_volume() const { return y.keeps_volume() && x.keeps_volume(); }
+  [[nodiscard]] bool is_plain_volume() const { return y.is_plain_volume() && x.is_plain_volume(); }
 };
 
 // (B, C, H, W) with fewer than 2^31 pixels, which are evenly spaced: pixel y * W + x is that many

@@ -1,4 +1,8 @@
-// Threads take whole rows of a result, so none shares a sum with another.
+// The cost volume (correlation.h) on the CPU.
+//
+// A thread owns whole rows of a result, and both gradients are gathers, so no two threads share a
+// sum. The map that is read at displacements is first copied into zero-padded rows of the compute
+// type. The hot loops (cpu/volume.h) then deal with no strides, dtypes or borders.
 #include <vector>
 
 #include "kernels/correlation/correlation.h"
@@ -15,7 +19,8 @@ Shifts shifts_of(const Axis& axis) {
 
 int64_t kernel_extent(const Axis& axis) { return axis.dilation * (axis.kernel - 1) + 1; }
 
-// Calls visit(outputs, their first pixel) for each tap that some outputs have inside the frame.
+// Calls visit(outputs, the first one's pixel) for each tap of the kernel, with the outputs for
+// which that tap lies inside the frame. Taps with no such output are skipped.
 template <typename Visit>
 void for_each_tap(const Axis& axis, const Visit& visit) {
   for (int64_t tap = 0; tap < axis.kernel;) {
@@ -23,7 +28,7 @@ void for_each_tap(const Axis& axis, const Visit& visit) {
         steps_within({0, axis.size}, axis.pixel(0, tap), axis.stride, axis.outputs);
     if (outputs.size() > 0) {
       visit(outputs, axis.pixel(outputs.begin, tap++));
-    } else if (outputs.begin > 0) {  // skip until the last output before the frame reaches it
+    } else if (outputs.begin > 0) {  // skip ahead until the nearest output's tap enters the frame
       tap += ceil_div(-axis.pixel(outputs.begin - 1, tap), axis.dilation);
     } else {
       break;
@@ -39,11 +44,11 @@ Matrix<T> output_row(const View<T, 5>& output, int64_t image, int64_t u, int64_t
 
 // A few images of the map that is read at displacements, as padded rows in the order (y, channel).
 template <typename T>
-class PackedImages {
+class PaddedImages {
   using Real = Compute<T>;
 
  public:
-  PackedImages(const CpuContext& context, const int64_t (&sizes)[4])
+  PaddedImages(const CpuContext& context, const int64_t (&sizes)[4])
       : context_(context),
         pitch_(padded_pitch(sizes[3])),
         y_step_(sizes[1] * pitch_),
@@ -53,12 +58,12 @@ class PackedImages {
     std::fill_n(data_ - kMaxLanes, kMaxLanes, Real{0});
   }
 
-  // Calls use(images) for each few images, once they are packed.
+  // Copies a few images at a time, and calls use(images) after each copy.
   template <typename Use>
   void for_each_round(const FeatureMap<T>& map, const Use& use) {
     const int64_t channels = map.sizes[1];
     const int64_t width = map.sizes[3];
-    const auto pack = [&](int64_t image, Span rows) {
+    const auto copy_rows = [&](int64_t image, Span rows) {
       for (int64_t y = rows.begin; y < rows.end; ++y) {
         const Matrix<Real> to = row(image, y);
         copy_matrix(context_, image_row(map, image, y), to, channels, width);
@@ -66,7 +71,7 @@ class PackedImages {
       }
     };
     for_each_chunk(map.sizes[0], capacity_, [&](Span images) {
-      parallel_rows(context_, images, map.sizes[2], cost_of(y_step_), [&] { return pack; });
+      parallel_rows(context_, images, map.sizes[2], cost_of(y_step_), [&] { return copy_rows; });
       use(images);
     });
   }
@@ -91,24 +96,26 @@ class Forward {
   using Real = Compute<T>;
 
  public:
-  Forward(const CpuContext& context, const ForwardParams<T>& params, const PackedImages<T>& second)
+  Forward(const CpuContext& context, const ForwardParams<T>& params, const PaddedImages<T>& second)
       : context_(context),
         params_(params),
         y_(params.geometry.y),
         x_(params.geometry.x),
         second_(second),
         first_(params.first.sizes[1], x_.size),
-        keys_(y_.kernel == 1 ? 1 : y_.patch * std::min({kernel_extent(y_), y_.size, kMostKept}),
-              -1),
-        volume_(std::ssize(keys_) * x_.patch, x_.size),
-        columns_(x_.patch, x_.size),
-        boxes_(x_.patch, x_.outputs) {}
+        cache_tags_(
+            y_.kernel == 1 ? 1 : y_.patch * std::min({kernel_extent(y_), y_.size, kMaxCachedRows}),
+            -1),
+        volume_(std::ssize(cache_tags_) * x_.patch, x_.size),
+        column_sums_(x_.patch, x_.size),
+        box_sums_(x_.patch, x_.outputs) {}
 
   void operator()(int64_t image, Span rows) {
     const Geometry& geometry = params_.geometry;
     for (int64_t y = rows.begin; y < rows.end; ++y) {
       for (int64_t u = 0; u < y_.patch; ++u) {
-        copy_matrix(context_, geometry.keeps_volume() ? volume(image, u, y) : boxes(image, u, y),
+        copy_matrix(context_,
+                    geometry.is_plain_volume() ? volume(image, u, y) : box_sums(image, u, y),
                     output_row(params_.output, image, u, y), x_.patch, x_.outputs,
                     static_cast<Real>(geometry.scale));
       }
@@ -116,17 +123,18 @@ class Forward {
   }
 
  private:
-  static constexpr int64_t kMostKept = 16;
+  static constexpr int64_t kMaxCachedRows = 16;
 
-  // The latest rows are kept, since those of one kernel mostly serve the next too.
+  // One row of the plain volume, as (horizontal displacement, x). Recent rows stay in a
+  // direct-mapped cache, since the kernels of adjacent output rows mostly overlap.
   Matrix<Real> volume(int64_t image, int64_t u, int64_t y) {
     const int64_t row = image * y_.size + y;
-    const int64_t key = row * y_.patch + u;
-    const int64_t slot = key % std::ssize(keys_);
-    const Matrix<Real> sums = volume_.from(slot * x_.patch);
-    if (std::exchange(keys_[slot], key) == key) return sums;
+    const int64_t tag = row * y_.patch + u;
+    const int64_t cache_index = tag % std::ssize(cache_tags_);
+    const Matrix<Real> sums = volume_.from(cache_index * x_.patch);
+    if (std::exchange(cache_tags_[cache_index], tag) == tag) return sums;
 
-    volume_.clear(slot * x_.patch, x_.patch);
+    volume_.clear(cache_index * x_.patch, x_.patch);
     const int64_t displaced = y + y_.displacement(u);
     if (displaced < 0 || displaced >= y_.size) return sums;
     const int64_t channels = params_.first.sizes[1];
@@ -138,42 +146,43 @@ class Forward {
     return sums;
   }
 
-  // Sums the volume down each kernel, and then across it.
-  Matrix<Real> boxes(int64_t image, int64_t u, int64_t y) {
-    columns_.clear();
+  // One row of the result. The box sum is separable: first down the kernel, and then across it.
+  Matrix<Real> box_sums(int64_t image, int64_t u, int64_t y) {
+    column_sums_.clear();
     const Span taps = steps_within({0, y_.size}, y_.pixel(y, 0), y_.dilation, y_.kernel);
     for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-      add_matrix(context_, volume(image, u, y_.pixel(y, tap)), columns_.all(), x_.patch, x_.size);
+      add_matrix(context_, volume(image, u, y_.pixel(y, tap)), column_sums_.all(), x_.patch,
+                 x_.size);
     }
-    boxes_.clear();
+    box_sums_.clear();
     for_each_tap(x_, [&](Span outputs, int64_t pixel) {
-      add_matrix(context_, columns_.from(0, pixel).every(x_.stride), boxes_.from(0, outputs.begin),
-                 x_.patch, outputs.size());
+      add_matrix(context_, column_sums_.from(0, pixel).every(x_.stride),
+                 box_sums_.from(0, outputs.begin), x_.patch, outputs.size());
     });
-    return boxes_.all();
+    return box_sums_.all();
   }
 
   const CpuContext& context_;
   const ForwardParams<T>& params_;
   const Axis& y_;
   const Axis& x_;
-  const PackedImages<T>& second_;
+  const PaddedImages<T>& second_;
   Rows<Real> first_;
   int64_t row_in_first_ = -1;
-  std::vector<int64_t> keys_;  // of the rows in volume_
+  std::vector<int64_t> cache_tags_;  // of the rows in volume_
   Rows<Real> volume_;
-  Rows<Real> columns_;
-  Rows<Real> boxes_;
+  Rows<Real> column_sums_;
+  Rows<Real> box_sums_;
 };
 
-// One thread's part of one map's gradient, which it gathers from the other map. For the second
-// map's, the displacements are reversed and apply to the volume's gradient too.
+// One thread's part of one map's gradient: a sum of the other map's rows, weighted by the volume's
+// gradient. For the second map the displacements are reversed, and shift the weights too.
 template <typename T>
 class Backward {
   using Real = Compute<T>;
 
  public:
-  Backward(const CpuContext& context, const BackwardParams<T>& params, const PackedImages<T>& other,
+  Backward(const CpuContext& context, const BackwardParams<T>& params, const PaddedImages<T>& other,
            bool of_second)
       : context_(context),
         params_(params),
@@ -183,8 +192,8 @@ class Backward {
         of_second_(of_second),
         weights_(std::min(y_.patch, y_.size) * x_.patch, x_.size),
         sums_(params.first.sizes[1], x_.size),
-        incoming_(x_.patch, x_.outputs),
-        columns_(x_.patch, x_.outputs) {}
+        grad_output_(x_.patch, x_.outputs),
+        column_sums_(x_.patch, x_.outputs) {}
 
   void operator()(int64_t image, Span rows) {
     const Shifts down = of_second_ ? shifts_of(y_).reversed() : shifts_of(y_);
@@ -217,19 +226,19 @@ class Backward {
       copy_matrix(context_, output_row(params_.grad_output, image, u, output), to, x_.patch,
                   x_.outputs);
     };
-    if (params_.geometry.keeps_volume()) return load(y, weights_.from(at));
+    if (params_.geometry.is_plain_volume()) return load(y, weights_.from(at));
 
-    columns_.clear();
-    const Span near =
+    column_sums_.clear();
+    const Span covering =
         steps_within({y + 1 - kernel_extent(y_), y + 1}, y_.pixel(0, 0), y_.stride, y_.outputs);
-    for (int64_t output = near.begin; output < near.end; ++output) {
+    for (int64_t output = covering.begin; output < covering.end; ++output) {
       if ((y - y_.pixel(output, 0)) % y_.dilation != 0) continue;
-      load(output, incoming_.all());
-      add_matrix(context_, incoming_.all(), columns_.all(), x_.patch, x_.outputs);
+      load(output, grad_output_.all());
+      add_matrix(context_, grad_output_.all(), column_sums_.all(), x_.patch, x_.outputs);
     }
     weights_.clear(at, x_.patch);
     for_each_tap(x_, [&](Span outputs, int64_t pixel) {
-      add_matrix(context_, columns_.from(0, outputs.begin),
+      add_matrix(context_, column_sums_.from(0, outputs.begin),
                  weights_.from(at, pixel).every(x_.stride), x_.patch, outputs.size());
     });
   }
@@ -238,12 +247,12 @@ class Backward {
   const BackwardParams<T>& params_;
   const Axis& y_;
   const Axis& x_;
-  const PackedImages<T>& other_;
+  const PaddedImages<T>& other_;
   bool of_second_;
   Rows<Real> weights_;
   Rows<Real> sums_;
-  Rows<Real> incoming_;
-  Rows<Real> columns_;
+  Rows<Real> grad_output_;
+  Rows<Real> column_sums_;
 };
 
 double row_cost(const Geometry& geometry, int64_t channels) {
@@ -255,7 +264,7 @@ double row_cost(const Geometry& geometry, int64_t channels) {
 template <typename T>
 void correlate(const CpuContext& context, const ForwardParams<T>& params) {
   const double cost = row_cost(params.geometry, params.first.sizes[1]);
-  PackedImages<T> second(context, params.second.sizes);
+  PaddedImages<T> second(context, params.second.sizes);
   second.for_each_round(params.second, [&](Span images) {
     parallel_rows(context, images, params.geometry.y.outputs, cost,
                   [&] { return Forward<T>(context, params, second); });
@@ -265,7 +274,7 @@ void correlate(const CpuContext& context, const ForwardParams<T>& params) {
 template <typename T>
 void correlate_backward(const CpuContext& context, const BackwardParams<T>& params) {
   const double cost = row_cost(params.geometry, params.first.sizes[1]);
-  PackedImages<T> other(context, params.first.sizes);
+  PaddedImages<T> other(context, params.first.sizes);
   for (const bool of_second : {false, true}) {
     if (!(of_second ? params.grad_second : params.grad_first)) continue;
     other.for_each_round(of_second ? params.first : params.second, [&](Span images) {

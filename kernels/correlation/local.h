@@ -1,6 +1,9 @@
-// `local_correlation`: each pixel of the first map meets a window of the second, at its own place.
+// `local_correlation`: each *query* pixel of the first map is multiplied with a window of *key*
+// pixels in the second, around the position that `coords` gives it.
 //
-// A window has 2 * radius + 2 pixels a side. An output blends four adjacent dot products of it.
+// Interpolation is linear, so it can follow the dot products instead of preceding them. A window
+// has 2 * radius + 2 whole pixels a side, and each output is a bilinear blend of four adjacent dot
+// products.
 #pragma once
 
 #include "kernels/core/bilinear.h"
@@ -10,9 +13,11 @@ namespace encoding_ops::kernels::correlation {
 
 inline constexpr int kMaxRadius = 16383;  // a window's pixels are counted in an int
 
+// Where one query's window lies, and the blend of its dot products.
 template <typename Real>
 struct Lookup {
-  // The cells are the window's first row and column. One outside the frame is moved to touch it.
+  // The cells are the window's first row and column. A window far outside the frame is clamped to
+  // lie just outside it.
   LinearTaps<Real> y;
   LinearTaps<Real> x;
 
@@ -44,7 +49,8 @@ struct Lookup {
   }
 };
 
-// `first` has images and pixels. In look_up() it may have no channels, and `second` no pixels.
+// `first` has at least one image and one pixel. In look_up() it may have no channels, and `second`
+// no pixels.
 template <typename T>
 struct LocalInputs {
   FeatureMap<T> first;

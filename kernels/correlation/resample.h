@@ -1,4 +1,9 @@
 // `resample2d`: warps an image by a flow, and replicates its border.
+//
+//   output[c, y, x] = input[c, y + flow[1, y, x], x + flow[0, y, x]]
+//
+// The input is sampled bilinearly or at the nearest pixel. With a kernel_size k above 1, each of
+// the four bilinear taps is the sum of a k x k box.
 #pragma once
 
 #include "kernels/core/bilinear.h"

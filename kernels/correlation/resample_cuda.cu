@@ -1,3 +1,4 @@
+// resample2d's kernels and their launches. gpu/resample/sampling.cuh says what a thread owns.
 #include "kernels/core/gpu/float_accumulator.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
@@ -6,25 +7,28 @@
 namespace encoding_ops::kernels::correlation {
 namespace {
 
-// Calls use(first channel, how many, what read(channel) gave for each) for this thread's channels,
-// a batch at a time. A batch's reads are in flight together.
+// Calls use(first channel, count, values) for this thread's channels, four at a time, where
+// values[i] comes from read(channel). All loads of a batch are issued before any is used.
 template <typename Read, typename Use>
 __device__ __forceinline__ void for_each_batch(const SamplingThread& thread, int channels,
                                                const Read& read, const Use& use) {
 #pragma unroll 1
-  for (int first = thread.first_channel; first < channels; first += kBatchChannels * thread.team) {
+  for (int first = thread.first_channel; first < channels;
+       first += kBatchChannels * thread.subwarp_size) {
     decltype(read(0)) values[kBatchChannels] = {};
     int count = 0;
 #pragma unroll
     for (int i = 0; i < kBatchChannels; ++i) {
-      if (first + i * thread.team >= channels) break;
-      values[i] = read(first + i * thread.team);
+      if (first + i * thread.subwarp_size >= channels) break;
+      values[i] = read(first + i * thread.subwarp_size);
       ++count;
     }
     use(first, count, values);
   }
 }
 
+// A thread reads its pixel's flow and finds the taps once, and then loops over its channels. There
+// is no shared memory: neighbouring pixels share their taps through the cache.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     resample_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
@@ -33,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!thread.has_pixel) return;
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   T* const results = &output(thread.image, 0, thread.pixel.y, thread.pixel.x);
-  for_sampling(inputs, [&](auto sampling) {
+  dispatch_sampling(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, thread.pixel);
     for_each_batch(
         thread, output.sizes[1],
@@ -43,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
         [&](int first, int count, const auto& values) {
 #pragma unroll
           for (int i = 0; i < kBatchChannels; ++i) {
-            const int channel = first + i * thread.team;
+            const int channel = first + i * thread.subwarp_size;
             if (i < count)
               results[channel * output.strides[1]] = narrow<T>(sampler.blend(values[i]));
           }
@@ -51,6 +55,10 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+// Either or both gradients, in one pass over the output's gradient. The input's is scattered to the
+// taps (scatter.cuh). The flow's is a sum over the channels of grad_output times the blend's
+// derivative, reduced over the sub-warp. Threads beyond the frame do not exit early, since the
+// scatters need whole warps.
 template <typename T, typename Scatter>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     resample_backward_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
@@ -64,34 +72,36 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   Real grad_x = 0;
   Real grad_y = 0;
 
-  const auto run_with = [&]<typename Sample>(const Sample& sampler, const auto& chosen_scatter) {
+  const auto run_with = [&]<typename SamplerType>(const SamplerType& sampler,
+                                                  const auto& chosen_scatter) {
     const auto add_batch = chosen_scatter.start(thread, sampler);
-    const bool has_slopes = Sample::kTaps > 1 && gradients.of_flow;
+    const bool has_slopes = SamplerType::kTaps > 1 && gradients.of_flow;
 
 #pragma unroll 1
     for (int first = thread.first_channel; first < channels;
-         first += kBatchChannels * thread.team) {
-      // The loads are predicated, so that no branch separates them.
-      T incoming[kBatchChannels];
-      typename Sample::Values values[kBatchChannels];
+         first += kBatchChannels * thread.subwarp_size) {
+      // The loads are predicated instead of branched over, so that they are all in flight together.
+      T grad_output[kBatchChannels];
+      typename SamplerType::Values values[kBatchChannels];
       int count = 0;
 #pragma unroll
       for (int i = 0; i < kBatchChannels; ++i) {
-        const int channel = first + i * thread.team;
+        const int channel = first + i * thread.subwarp_size;
         const bool exists = channel < channels;
-        incoming[i] = load_or_zero(exists, grads + channel * gradients.of_output.strides[1]);
+        grad_output[i] = load_or_zero(exists, grads + channel * gradients.of_output.strides[1]);
         values[i] = sampler.read(image + channel * inputs.input.strides[1], [&](const T* at) {
           return load_or_zero(exists && has_slopes, at);
         });
         count += exists;
       }
-      Batch<Real> batch;
+      ChannelBatch<Real> batch;
 #pragma unroll
       for (int i = 0; i < kBatchChannels; ++i) {
-        batch.at[i] = widen(incoming[i]);
-        // Or the compiler would widen it again for each tap, which then needs a branch.
+        batch.at[i] = widen(grad_output[i]);
+        // Pins the widened value. Otherwise the compiler widens it again for each tap, which then
+        // needs a branch.
         if constexpr (sizeof(T) == 2) asm volatile("" : "+f"(batch.at[i]));
-        if constexpr (Sample::kTaps > 1) {
+        if constexpr (SamplerType::kTaps > 1) {
           grad_x += batch.at[i] * sampler.slope_x(values[i]);
           grad_y += batch.at[i] * sampler.slope_y(values[i]);
         }
@@ -107,13 +117,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     }
     run_with(sampler, scatter);
   };
-  if constexpr (std::is_same_v<Scatter, WindowedScatter<Real>>) {
+  if constexpr (std::is_same_v<Scatter, PrivatizedScatter<Real>>) {
     run(std::integral_constant<Sampling, Sampling::kBilinear>{});
   } else {
-    for_sampling(inputs, run);
+    dispatch_sampling(inputs, run);
   }
 
-  subwarp_sum(thread.team, grad_x, grad_y);
+  subwarp_sum(thread.subwarp_size, grad_x, grad_y);
   if (!thread.has_pixel || thread.first_channel != 0) return;
   gradients.of_flow.set(grad_x, thread.image, 0, pixel.y, pixel.x);
   gradients.of_flow.set(grad_y, thread.image, 1, pixel.y, pixel.x);
@@ -126,16 +136,17 @@ __device__ __forceinline__ void for_each_element(const SamplingGrid& grid, const
   const SamplingThread thread(grid, frame_of(tensor));
   if (!thread.has_pixel) return;
 #pragma unroll 4
-  for (int channel = thread.first_channel; channel < tensor.sizes[1]; channel += thread.team) {
+  for (int channel = thread.first_channel; channel < tensor.sizes[1];
+       channel += thread.subwarp_size) {
     visit(thread.image, channel, thread.pixel.y, thread.pixel.x);
   }
 }
 
 template <typename T>
-__global__ void find_largest_kernel(const SamplingGrid grid, const View<const T, 4> grads,
-                                    MaxMagnitude<Compute<T>>* largest) {
+__global__ void max_magnitude_kernel(const SamplingGrid grid, const View<const T, 4> grads,
+                                     MaxMagnitude<Compute<T>>* max_magnitudes) {
   for_each_element(grid, grads, [&](int64_t image, int channel, int y, int x) {
-    largest[image * grads.sizes[1] + channel].include(widen(grads(image, channel, y, x)));
+    max_magnitudes[image * grads.sizes[1] + channel].include(widen(grads(image, channel, y, x)));
   });
 }
 
@@ -166,46 +177,50 @@ void sum_in_floating_point(const CudaContext& context, const ResampleInputs<T>& 
                            const ResampleGradients<T>& gradients) {
   using Real = Compute<T>;
   sum_into(context, gradients.of_input, [&](const View<Real, 4>& sums) {
-    if (inputs.bilinear && inputs.kernel_size == 1 && SamplingGrid::of(sums).log2_team == 0) {
-      launch_backward(context, inputs, gradients, WindowedScatter<Real>{sums});
+    if (inputs.bilinear && inputs.kernel_size == 1 &&
+        SamplingGrid::of(sums).log2_subwarp_size == 0) {
+      launch_backward(context, inputs, gradients, PrivatizedScatter<Real>{sums});
     } else {
       launch_backward(context, inputs, gradients, GlobalScatter<Real>{sums});
     }
   });
 }
 
-// A sum takes 8 bytes or more, so 16-bit data goes half of the channels at a time.
+// The deterministic path: find each plane's scale, scatter in fixed point, and round. A sum takes 8
+// bytes or more, so to bound the scratch memory, 16-bit data takes half of the channels at a time.
 template <typename T>
 void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inputs,
                         const ResampleGradients<T>& gradients) {
   using Real = Compute<T>;
   const auto log2 = [](uint64_t count) { return static_cast<int>(std::bit_width(count - 1)); };
-  constexpr int kMostLog2Terms = 56;  // more would take years to add
+  constexpr int kMaxLog2Terms = 56;  // more would take years to add
   const int log2_terms =
-      std::min(2 + log2(pixels_of(inputs.input)) + 2 * log2(inputs.kernel_size), kMostLog2Terms);
+      std::min(2 + log2(pixels_of(inputs.input)) + 2 * log2(inputs.kernel_size), kMaxLog2Terms);
   const int64_t images = inputs.input.sizes[0];
   const int64_t channels = inputs.input.sizes[1];
-  const int64_t at_once = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
+  const int64_t chunk_channels = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
   auto* const sums =
-      context.scratch<FixedPointSum<Real>>(images * at_once * pixels_of(inputs.input));
-  auto* const largest = context.scratch<MaxMagnitude<Real>>(images * at_once);
+      context.scratch<FixedPointSum<Real>>(images * chunk_channels * pixels_of(inputs.input));
+  auto* const max_magnitudes = context.scratch<MaxMagnitude<Real>>(images * chunk_channels);
 
-  for (int64_t first = 0; first < channels; first += at_once) {
-    const auto some_of = [&](auto view) {
+  for (int64_t first = 0; first < channels; first += chunk_channels) {
+    const auto chunk_of = [&](auto view) {
       view.data += first * view.strides[1];
-      view.sizes[1] = std::min(at_once, channels - first);
+      view.sizes[1] = std::min(chunk_channels, channels - first);
       return view;
     };
-    ResampleInputs<T> some = inputs;
-    some.input = some_of(inputs.input);
-    const ResampleGradients<T> of_some{
-        some_of(gradients.of_output), some_of(gradients.of_input), {}};
-    const FixedPointScatter<Real> scatter{zero_sums(context, sums, some.input),
-                                          zeroed(context, largest, images * at_once), log2_terms};
-    const auto grid = SamplingGrid::of(some.input);
-    launch(context, find_largest_kernel<T>, shape_of(grid), grid, of_some.of_output, largest);
-    launch_backward(context, some, of_some, scatter);
-    launch(context, round_sums_kernel<T>, shape_of(grid), grid, scatter, of_some.of_input);
+    ResampleInputs<T> chunk_inputs = inputs;
+    chunk_inputs.input = chunk_of(inputs.input);
+    const ResampleGradients<T> chunk_gradients{
+        chunk_of(gradients.of_output), chunk_of(gradients.of_input), {}};
+    const FixedPointScatter<Real> scatter{zero_sums(context, sums, chunk_inputs.input),
+                                          zeroed(context, max_magnitudes, images * chunk_channels),
+                                          log2_terms};
+    const auto grid = SamplingGrid::of(chunk_inputs.input);
+    launch(context, max_magnitude_kernel<T>, shape_of(grid), grid, chunk_gradients.of_output,
+           max_magnitudes);
+    launch_backward(context, chunk_inputs, chunk_gradients, scatter);
+    launch(context, round_sums_kernel<T>, shape_of(grid), grid, scatter, chunk_gradients.of_input);
   }
 }
 

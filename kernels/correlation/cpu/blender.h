@@ -1,5 +1,5 @@
-// The arithmetic of `local_correlation` between the dot products of a run's windows and its
-// outputs. Every Matrix here has a column for each pixel of the run.
+// The bilinear blend of `local_correlation`, from dot products to outputs, and its gradients. Every
+// Matrix here has a column for each pixel of a run, so SIMD lanes are pixels.
 #pragma once
 
 #include "kernels/core/cpu/rows.h"
@@ -10,8 +10,8 @@ namespace encoding_ops::kernels::correlation::cpu {
 template <typename Real>
 class Blender {
  public:
-  Blender(const CpuContext& context, int diameter, int64_t longest)
-      : context_(context), diameter_(diameter), fractions_(2, longest) {}
+  Blender(const CpuContext& context, int diameter, int64_t max_run)
+      : context_(context), diameter_(diameter), fractions_(2, max_run) {}
 
   void set(int64_t pixel, const Lookup<Real>& lookup) {
     fractions_[0][pixel] = lookup.y.fraction;
@@ -28,10 +28,11 @@ class Blender {
   }
 
   // Row 0 of `slopes` gets the gradient of x, and row 1 that of y.
-  void find_slopes(int64_t pixels, Matrix<Real> dots, Matrix<Real> incoming, Matrix<Real> slopes) {
+  void coords_gradient(int64_t pixels, Matrix<Real> dots, Matrix<Real> grad_output,
+                       Matrix<Real> slopes) {
     for_each_lookup(pixels, [=]<typename Vec>(const Lookup<Vec>& at, int64_t x, int side) {
       const auto dot = reader<Vec>(dots.from(0, x), side + 1);
-      const auto grad = reader<Vec>(incoming.from(0, x), side);
+      const auto grad = reader<Vec>(grad_output.from(0, x), side);
       Vec along_x = 0;
       Vec along_y = 0;
       for (int i = 0; i < side; ++i) {
@@ -45,10 +46,10 @@ class Blender {
     });
   }
 
-  // The gradients of the dot products.
-  void find_weights(int64_t pixels, Matrix<Real> incoming, Matrix<Real> weights) {
+  // The weights are the gradients of the dot products.
+  void dots_gradient(int64_t pixels, Matrix<Real> grad_output, Matrix<Real> weights) {
     for_each_lookup(pixels, [=]<typename Vec>(const Lookup<Vec>& at, int64_t x, int side) {
-      const auto grad = [&, read = reader<Vec>(incoming.from(0, x), side)](int i, int j) {
+      const auto grad = [&, read = reader<Vec>(grad_output.from(0, x), side)](int i, int j) {
         return std::min(i, j) < 0 || std::max(i, j) == side ? Vec(0) : read(i, j);
       };
       for (int row = 0; row <= side; ++row) {
@@ -60,7 +61,7 @@ class Blender {
   }
 
  private:
-  // Of rows that stand for the places in a square.
+  // Reads a side x side square that is stored with one row of `rows` for each element.
   template <typename Vec>
   static auto reader(Matrix<Real> rows, int64_t side) {
     return [=](int slow, int fast) { return Vec::load(rows[slow * side + fast]); };

@@ -1,9 +1,10 @@
 // Keeps the gradient of `local_correlation`'s second map from drifting (drift.h) where very many
 // windows overlap.
 //
-// Windows are counted by the square cell in which they begin. When a cell is full, the sums that
-// its windows can reach move to a second accumulator and start again from zero. Every thread counts
-// all windows of the image, so that happens at the same moments however the rows are shared.
+// The frame is divided into square cells, and each counts the windows that begin in it. When a
+// count reaches its limit, the sums that those windows can reach are flushed to a second
+// accumulator and start again from zero. Every thread counts all windows of the image, so the
+// flushes, and with them the results, do not depend on the number of threads.
 #pragma once
 
 #include <bit>
@@ -19,7 +20,7 @@ namespace encoding_ops::kernels::correlation::cpu {
 template <typename Real>
 class DriftGuard {
  public:
-  DriftGuard(const CpuContext& context, const Slice<Real>& sums, int window)
+  DriftGuard(const CpuContext& context, const ChannelBlock<Real>& sums, int window)
       : context_(context),
         sums_(sums),
         log2_side_(static_cast<int>(std::bit_width(static_cast<unsigned>(window - 1)))),
@@ -41,13 +42,13 @@ class DriftGuard {
     }
   }
 
-  // Completes the sums.
+  // Adds the flushed sums back.
   void restore() {
     if (flushed_) move(flushed(), sums_, sums_.rows, {0, sums_.width});
   }
 
  private:
-  // A cell is at least as wide as a window, so windows from four cells meet at a pixel.
+  // A cell is at least as wide as a window, so a pixel gets terms from at most four cells.
   static constexpr int kWindowsPerCell = kPlainTerms / 4;
 
   [[nodiscard]] int64_t cell_of(int64_t position) const { return position >> log2_side_; }
@@ -57,22 +58,24 @@ class DriftGuard {
             std::min((cell + 2) << log2_side_, bounds.end)};
   }
 
-  Slice<Real> flushed() {
-    Slice<Real> slice = sums_;
-    slice.data = flushed_.value()[0];
-    return slice;
+  ChannelBlock<Real> flushed() {
+    ChannelBlock<Real> block = sums_;
+    block.data = flushed_.value()[0];
+    return block;
   }
 
-  void move(const Slice<Real>& from, const Slice<Real>& to, Span rows, Span columns) const {
+  void move(const ChannelBlock<Real>& from, const ChannelBlock<Real>& to, Span rows,
+            Span columns) const {
     for (int64_t y = rows.begin; y < rows.end; ++y) {
       const Matrix<Real> values = from.row(y).from(columns.begin);
-      add_matrix(context_, values, to.row(y).from(columns.begin), columns.size(), from.depth);
-      std::fill_n(values.data, columns.size() * from.depth, Real{0});
+      add_matrix(context_, values, to.row(y).from(columns.begin), columns.size(),
+                 from.block_channels);
+      std::fill_n(values.data, columns.size() * from.block_channels, Real{0});
     }
   }
 
   const CpuContext& context_;
-  Slice<Real> sums_;
+  ChannelBlock<Real> sums_;
   int log2_side_;
   Span cell_rows_;
   Span cell_columns_;

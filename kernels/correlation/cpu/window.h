@@ -1,7 +1,8 @@
-// The hot loops of `local_correlation`, each over the windows of a run of pixels.
+// The hot loops of `local_correlation`, each over the windows of a run of query pixels.
 //
-// Every pixel has its own window, so lanes are channels. They are taken in slices, each so narrow
-// that a window stays in the first-level cache for the next pixel, whose window mostly overlaps it.
+// Every query has its own window, so SIMD lanes are channels. The channels are taken in blocks,
+// small enough that a window is still in the L1 cache for the next query, whose window mostly
+// overlaps it.
 #pragma once
 
 #include <vector>
@@ -10,39 +11,40 @@
 
 namespace encoding_ops::kernels::correlation::cpu {
 
-// How the second map and its gradient are laid out: (slice, y, x, channel of the slice).
-struct Slicing {
-  static constexpr int64_t kMostChannels = 64;
+// The channel-blocked layout of the second map and its gradient: (block, y, x, channel in block).
+struct ChannelBlocking {
+  static constexpr int64_t kMaxChannels = 64;
 
   int64_t channels;
   int64_t count;
-  int64_t depth;  // of a slice, in whole vectors
-  int64_t pitch;  // between rows
+  int64_t block_channels;  // padded to whole vectors
+  int64_t pitch;           // between rows
 
-  Slicing(int64_t all_channels, int64_t width, int64_t window)
+  ChannelBlocking(int64_t all_channels, int64_t width, int64_t window)
       : channels(all_channels),
-        count(ceil_div(channels, kMostChannels)),
-        depth(count == 0 ? 0 : round_up(ceil_div(channels, count), kMaxLanes)),
-        // With this skew, the rows of a window follow each other through the cache's sets.
-        pitch((width + (width < 32 ? 0 : (window - width) & 15)) * depth) {}
+        count(ceil_div(channels, kMaxChannels)),
+        block_channels(count == 0 ? 0 : round_up(ceil_div(channels, count), kMaxLanes)),
+        // The padding makes a window's rows fall into consecutive cache sets, so that they do not
+        // evict each other.
+        pitch((width + (width < 32 ? 0 : (window - width) & 15)) * block_channels) {}
 
-  Span operator[](int64_t slice) const {
-    return {slice * depth, std::min((slice + 1) * depth, channels)};
+  Span operator[](int64_t block) const {
+    return {block * block_channels, std::min((block + 1) * block_channels, channels)};
   }
 };
 
-// Some rows of one slice.
+// Some rows of one channel block.
 template <typename Real>
-struct Slice {
-  Real* data;  // of the first of them
+struct ChannelBlock {
+  Real* data;  // of row rows.begin
   Span rows;
   int64_t width;
-  int64_t depth;
+  int64_t block_channels;
   int64_t pitch;
 
   // As (x, channel).
   [[nodiscard]] Matrix<Real> row(int64_t y) const {
-    return {data + (y - rows.begin) * pitch, depth};
+    return {data + (y - rows.begin) * pitch, block_channels};
   }
 };
 
@@ -57,31 +59,32 @@ struct Windows {
   const Corner* corners;
   int64_t count;
   int64_t side;
-  Matrix<Real> table;     // (row * side + column, pixel): dot products, or their gradients
-  Matrix<Real> features;  // (pixel, channel of the slice): the first map, or its gradient
+  Matrix<Real> dots;      // (row * side + column, pixel): dot products, or their gradients
+  Matrix<Real> features;  // (pixel, channel in block): the first map, or its gradient
 };
 
-// Calls body.operator()<Vec, kVectors>(features, sweep) for each pixel and each few vectors of its
-// channels. sweep(visit) calls visit(entry of the table, the same channels in the slice) for each
-// place in the pixel's window that the slice has.
+// Calls body.operator()<Vec, kVectors>(features, sweep) for each query, and for as many vectors of
+// its channels as fit in registers. sweep(visit) calls visit(element of `dots`, the key's same
+// channels) for each key of the query's window that lies in `block`.
 template <typename Real, typename Body>
 void for_each_window(const CpuContext& context, const Windows<Real>& windows,
-                     const Slice<Real>& slice, const Body& body) {
+                     const ChannelBlock<Real>& block, const Body& body) {
   constexpr int kVectorsInRegisters = 8;
   for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
-    const Span vectors{0, slice.depth / Vec::kLanes};
+    const Span vectors{0, block.block_channels / Vec::kLanes};
     for_each_block<kVectorsInRegisters>(vectors, [&]<int kVectors>(int64_t vector) {
       const int64_t channel = vector * Vec::kLanes;
       for (int64_t pixel = 0; pixel < windows.count; ++pixel) {
         const Corner corner = windows.corners[pixel];
-        const Span rows = steps_within(slice.rows, corner.y, 1, windows.side);
-        const Span columns = steps_within({0, slice.width}, corner.x, 1, windows.side);
-        const auto sweep = [&, depth = slice.depth,
-                            pitch = windows.table.row_stride](const auto& visit) {
+        const Span rows = steps_within(block.rows, corner.y, 1, windows.side);
+        const Span columns = steps_within({0, block.width}, corner.x, 1, windows.side);
+        const auto sweep = [&, block_channels = block.block_channels,
+                            pitch = windows.dots.row_stride](const auto& visit) {
           for (int64_t row = rows.begin; row < rows.end && columns.size() > 0; ++row) {
-            Real* entry = windows.table[row * windows.side + columns.begin] + pixel;
-            Real* values = slice.row(corner.y + row)[corner.x + columns.begin] + channel;
-            for (int64_t left = columns.size(); left > 0; --left, entry += pitch, values += depth) {
+            Real* entry = windows.dots[row * windows.side + columns.begin] + pixel;
+            Real* values = block.row(corner.y + row)[corner.x + columns.begin] + channel;
+            for (int64_t remaining = columns.size(); remaining > 0;
+                 --remaining, entry += pitch, values += block_channels) {
               visit(*entry, values);
             }
           }
@@ -92,29 +95,29 @@ void for_each_window(const CpuContext& context, const Windows<Real>& windows,
   });
 }
 
-// table += features . slice
+// dots[key, query] += the dot product of features[query] and block[key]
 template <typename Real>
 void add_window_dots(const CpuContext& context, const Windows<Real>& windows,
-                     const Slice<Real>& slice) {
+                     const ChannelBlock<Real>& block) {
   const auto body = []<typename Vec, int kVectors>(const Real* features, const auto& sweep) {
-    Vec own[kVectors];
-    unrolled<kVectors>([&](int i) { own[i] = Vec::load(features + i * Vec::kLanes); });
+    Vec query[kVectors];
+    unrolled<kVectors>([&](int i) { query[i] = Vec::load(features + i * Vec::kLanes); });
     sweep([&](Real& dot, const Real* values) {
-      Vec sums[2];  // two chains hide some of the latency
+      Vec sums[2];  // two dependency chains hide some of the multiply-add's latency
       unrolled<kVectors>([&](int i) {
         const Vec value = Vec::load(values + i * Vec::kLanes);
-        sums[i % 2] = i < 2 ? own[i] * value : multiply_add(own[i], value, sums[i % 2]);
+        sums[i % 2] = i < 2 ? query[i] * value : multiply_add(query[i], value, sums[i % 2]);
       });
       dot += (kVectors == 1 ? sums[0] : sums[0] + sums[1]).sum();
     });
   };
-  for_each_window(context, windows, slice, body);
+  for_each_window(context, windows, block, body);
 }
 
-// features = the sum of table * slice
+// features[query] = the sum over its keys of dots[key, query] * block[key]
 template <typename Real>
 void gather_windows(const CpuContext& context, const Windows<Real>& windows,
-                    const Slice<Real>& slice) {
+                    const ChannelBlock<Real>& block) {
   const auto body = []<typename Vec, int kVectors>(Real* features, const auto& sweep) {
     Vec sums[kVectors];
     unrolled<kVectors>([&](int i) { sums[i] = 0; });
@@ -125,24 +128,24 @@ void gather_windows(const CpuContext& context, const Windows<Real>& windows,
     });
     unrolled<kVectors>([&](int i) { sums[i].store(features + i * Vec::kLanes); });
   };
-  for_each_window(context, windows, slice, body);
+  for_each_window(context, windows, block, body);
 }
 
-// slice += table * features
+// block[key] += dots[key, query] * features[query]
 template <typename Real>
 void scatter_windows(const CpuContext& context, const Windows<Real>& windows,
-                     const Slice<Real>& slice) {
+                     const ChannelBlock<Real>& block) {
   const auto body = []<typename Vec, int kVectors>(const Real* features, const auto& sweep) {
-    Vec own[kVectors];
-    unrolled<kVectors>([&](int i) { own[i] = Vec::load(features + i * Vec::kLanes); });
+    Vec query[kVectors];
+    unrolled<kVectors>([&](int i) { query[i] = Vec::load(features + i * Vec::kLanes); });
     sweep([&](const Vec& weight, Real* sums) {
       unrolled<kVectors>([&](int i) {
         Real* const sum = sums + i * Vec::kLanes;
-        multiply_add(weight, own[i], Vec::load(sum)).store(sum);
+        multiply_add(weight, query[i], Vec::load(sum)).store(sum);
       });
     });
   };
-  for_each_window(context, windows, slice, body);
+  for_each_window(context, windows, block, body);
 }
 
 }  // namespace encoding_ops::kernels::correlation::cpu

@@ -1,4 +1,4 @@
-// Rectangles of pixels.
+// Rectangles of pixels, and bounding boxes.
 #pragma once
 
 #include "kernels/core/gpu/warp.cuh"
@@ -17,13 +17,13 @@ struct alignas(16) Box {
     return {corner.y, corner.x, corner.y + extent.y, corner.x + extent.x};
   }
   __device__ static Box of(Point extent) { return at({0, 0}, extent); }
-  // Merging with it changes nothing.
+  // An empty box that is the identity of merged().
   __device__ static Box none() { return {1 << 30, 1 << 30, -(1 << 29), -(1 << 29)}; }
 
   [[nodiscard]] __device__ Point corner() const { return {top, left}; }
   [[nodiscard]] __device__ int height() const { return max(bottom - top, 0); }
   [[nodiscard]] __device__ int width() const { return max(right - left, 0); }
-  // Of a box within a frame.
+  // The box must lie within a frame, or this may overflow.
   [[nodiscard]] __device__ int area() const { return height() * width(); }
   [[nodiscard]] __device__ bool is_empty() const { return bottom <= top || right <= left; }
 
@@ -43,14 +43,14 @@ struct alignas(16) Box {
             max(right, other.right)};
   }
 
-  // Around the boxes of the lanes that take part.
+  // The bounding box over the lanes that take part. The whole warp must call it.
   [[nodiscard]] __device__ Box merged_over_warp(bool takes_part) const {
     const Box own = takes_part ? *this : none();
     return {warp_min(own.top), warp_min(own.left), -warp_min(-own.bottom), -warp_min(-own.right)};
   }
 };
 
-// Numbers the points of a box row by row, up to 2^15 of them.
+// Turns a row-major index below 2^15 into a point, with a multiplication in place of a division.
 class RowMajor {
  public:
   __device__ explicit RowMajor(int width)

@@ -17,6 +17,7 @@ template <typename T>
 inline constexpr bool kUsesTensorCores = false;
 #endif
 
+// The occupancy that __launch_bounds__ asks for.
 template <typename T>
 inline constexpr int kBlocksPerMultiprocessor = kUsesTensorCores<T> ? 2 : 1;
 
@@ -37,11 +38,12 @@ struct Image {
     return widen(*address(pixel, channel));
   }
 
-  // Reads the channels from `first` on, and zeros for those from `end` on.
-  template <int kPieces>
-  __device__ __forceinline__ void read(uint4 (&pieces)[kPieces], int pixel, int first,
+  // Reads vectors of consecutive channels, starting at `first`. Channels from `end` on read as
+  // zero.
+  template <int kVectors>
+  __device__ __forceinline__ void read(uint4 (&vectors)[kVectors], int pixel, int first,
                                        int end) const {
-    load_strided_vectors(pieces, address(pixel, first), channel_stride, end - first);
+    load_strided_vectors(vectors, address(pixel, first), channel_stride, end - first);
   }
 };
 

@@ -1,26 +1,27 @@
-// The kernels that blend dot products: the lookup itself, and the gradient of its positions.
+// The kernels that blend dot products: the lookup itself, and the gradient of `coords`.
 #pragma once
 
 #include "kernels/correlation/gpu/local/dots.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
-// Calls use(number, i, j, dot) for this warp's share of the outputs of each lane's member.
+// Calls use(output channel, i, j, dot) for the outputs of this lane's query, which the warps take
+// round-robin. (i, j) is the output's position within the current chunk of the window, and dot(row,
+// column) reads that chunk.
 template <typename T, typename Use>
 __device__ __forceinline__ void for_each_output(const DotsJob<T>& job, const Tile& tile,
-                                                const Looker<T>& looker, const Use& use) {
+                                                const Query<T>& query, const Use& use) {
   extern __shared__ uint4 shared[];
-  const DotsTable<T> table(job, tile, shared);
-  const auto dot = [&](int row, int column) { return table.at(row, column); };
+  const WindowDots<T> dots(job, tile, shared);
+  const auto dot = [&](int row, int column) { return dots.at(row, column); };
   const int diameter = job.inputs.diameter();
-  const int side = job.plan.part - 1;  // neighbouring parts share a row or column
+  const int side = job.plan.chunk_side - 1;  // neighbouring chunks overlap by one key
   for (Point start{0, 0}; start.y < diameter;) {
     const Point outputs{min(side, diameter - start.y), min(side, diameter - start.x)};
-    table.fill(looker, Box::at(start, outputs + Point{1, 1}));
+    dots.compute(query, Box::at(start, outputs + Point{1, 1}));
     const RowMajor order(outputs.x);
 #pragma unroll 4
-    for (int index = warp_index(); index < outputs.y * outputs.x && looker.exists;
-         index += kWarps) {
+    for (int index = warp_index(); index < outputs.y * outputs.x && query.exists; index += kWarps) {
       const Point at = order.point(index);
       use((start.x + at.x) * diameter + start.y + at.y, at.x, at.y, dot);
     }
@@ -29,44 +30,52 @@ __device__ __forceinline__ void for_each_output(const DotsJob<T>& job, const Til
   }
 }
 
+// output[i * diameter + j, p] = the blend of the dot products (j, i) to (j + 1, i + 1) of query p.
+//
+// A block owns a tile of 32 queries, and lane n of every warp stands for query n. The block
+// computes the windows' dot products into shared memory (WindowDots), and then each thread blends
+// some outputs of its query. Reading each window on its own would load a key once for every query
+// that needs it. Here the queries of a cluster share that load, and no all-pairs volume is stored.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     lookup_kernel(const DotsJob<T> job, const View<T, 4> output) {
   const Tile tile = Tile::at(job.plan.tiles, blockIdx.x);
-  const Looker<T> looker(job.inputs, tile.image, tile.member(lane_index()));
-  T* const results = &output(tile.image, 0, looker.pixel.y, looker.pixel.x);
-  for_each_output(job, tile, looker, [&](int number, int i, int j, const auto& dot) {
-    results[number * output.strides[1]] = narrow<T>(looker.lookup.blend(i, j, dot));
+  const Query<T> query(job.inputs, tile.image, tile.pixel(lane_index()));
+  T* const results = &output(tile.image, 0, query.pixel.y, query.pixel.x);
+  for_each_output(job, tile, query, [&](int number, int i, int j, const auto& dot) {
+    results[number * output.strides[1]] = narrow<T>(query.lookup.blend(i, j, dot));
   });
 }
 
+// Computes the dot products again, as lookup_kernel does, and sums the outputs' gradients times the
+// blend's derivatives.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     coords_gradient_kernel(const DotsJob<T> job, const LocalGradients<T> gradients) {
   using Real = Compute<T>;
   const Tile tile = Tile::at(job.plan.tiles, blockIdx.x);
-  const Looker<T> looker(job.inputs, tile.image, tile.member(lane_index()));
-  const Point pixel = looker.pixel;
+  const Query<T> query(job.inputs, tile.image, tile.pixel(lane_index()));
+  const Point pixel = query.pixel;
   Real sums[2] = {};
-  for_each_output(job, tile, looker, [&](int number, int i, int j, const auto& dot) {
+  for_each_output(job, tile, query, [&](int number, int i, int j, const auto& dot) {
     const Real grad = widen(gradients.of_output(tile.image, number, pixel.y, pixel.x));
-    sums[0] += grad * looker.lookup.slope_x(i, j, dot);
-    sums[1] += grad * looker.lookup.slope_y(i, j, dot);
+    sums[0] += grad * query.lookup.slope_x(i, j, dot);
+    sums[1] += grad * query.lookup.slope_y(i, j, dot);
   });
 
-  // The members' first step is no longer needed.
+  // Reduce over the warps, in the shared memory that held the queries' first step.
   static_assert(kThreads * sizeof(Real) <= DotsPlan<T>::kBytesPerStep);
   extern __shared__ uint4 shared[];
-  Real* const of_threads = reinterpret_cast<Real*>(shared);
+  Real* const partial_sums = reinterpret_cast<Real*>(shared);
 #pragma unroll
   for (int axis = 0; axis < 2; ++axis) {
     __syncthreads();
-    of_threads[threadIdx.x] = sums[axis];
+    partial_sums[threadIdx.x] = sums[axis];
     __syncthreads();
-    if (warp_index() != 0 || !looker.exists) continue;
+    if (warp_index() != 0 || !query.exists) continue;
     Real total = 0;
     for (int thread = lane_index(); thread < kThreads; thread += kWarpSize) {
-      total += of_threads[thread];
+      total += partial_sums[thread];
     }
     gradients.of_coords.set(total, tile.image, axis, pixel.y, pixel.x);
   }

@@ -1,9 +1,9 @@
-// How local_correlation's kernels are organised, and how large their launches are.
+// The tiles and the shared memory of local_correlation's kernels.
 //
-// A block computes a *tile* of 4 x 8 pixels, its *members*. With a smooth flow their windows
-// overlap, so the tile is multiplied with a *list* of all the pixels that any member meets, as one
-// dense matrix product. A product takes a *strip* of eight listed pixels. Each listed pixel is
-// needed by one warp only, and goes from the cache straight to its registers.
+// A block owns a *tile* of 4 x 8 pixels of one map. With a smooth flow their windows overlap, so
+// the tile is multiplied with a *list* of all the other map's pixels that any of them needs, as one
+// dense GEMM. Each vector of a listed pixel is used by one warp only, so it goes from global memory
+// straight into that warp's registers.
 #pragma once
 
 #include <algorithm>
@@ -15,80 +15,87 @@ namespace encoding_ops::kernels::correlation {
 
 inline constexpr int kTileHeight = 4;
 inline constexpr int kTileWidth = 8;
-inline constexpr int kStrip = 8;
 
 inline TileGrid tiles_of(Point frame) {
   return {ceil_div(frame.y, kTileHeight), ceil_div(frame.x, kTileWidth)};
 }
 
-// For the dot products. Shared memory holds some steps of the members, then a *table* with each
-// member's products for a square part of its window.
+// For the dot products. Shared memory holds:
+//
+//   queries   [steps][kBytesPerStep]                   as MMA fragments
+//   dots      [chunk_side * chunk_side][kDotsPitch]    a column for each query
+//
+// More channels than `steps` hold, or a window larger than `chunk_side`, are taken in chunks.
 template <typename T>
 struct DotsPlan {
-  static constexpr int kMemberBytes = kWarpSize * kStepBytes;
-  // A float also keeps the rest of its split.
-  static constexpr int kBytesPerStep = (sizeof(T) == 4 ? 2 : 1) * kMemberBytes;
-  static constexpr int kTablePitch = kWarpSize + 1;
+  static constexpr int kQueryBytes = kWarpSize * kStepBytes;
+  // For 3xTF32, the low parts are stored too.
+  static constexpr int kBytesPerStep = (sizeof(T) == 4 ? 2 : 1) * kQueryBytes;
+  static constexpr int kDotsPitch = kWarpSize + 1;  // padded against bank conflicts
 
   TileGrid tiles;
   int steps;
-  int part;  // the side of that square
+  int chunk_side;
 
   [[nodiscard]] int shared_bytes() const {
-    return steps * kBytesPerStep + part * part * kTablePitch * int{sizeof(Compute<T>)};
+    return steps * kBytesPerStep + chunk_side * chunk_side * kDotsPitch * int{sizeof(Compute<T>)};
   }
 
   static DotsPlan of(const GpuLimits& gpu, int64_t images, Point frame, int64_t channels,
                      int window) {
-    constexpr int kMostSteps = 16;
-    constexpr int kLargestPart = 24;
+    constexpr int kMaxSteps = 16;
+    constexpr int kMaxChunkSide = 24;
     const TileGrid tiles = tiles_of(frame);
     const int budget = shared_budget(gpu, images * tiles.per_image());
-    const int most_steps = std::min(kMostSteps, budget / 3 * 2 / kBytesPerStep);
-    const int64_t steps = clamp(ceil_div(channels, kStepChannels<T>), 1, most_steps);
-    DotsPlan plan{tiles, static_cast<int>(steps), std::min(window, kLargestPart)};
-    while (plan.shared_bytes() > budget) --plan.part;
+    const int max_steps = std::min(kMaxSteps, budget / 3 * 2 / kBytesPerStep);
+    const int64_t steps = clamp(ceil_div(channels, kStepChannels<T>), 1, max_steps);
+    DotsPlan plan{tiles, static_cast<int>(steps), std::min(window, kMaxChunkSide)};
+    while (plan.shared_bytes() > budget) --plan.chunk_side;
     return plan;
   }
 };
 
-// For the gradients of the maps. Shared memory holds each listed pixel's number, and its weight for
-// each member. The warps divide a *range* of the channels.
+// For the gradients of the maps. A block takes a chunk of 256 channels, and each warp 32 of them.
+// Dynamic shared memory holds the list:
+//
+//   pixels    [max_list_length]                   y * width + x
+//   weights   [max_list_length][kWeightsPitch]    a column for each pixel of the tile
 template <typename T>
-struct SumsPlan {
+struct GradientPlan {
   static constexpr int kWarpChannels = 32;
-  static constexpr int kRangeChannels = kWarps * kWarpChannels;
-  static constexpr int kBatch = 2 * kStrip;  // a list is padded to a multiple of it
+  static constexpr int kBlockChannels = kWarps * kWarpChannels;
+  static constexpr int kStagePixels = 2 * kFragmentPixels;  // lists are padded to whole stages
   static constexpr int kWeightsPitch = kWarpSize + kVectorChannels<Compute<T>>;
-  static constexpr int kBytesPerListed = sizeof(int) + kWeightsPitch * sizeof(Compute<T>);
-  static constexpr int kMostStaticBytes = 6 << 10;
+  static constexpr int kBytesPerPixel = sizeof(int) + kWeightsPitch * sizeof(Compute<T>);
+  static constexpr int kMaxStaticBytes = 6 << 10;  // reserved for QuerySearch
 
   TileGrid tiles;
-  int ranges;
-  int longest_list;
-  int shares = 1;  // blocks that each sum a share of the same tile's list
+  int channel_chunks;
+  int max_list_length;
+  int splits = 1;  // split-K: how many blocks divide one tile's list
 
-  [[nodiscard]] int shared_bytes() const { return longest_list * kBytesPerListed; }
+  [[nodiscard]] int shared_bytes() const { return max_list_length * kBytesPerPixel; }
   [[nodiscard]] int64_t blocks(int64_t images) const {
-    return images * tiles.per_image() * ranges * shares;
+    return images * tiles.per_image() * channel_chunks * splits;
   }
 
-  static SumsPlan of(const GpuLimits& gpu, Point frame, int64_t channels) {
-    constexpr int kLongestList = 512;
-    const int room = (half_shared_budget(gpu) - kMostStaticBytes) / kBytesPerListed;
-    return {tiles_of(frame), static_cast<int>(ceil_div(channels, kRangeChannels)),
-            std::min(room / kBatch * kBatch, kLongestList)};
+  static GradientPlan of(const GpuLimits& gpu, Point frame, int64_t channels) {
+    constexpr int kMaxListLength = 512;
+    const int capacity = (half_shared_budget(gpu) - kMaxStaticBytes) / kBytesPerPixel;
+    return {tiles_of(frame), static_cast<int>(ceil_div(channels, kBlockChannels)),
+            std::min(capacity / kStagePixels * kStagePixels, kMaxListLength)};
   }
 
-  // A coarse level of a pyramid has few tiles, each with many visitors. Every share of them needs
-  // a gradient's worth of memory, of which `most_shares` may be had.
-  static SumsPlan of_visited(const GpuLimits& gpu, int64_t images, Point frame, int64_t channels,
-                             int64_t visiting_tiles, int64_t most_shares) {
-    SumsPlan plan = of(gpu, frame, channels);
-    const int64_t filling = ceil_div(int64_t{4} * gpu.multiprocessors, plan.blocks(images));
-    const int64_t crowding = visiting_tiles / plan.tiles.per_image();
-    plan.shares =
-        static_cast<int>(std::max<int64_t>(std::min({filling, crowding, most_shares}), 1));
+  // For the second map's gradient. A coarse level of a pyramid has too few tiles to fill the GPU,
+  // and each has a long list of queries, so the list is split. Every split needs partial sums the
+  // size of the gradient, so the caller sets `max_splits`.
+  static GradientPlan with_split_k(const GpuLimits& gpu, int64_t images, Point frame,
+                                   int64_t channels, int64_t query_tiles, int64_t max_splits) {
+    GradientPlan plan = of(gpu, frame, channels);
+    const int64_t to_fill_gpu = ceil_div(int64_t{4} * gpu.multiprocessors, plan.blocks(images));
+    const int64_t query_tiles_per_tile = query_tiles / plan.tiles.per_image();
+    plan.splits = static_cast<int>(
+        std::max<int64_t>(std::min({to_fill_gpu, query_tiles_per_tile, max_splits}), 1));
     return plan;
   }
 };

@@ -10,72 +10,73 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// A pixel of a channels-last image has a team of adjacent lanes, which take its channels in turn.
-// A warp takes a patch of pixels that is about square, so that its taps stay close together, and a
-// block takes 2 x 4 patches.
+// A thread owns one pixel. In NHWC a sub-warp does, and its lanes take the channels round-robin, so
+// that their accesses are coalesced. A warp's tile is about square (4 x 8 pixels at most), which
+// keeps its taps close together. A block has 2 x 4 warp tiles.
 struct SamplingGrid {
-  int log2_team;
-  int log2_patch_height;
-  int log2_patch_width;
+  int log2_subwarp_size;
+  int log2_warp_height;
+  int log2_warp_width;
   TileGrid tiles;
   int64_t blocks;
 
   template <typename T>
   static SamplingGrid of(const View<T, 4>& image) {
-    const auto per_lane = static_cast<uint64_t>(clamp(image.sizes[1] / 2, 1, kWarpSize));
-    const int log2_team = image.strides[1] == 1 ? std::bit_width(per_lane) - 1 : 0;
-    const int log2_height = (5 - log2_team) / 2;
-    const int log2_width = 5 - log2_team - log2_height;
+    const auto max_lanes = static_cast<uint64_t>(clamp(image.sizes[1] / 2, 1, kWarpSize));
+    const int log2_subwarp_size = image.strides[1] == 1 ? std::bit_width(max_lanes) - 1 : 0;
+    const int log2_height = (5 - log2_subwarp_size) / 2;
+    const int log2_width = 5 - log2_subwarp_size - log2_height;
     const TileGrid tiles(ceil_div(image.sizes[2], 2 << log2_height),
                          ceil_div(image.sizes[3], 4 << log2_width));
-    return {log2_team, log2_height, log2_width, tiles, image.sizes[0] * tiles.per_image()};
+    return {log2_subwarp_size, log2_height, log2_width, tiles, image.sizes[0] * tiles.per_image()};
   }
 };
 
 struct SamplingThread {
   int64_t image;
-  Point pixel;  // the nearest within the frame, if the thread has none
+  Point pixel;  // clamped to the frame, so that it is safe to read even without has_pixel
   bool has_pixel;
   int first_channel;
-  int team;
+  int subwarp_size;
 
   __device__ SamplingThread(const SamplingGrid& grid, Point frame) {
     const auto place = grid.tiles.place_of(blockIdx.x);
-    const Point patch{2 * place.tile.y + warp_index() / 4, 4 * place.tile.x + warp_index() % 4};
-    const int within = lane_index() >> grid.log2_team;
+    const Point warp_tile{2 * place.tile.y + warp_index() / 4, 4 * place.tile.x + warp_index() % 4};
+    const int within = lane_index() >> grid.log2_subwarp_size;
     const Point at{
-        (patch.y << grid.log2_patch_height) + (within >> grid.log2_patch_width),
-        (patch.x << grid.log2_patch_width) + (within & ((1 << grid.log2_patch_width) - 1))};
+        (warp_tile.y << grid.log2_warp_height) + (within >> grid.log2_warp_width),
+        (warp_tile.x << grid.log2_warp_width) + (within & ((1 << grid.log2_warp_width) - 1))};
     image = place.image;
     pixel = {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
     has_pixel = at.y < frame.y && at.x < frame.x;
-    team = 1 << grid.log2_team;
-    first_channel = threadIdx.x & (team - 1);
+    subwarp_size = 1 << grid.log2_subwarp_size;
+    first_channel = threadIdx.x & (subwarp_size - 1);
   }
 };
 
-enum class Sampling : uint8_t { kNearest, kBilinear, kSummed };
+enum class Sampling : uint8_t { kNearest, kBilinear, kBoxSum };
 
-// Calls run.operator()<kSampling>(), so that the loops in it do not test the options.
+// Calls run(mode) with the sampling mode as a compile-time constant, so that inner loops do not
+// branch on it.
 template <typename T, typename Run>
-__device__ __forceinline__ void for_sampling(const ResampleInputs<T>& inputs, const Run& run) {
+__device__ __forceinline__ void dispatch_sampling(const ResampleInputs<T>& inputs, const Run& run) {
   if (!inputs.bilinear) {
     run(std::integral_constant<Sampling, Sampling::kNearest>{});
   } else if (inputs.kernel_size == 1) {
     run(std::integral_constant<Sampling, Sampling::kBilinear>{});
   } else {
-    run(std::integral_constant<Sampling, Sampling::kSummed>{});
+    run(std::integral_constant<Sampling, Sampling::kBoxSum>{});
   }
 }
 
-// One output pixel's taps: four, or one for the nearest pixel. Tap 2 * m + n is in row m.
+// One output pixel's taps: four, or one in nearest mode. Tap 2 * m + n is in row m and column n.
 template <typename T, Sampling kSampling>
 class Sampler {
   using Real = Compute<T>;
 
  public:
   static constexpr int kTaps = kSampling == Sampling::kNearest ? 1 : 4;
-  static constexpr bool kSumsBoxes = kSampling == Sampling::kSummed;
+  static constexpr bool kSumsBoxes = kSampling == Sampling::kBoxSum;
 
   __device__ Sampler(const ResampleInputs<T>& inputs, int64_t image, Point pixel)
       : inputs_(inputs),
@@ -86,7 +87,7 @@ class Sampler {
     return kTaps == 1 ? 1 : y_.weight(tap / 2) * x_.weight(tap % 2);
   }
 
-  // Of bilinear sampling.
+  // The pixel under a bilinear tap.
   [[nodiscard]] __device__ Point pixel(int tap) const {
     return {y_.index[tap / 2], x_.index[tap % 2]};
   }
@@ -110,9 +111,10 @@ class Sampler {
     }
   }
 
-  // Widening a value would wait for its load, and hold up the next.
+  // Values stay in their stored type until they are used. Widening one at once would wait for its
+  // load, and delay the next load.
   struct Values {
-    std::conditional_t<kSampling == Sampling::kSummed, Real, T> stored[kTaps];
+    std::conditional_t<kSampling == Sampling::kBoxSum, Real, T> stored[kTaps];
 
     [[nodiscard]] __device__ Real operator[](int tap) const { return widen(stored[tap]); }
   };
@@ -124,7 +126,7 @@ class Sampler {
     for (int tap = 0; tap < kTaps; ++tap) {
       for_each_pixel(tap, [&](Point at) {
         const T value = load(plane + (at.y * frame().x + at.x) * inputs_.input.strides[3]);
-        if constexpr (kSampling == Sampling::kSummed) {
+        if constexpr (kSampling == Sampling::kBoxSum) {
           values.stored[tap] += widen(value);
         } else {
           values.stored[tap] = value;

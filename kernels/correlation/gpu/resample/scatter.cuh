@@ -1,6 +1,8 @@
-// The ways to sum resample2d's input gradient. start() gives a function add(first channel, count,
-// their incoming gradients), which all lanes of a warp call together. A warp for which may_drift()
-// (drift.h) takes an UnbiasedScatter instead.
+// The ways to scatter resample2d's input gradient.
+//
+// Each has a start() that returns add(first channel, count, their output gradients), which all
+// lanes of a warp must call together. If may_drift() says that a warp's float32 sums could drift
+// (drift.h), the warp uses UnbiasedScatter instead.
 #pragma once
 
 #include "kernels/core/gpu/fixed_point_sum.cuh"
@@ -12,7 +14,7 @@ namespace encoding_ops::kernels::correlation {
 inline constexpr int kBatchChannels = 4;
 
 template <typename Real>
-struct alignas(16) Batch {
+struct alignas(16) ChannelBatch {
   Real at[kBatchChannels];
 };
 
@@ -22,58 +24,60 @@ __device__ Sum* sum_at(const View<Sum, 4>& sums, int64_t image, int64_t channel,
 }
 
 // Calls add(channel, pixel, term) with each of a thread's terms.
-template <typename Sample, typename Real, typename Add>
-__device__ __forceinline__ void for_each_term(const SamplingThread& thread, const Sample& sampler,
-                                              int first, int count, const Batch<Real>& grads,
-                                              const Add& add) {
+template <typename SamplerType, typename Real, typename Add>
+__device__ __forceinline__ void for_each_term(const SamplingThread& thread,
+                                              const SamplerType& sampler, int first, int count,
+                                              const ChannelBatch<Real>& grads, const Add& add) {
   if (!thread.has_pixel) return;
 #pragma unroll
   for (int i = 0; i < kBatchChannels; ++i) {
     if (i >= count) break;
 #pragma unroll
-    for (int tap = 0; tap < Sample::kTaps; ++tap) {
+    for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
       sampler.for_each_pixel(tap, [&](Point at) {
-        add(first + i * thread.team, at, grads.at[i] * sampler.weight(tap));
+        add(first + i * thread.subwarp_size, at, grads.at[i] * sampler.weight(tap));
       });
     }
   }
 }
 
+// Atomics whose rounding errors cancel on average (unbiased_sum.cuh).
 template <typename Real>
 struct UnbiasedScatter {
   View<Real, 4> sums;
 
-  template <typename Sample>
-  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
-    return [&](int first, int count, const Batch<Real>& grads) {
+  template <typename SamplerType>
+  __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
+    return [&](int first, int count, const ChannelBatch<Real>& grads) {
       if (!thread.has_pixel || count == 0) return;
 #pragma unroll
-      for (int tap = 0; tap < Sample::kTaps; ++tap) {
-        Batch<Real> terms;
+      for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
+        ChannelBatch<Real> terms;
 #pragma unroll
         for (int i = 0; i < kBatchChannels; ++i) terms.at[i] = grads.at[i] * sampler.weight(tap);
         sampler.for_each_pixel(tap, [&](Point at) {
-          add_unbiased(sum_at(sums, thread.image, first, at), thread.team * sums.strides[1], count,
-                       terms.at);
+          add_unbiased(sum_at(sums, thread.image, first, at), thread.subwarp_size * sums.strides[1],
+                       count, terms.at);
         });
       }
     };
   }
 };
 
+// One global atomic for each term.
 template <typename Real>
 struct GlobalScatter {
   View<Real, 4> sums;
 
-  // With a larger kernel, even near pixels bring too many terms.
-  template <typename Sample>
-  __device__ static bool may_drift(const SamplingThread& thread, const Sample& sampler) {
-    return Sample::kSumsBoxes || warp_ballot(is_far(thread.pixel, sampler.pixel(0))) != 0;
+  // With a kernel_size above 1, even nearby pixels add too many terms to one sum.
+  template <typename SamplerType>
+  __device__ static bool may_drift(const SamplingThread& thread, const SamplerType& sampler) {
+    return SamplerType::kSumsBoxes || warp_ballot(is_far(thread.pixel, sampler.pixel(0))) != 0;
   }
 
-  template <typename Sample>
-  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
-    return [&](int first, int count, const Batch<Real>& grads) {
+  template <typename SamplerType>
+  __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
+    return [&](int first, int count, const ChannelBatch<Real>& grads) {
       for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
         atomic_add(sum_at(sums, thread.image, channel, at), term);
       });
@@ -81,52 +85,54 @@ struct GlobalScatter {
   }
 };
 
-// An atomic sum in global memory costs by the 32-byte sector, and a warp's four taps touch the same
-// ones. So the warp first sums them in a window of shared memory. For bilinear sampling, and teams
-// of one.
+// Global atomics cost by the 32-byte sector, and the four taps of a warp touch mostly the same
+// sectors. So each warp first sums its terms in a private buffer of 10 x 16 pixels in shared
+// memory, and then flushes it with one atomic for each pixel and channel. A lane whose taps fall
+// outside the buffer uses GlobalScatter. This needs bilinear sampling, and one lane for each pixel.
 template <typename Real>
-struct WindowedScatter {
+struct PrivatizedScatter {
   static constexpr int kHeight = 10;
   static constexpr int kWidth = 16;
 
   View<Real, 4> sums;
 
-  // A window brings one term to a place for the whole warp, and pixels that crowd together mostly
-  // fit it. So more of them may count as near.
-  template <typename Sample>
-  __device__ static bool may_drift(const SamplingThread& thread, const Sample& sampler) {
-    const bool in_window = fits(sampler.pixel(3) - corner_of(sampler));
-    return warp_ballot(is_far(thread.pixel, sampler.pixel(0), (in_window ? 4 : 2) * kNearPixels)) !=
+  // The buffer turns a warp's terms for one pixel into a single term, and pixels that converge
+  // mostly fit in it. So pixels may come from farther away before drift is a risk.
+  template <typename SamplerType>
+  __device__ static bool may_drift(const SamplingThread& thread, const SamplerType& sampler) {
+    const bool in_buffer = fits(sampler.pixel(3) - corner_of(sampler));
+    return warp_ballot(is_far(thread.pixel, sampler.pixel(0), (in_buffer ? 4 : 2) * kNearPixels)) !=
            0;
   }
 
-  template <typename Sample>
-  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
-    __shared__ Batch<Real> windows[kWarps][kHeight * kWidth];
-    Batch<Real>* const window = windows[warp_index()];
+  template <typename SamplerType>
+  __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
+    __shared__ ChannelBatch<Real> buffers[kWarps][kHeight * kWidth];
+    ChannelBatch<Real>* const buffer = buffers[warp_index()];
     const Point corner = corner_of(sampler);
     const Point last = sampler.pixel(3) - corner;
-    const bool is_within = thread.has_pixel && fits(last);
-    const int cells = (1 - warp_min(is_within ? -last.y : 1)) * kWidth;
-    for (int cell = lane_index(); cell < cells; cell += kWarpSize) window[cell] = {};
+    const bool in_buffer = thread.has_pixel && fits(last);
+    const int cells = (1 - warp_min(in_buffer ? -last.y : 1)) * kWidth;
+    for (int cell = lane_index(); cell < cells; cell += kWarpSize) buffer[cell] = {};
 
-    // Shared memory has no atomic sum of floats. Lanes whose taps may coincide take turns.
+    // Shared memory has no native atomic add for floats, so lanes whose taps may collide take
+    // turns.
     const int turn =
-        turn_among_equals(is_within ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
+        rank_among_equals(in_buffer ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
     const int turns = 1 - warp_min(-turn);
 
-    return [=, this, &thread, &sampler](int first, int count, const Batch<Real>& grads) {
+    return [=, this, &thread, &sampler](int first, int count, const ChannelBatch<Real>& grads) {
 #pragma unroll 1
       for (int now = 0; now < turns; ++now) {
 #pragma unroll
-        for (int tap = 0; tap < Sample::kTaps; ++tap) {
+        for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
           __syncwarp();
-          if (!is_within || now != turn) continue;
+          if (!in_buffer || now != turn) continue;
           const Point at = sampler.pixel(tap) - corner;
-          Batch<Real> sum = window[at.y * kWidth + at.x];
+          ChannelBatch<Real> sum = buffer[at.y * kWidth + at.x];
 #pragma unroll
           for (int i = 0; i < kBatchChannels; ++i) sum.at[i] += grads.at[i] * sampler.weight(tap);
-          window[at.y * kWidth + at.x] = sum;
+          buffer[at.y * kWidth + at.x] = sum;
         }
       }
       __syncwarp();
@@ -134,55 +140,56 @@ struct WindowedScatter {
                         corner + Point{lane_index() / kWidth, lane_index() % kWidth});
 #pragma unroll 1
       for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
-        const Batch<Real> sum = window[cell];
-        window[cell] = {};
+        const ChannelBatch<Real> sum = buffer[cell];
+        buffer[cell] = {};
 #pragma unroll
         for (int i = 0; i < kBatchChannels; ++i) {
-          // Nothing was added beyond the frame.
+          // Cells beyond the frame are still zero, so this test also keeps the atomic in bounds.
           if (i < count && sum.at[i] != 0) atomic_add(to + i * sums.strides[1], sum.at[i]);
         }
         to += kWarpSize / kWidth * sums.strides[2];
       }
-      if (!is_within) GlobalScatter<Real>{sums}.start(thread, sampler)(first, count, grads);
+      if (!in_buffer) GlobalScatter<Real>{sums}.start(thread, sampler)(first, count, grads);
     };
   }
 
  private:
-  template <typename Sample>
-  __device__ static Point corner_of(const Sample& sampler) {
+  template <typename SamplerType>
+  __device__ static Point corner_of(const SamplerType& sampler) {
     return {warp_min(sampler.pixel(0).y), warp_min(sampler.pixel(0).x)};
   }
   __device__ static bool fits(Point last) { return last.y < kHeight && last.x < kWidth; }
 
   // How many lanes before this one have the same key.
-  __device__ static int turn_among_equals(int key) {
+  __device__ static int rank_among_equals(int key) {
 #if __CUDA_ARCH__ >= 700
     return count_before_lane(__match_any_sync(kAllLanes, key));
 #else
-    int turn = 0;
+    int rank = 0;
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      turn += (__shfl_sync(kAllLanes, key, lane) == key) & (lane < lane_index());
+      rank += (__shfl_sync(kAllLanes, key, lane) == key) & (lane < lane_index());
     }
-    return turn;
+    return rank;
 #endif
   }
 };
 
-// Deterministic. Each plane has its own scale, from the largest value of its incoming gradient.
+// Deterministic, since integer atomics are associative. Each plane has its own scale, set by the
+// max magnitude of its output gradient.
 template <typename Real>
 struct FixedPointScatter {
   View<FixedPointSum<Real>, 4> sums;
-  MaxMagnitude<Real>* largest;
+  MaxMagnitude<Real>* max_magnitudes;
   int log2_terms;
 
   [[nodiscard]] __device__ FixedPointSum<Real>::Format format(int64_t image,
                                                               int64_t channel) const {
-    return {largest[image * sums.sizes[1] + channel].exponent(), log2_terms};
+    return {max_magnitudes[image * sums.sizes[1] + channel].exponent(), log2_terms};
   }
 
-  template <typename Sample>
-  __device__ auto start(const SamplingThread& thread, const Sample& sampler) const {
-    return [&](int first, int count, const Batch<Real>& grads) {
+  template <typename SamplerType>
+  __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
+    return [&](int first, int count, const ChannelBatch<Real>& grads) {
       for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
         sum_at(sums, thread.image, channel, at)->add(term, format(thread.image, channel));
       });

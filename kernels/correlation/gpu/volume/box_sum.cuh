@@ -1,4 +1,5 @@
-// From the volume to a result with a kernel, stride or padding, and back.
+// Box sums, which turn the plain volume into a result with a kernel, stride or padding. Their
+// transpose turns that result's gradient into the volume's.
 #pragma once
 
 #include "kernels/core/gpu/launch.cuh"
@@ -8,7 +9,8 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// A convolution with ones, over a source that has `spacing - 1` zeros between its elements.
+// One axis of a convolution with a kernel of ones. As in a transposed convolution, the source may
+// have `spacing - 1` zeros inserted between its elements.
 struct BoxAxis {
   struct Taps {
     int64_t first;
@@ -18,9 +20,9 @@ struct BoxAxis {
   int64_t stride;
   int64_t padding;
   int64_t dilation;
-  int64_t reach;
+  int64_t span;  // from the first tap to the last
   int64_t spacing;
-  int64_t length;  // of the spaced source
+  int64_t length;  // of the source, with the inserted zeros
   Divisor by_dilation{dilation};
   Divisor by_spacing{spacing};
 
@@ -29,45 +31,45 @@ struct BoxAxis {
             1,           axis.size};
   }
   static BoxAxis transpose_of(const Axis& axis) {
-    const int64_t reach = (axis.kernel - 1) * axis.dilation;
-    return {1,     reach - axis.padding, axis.dilation,
-            reach, axis.stride,          (axis.outputs - 1) * axis.stride + 1};
+    const int64_t span = (axis.kernel - 1) * axis.dilation;
+    return {1,    span - axis.padding, axis.dilation,
+            span, axis.stride,         (axis.outputs - 1) * axis.stride + 1};
   }
 
   [[nodiscard]] bool is_plain() const { return dilation == 1 && spacing == 1; }
 
-  // They are `dilation` apart.
+  // The taps of a result that lie within the source. They are `dilation` apart.
   template <bool kPlain>
   [[nodiscard]] __device__ Taps taps_of(int64_t result) const {
     const int64_t start = result * stride - padding;
-    const int64_t end = start + reach < length ? start + reach + 1 : length;
+    const int64_t end = start + span < length ? start + span + 1 : length;
     if (start >= 0) return {start, end};
     return {kPlain ? 0 : start + (dilation - 1 - start) / by_dilation * dilation, end};
   }
-  // Negative between elements.
+  // The source element under a tap, or -1 for an inserted zero.
   [[nodiscard]] __device__ int64_t element_at(int64_t tap) const {
     const int64_t element = tap / by_spacing;
     return element * spacing == tap ? element : -1;
   }
-  // The next one that may lie on an element. A huge stride would leave 2^29 taps in between.
+  // The next tap that may lie on an element. It skips the inserted zeros, of which a huge stride
+  // makes up to 2^29.
   [[nodiscard]] __device__ int64_t tap_after(int64_t tap) const {
     const int64_t gap = (tap / by_spacing + 1) * spacing - tap;
     return tap + (gap + dilation - 1) / by_dilation * dilation;
   }
 };
 
-// A thread takes the same place in several planes, which share all the indexing. So that it needs
-// no tests, it repeats its last plane if it has fewer, and a row's last thread may repeat
-// another's.
-inline constexpr int kMostPlanes = 9;
+inline constexpr int kMaxPlanes = 9;
 inline constexpr int kTapsInFlight = 3;
 
+// The byte offsets of a thread's planes. Unused ones repeat the last plane, so that the unrolled
+// loops need no predicates.
 struct PlaneOffsets {
-  int64_t bytes[kMostPlanes];
+  int64_t bytes[kMaxPlanes];
 
   template <typename T>
   PlaneOffsets(const View<T, 5>& volume, int planes) {
-    for (int k = 0; k < kMostPlanes; ++k) {
+    for (int k = 0; k < kMaxPlanes; ++k) {
       bytes[k] = std::min(k, planes - 1) * volume.strides[2] * int{sizeof(T)};
     }
   }
@@ -86,7 +88,7 @@ struct BoxSumJob {
   View<const From, 5> source;
   View<To, 5> result;
   Compute<To> scale;
-  int planes = static_cast<int>(ceil_div(result.sizes[2], ceil_div(result.sizes[2], kMostPlanes)));
+  int planes = static_cast<int>(ceil_div(result.sizes[2], ceil_div(result.sizes[2], kMaxPlanes)));
   TileGrid rows{result.sizes[1], ceil_div(result.sizes[2], planes)};
   PlaneOffsets source_planes{source, planes};
   PlaneOffsets result_planes{result, planes};
@@ -97,7 +99,11 @@ struct BoxSumJob {
   Divisor by_area{area};
 };
 
-// kPlain: both axes are, and the source's rows have no gaps.
+// A thread owns one pixel in up to nine planes of adjacent horizontal displacements, which share
+// all the index arithmetic. Adjacent threads take adjacent pixels. If the planes do not divide
+// evenly, the last thread's planes overlap those of the one before, and both store the same values.
+//
+// kPlain means no dilation, no inserted zeros, and a source whose rows are contiguous.
 template <typename From, typename To, bool kPlain>
 __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
     box_sum_kernel(const BoxSumJob<From, To> job) {
@@ -110,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
   const auto [image, tile] = job.rows.place_of(row);
   const int first = min(tile.x * job.planes, static_cast<int>(job.result.sizes[2]) - job.planes);
 
-  Compute<To> sums[kMostPlanes] = {};
+  Compute<To> sums[kMaxPlanes] = {};
   const auto down = job.y.template taps_of<kPlain>(y);
   const auto across = job.x.template taps_of<kPlain>(x);
   const From* const planes = &job.source(image, tile.y, first, 0, 0);
@@ -123,9 +129,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
     for (int i = 0; i < rows; ++i, line += job.source.strides[3]) {
 #pragma unroll 1
       for (int j = 0; j < columns; j += kTapsInFlight) {
-        From values[kMostPlanes][kTapsInFlight];
+        From values[kMaxPlanes][kTapsInFlight];
 #pragma unroll
-        for (int k = 0; k < kMostPlanes; ++k) {
+        for (int k = 0; k < kMaxPlanes; ++k) {
           const From* const from = &job.source_planes.at(line + j, k);
 #pragma unroll
           for (int tap = 0; tap < kTapsInFlight; ++tap) {
@@ -133,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
           }
         }
 #pragma unroll
-        for (int n = 0; n < kMostPlanes * kTapsInFlight; ++n) {
+        for (int n = 0; n < kMaxPlanes * kTapsInFlight; ++n) {
           sums[n / kTapsInFlight] += widen(values[n / kTapsInFlight][n % kTapsInFlight]);
         }
       }
@@ -149,13 +155,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(From) == 8 ? 2 : 4)
         const From* const from =
             planes + offset_of(job.source.strides, 0, 0, 0, source_y, source_x);
 #pragma unroll
-        for (int k = 0; k < kMostPlanes; ++k) sums[k] += widen(job.source_planes.at(from, k));
+        for (int k = 0; k < kMaxPlanes; ++k) sums[k] += widen(job.source_planes.at(from, k));
       }
     }
   }
   To* const to = &job.result(image, tile.y, first, y, x);
 #pragma unroll
-  for (int k = 0; k < kMostPlanes; ++k)
+  for (int k = 0; k < kMaxPlanes; ++k)
     job.result_planes.at(to, k) = narrow<To>(sums[k] * job.scale);
 }
 

@@ -1,4 +1,5 @@
-// Chooses the tiles of the volume's kernels, and cuts up a patch that is too large for them.
+// Chooses the tiling of the volume's kernels with a cost model, and divides a patch that is too
+// large for one launch.
 #pragma once
 
 #include <limits>
@@ -9,8 +10,9 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// With a dilated patch, only pixels a multiple of the dilation apart have overlapping windows. So a
-// tile lies on one such lattice, where the patch is dense, and the lattices' tiles alternate.
+// One axis of the frame, as interleaved lattices. With a dilated patch, only pixels a multiple of
+// the dilation apart have overlapping windows. So a tile takes its pixels from one such lattice, on
+// which the patch is dense. Consecutive tiles belong to different lattices.
 struct Lattices {
   int size;
   int spacing;
@@ -32,7 +34,7 @@ struct Lattices {
     const auto along = static_cast<int>(tile / by_count);
     return tile - along * count + along * extent * spacing;
   }
-  // How many points of a lattice through `from` lie before `pixel`, counting from there.
+  // How many of the points from, from + spacing, ... lie before `pixel`.
   [[nodiscard]] ENCODING_HOST_DEVICE int points_before(int pixel, int from) const {
     return pixel > from ? static_cast<int>((int64_t{pixel - from} + spacing - 1) / by_spacing) : 0;
   }
@@ -41,49 +43,49 @@ struct Lattices {
 struct VolumeSizes {
   Lattices y;
   Lattices x;
-  int64_t images;  // twice, for two gradients
+  int64_t images;  // doubled if both gradients are computed
   int64_t channels;
   bool backward;
-  bool packed;
-  int element_bytes;  // in the table
+  bool nhwc;          // both maps are compact NHWC
+  int element_bytes;  // in the staging buffer
 };
 
 struct VolumePlan {
   BlockPlan block;
   Point window;  // the largest part of the patch that a launch may take
   TileGrid grid;
-  // With few tiles, the gradients' channels are divided among blocks too.
-  int ranges;
-  int range_channels;
+  // With too few tiles to fill the GPU, the backward kernel also divides the channels among blocks.
+  int channel_chunks;
+  int chunk_channels;
 };
 
 namespace detail {
 
-// Rough cycles on one multiprocessor. Only their order matters.
+// Estimates the cycles of one block. The figure only serves to rank tilings.
 template <typename T>
-double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window, Point region,
-                    int64_t list, int64_t steps) {
-  constexpr double kPerBundleAndStep = sizeof(T) == 2 ? 25 : 60;
-  constexpr double kPerBundle = 60;
-  const auto bundles = static_cast<double>(tiling.groups() * ceil_div(list, kBundle));
-  // A row of a plane wastes parts of the sectors at its ends.
-  const auto moving = [](Point extent, bool planar) {
-    return 2.0 * extent.y * (extent.x + (planar ? 32 / int{sizeof(T)} : 0));
+double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window, Point footprint,
+                    int64_t keys, int64_t steps) {
+  constexpr double kPerChunkAndStep = sizeof(T) == 2 ? 25 : 60;
+  constexpr double kPerChunk = 60;
+  const auto chunks = static_cast<double>(tiling.subtiles() * ceil_div(keys, kChunkKeys));
+  // In NCHW, each row of pixels wastes part of a 32-byte sector at either end.
+  const auto transfer = [](Point extent, bool is_nchw) {
+    return 2.0 * extent.y * (extent.x + (is_nchw ? 32 / int{sizeof(T)} : 0));
   };
-  const double per_step = moving(region, !sizes.packed) + bundles * kPerBundleAndStep +
-                          moving(tiling.extent(), sizes.backward || !sizes.packed);
-  const double table = moving(tiling.extent(), true) * window.y * window.x / kStepChannels<T>;
-  return static_cast<double>(steps) * per_step + bundles * kPerBundle + table;
+  const double per_step = transfer(footprint, !sizes.nhwc) + chunks * kPerChunkAndStep +
+                          transfer(tiling.extent(), sizes.backward || !sizes.nhwc);
+  const double staging = transfer(tiling.extent(), true) * window.y * window.x / kStepChannels<T>;
+  return static_cast<double>(steps) * per_step + chunks * kPerChunk + staging;
 }
 
 template <typename T>
 std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits& gpu,
                                       Point window) {
   std::optional<VolumePlan> best;
-  double least = std::numeric_limits<double>::infinity();
+  double min_cycles = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Tiling& tiling) {
-    const TableShape table(tiling, window);
-    if (table.list_length > tiling.longest_list()) return;
+    const StagingShape staging(tiling, window);
+    if (staging.list_length > tiling.max_keys()) return;
 
     const TileGrid grid(sizes.y.tiles(tiling.extent().y), sizes.x.tiles(tiling.extent().x));
     const int64_t tiles = sizes.images * grid.per_image();
@@ -91,44 +93,46 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
     const int64_t steps =
         sizes.backward ? ceil_div(all_steps, std::max<int64_t>(gpu.multiprocessors / tiles, 1))
                        : all_steps;
-    const int64_t ranges = ceil_div(all_steps, steps);
-    const int64_t blocks = tiles * ranges;
+    const int64_t channel_chunks = ceil_div(all_steps, steps);
+    const int64_t blocks = tiles * channel_chunks;
 
     const Point covered = tiling.extent() + window - Point{1, 1};
-    const Point region{static_cast<int>(std::min<int64_t>(covered.y, sizes.y.points())),
-                       static_cast<int>(std::min<int64_t>(covered.x, sizes.x.points()))};
-    const int slots = region.y * region.x + (sizes.backward ? 0 : tiling.pixels());
+    const Point footprint{static_cast<int>(std::min<int64_t>(covered.y, sizes.y.points())),
+                          static_cast<int>(std::min<int64_t>(covered.x, sizes.x.points()))};
+    const int smem_rows = footprint.y * footprint.x + (sizes.backward ? 0 : tiling.pixels());
     const SharedNeeds needs{
-        .slots = slots,
+        .smem_rows = smem_rows,
         .steps = steps,
         .partial_bytes = sizes.backward ? kPartialBytes<T> : 0,
-        .table_bytes =
-            round_up(int64_t{table.elements(tiling.groups())} * sizes.element_bytes, kVectorBytes)};
-    // Two blocks share a multiprocessor's work, and wait at the same time. One cannot keep it busy.
-    constexpr int64_t kWaitingCycles = 8000;
-    const int64_t in_turn = ceil_div(blocks, gpu.multiprocessors);
-    double cycles = static_cast<double>(ceil_div(in_turn, 2) * kWaitingCycles) +
-                    std::max(static_cast<double>(in_turn), 1.5) *
-                        block_cycles<T>(sizes, tiling, window, region, table.list_length, steps);
+        .staging_bytes = round_up(
+            int64_t{staging.elements(tiling.subtiles())} * sizes.element_bytes, kVectorBytes)};
+    // Two resident blocks overlap their latencies, but share the throughput. One block alone cannot
+    // saturate a multiprocessor, so it is charged as 1.5.
+    constexpr int64_t kLatencyCycles = 8000;
+    const int64_t blocks_per_sm = ceil_div(blocks, gpu.multiprocessors);
+    double cycles =
+        static_cast<double>(ceil_div(blocks_per_sm, 2) * kLatencyCycles) +
+        std::max(static_cast<double>(blocks_per_sm), 1.5) *
+            block_cycles<T>(sizes, tiling, window, footprint, staging.list_length, steps);
     auto shared = SharedLayout::of(needs, shared_budget(gpu, blocks));
-    if (!shared) {  // a block on its own has nothing to hide its waits behind
+    if (!shared) {  // with an occupancy of one block, nothing hides the latency
       shared = SharedLayout::of(needs, gpu.shared_bytes_per_block);
       cycles *= 1.5;
     }
-    if (!shared || cycles >= least) return;
-    least = cycles;
+    if (!shared || cycles >= min_cycles) return;
+    min_cycles = cycles;
     best = {{tiling, *shared},
             window,
             grid,
-            static_cast<int>(ranges),
+            static_cast<int>(channel_chunks),
             static_cast<int>(steps * kStepChannels<T>)};
   };
 
-  for (int log2_group_width = 2; log2_group_width <= 4; ++log2_group_width) {
+  for (int log2_subtile_width = 2; log2_subtile_width <= 4; ++log2_subtile_width) {
     for (int log2_down = 0; log2_down <= 3; ++log2_down) {
       for (int log2_across = 0; log2_down + log2_across <= 3; ++log2_across) {
-        consider(
-            {4 - log2_group_width + log2_down, log2_group_width + log2_across, log2_group_width});
+        consider({4 - log2_subtile_width + log2_down, log2_subtile_width + log2_across,
+                  log2_subtile_width});
       }
     }
   }
@@ -137,13 +141,14 @@ std::optional<VolumePlan> best_tiling(const VolumeSizes& sizes, const GpuLimits&
 
 }  // namespace detail
 
-// A launch takes at most `most_entries` of the patch. A single entry always fits.
+// Halves the window until a tiling fits and it has at most `max_entries`. This ends, since a window
+// of one entry always fits.
 template <typename T>
 VolumePlan plan_volume(const VolumeSizes& sizes, const GpuLimits& gpu, Point patch,
-                       int64_t most_entries) {
-  most_entries = std::min<int64_t>(most_entries, int64_t{kWarps} * kListPerWarp);
+                       int64_t max_entries) {
+  max_entries = std::min<int64_t>(max_entries, int64_t{kWarps} * kKeysPerWarp);
   for (Point window = patch;;) {
-    if (int64_t{window.y} * window.x <= most_entries) {
+    if (int64_t{window.y} * window.x <= max_entries) {
       if (const auto plan = detail::best_tiling<T>(sizes, gpu, window)) return *plan;
     }
     int& longer = window.y >= window.x ? window.y : window.x;

@@ -1,10 +1,17 @@
-// How the blocks of the volume's kernels are organised.
+// How a block of the volume's kernels divides its work and its shared memory.
 //
-// A block computes a *tile* of pixels. Each pixel meets a window of the other map, and the windows
-// of neighbours overlap, so 16 neighbours (a *group*) are multiplied with the *list* of all pixels
-// in their windows as one dense matrix product. Warps that share a group each take a *split* of its
-// list, in *bundles* of 48. A listed pixel's channels pass through its *slot* in shared memory, and
-// are used in *steps* of 64 bytes.
+// A block owns a *tile* of 16 to 128 *query* pixels. Each query is multiplied with a window of
+// *key* pixels in the other map. The windows of neighbours overlap, so a *subtile* of 16 queries
+// (the rows of one MMA) is multiplied with the union of its windows, the *key list*, as one dense
+// GEMM:
+//
+//   k k k k k k k k k k
+//   k Q Q Q Q Q Q Q Q k    A 2 x 8 subtile with 3 x 3 windows has 4 x 10 keys: those at the
+//   k Q Q Q Q Q Q Q Q k    queries' own positions, and a halo. The GEMM gives 16 x 40 dot
+//   k k k k k k k k k k    products, and each query keeps 9 of its 40.
+//
+// A warp owns one subtile. In a tile of fewer than eight subtiles, the warps that share one each
+// take a *split* of its key list, dealt out in chunks of 48 keys.
 #pragma once
 
 #include <algorithm>
@@ -16,110 +23,123 @@
 
 namespace encoding_ops::kernels::correlation {
 
-inline constexpr int kGroupPixels = 16;
-inline constexpr int kBundle = 48;
-inline constexpr int kBundlesPerWarp = 3;  // their products fill a lane's registers
-inline constexpr int kListPerWarp = kBundle * kBundlesPerWarp;
-inline constexpr int kMostStepsPerRound = 16;
+inline constexpr int kSubtilePixels = 16;
+inline constexpr int kChunkKeys = 48;
+inline constexpr int kChunksPerWarp = 3;  // 72 accumulators for each lane
+inline constexpr int kKeysPerWarp = kChunkKeys * kChunksPerWarp;
+inline constexpr int kMaxStepsPerStage = 16;
 
-// Pixels are numbered row by row within the tile, and members within their group.
+// A *place* is a position within the tile. Pixels are numbered row by row within the tile, and MMA
+// rows likewise within their subtile.
 struct Tiling {
   int log2_height;
   int log2_width;
-  int log2_group_width;
+  int log2_subtile_width;
 
   [[nodiscard]] ENCODING_HOST_DEVICE Point extent() const {
     return {1 << log2_height, 1 << log2_width};
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE Point group_extent() const {
-    return {kGroupPixels >> log2_group_width, 1 << log2_group_width};
+  [[nodiscard]] ENCODING_HOST_DEVICE Point subtile_extent() const {
+    return {kSubtilePixels >> log2_subtile_width, 1 << log2_subtile_width};
   }
   [[nodiscard]] ENCODING_HOST_DEVICE int log2_pixels() const { return log2_height + log2_width; }
-  [[nodiscard]] ENCODING_HOST_DEVICE int log2_groups() const { return log2_pixels() - 4; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int log2_subtiles() const { return log2_pixels() - 4; }
   [[nodiscard]] ENCODING_HOST_DEVICE int pixels() const { return 1 << log2_pixels(); }
-  [[nodiscard]] ENCODING_HOST_DEVICE int groups() const { return 1 << log2_groups(); }
-  [[nodiscard]] ENCODING_HOST_DEVICE int log2_splits() const { return 3 - log2_groups(); }
-  [[nodiscard]] int longest_list() const { return kListPerWarp << log2_splits(); }
+  [[nodiscard]] ENCODING_HOST_DEVICE int subtiles() const { return 1 << log2_subtiles(); }
+  [[nodiscard]] ENCODING_HOST_DEVICE int log2_splits() const { return 3 - log2_subtiles(); }
+  [[nodiscard]] int max_keys() const { return kKeysPerWarp << log2_splits(); }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Point place_of(int pixel) const {
     return {pixel >> log2_width, pixel & (extent().x - 1)};
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE Point place_of(int group, int member) const {
-    const int column = group << log2_group_width;
-    return {(column >> log2_width) * group_extent().y + (member >> log2_group_width),
-            (column & (extent().x - 1)) + (member & (group_extent().x - 1))};
+  [[nodiscard]] ENCODING_HOST_DEVICE Point place_of(int subtile, int mma_row) const {
+    const int column = subtile << log2_subtile_width;
+    return {(column >> log2_width) * subtile_extent().y + (mma_row >> log2_subtile_width),
+            (column & (extent().x - 1)) + (mma_row & (subtile_extent().x - 1))};
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE int group_at(Point place) const {
-    const int row = place.y >> (4 - log2_group_width);
-    return pixel_at({row, place.x}) >> log2_group_width;
+  [[nodiscard]] ENCODING_HOST_DEVICE int subtile_at(Point place) const {
+    const int row = place.y >> (4 - log2_subtile_width);
+    return pixel_at({row, place.x}) >> log2_subtile_width;
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE int member_at(Point place) const {
-    return ((place.y << log2_group_width) + (place.x & (group_extent().x - 1))) % kGroupPixels;
+  [[nodiscard]] ENCODING_HOST_DEVICE int mma_row_at(Point place) const {
+    return ((place.y << log2_subtile_width) + (place.x & (subtile_extent().x - 1))) %
+           kSubtilePixels;
   }
   [[nodiscard]] ENCODING_HOST_DEVICE int pixel_at(Point place) const {
     return (place.y << log2_width) + place.x;
   }
 };
 
-// An odd number of pieces apart, neighbouring slots fall into different banks.
-ENCODING_HOST_DEVICE constexpr int slot_pitch(int steps) {
+// An *smem row* holds one pixel's channels for one pipeline stage. Its pitch is an odd number of
+// vectors, so that neighbouring rows have no bank conflicts.
+ENCODING_HOST_DEVICE constexpr int smem_row_pitch(int steps) {
   return steps * kStepBytes + kVectorBytes;
 }
 
-// The *table* has a row for each pixel of the tile, with an element for each of its group's list.
-// The gaps spread both the lanes of a product and adjacent pixels over the banks.
-struct TableShape {
+// The staging buffer (staging.cuh) has a row for each query, with an element for each key of its
+// subtile. The padding reduces bank conflicts, both among the lanes of an MMA and among adjacent
+// pixels.
+struct StagingShape {
   int list_width;
   int list_length;
   int pitch;
 
-  ENCODING_HOST_DEVICE TableShape(const Tiling& tiling, Point window)
-      : list_width(tiling.group_extent().x + window.x - 1),
-        list_length((tiling.group_extent().y + window.y - 1) * list_width),
-        pitch((list_length + kBundle - 1) / kBundle * kBundle + 8) {}
+  ENCODING_HOST_DEVICE StagingShape(const Tiling& tiling, Point window)
+      : list_width(tiling.subtile_extent().x + window.x - 1),
+        list_length((tiling.subtile_extent().y + window.y - 1) * list_width),
+        pitch((list_length + kChunkKeys - 1) / kChunkKeys * kChunkKeys + 8) {}
 
-  [[nodiscard]] ENCODING_HOST_DEVICE int row_start(int group, int member) const {
-    return (group * kGroupPixels + member) * pitch + 2 * group;
+  [[nodiscard]] ENCODING_HOST_DEVICE int row_start(int subtile, int mma_row) const {
+    return (subtile * kSubtilePixels + mma_row) * pitch + 2 * subtile;
   }
-  [[nodiscard]] ENCODING_HOST_DEVICE int elements(int groups) const { return row_start(groups, 0); }
+  [[nodiscard]] ENCODING_HOST_DEVICE int elements(int subtiles) const {
+    return row_start(subtiles, 0);
+  }
 };
 
-// Each warp's sums over its split, for one step.
+// In the backward kernel, each warp stores the partial sums of its split for one step.
 template <typename T>
 inline constexpr int kPartialPitch = kStepChannels<T> * (sizeof(T) == 8 ? 8 : 4) + kVectorBytes;
 template <typename T>
-inline constexpr int kPartialBytes = kWarps * kGroupPixels * kPartialPitch<T>;
+inline constexpr int kPartialBytes = kWarps * kSubtilePixels * kPartialPitch<T>;
 
 struct SharedNeeds {
-  int64_t slots;  // besides the one that holds zeros
-  int64_t steps;  // of all channels
+  int64_t smem_rows;  // not counting the row of zeros
+  int64_t steps;      // that cover all of the block's channels
   int64_t partial_bytes = 0;
-  int64_t table_bytes = 0;
+  int64_t staging_bytes = 0;
 };
 
-// Offsets into shared memory. The warps' lists come first. The table is never in use together with
-// the partial sums or the slots, and overlays them.
+// Byte offsets into dynamic shared memory:
+//
+//   0                  kPixelIndices        partials                  stages               bytes
+//   | each warp's keys | each row's pixel   | partial sums (backward) | one or two stages  |
+//                                           | staging buffer                               |
+//
+// The staging buffer is never live together with the partial sums or the stages, so it overlays
+// them.
 struct SharedLayout {
-  static constexpr int kSources = sizeof(int) * kWarps * kListPerWarp;  // each slot's pixel
+  static constexpr int kPixelIndices = sizeof(int) * kWarps * kKeysPerWarp;
 
   int partials;
-  int slots;
+  int stages;
   int bytes;
 
-  // Takes what holds all steps at once, but no more than `budget`.
+  // Asks for enough to hold all steps in one stage, but for no more than `budget`. Returns nothing
+  // if even a single step does not fit.
   static std::optional<SharedLayout> of(const SharedNeeds& needs, int budget) {
-    const int64_t partials = kSources + round_up(needs.slots * int{sizeof(int)}, kVectorBytes);
-    const int64_t slots = partials + needs.partial_bytes;
+    const int64_t partials =
+        kPixelIndices + round_up(needs.smem_rows * int{sizeof(int)}, kVectorBytes);
+    const int64_t stages = partials + needs.partial_bytes;
     const auto bytes_with = [&](int pitch) {
-      return std::max(slots + (needs.slots + 1) * pitch, partials + needs.table_bytes);
+      return std::max(stages + (needs.smem_rows + 1) * pitch, partials + needs.staging_bytes);
     };
-    if (bytes_with(slot_pitch(1)) > budget) return {};
-    const int64_t wanted =
-        needs.steps > kMostStepsPerRound
-            ? budget
-            : bytes_with(
-                  slot_pitch(static_cast<int>(std::bit_ceil(static_cast<uint64_t>(needs.steps)))));
-    return SharedLayout{static_cast<int>(partials), static_cast<int>(slots),
+    if (bytes_with(smem_row_pitch(1)) > budget) return {};
+    const int64_t wanted = needs.steps > kMaxStepsPerStage
+                               ? budget
+                               : bytes_with(smem_row_pitch(static_cast<int>(
+                                     std::bit_ceil(static_cast<uint64_t>(needs.steps)))));
+    return SharedLayout{static_cast<int>(partials), static_cast<int>(stages),
                         static_cast<int>(std::min<int64_t>(wanted, budget))};
   }
 };

@@ -1,28 +1,33 @@
-// The table, through which a volume's values pass between its planes and the products' registers.
+// The staging buffer, which converts between the layout of the MMA fragments and that of the
+// volume. A fragment has a query's values side by side, but the volume has a plane for each entry.
+// Going through shared memory makes the global accesses coalesced, and skips the keys outside each
+// query's window.
 #pragma once
 
 #include "kernels/correlation/gpu/volume/tile.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
-// A thread moves its pixel's entries in *segments*: runs within a row of the window. The members of
-// a team take them in turn.
+// A thread moves its pixel's entries in *segments* of up to nine, each within one row of the
+// window. The threads of a pixel take the segments round-robin.
 template <typename Element>
-class Table {
+class StagingBuffer {
  public:
-  __device__ Table(const Block& block, const VolumeShape& shape, const VolumeTile& tile)
+  __device__ StagingBuffer(const BlockContext& block, const VolumeShape& shape,
+                           const VolumeTile& tile)
       : block_(block), shape_(shape), tile_(tile) {}
 
-  // Of the lane's two neighbours in a strip.
-  [[nodiscard]] __device__ SharedAddress pair(const WarpList& list, int strip, int half) const {
-    constexpr int kStripsPerBundle = kBundle / 8;
-    const int within = strip % kStripsPerBundle;
-    const int row = shape_.table.row_start(block_.group(), Block::member(half));
-    return address(row + list.lane_position(strip - within)) + 8 * within * sizeof(Element);
+  // The address of this lane's two adjacent elements of a fragment, for one of its two MMA rows.
+  [[nodiscard]] __device__ SharedAddress pair(const WarpKeys& keys, int fragment, int half) const {
+    constexpr int kFragmentsPerChunk = kChunkKeys / kFragmentPixels;
+    const int within = fragment % kFragmentsPerChunk;
+    const int row = shape_.staging.row_start(block_.subtile(), BlockContext::mma_row(half));
+    return address(row + keys.lane_position(fragment - within)) +
+           kFragmentPixels * within * sizeof(Element);
   }
 
   __device__ void clear() const {
-    const SharedAddress end = address(shape_.table.elements(block_.tiling().groups()));
+    const SharedAddress end = address(shape_.staging.elements(block_.tiling().subtiles()));
 #pragma unroll 2
     for (SharedAddress to = address(0) + threadIdx.x * kVectorBytes; to < end;
          to += kThreads * kVectorBytes) {
@@ -30,30 +35,34 @@ class Table {
     }
   }
 
-  // `volume` points to the pixel's first entry. Only those within the frame are read.
+  // From global to shared memory. `volume` points to the pixel's first entry. Entries whose key is
+  // outside the frame are not read. The loads of kInFlight segments are issued before the first is
+  // stored.
   __device__ __forceinline__ void read(const Element* volume, int64_t row_stride,
                                        int64_t column_stride) const {
     constexpr int kInFlight = sizeof(Element) == 8 ? 3 : 5;
     const Box wanted = tile_.entries_in_frame();
     const Segments segments(shape_.window);
-    const SharedAddress own = address(tile_.first_element());
+    const SharedAddress window_start = address(tile_.first_element());
 #pragma unroll 1
-    for (int first = block_.team_rank(); first < segments.count;
-         first += kInFlight * block_.team_size()) {
+    for (int first = block_.rank_in_pixel(); first < segments.count;
+         first += kInFlight * block_.threads_per_pixel()) {
       Element values[kInFlight][kSegment];
       unsigned masks[kInFlight];
       const auto for_each_segment = [&](const auto& visit) {
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const int number = first + i * block_.team_size();
+          const int number = first + i * block_.threads_per_pixel();
           if (number >= segments.count) break;
           visit(i, segments.start(number));
         }
       };
       for_each_segment([&](int i, Point start) {
-        const auto before = [&](int column) { return (1U << clamp(column - start.x, 0, 31)) - 1; };
+        const auto columns_before = [&](int column) {
+          return (1U << clamp(column - start.x, 0, 31)) - 1;
+        };
         const bool has_row = start.y >= wanted.top && start.y < wanted.bottom;
-        masks[i] = has_row ? before(wanted.right) & ~before(wanted.left) : 0;
+        masks[i] = has_row ? columns_before(wanted.right) & ~columns_before(wanted.left) : 0;
         const Element* from = volume + start.y * row_stride + start.x * column_stride;
 #pragma unroll
         for (int j = 0; j < kSegment; ++j, from += column_stride) {
@@ -61,7 +70,7 @@ class Table {
         }
       });
       for_each_segment([&](int i, Point start) {
-        const SharedAddress to = own + offset_of(start);
+        const SharedAddress to = window_start + offset_of(start);
 #pragma unroll
         for (int j = 0; j < kSegment; ++j) {
           if (masks[i] & 1 << j) store_shared(to + j * sizeof(Element), values[i][j]);
@@ -70,17 +79,20 @@ class Table {
     }
   }
 
+  // From shared to global memory.
   __device__ __forceinline__ void write(Element* volume, int64_t row_stride,
                                         int64_t column_stride) const {
     const Segments segments(shape_.window);
-    const SharedAddress own = address(tile_.first_element());
+    const SharedAddress window_start = address(tile_.first_element());
 #pragma unroll 1
-    for (int number = block_.team_rank(); number < segments.count; number += block_.team_size()) {
+    for (int number = block_.rank_in_pixel(); number < segments.count;
+         number += block_.threads_per_pixel()) {
       const Point start = segments.start(number);
-      Element values[kSegment];  // the gap after a row has room for those beyond the window
+      // A segment may run past the window. The row's padding keeps that read in bounds.
+      Element values[kSegment];
 #pragma unroll
       for (int j = 0; j < kSegment; ++j) {
-        values[j] = load_shared<Element>(own + offset_of(start) + j * sizeof(Element));
+        values[j] = load_shared<Element>(window_start + offset_of(start) + j * sizeof(Element));
       }
       Element* to = volume + start.y * row_stride + start.x * column_stride;
 #pragma unroll
@@ -90,12 +102,14 @@ class Table {
     }
   }
 
-  // Calls visit(entry, value) with what write() takes, but slowly.
+  // Calls visit(entry, value) for the entries that this thread's write() stores. It is not
+  // unrolled, since it serves only the slow path.
   template <typename Visit>
   __device__ __forceinline__ void for_each_entry(const Visit& visit) const {
     const Segments segments(shape_.window);
 #pragma unroll 1
-    for (int number = block_.team_rank(); number < segments.count; number += block_.team_size()) {
+    for (int number = block_.rank_in_pixel(); number < segments.count;
+         number += block_.threads_per_pixel()) {
       const Point start = segments.start(number);
 #pragma unroll 1
       for (Point at = start; at.x < min(start.x + kSegment, shape_.window.x); ++at.x) {
@@ -125,10 +139,10 @@ class Table {
     return block_.partials() + element * sizeof(Element);
   }
   [[nodiscard]] __device__ int offset_of(Point entry) const {
-    return (entry.y * shape_.table.list_width + entry.x) * sizeof(Element);
+    return (entry.y * shape_.staging.list_width + entry.x) * sizeof(Element);
   }
 
-  const Block& block_;
+  const BlockContext& block_;
   const VolumeShape& shape_;
   const VolumeTile& tile_;
 };

@@ -1,4 +1,4 @@
-// Where a run of outputs of `resample2d` reads its input, and with which weights.
+// The taps of a run of `resample2d`'s outputs: where they read the input, and with which weights.
 #pragma once
 
 #include <limits>
@@ -8,25 +8,27 @@
 
 namespace encoding_ops::kernels::correlation::cpu {
 
-// The input's sizes, and how the hot loops go over it.
-struct Frame {
+// The input's sizes, and the dimension along which the hot loops are vectorized.
+struct InputLayout {
   int64_t channels;
   int height;
   int width;
-  bool lanes_are_channels;  // or else outputs, which gather their values
-  int unit;                 // a *place* is a pixel's number times this: for gathers, its offset
+  bool lanes_are_channels;  // otherwise they are adjacent outputs, which gather their taps
+  // A tap's offset is its pixel's index times this. It is 1 if lanes are channels, since those
+  // loops apply the stride themselves.
+  int pixel_stride;
 
   template <typename T>
-  explicit Frame(const View<T, 4>& input)
+  explicit InputLayout(const View<T, 4>& input)
       : channels(input.sizes[1]),
         height(static_cast<int>(input.sizes[2])),
         width(static_cast<int>(input.sizes[3])),
         lanes_are_channels(input.strides[3] >= kMaxLanes ||
                            input.strides[2] * height > std::numeric_limits<int32_t>::max()),
-        unit(lanes_are_channels ? 1 : static_cast<int>(input.strides[3])) {}
+        pixel_stride(lanes_are_channels ? 1 : static_cast<int>(input.strides[3])) {}
 
-  [[nodiscard]] Span places(Span rows) const {
-    return {rows.begin * width * unit, rows.end * width * unit};
+  [[nodiscard]] Span offsets(Span rows) const {
+    return {rows.begin * width * pixel_stride, rows.end * width * pixel_stride};
   }
 };
 
@@ -39,7 +41,7 @@ struct VectorTaps {
   Ints index[2];
   Vec fraction;
 
-  // `shift` is the offset within the kernel.
+  // `shift` is the position within the kernel's box.
   VectorTaps(const Vec& position, int size, int shift) {
     constexpr Real kFar = 0x1p30;
     const SimdLinearTaps<Vec> near(min(max(position, -kFar), kFar));
@@ -56,18 +58,18 @@ struct VectorTaps {
 
 // Tap 2 * m + n is in row m and column n of the four around a position. Nearest mode has one tap.
 template <typename Real>
-struct Reads {
-  static constexpr int64_t kLongest = 256;
-  static constexpr int kRowsAhead = 4;
+struct RunTaps {
+  static constexpr int64_t kMaxLength = 256;
+  static constexpr int kPrefetchRows = 4;
 
-  alignas(64) Real flow[2][kLongest] = {};
-  Real fraction[2][kLongest] = {};  // as in the flow, x and then y
-  Real weight[4][kLongest] = {};
-  int32_t place[4][kLongest] = {};
-  // What later rows will probably read. The hardware's prefetcher cannot follow a flow.
-  int32_t ahead[kLongest] = {};
+  alignas(64) Real flow[2][kMaxLength] = {};
+  Real fraction[2][kMaxLength] = {};  // as in the flow, x and then y
+  Real weight[4][kMaxLength] = {};
+  int32_t offset[4][kMaxLength] = {};
+  // The offsets that later rows will probably read. The hardware prefetcher cannot follow a flow.
+  int32_t prefetch[kMaxLength] = {};
   int64_t size = 0;
-  Frame frame;
+  InputLayout layout;
   bool bilinear;
 
   template <typename Visit>
@@ -75,29 +77,29 @@ struct Reads {
     bilinear ? unrolled<4>(visit) : visit(0);
   }
 
-  // Fills the other arrays from `flow`, for one offset within the kernel. The last vector is filled
-  // whole, which is safe: any flow gives places inside the frame.
+  // Fills the other arrays from `flow`, for one position within the kernel's box. The last vector
+  // is filled past the run's end, which is safe: any flow gives offsets inside the frame.
   void locate(const CpuContext& context, const Run& run, int down, int across) {
     size = run.size;
-    for_each_vector<Real>(context, size, [=, this, in = frame]<typename Vec>(int64_t i) {
+    for_each_vector<Real>(context, size, [=, this, in = layout]<typename Vec>(int64_t i) {
       using Ints = VectorTaps<Vec>::Ints;
       const auto x = columns_of<Vec>(run, i).template cast<Real>();
       const auto y = static_cast<Real>(run.y);
       const VectorTaps<Vec> columns(x + Vec::load(flow[0] + i), in.width, across);
       const VectorTaps<Vec> rows(y + Vec::load(flow[1] + i), in.height, down);
-      const auto put = [&](const Ints& row, const Ints& column, int32_t* places) {
-        (row * (in.width * in.unit) + column * in.unit).store(places + i);
+      const auto put = [&](const Ints& row, const Ints& column, int32_t* offsets) {
+        (row * (in.width * in.pixel_stride) + column * in.pixel_stride).store(offsets + i);
       };
-      put(min(rows.index[1] + kRowsAhead, in.height - 1), columns.index[0], ahead);
+      put(min(rows.index[1] + kPrefetchRows, in.height - 1), columns.index[0], prefetch);
       if (!bilinear) {
-        put(rows.nearest(), columns.nearest(), place[0]);
+        put(rows.nearest(), columns.nearest(), offset[0]);
         Vec(1).store(weight[0] + i);
         return;
       }
       columns.fraction.store(fraction[0] + i);
       rows.fraction.store(fraction[1] + i);
       unrolled<4>([&](int tap) {
-        put(rows.index[tap / 2], columns.index[tap % 2], place[tap]);
+        put(rows.index[tap / 2], columns.index[tap % 2], offset[tap]);
         (rows.weight(tap / 2) * columns.weight(tap % 2)).store(weight[tap] + i);
       });
     });
@@ -105,7 +107,7 @@ struct Reads {
 
   // Bounds on the rows that a kernel of size 1 reads, without the cost of locate().
   [[nodiscard]] Span reach(const CpuContext& context, const Run& run) const {
-    return rows_reached(context, run, flow[1], frame.height);
+    return rows_reached(context, run, flow[1], layout.height);
   }
 };
 
