@@ -13,7 +13,7 @@ namespace {
 
 using namespace cpu;
 
-Shifts shifts_of(const Axis& axis) {
+Displacements displacements_of(const Axis& axis) {
   return {axis.displacement(0), axis.patch_dilation, axis.patch, axis.size};
 }
 
@@ -141,8 +141,8 @@ class Forward {
     if (std::exchange(row_in_first_, row) != row) {
       copy_matrix(context_, image_row(params_.first, image, y), first_.all(), channels, x_.size);
     }
-    add_volume_row(context_, first_.all(), second_.row(image, displaced), channels, shifts_of(x_),
-                   sums);
+    add_volume_row(context_, first_.all(), second_.row(image, displaced), channels,
+                   displacements_of(x_), sums);
     return sums;
   }
 
@@ -176,7 +176,7 @@ class Forward {
 };
 
 // One thread's part of one map's gradient: a sum of the other map's rows, weighted by the volume's
-// gradient. For the second map the displacements are reversed, and shift the weights too.
+// gradient. For the second map the displacements are reversed, and apply to the weights too.
 template <typename T>
 class Backward {
   using Real = Compute<T>;
@@ -196,8 +196,9 @@ class Backward {
         column_sums_(x_.patch, x_.outputs) {}
 
   void operator()(int64_t image, Span rows) {
-    const Shifts down = of_second_ ? shifts_of(y_).reversed() : shifts_of(y_);
-    const Shifts across = of_second_ ? shifts_of(x_).reversed() : shifts_of(x_);
+    const Displacements down = of_second_ ? displacements_of(y_).reversed() : displacements_of(y_);
+    const Displacements across =
+        of_second_ ? displacements_of(x_).reversed() : displacements_of(x_);
     const View<T, 4>& gradient = of_second_ ? params_.grad_second : params_.grad_first;
     const int64_t channels = gradient.sizes[1];
     for (int64_t y = rows.begin; y < rows.end; ++y) {
@@ -211,8 +212,8 @@ class Backward {
                                .features = other_.row(image, first_row).data,
                                .feature_step = down.step * other_.y_step(),
                                .count = inside.size(),
-                               .shifts = across,
-                               .shifts_weights = of_second_},
+                               .displacements = across,
+                               .displaces_weights = of_second_},
                               channels, sums_.all());
       copy_matrix(context_, sums_.all(), image_row(gradient, image, y), channels, x_.size,
                   static_cast<Real>(params_.geometry.scale));

@@ -34,8 +34,8 @@ struct AlongChannels {
   void add(const Vec& terms, Real* sums) const { sums[x] += terms.sum(); }
 };
 
-// Calls body.operator()<Chunk>(index) for whole vectors, and then for the tail one element at a
-// time.
+// Calls body.operator()<VecOrScalar>(index) for whole vectors, and then for the tail one element at
+// a time.
 template <typename Vec, typename Body>
 void for_each_vector_then_tail(int64_t count, const Body& body) {
   int64_t i = 0;
@@ -53,9 +53,10 @@ void visit_vectors(const RunTaps<Real>& taps, Matrix<const T> image, Matrix<Real
   if (taps.layout.lanes_are_channels) {
     for (int64_t x = 0; x < size; ++x) {
       Real* const pixel_values = &values(0, x);
-      for_each_vector_then_tail<Vec>(channels, [&]<typename Chunk>(int64_t c) {
+      for_each_vector_then_tail<Vec>(channels, [&]<typename VecOrScalar>(int64_t c) {
         const Matrix<const T> from_here{image.data + c, 1, channels};
-        visit.template operator()<Chunk>(AlongChannels<Chunk, T>{from_here, x}, pixel_values + c);
+        visit.template operator()<VecOrScalar>(AlongChannels<VecOrScalar, T>{from_here, x},
+                                               pixel_values + c);
       });
     }
     return;
@@ -120,8 +121,9 @@ void scatter_with(const RunTaps<Real>& taps, Matrix<Real> grad_output, Matrix<Re
       const Real* const grad = &grad_output(0, x);
       for_each_owned_tap(x, [&](Real weight, int64_t offset) {
         Real* const sum = &sums(0, offset);
-        for_each_vector_then_tail<Vec>(channels, [&]<typename Chunk>(int64_t c) {
-          multiply_add(Chunk(weight), Chunk::load(grad + c), Chunk::load(sum + c)).store(sum + c);
+        for_each_vector_then_tail<Vec>(channels, [&]<typename VecOrScalar>(int64_t c) {
+          multiply_add(VecOrScalar(weight), VecOrScalar::load(grad + c), VecOrScalar::load(sum + c))
+              .store(sum + c);
         });
       });
     }

@@ -10,14 +10,14 @@
 namespace encoding_ops::kernels::correlation::cpu {
 
 // The displacements along one axis.
-struct Shifts {
+struct Displacements {
   int64_t first;
   int64_t step;
   int64_t count;
   int64_t size;  // of the frame
 
   int64_t operator[](int64_t index) const { return first + index * step; }
-  [[nodiscard]] Shifts reversed() const { return {-first, -step, count, size}; }
+  [[nodiscard]] Displacements reversed() const { return {-first, -step, count, size}; }
   // The displacements that keep at least one of the `lanes` pixels from `pixel` on inside the
   // frame.
   [[nodiscard]] Span inside(int64_t pixel, int64_t lanes = 1) const {
@@ -25,36 +25,37 @@ struct Shifts {
   }
 };
 
-// The forward microkernel: sums[v] += first[c] * (second[c] shifted by v steps), over the channels.
-// The accumulators stay in registers, and each load of `first` serves kShifts of them. All rows
-// have one pitch.
-template <typename Vec, int kShifts, typename Real>
+// The forward microkernel: sums[v] += first[c] * (second[c] displaced by v steps), over the
+// channels. The accumulators stay in registers, and each load of `first` serves kDisplacements of
+// them. All rows have one pitch.
+template <typename Vec, int kDisplacements, typename Real>
 void add_dots(const Real* first, const Real* second, Real* sums, int64_t pitch, int64_t step,
               int64_t channels) {
-  Vec accumulators[kShifts];
-  unrolled<kShifts>([&](int v) { accumulators[v] = Vec::load(sums + v * pitch); });
+  Vec accumulators[kDisplacements];
+  unrolled<kDisplacements>([&](int v) { accumulators[v] = Vec::load(sums + v * pitch); });
   for (; channels > 0; --channels, first += pitch, second += pitch) {
     const Vec value = Vec::load(first);
-    unrolled<kShifts>([&](int v) {
+    unrolled<kDisplacements>([&](int v) {
       accumulators[v] = multiply_add(value, Vec::load(second + v * step), accumulators[v]);
     });
   }
-  unrolled<kShifts>([&](int v) { accumulators[v].store(sums + v * pitch); });
+  unrolled<kDisplacements>([&](int v) { accumulators[v].store(sums + v * pitch); });
 }
 
-// sums(v, x) += the sum over c of first(c, x) * second(c, x + shifts[v]).
+// sums(v, x) += the sum over c of first(c, x) * second(c, x + displacements[v]).
 template <typename Real>
 void add_volume_row(const CpuContext& context, Matrix<Real> first, Matrix<Real> second,
-                    int64_t channels, const Shifts& shifts, Matrix<Real> sums) {
+                    int64_t channels, const Displacements& displacements, Matrix<Real> sums) {
   constexpr int64_t kChannelsInCache = 64;
-  constexpr int kShiftsInRegisters = 9;
+  constexpr int kDisplacementsInRegisters = 9;
   for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
     for_each_chunk(channels, kChannelsInCache, [&](Span chunk) {
-      for (int64_t x = 0; x < shifts.size; x += Vec::kLanes) {
-        const Span inside = shifts.inside(x, Vec::kLanes);
-        for_each_block<kShiftsInRegisters>(inside, [&]<int kShifts>(int64_t v) {
-          add_dots<Vec, kShifts>(first[chunk.begin] + x, second[chunk.begin] + x + shifts[v],
-                                 sums[v] + x, sums.row_stride, shifts.step, chunk.size());
+      for (int64_t x = 0; x < displacements.size; x += Vec::kLanes) {
+        const Span inside = displacements.inside(x, Vec::kLanes);
+        for_each_block<kDisplacementsInRegisters>(inside, [&]<int kDisplacements>(int64_t v) {
+          add_dots<Vec, kDisplacements>(first[chunk.begin] + x,
+                                        second[chunk.begin] + x + displacements[v], sums[v] + x,
+                                        sums.row_stride, displacements.step, chunk.size());
         });
       }
     });
@@ -64,12 +65,12 @@ void add_volume_row(const CpuContext& context, Matrix<Real> first, Matrix<Real> 
 // A sum over displacements (u, v) of a row of weights times a row of features.
 template <typename Real>
 struct WeightedRows {
-  const Real* weights;   // row u * shifts.count + v
+  const Real* weights;   // row u * displacements.count + v
   const Real* features;  // channel c of u starts at u * feature_step + c * pitch
   int64_t feature_step;
-  int64_t count;        // of u
-  Shifts shifts;        // of the features
-  bool shifts_weights;  // whether the weights are read at the same shift
+  int64_t count;                // of u
+  Displacements displacements;  // of the features
+  bool displaces_weights;       // whether the weights are read at the same displacement
 };
 
 // The backward microkernel, for one vector of pixels. The accumulators of kChannels channels stay
@@ -77,24 +78,24 @@ struct WeightedRows {
 template <typename Vec, int kChannels, typename Real>
 void sum_weighted(const WeightedRows<Real>& terms, int64_t channel, int64_t x, Matrix<Real> sums) {
   const int64_t pitch = sums.row_stride;
-  const Shifts& shifts = terms.shifts;
-  const Span inside = shifts.inside(x, Vec::kLanes);
-  const int64_t shifted = x + shifts[inside.begin];
-  const int64_t weight_step = pitch + (terms.shifts_weights ? shifts.step : 0);
+  const Displacements& displacements = terms.displacements;
+  const Span inside = displacements.inside(x, Vec::kLanes);
+  const int64_t displaced = x + displacements[inside.begin];
+  const int64_t weight_step = pitch + (terms.displaces_weights ? displacements.step : 0);
 
   Vec accumulators[kChannels];
   unrolled<kChannels>([&](int c) { accumulators[c] = 0; });
   for (int64_t u = 0; u < terms.count && inside.size() > 0; ++u) {
-    const Real* weights = terms.weights + (u * shifts.count + inside.begin) * pitch +
-                          (terms.shifts_weights ? shifted : x);
-    const Real* features = terms.features + u * terms.feature_step + channel * pitch + shifted;
+    const Real* weights = terms.weights + (u * displacements.count + inside.begin) * pitch +
+                          (terms.displaces_weights ? displaced : x);
+    const Real* features = terms.features + u * terms.feature_step + channel * pitch + displaced;
     for (int64_t remaining = inside.size(); remaining > 0; --remaining) {
       const Vec weight = Vec::load(weights);
       unrolled<kChannels>([&](int c) {
         accumulators[c] = multiply_add(weight, Vec::load(features + c * pitch), accumulators[c]);
       });
       weights += weight_step;
-      features += shifts.step;
+      features += displacements.step;
     }
   }
   unrolled<kChannels>([&](int c) { accumulators[c].store(sums[channel + c] + x); });
@@ -107,7 +108,7 @@ void sum_weighted_rows(const CpuContext& context, const WeightedRows<Real>& term
   constexpr int kChannelsInRegisters = 8;
   for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
     for_each_block<kChannelsInRegisters>({0, channels}, [&]<int kChannels>(int64_t channel) {
-      for (int64_t x = 0; x < terms.shifts.size; x += Vec::kLanes) {
+      for (int64_t x = 0; x < terms.displacements.size; x += Vec::kLanes) {
         sum_weighted<Vec, kChannels>(terms, channel, x, sums);
       }
     });

@@ -50,7 +50,7 @@ struct WeightedList {
 // gradient (32 pixels x channels) = weights (32 x list) * listed pixels (list x channels).
 //
 // A warp owns 32 channels, and a lane the accumulators of eight adjacent channels for its column of
-// the tile. The weights come from shared memory, split into a high and a low TF32 part. The listed
+// the tile. The weights come from shared memory, and take a high and a low TF32 part. The listed
 // pixels come from global memory in stages of 16, double-buffered in registers.
 template <typename T>
 class LocalGradientGemm {

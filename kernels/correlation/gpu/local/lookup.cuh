@@ -6,8 +6,8 @@
 namespace encoding_ops::kernels::correlation {
 
 // Calls use(output channel, i, j, dot) for the outputs of this lane's query, which the warps take
-// round-robin. (i, j) is the output's position within the current chunk of the window, and dot(row,
-// column) reads that chunk.
+// round-robin. (i, j) is the output's position within the current chunk of the window, and
+// dot(row, column) reads that chunk.
 template <typename T, typename Use>
 __device__ __forceinline__ void for_each_output(const DotsJob<T>& job, const Tile& tile,
                                                 const Query<T>& query, const Use& use) {
@@ -30,12 +30,16 @@ __device__ __forceinline__ void for_each_output(const DotsJob<T>& job, const Til
   }
 }
 
-// output[i * diameter + j, p] = the blend of the dot products (j, i) to (j + 1, i + 1) of query p.
+// The forward pass, where origin(q) is the corner of the window of query q:
+//
+//   dot[q, row, column]         = sum over c of first[c, q] * second[c, origin(q) + (row, column)]
+//   output[i * diameter + j, q] = the bilinear blend of dot[q, j..j + 1, i..i + 1]
 //
 // A block owns a tile of 32 queries, and lane n of every warp stands for query n. The block
 // computes the windows' dot products into shared memory (WindowDots), and then each thread blends
 // some outputs of its query. Reading each window on its own would load a key once for every query
-// that needs it. Here the queries of a cluster share that load, and no all-pairs volume is stored.
+// that needs it. Here nearby queries share that load, and no all-pairs volume is stored. plan.h has
+// the layout of shared memory.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     lookup_kernel(const DotsJob<T> job, const View<T, 4> output) {

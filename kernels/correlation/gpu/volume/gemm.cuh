@@ -119,7 +119,7 @@ struct Pair {
 };
 
 // The backward GEMM: for each query, a weighted sum of this warp's keys. Weight is T, or its
-// compute type. Weights wider than T are split into a high and a low part, not rounded to T.
+// compute type. Weights wider than T are not rounded to T, but take a high and a low TF32 part.
 template <typename T, typename Weight>
 class VolumeGradientGemm {
   using Real = Compute<T>;
@@ -192,7 +192,7 @@ class VolumeGradientGemm {
           const uint4 weights_low = tf32_low_part(weights);
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
-            const uint32_t pair = words[j / 2][j % 2 * 2 + i];  // needs no low part
+            const uint32_t pair = words[j / 2][j % 2 * 2 + i];  // TF32 holds these exactly
             const uint2 keys{__float_as_uint(widen_from_pair<T>(pair, 0)),
                              __float_as_uint(widen_from_pair<T>(pair, 1))};
             mma_tf32(sums[j], weights_low, keys);

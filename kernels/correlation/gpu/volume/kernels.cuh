@@ -8,7 +8,7 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// Result is T, or its compute type for a volume that is summed further.
+// Result is T, or its compute type for a volume that goes on to a box sum.
 template <typename T, typename Result>
 struct VolumeJob {
   FeatureMap<T> first;

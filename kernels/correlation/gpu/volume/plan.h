@@ -65,17 +65,17 @@ namespace detail {
 template <typename T>
 double block_cycles(const VolumeSizes& sizes, const Tiling& tiling, Point window, Point footprint,
                     int64_t keys, int64_t steps) {
-  constexpr double kPerChunkAndStep = sizeof(T) == 2 ? 25 : 60;
-  constexpr double kPerChunk = 60;
-  const auto chunks = static_cast<double>(tiling.subtiles() * ceil_div(keys, kChunkKeys));
+  constexpr double kPerKeyChunkAndStep = sizeof(T) == 2 ? 25 : 60;
+  constexpr double kPerKeyChunk = 60;
+  const auto key_chunks = static_cast<double>(tiling.subtiles() * ceil_div(keys, kChunkKeys));
   // In NCHW, each row of pixels wastes part of a 32-byte sector at either end.
   const auto transfer = [](Point extent, bool is_nchw) {
     return 2.0 * extent.y * (extent.x + (is_nchw ? 32 / int{sizeof(T)} : 0));
   };
-  const double per_step = transfer(footprint, !sizes.nhwc) + chunks * kPerChunkAndStep +
+  const double per_step = transfer(footprint, !sizes.nhwc) + key_chunks * kPerKeyChunkAndStep +
                           transfer(tiling.extent(), sizes.backward || !sizes.nhwc);
   const double staging = transfer(tiling.extent(), true) * window.y * window.x / kStepChannels<T>;
-  return static_cast<double>(steps) * per_step + chunks * kPerChunk + staging;
+  return static_cast<double>(steps) * per_step + key_chunks * kPerKeyChunk + staging;
 }
 
 template <typename T>

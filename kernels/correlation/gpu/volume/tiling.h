@@ -80,7 +80,7 @@ ENCODING_HOST_DEVICE constexpr int smem_row_pitch(int steps) {
 // subtile. The padding reduces bank conflicts, both among the lanes of an MMA and among adjacent
 // pixels.
 struct StagingShape {
-  int list_width;
+  int list_width;  // the key list is a rectangle of pixels, numbered row by row
   int list_length;
   int pitch;
 
@@ -113,7 +113,7 @@ struct SharedNeeds {
 // Byte offsets into dynamic shared memory:
 //
 //   0                  kPixelIndices        partials                  stages               bytes
-//   | each warp's keys | each row's pixel   | partial sums (backward) | one or two stages  |
+//   | each warp's keys | smem rows' pixels  | partial sums (backward) | one or two stages  |
 //                                           | staging buffer                               |
 //
 // The staging buffer is never live together with the partial sums or the stages, so it overlays
