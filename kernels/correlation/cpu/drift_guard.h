@@ -60,6 +60,7 @@ class DriftGuard {
 
   ChannelBlock<Real> flushed() {
     ChannelBlock<Real> block = sums_;
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): both callers have checked it
     block.data = flushed_.value()[0];
     return block;
   }
