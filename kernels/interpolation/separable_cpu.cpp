@@ -1,13 +1,19 @@
-// Lanes are adjacent outputs. The result and all three gradients are made of one step: apply one
-// filter to each line of a pixel's window.
+// `separable_conv` on the CPU; separable.h has the formula.
+//
+// A thread owns a band of rows, and the lanes of a vector are adjacent pixels, so every load is
+// contiguous although each pixel has its own filters. The output and all three gradients use one
+// micro-kernel, filter_lines(), which applies a 1-D filter to the rows or columns of a window. The
+// input's gradient is a gather along x, and its threads own rows of the input, so it needs no
+// atomics.
 #include "kernels/core/cpu/run.h"
 #include "kernels/interpolation/separable.h"
 
 namespace encoding_ops::kernels::interpolation {
 namespace {
 
-// For each of `lines`, calls use(line, the sum of filter[tap] * window(line, tap)). Every element
-// is the start of a vector. A few lines share each load of the filter.
+// For each of `lines`, calls use(line, sum over taps of filter[tap] * window(line, tap)). Each
+// element of the two matrices is the start of a vector. Up to eight lines are accumulated in
+// registers at once, and share each load of the filter.
 template <typename Vec, typename Real, typename Use>
 void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span lines,
                   const Use& use) {
@@ -25,12 +31,12 @@ void filter_lines(Matrix<Real> filter, int64_t taps, Matrix<Real> window, Span l
   });
 }
 
-// Some images of the input or of its gradient, in the compute type. Each row is followed by room
-// for a vector.
+// An NCHW copy, in the compute type, of some images of the input or of its gradient. Rows are
+// padded, so that a vector may run past their end.
 template <typename Real>
-class Planes {
+class PaddedPlanes {
  public:
-  Planes(const CpuContext& context, const AnyMap<const Real>& input)
+  PaddedPlanes(const CpuContext& context, const AnyMap<const Real>& input)
       : frames_(Frames::of(input)),
         channels_(input.size(1)),
         pitch_(padded_pitch(frames_.width)),
@@ -58,7 +64,7 @@ class Planes {
   void load(const CpuContext& context, Span images, const AnyMap<const Real>& from) const {
     parallel_rows(context, images, frames_.height, cost_of(channels_, frames_.width), [&] {
       return [&](int64_t image, Span rows) {
-        clear(image, rows);  // or the spare lanes might be subnormal, which is slow
+        clear(image, rows);  // stale padding might be subnormal, which is slow
         for_each_run(image, rows, frames_.width, frames_.width,
                      [&](const Run& run) { run.load(context, from, {0, channels_}, part(run)); });
       };
@@ -87,21 +93,22 @@ class Planes {
 template <typename Real>
 class Worker {
  public:
-  Worker(const CpuContext& context, const SeparableInputs<Real>& inputs, const Planes<Real>& planes)
+  Worker(const CpuContext& context, const SeparableInputs<Real>& inputs,
+         const PaddedPlanes<Real>& planes)
       : context_(context),
         inputs_(inputs),
         planes_(planes),
         outputs_(Frames::of(inputs.vertical)),
         channels_(inputs.input.size(1)),
         taps_(inputs.vertical.size(1)),
-        longest_(std::min<int64_t>(kMaxRunLength, outputs_.width)),
-        vertical_(taps_, longest_),
-        horizontal_(taps_, longest_ + taps_),
-        values_(channels_, longest_),
-        products_(taps_ + 1, longest_ + taps_) {}
+        max_run_(std::min<int64_t>(kMaxRunLength, outputs_.width)),
+        vertical_(taps_, max_run_),
+        horizontal_(taps_, max_run_ + taps_),
+        values_(channels_, max_run_),
+        products_(taps_ + 1, max_run_ + taps_) {}
 
   void write_output(int64_t image, Span rows, const AnyMap<Real>& output) {
-    for_each_run(image, rows, outputs_.width, longest_, [&](const Run& run) {
+    for_each_run(image, rows, outputs_.width, max_run_, [&](const Run& run) {
       load_filters(run, {0, taps_});
       for (int64_t c = 0; c < channels_; ++c) {
         const auto visit = [window = window(run, c), vertical = vertical_.all(),
@@ -121,7 +128,7 @@ class Worker {
   }
 
   void write_filter_gradients(int64_t image, Span rows, const SeparableGradients<Real>& gradients) {
-    for_each_run(image, rows, outputs_.width, longest_, [&](const Run& run) {
+    for_each_run(image, rows, outputs_.width, max_run_, [&](const Run& run) {
       load_filters(run, {0, taps_});
       run.load(context_, gradients.of_output, {0, channels_}, values_.all());
       write_filter_gradient(run, horizontal_.all(), /*of_columns=*/false, gradients.of_vertical);
@@ -129,12 +136,13 @@ class Worker {
     });
   }
 
-  // These rows are the input's. Their sums go in the order of the outputs, with any threads.
+  // Here `rows` are rows of the input. Terms are added in the order of the output pixels, with any
+  // number of threads.
   void write_input_gradient(int64_t image, Span rows, const SeparableGradients<Real>& gradients) {
     planes_.clear(image, rows);
     const Span outputs{std::max<int64_t>(rows.begin - taps_ + 1, 0),
                        std::min<int64_t>(rows.end, outputs_.height)};
-    for_each_run(image, outputs, outputs_.width, longest_, [&](const Run& run) {
+    for_each_run(image, outputs, outputs_.width, max_run_, [&](const Run& run) {
       const Span lines{std::max<int64_t>(rows.begin - run.y, 0), std::min(rows.end - run.y, taps_)};
       load_filters(run, lines);
       run.load(context_, gradients.of_output, {0, channels_}, values_.all());
@@ -153,7 +161,8 @@ class Worker {
     run.load(context_, inputs_.horizontal, {0, taps_}, horizontal_.all());
   }
 
-  // One filter's gradient is the other filter applied to the lines that this one weighs.
+  // The gradient of one filter's tap is grad_output times the other filter, applied to the row or
+  // column of the window that this tap weighs.
   void write_filter_gradient(const Run& run, Matrix<Real> other, bool of_columns,
                              const AnyMap<Real>& gradient) {
     if (!gradient) return;
@@ -161,13 +170,13 @@ class Worker {
     const Matrix<Real> sums = products_.all();
     for (int64_t c = 0; c < channels_; ++c) {
       const auto visit = [=, window = window(run, c), taps = taps_,
-                          incoming = values_[c]]<typename Vec>(int64_t x) {
-        const Vec of_output = Vec::load(incoming + x);
+                          grad = values_[c]]<typename Vec>(int64_t x) {
+        const Vec grad_output = Vec::load(grad + x);
         const Matrix<Real> own = window.from(0, x);
         filter_lines<Vec>(other.from(0, x), taps, of_columns ? own.transposed() : own, {0, taps},
                           [&](int64_t line, const Vec& filtered) {
                             Real* const sum = sums[line] + x;
-                            multiply_add(of_output, filtered, Vec::load(sum)).store(sum);
+                            multiply_add(grad_output, filtered, Vec::load(sum)).store(sum);
                           });
       };
       for_each_vector<Real>(context_, run.size, visit);
@@ -175,15 +184,15 @@ class Worker {
     run.store(context_, sums, gradient, {0, taps_});
   }
 
-  // Input x gets tap i from output x - i, so this walks both factors backwards. Outputs beyond the
-  // run must be zero in both, or a NaN would spread.
+  // Input column x gets tap i of output column x - i, so both factors step back one column for each
+  // tap. Both must be zero beyond the run, because 0 times a stale NaN would spread it.
   void add_to_input_gradient(const Run& run, int64_t channel, Span lines) {
     const Matrix<Real> products = products_.from(1);
     const Matrix<Real> horizontal = horizontal_.all();
     for (int64_t line = lines.begin; line < lines.end; ++line) {
-      const auto weigh = [incoming = values_[channel], weights = vertical_[line],
+      const auto weigh = [grad = values_[channel], weights = vertical_[line],
                           results = products[line]]<typename Vec>(int64_t x) {
-        (Vec::load(incoming + x) * Vec::load(weights + x)).store(results + x);
+        (Vec::load(grad + x) * Vec::load(weights + x)).store(results + x);
       };
       for_each_vector<Real>(context_, run.size, weigh);
       std::fill(products[line] + run.size, products[line + 1], Real{0});
@@ -205,11 +214,11 @@ class Worker {
 
   const CpuContext& context_;
   const SeparableInputs<Real>& inputs_;
-  const Planes<Real>& planes_;
+  const PaddedPlanes<Real>& planes_;
   Frames outputs_;
   int64_t channels_;
   int64_t taps_;
-  int64_t longest_;
+  int64_t max_run_;
   Rows<Real> vertical_;
   // This and `products_` have room for a window's width of zeros between their rows.
   Rows<Real> horizontal_;
@@ -217,10 +226,10 @@ class Worker {
   Rows<Real> products_;
 };
 
-// Shares `rows` rows of each image among the threads, for one of Worker's passes.
+// Divides `rows` rows of each image among the threads, for one of Worker's passes.
 template <auto kPass, typename Real, typename Results>
 void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
-              const Planes<Real>& planes, Span images, int64_t rows, const Results& results) {
+              const PaddedPlanes<Real>& planes, Span images, int64_t rows, const Results& results) {
   const int64_t taps = inputs.vertical.size(1);
   const double cost = cost_of(taps, taps, inputs.input.size(1), inputs.vertical.size(3));
   parallel_rows(context, images, rows, cost, [&] {
@@ -235,7 +244,7 @@ void run_pass(const CpuContext& context, const SeparableInputs<Real>& inputs,
 template <typename Real>
 void convolve(const CpuContext& context, const SeparableInputs<Real>& inputs,
               const AnyMap<Real>& output) {
-  const Planes planes(context, inputs.input);
+  const PaddedPlanes planes(context, inputs.input);
   planes.for_each_round([&](Span images) {
     planes.load(context, images, inputs.input);
     run_pass<&Worker<Real>::write_output>(context, inputs, planes, images, output.size(2), output);
@@ -245,7 +254,7 @@ void convolve(const CpuContext& context, const SeparableInputs<Real>& inputs,
 template <typename Real>
 void convolve_backward(const CpuContext& context, const SeparableInputs<Real>& inputs,
                        const SeparableGradients<Real>& gradients) {
-  const Planes planes(context, inputs.input);
+  const PaddedPlanes planes(context, inputs.input);
   planes.for_each_round([&](Span images) {
     if (gradients.of_vertical || gradients.of_horizontal) {
       planes.load(context, images, inputs.input);
