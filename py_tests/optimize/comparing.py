@@ -17,7 +17,9 @@ def with_random_norms(model):
                 for tensor in (module.weight, module.running_var):
                     if tensor is not None:
                         tensor.uniform_(0.5, 1.5)
-                module.running_mean.uniform_(-0.2, 0.2)
+                for tensor in (module.bias, module.running_mean):
+                    if tensor is not None:
+                        tensor.uniform_(-0.2, 0.2)
     return model
 
 

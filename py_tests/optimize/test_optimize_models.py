@@ -10,8 +10,14 @@ import torchvision
 from torch import nn
 from torch.testing import assert_close
 
-from comparing import assert_same_step, compare, operators_run_by, with_random_norms
-from encoding_ops import convert_sync_batchnorm, optimize, revert_sync_batchnorm, unoptimize
+from comparing import assert_same_step, operators_run_by, step, with_random_norms
+from encoding_ops import (
+    convert_sync_batchnorm,
+    optimization_report,
+    optimize,
+    revert_sync_batchnorm,
+    unoptimize,
+)
 from encoding_ops.nn import SyncBatchNorm
 
 # Each with an outcome, and how many of its norms have that.
@@ -39,7 +45,7 @@ TIMM = {
     "mobilenetv3_small_050": ("norm + relu", 5),
     "densenet121": ("norm + relu", 121),
     "dla46_c": ("norm + residual + relu", 12),
-    "cs3darknet_focus_m": ("norm + silu", 40),
+    "cs3darknet_focus_m": ("norm + silu", 41),
     "hrnet_w18_small": ("norm + residual + relu", 23),
     "ghostnet_050": ("norm + relu", 34),
     "repvgg_a0": ("norm + residual + relu", 5),
@@ -54,7 +60,7 @@ def images(device, size=32):
 def check_classifier(model, device, outcome, count):
     model = with_random_norms(model).to(device, torch.float64)
     optimized = optimize(copy.deepcopy(model))
-    report = assert_same_step(optimized, model, images(device, 48))
+    report = assert_same_step(optimized, model, images(device))
     assert Counter(report.values())[outcome] == count
     x = images(device)
     with torch.no_grad():
@@ -143,10 +149,13 @@ def test_detectors(name, device):
 
 
 def test_raft(device):
-    model = torchvision.models.optical_flow.raft_small().to(device, torch.float64).eval()
-    first, second = images(device, 128)[:2, None]
+    model = torchvision.models.optical_flow.raft_small().to(device).eval()
+    first, second = images(device, 128)[:2, None].float()  # it makes float32 coordinates
     optimized = optimize(copy.deepcopy(model))
-    assert compare(model, first, second, 2)["corr_block"] == "ours"
+    with torch.backends.cudnn.flags(allow_tf32=False), optimization_report(optimized) as report:
+        got, expected = (step(each, (first, second, 2)) for each in (optimized, model))
+    assert_close(got, expected, rtol=1e-3, atol=1e-3)
+    assert report["corr_block"] == "ours"
     assert "encoding::local_correlation" in operators_run_by(lambda: optimized(first, second, 1))
     assert repr(unoptimize(optimized)) == repr(model)
 

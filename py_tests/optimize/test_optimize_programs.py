@@ -28,11 +28,11 @@ class Children(nn.Module):
         self.leaky_, self.tanh = nn.LeakyReLU(0.3, inplace=True), nn.Tanh()
         self.same, self.drop = nn.Identity(), nn.Dropout(0.5)
         self.branch = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))
-        self.head = nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(2, 2, 1))
+        self.head = nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))
         self.layers = nn.ModuleList([nn.BatchNorm2d(2), nn.ReLU(), nn.BatchNorm2d(2)])
 
     def helper(self, x):
-        return self.bn(x * 2)
+        return self.bn.forward(x * 2)  # torch's own kernel
 
 
 def block_with(body):

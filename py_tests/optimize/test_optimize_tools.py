@@ -140,6 +140,16 @@ class Block(nn.Sequential):
     assert report["3.bn1"] == "left: BasicBlock.forward has no source to read"
 
 
+def test_a_patched_class_is_read_anew(monkeypatch):
+    def forward(self, x):
+        return self.relu(self.bn2(x) + x)
+
+    block = unoptimize(optimize(BasicBlock(4, 4)))
+    monkeypatch.setattr(BasicBlock, "forward", forward)
+    report = assert_same_step(optimize(copy.deepcopy(block)), block, torch.randn(2, 4, 3, 3))
+    assert report["bn2"] == "norm + residual + relu"
+
+
 def test_an_error_names_the_authors_line():
     block = optimize(BasicBlock(4, 4))
     with pytest.raises(RuntimeError, match="channels") as caught:

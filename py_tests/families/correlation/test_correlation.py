@@ -1,8 +1,9 @@
 """correlation.
 
-On the GPU, a block takes a tile of 16 to 128 pixels from one sub-lattice of a dilated patch, and
-channels 64 bytes at a time. A patch too big for a block is split. A kernel, stride or padding takes
-a scratch volume, in chunks of images and then of displacements if there are few channels.
+On the GPU, a block takes a tile of 16 to 128 pixels from one lattice of a dilated patch, and
+channels 64 bytes at a time. A patch too big for a block takes several launches. A kernel, stride or
+padding takes a scratch volume, in chunks of images and then of displacements if there are few
+channels.
 """
 
 import pytest

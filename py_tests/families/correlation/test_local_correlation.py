@@ -1,7 +1,7 @@
 """local_correlation.
 
-On the GPU, a tile of pixels shares a box of the second map that covers its windows. Windows that
-lie far apart take several boxes, and several blocks share a tile of a much coarser second map.
+On the GPU, a tile of queries is multiplied with a bounding box of its windows. Windows that lie far
+apart take several boxes, and the gradient of a much coarser second map takes split-K.
 """
 
 import pytest

@@ -315,6 +315,14 @@ def test_batch_norm_act_fuses_only_batch_norms(device, make, fuses):
         assert_close(block.norm.state_dict(), norm.state_dict())
 
 
+def test_batch_norm_act_follows_a_stock_call_of_the_same_norm(device):
+    norms, x = [nn.BatchNorm2d(4).to(device) for _ in range(2)], batch(device).requires_grad_()
+    results = batch_norm_act(norms[0], norms[0](x).sin()), norms[1](norms[1](x).sin())
+    gradients = [torch.autograd.grad(result.sin().sum(), x) for result in results]
+    assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert_close(*(norm.state_dict() for norm in norms))
+
+
 @pytest.mark.parametrize("name", ["torch", "ours"])
 def test_batch_norm_act_traces_and_compiles(name):
     block = Block(NORMS[name][0]())

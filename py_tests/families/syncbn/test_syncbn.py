@@ -237,3 +237,24 @@ def test_thread_count_does_not_change_the_result(layout):
     finally:
         torch.set_num_threads(threads)
     assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("activation", "has_residual"), [("none", False), ("relu", True)])
+def test_a_frozen_norm_keeps_no_input_for_backward(device, activation, has_residual):
+    source, residual = torch.randn(2, 4, 3, 5, 5, dtype=torch.float64, device=device)
+    weight, bias, mean, var = torch.rand(4, 3, 1, 1, dtype=torch.float64, device=device) + 0.5
+    x = source.requires_grad_() * 1
+    expected = (x - mean) * weight * (var + 1e-5).rsqrt() + bias
+    expected = (expected + residual).relu() if has_residual else expected
+    y = torch.ops.encoding.syncbn_forward(
+        x,
+        *(tensor.flatten() for tensor in (weight, bias, mean, var)),
+        training=False,
+        activation=activation,
+        residual=residual if has_residual else None,
+    )
+    x.fill_(torch.nan)  # autograd would refuse this, had it been kept
+    gradients = [
+        torch.autograd.grad(z.sin().sum(), source, retain_graph=True) for z in (y, expected)
+    ]
+    torch.testing.assert_close(*gradients)

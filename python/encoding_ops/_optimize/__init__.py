@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 from torch import nn
 
@@ -28,7 +28,7 @@ def optimize(model: _Model) -> _Model:
     """
     # Every class is made before any is assigned, so that an error changes nothing.
     new_classes = {
-        module: classes.optimized(cast(Any, type(module)), plan)
+        module: classes.optimized(type(module), plan)
         for module in model.modules()
         if not classes.is_optimized(type(module)) and (plan := plan_for(module, type(module))[0])
     }

@@ -21,15 +21,20 @@ Plan = tuple[tuple[str, bool], ...]
 _ORIGINAL = "_optimized_from"
 
 
-@functools.lru_cache(maxsize=1024)
 def optimized(original: Any, plan: Plan) -> Any:
+    functions = (
+        methods.rewrite(original, inspect.getattr_static(original, name), fuses).function
+        for name, fuses in plan
+    )
+    return _subclass(original, plan, tuple(functions))
+
+
+@functools.lru_cache(maxsize=1024)
+def _subclass(original: Any, plan: Plan, functions: tuple[FunctionType, ...]) -> Any:
     def reduce(self: nn.Module, protocol: SupportsIndex) -> tuple[Any, ...]:
         return revive, (original, plan), self.__getstate__()
 
-    members: dict[str, Any] = {
-        name: methods.rewrite(original, inspect.getattr_static(original, name), fuses).function
-        for name, fuses in plan
-    }
+    members: dict[str, Any] = dict(zip(dict(plan), functions, strict=True))
     members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     # TorchScript reads only the nearest annotations.
     members["__annotations__"] = next(

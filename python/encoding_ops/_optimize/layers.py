@@ -19,7 +19,7 @@ from encoding_ops._optimize.deferred import Deferred, Kernel, force
 from encoding_ops._torch_compat import is_recording_graph
 from encoding_ops.nn._leaf import Leaf
 from encoding_ops.nn._norm_base import NormHandle, has_hooks
-from encoding_ops.nn.fusion import fuse_into_torch_layer
+from encoding_ops.nn.fusion import fuse_into_torch_layer, unversioned
 
 # Does what calling the module does, except that it takes and may return a Deferred.
 Step = Callable[[Any, Any], Any]
@@ -129,12 +129,13 @@ def _torch_kernel(
     if not is_usual or (training and isinstance(norm, nn.SyncBatchNorm)):
         return fuse_into_torch_layer(norm, x, activation, slope, residual)
     norm._check_input_dim(x)
+    if training:
+        count.add_(1)
+        mean, var = unversioned(mean), unversioned(var)
     output: Tensor = _SYNCBN_FORWARD(
         x, parameters["weight"], parameters["bias"], mean, var, training, momentum, norm.eps,
         activation, slope, None, residual,
     )  # fmt: skip
-    if training:
-        count.add_(1)
     return output
 
 

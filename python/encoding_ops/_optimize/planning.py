@@ -2,7 +2,6 @@
 
 # ruff: noqa: ANN401 (mypy takes a module's class for unhashable, and these are cached by it)
 
-import functools
 import inspect
 from types import FunctionType
 from typing import Any
@@ -71,7 +70,6 @@ def _unpacked(module: nn.Module) -> list[nn.Module]:
     return list(module.children()) if isinstance(module, _COLLECTIONS) else [module]
 
 
-@functools.lru_cache(maxsize=1024)
 def _methods_of(kind: Any) -> dict[str, FunctionType]:
     members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     return {

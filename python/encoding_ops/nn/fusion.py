@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from encoding_ops import _groups
+from encoding_ops._torch_compat import is_recording_graph
 from encoding_ops.nn._norm_base import NormBase, has_hooks, has_torch_forward
 from encoding_ops.nn._normalization import add_and_activate, check_activation, normalize
 
@@ -60,13 +61,16 @@ def fuse_into_torch_layer(
     norm: _BatchNorm, input: Tensor, activation: str, slope: float | None, residual: Tensor | None
 ) -> Tensor:
     norm._check_input_dim(input)
+    mean, var = norm.running_mean, norm.running_var
+    if norm.training and not is_recording_graph():
+        mean, var = unversioned(mean), unversioned(var)
     return normalize(
         input,
         residual,
         weight=norm.weight,
         bias=norm.bias,
-        mean=norm.running_mean,
-        var=norm.running_var,
+        mean=mean,
+        var=var,
         count=norm.num_batches_tracked,
         training=norm.training,
         tracks=norm.track_running_stats,
@@ -78,3 +82,12 @@ def fuse_into_torch_layer(
         slope=slope,
         inplace=False,
     )
+
+
+def unversioned(statistic: Tensor | None) -> Tensor | None:
+    """The same memory, for an update that autograd does not count.
+
+    torch's own layer saves its running statistics for backward and never counts their updates. A
+    counted one would fail the backward of an earlier, unfused call of the same layer.
+    """
+    return None if statistic is None else statistic.data
