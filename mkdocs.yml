@@ -12,6 +12,7 @@ nav:
       - Speed up a model: tutorials/speed-up-a-model.md
       - Run an old repository: tutorials/old-repository.md
       - Deploy to C++: tutorials/deploy-to-cpp.md
+  - Optimizing a model: optimize.md
   - Operators:
       - Overview: operators.md
       - Batch normalization: syncbn.md
@@ -29,6 +30,7 @@ nav:
       - encoding_ops.functional: reference/functional.md
   - Benchmarks:
       - Summary and method: benchmarks.md
+      - Whole models: benchmarks/models.md
       - Batch normalization: benchmarks/syncbn.md
       - Encoding: benchmarks/encoding.md
       - Correlation and warping: benchmarks/correlation.md

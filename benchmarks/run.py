@@ -66,9 +66,11 @@ def main() -> None:
     torch.set_num_threads(CPU_THREADS)
     machine = describe_machine(args.device)
     print(machine, end="\n\n")
+    families = [args.family] if args.family else FAMILIES
     runs: Runs = {
         (family, args.device): run_family(family, args, machine)
-        for family in ([args.family] if args.family else FAMILIES)
+        for family in families
+        if not args.scaling or any(scaling_cases_of(family))
     }
     print("## Summary\n")
     if args.scaling:

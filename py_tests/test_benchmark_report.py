@@ -200,7 +200,8 @@ def test_tables_run_on_the_cpu_and_match_the_saved_ones(family, tables_for):
     assert [
         note for table in made.values() for note in table.notes if "is absent" not in note
     ] == []
-    for saved in load_runs()[family, tables_for].tables:
+    assert made
+    for saved in load_runs().get((family, tables_for), Results("", None)).tables:
         table = made[saved.title]
         assert (table.subject, table.quantity) == (saved.subject, saved.quantity)
         for row, saved_row in zip(table.rows, saved.rows, strict=True):

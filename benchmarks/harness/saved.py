@@ -11,7 +11,7 @@ from harness.table import Row, Table
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
-FAMILIES = ("syncbn", "encoding", "correlation", "detection", "interpolation")
+FAMILIES = ("syncbn", "encoding", "correlation", "detection", "interpolation", "models")
 DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 
 

@@ -16,23 +16,24 @@ GROWTH_TOLERANCE = 1.25
 
 
 def whole_models(runs: Runs) -> str:
-    """Their times and their memory."""
+    """Their times and their memory, against each peer."""
     lines = [
         [
             table.title,
             row.label,
-            best.baseline,
-            figure(best.theirs),
-            figure(best.ours),
-            f"**{times(best.ratio)}**",
+            peer,
+            figure(theirs),
+            figure(row.measured[OURS]),
+            f"**{times(theirs / row.measured[OURS])}**",
         ]
         for results in runs.values()
         for table in results.tables
         for row in table.rows
-        if table.is_whole_model and (best := row.against_best_peer())
+        for peer, theirs in row.measured.items()
+        if table.is_whole_model and peer != OURS
     ]
     return grid(
-        ["model", "setting", "against", "theirs", OURS, "theirs / ours"], lines, text_columns=3
+        ["measure", "workload", "against", "theirs", OURS, "theirs / ours"], lines, text_columns=3
     )
 
 

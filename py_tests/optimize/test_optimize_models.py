@@ -109,7 +109,7 @@ def test_timms_norms_convert_freeze_and_revert(name, device):
 DETECTORS = {
     "maskrcnn_resnet50_fpn": {"_multiscale_roi_align", "batched_nms"},
     "fasterrcnn_mobilenet_v3_large_320_fpn": {"batched_nms"},
-    "ssdlite320_mobilenet_v3_large": {"batched_nms"},
+    "retinanet_resnet50_fpn": {"batched_nms"},
 }
 
 
@@ -128,7 +128,8 @@ def freeze_norms(model):
 @pytest.mark.parametrize("name", DETECTORS)
 def test_detectors(name, device):
     small = {"min_size": 64, "box_batch_size_per_image": 8, "rpn_post_nms_top_n_test": 8}
-    small = small | {"box_detections_per_img": 4} if "rcnn" in name else {}
+    dense = {"min_size": 64, "score_thresh": 0.0, "topk_candidates": 20}
+    small = small | {"box_detections_per_img": 4} if "rcnn" in name else dense
     model = torchvision.models.get_model(name, weights_backbone=None, num_classes=3, **small)
     model = freeze_norms(with_random_norms(model)).to(device, torch.float64)
     optimized = optimize(copy.deepcopy(model))

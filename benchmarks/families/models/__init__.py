@@ -1,0 +1,1 @@
+"""Whole models under `optimize`."""
