@@ -6,100 +6,103 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/syncbn/gpu/indexer.h"
 #include "kernels/syncbn/gpu/schedule.h"
-#include "kernels/syncbn/gpu/walk.h"
 
 namespace encoding_ops::kernels::syncbn {
 namespace {
 
-constexpr int kLanes = 8;
+constexpr int kVecSize = 8;
 constexpr int kThreads = 32;
 
-// Counts a visit to each element of a slot, which must belong to the slot's channels.
-template <typename Walk>
-void visit_slot(const Geometry& geometry, const Walk& walk, const typename Walk::Cursor& cursor,
-                int64_t first_channel, std::vector<int>& visits) {
-  const LaneSet lanes = walk.lanes(cursor);
-  ASSERT_TRUE(!walk.aligned() || walk.offset(cursor) % kLanes == 0);
-  ASSERT_GE(walk.offset(cursor), 0);
-  ASSERT_EQ(walk.whole(cursor), std::popcount(lanes.bits) == kLanes);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (!lanes.contains(lane)) continue;
-    const int64_t element = walk.offset(cursor) + lane;
+// Counts a visit to each element of a vector, which must belong to the thread's channels.
+template <typename Indexer>
+void visit_vector(const Geometry& geometry, const Indexer& indexer,
+                  const typename Indexer::Cursor& cursor, int64_t first_channel,
+                  std::vector<int>& visits) {
+  const ElementMask mask = indexer.mask(cursor);
+  ASSERT_TRUE(!indexer.aligned() || indexer.offset(cursor) % kVecSize == 0);
+  ASSERT_GE(indexer.offset(cursor), 0);
+  ASSERT_EQ(indexer.is_full(cursor), std::popcount(mask.bits) == kVecSize);
+  for (int i = 0; i < kVecSize; ++i) {
+    if (!mask.contains(i)) continue;
+    const int64_t element = indexer.offset(cursor) + i;
     ++visits.at(element);
     ASSERT_EQ(element / geometry.length % geometry.channels,
-              first_channel + lane % Walk::kChannelsPerThread);
+              first_channel + i % Indexer::kChannelsPerThread);
   }
 }
 
-// Threads that walk up and then back down must visit each element exactly twice.
-template <typename Walk>
-void expect_tiling(const Geometry& geometry, const Walk& walk) {
+// Threads that go up and then back down must visit each element exactly twice.
+template <typename Indexer>
+void expect_tiling(const Geometry& geometry, const Indexer& indexer) {
   std::vector<int> visits(geometry.elements());
-  for (int64_t unit = 0; unit < walk.units(); ++unit) {
+  for (int64_t slice = 0; slice < indexer.num_slices(); ++slice) {
     for (int thread = 0; thread < kThreads; ++thread) {
       const int64_t channel =
-          (unit * walk.width() + thread % walk.width()) * Walk::kChannelsPerThread;
-      auto cursor = walk.at(unit, thread);
-      for (int64_t slot = thread; slot < walk.slots(); slot += kThreads) {
-        ASSERT_EQ(walk.offset(cursor), walk.offset(walk.at(unit, slot)));
-        visit_slot(geometry, walk, cursor, channel, visits);
-        walk.advance(cursor, walk.stride(kThreads));
+          (slice * indexer.width() + thread % indexer.width()) * Indexer::kChannelsPerThread;
+      auto cursor = indexer.at(slice, thread);
+      for (int64_t vector = thread; vector < indexer.num_vectors(); vector += kThreads) {
+        ASSERT_EQ(indexer.offset(cursor), indexer.offset(indexer.at(slice, vector)));
+        visit_vector(geometry, indexer, cursor, channel, visits);
+        indexer.advance(cursor, indexer.stride(kThreads));
       }
-      for (int64_t slot = thread; slot < walk.slots(); slot += kThreads) {
-        walk.advance(cursor, walk.stride(-kThreads));
-        visit_slot(geometry, walk, cursor, channel, visits);
+      for (int64_t vector = thread; vector < indexer.num_vectors(); vector += kThreads) {
+        indexer.advance(cursor, indexer.stride(-kThreads));
+        visit_vector(geometry, indexer, cursor, channel, visits);
       }
     }
   }
   EXPECT_EQ(std::ranges::count(visits, 2), geometry.elements());
 }
 
-TEST(Walk, PlanarSlotsTileTheTensor) {
+TEST(Indexer, NchwVectorsTileTheTensor) {
   for (const int64_t length : {0, 2, 3, 8, 12, 49, 196, 2047, 2048, 2049, 2056, 9409}) {
     SCOPED_TRACE(length);
     const Geometry geometry{.rows = 7, .channels = 11, .length = length};
-    expect_tiling(geometry, PlanarWalk<kLanes, uint32_t>(geometry));
-    expect_tiling(geometry, PlanarWalk<kLanes, uint64_t>(geometry));
+    expect_tiling(geometry, NchwIndexer<kVecSize, uint32_t>(geometry));
+    expect_tiling(geometry, NchwIndexer<kVecSize, uint64_t>(geometry));
   }
 }
 
-TEST(Walk, InterleavedSlotsTileTheTensor) {
+TEST(Indexer, NhwcVectorsTileTheTensor) {
   for (const int64_t channels : {1, 3, 8, 18, 64, 88, 131}) {
     for (const int width : {1, 2, 4, 8}) {
       SCOPED_TRACE(testing::Message() << channels << " channels, width " << width);
       const Geometry geometry{.rows = 13, .channels = channels, .length = 1};
-      expect_tiling(geometry, InterleavedWalk<kLanes>(geometry, width));
+      expect_tiling(geometry, NhwcIndexer<kVecSize>(geometry, width));
     }
   }
 }
 
 void expect_runnable(const Schedule& schedule, const Workload& work) {
   EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(schedule.threads)));
-  EXPECT_GE(schedule.threads, std::max(kWarpSize, work.unit_channels));
+  EXPECT_GE(schedule.threads, std::max(kWarpSize, work.slice_channels));
   EXPECT_LE(schedule.threads, kMaxThreads);
-  EXPECT_LE(schedule.threads * schedule.ring * work.inputs * kSlotBytes, work.ring_bytes);
-  // A copy must never land on a slot that has not been read yet.
-  EXPECT_GE(schedule.ring,
-            std::min<int64_t>(work.lookahead, ceil_div(schedule.share, schedule.threads)));
-  EXPECT_GE(schedule.share * schedule.team_size, work.slots);
-  EXPECT_EQ(schedule.share % kSlotsPerCacheLine, 0);
-  EXPECT_GE(schedule.teams, 1);
-  EXPECT_LE(schedule.teams, work.units);
-  EXPECT_LE(schedule.teams * schedule.team_size, INT32_MAX);
+  EXPECT_LE(schedule.threads * schedule.num_stages * work.inputs * kVectorBytes, work.buffer_bytes);
+  // A copy must never land on a stage that has not been read yet.
+  EXPECT_GE(
+      schedule.num_stages,
+      std::min<int64_t>(work.pipeline_depth, ceil_div(schedule.split_vectors, schedule.threads)));
+  EXPECT_GE(schedule.split_vectors * schedule.num_splits, work.num_vectors);
+  EXPECT_EQ(schedule.split_vectors % kVectorsPerCacheLine, 0);
+  EXPECT_GE(schedule.num_groups, 1);
+  EXPECT_LE(schedule.num_groups, work.num_slices);
+  EXPECT_LE(schedule.num_groups * schedule.num_splits, INT32_MAX);
 }
 
-void expect_runnable_on(const GpuLimits& gpu, int64_t units, int64_t slots) {
+void expect_runnable_on(const GpuLimits& gpu, int64_t num_slices, int64_t num_vectors) {
   constexpr int kStaticBytes = 14 * 1024;
-  for (const auto& [inputs, lookahead] : {std::pair{1, 8}, {2, 8}, {2, 4}, {3, 4}}) {
-    for (const int unit_channels : {1, 64}) {
-      SCOPED_TRACE(testing::Message() << units << " units of " << slots << " slots");
-      const Workload work{units,  slots,     unit_channels,
-                          inputs, lookahead, gpu.shared_bytes_per_block - kStaticBytes};
+  for (const auto& [inputs, pipeline_depth] : {std::pair{1, 8}, {2, 8}, {2, 4}, {3, 4}}) {
+    for (const int slice_channels : {1, 64}) {
+      SCOPED_TRACE(testing::Message() << num_slices << " slices of " << num_vectors << " vectors");
+      const Workload work{num_slices, num_vectors,    slice_channels,
+                          inputs,     pipeline_depth, gpu.shared_bytes_per_block - kStaticBytes};
       const Schedule fused = schedule_fused(work, gpu);
       expect_runnable(fused, work);
-      EXPECT_TRUE(fused.team_size == 1 || fused.teams * fused.team_size <= gpu.multiprocessors);
-      expect_runnable(schedule_streaming(work, gpu), work);
+      EXPECT_TRUE(fused.num_splits == 1 ||
+                  fused.num_groups * fused.num_splits <= gpu.multiprocessors);
+      expect_runnable(schedule_unfused(work, gpu), work);
     }
   }
 }
@@ -110,31 +113,31 @@ TEST(Schedule, FitsEveryGpu) {
                               {82, 99 * 1024},
                               {40, 64 * 1024},
                               {2, 48 * 1024}}) {
-    for (const int64_t units : {1L, 3L, 64L, 133L, 2048L, 1L << 32}) {
-      for (const int64_t slots : {0L, 1L, 416L, 4705L, 100352L, 1L << 31}) {
-        expect_runnable_on(gpu, units, slots);
+    for (const int64_t num_slices : {1L, 3L, 64L, 133L, 2048L, 1L << 32}) {
+      for (const int64_t num_vectors : {0L, 1L, 416L, 4705L, 100352L, 1L << 31}) {
+        expect_runnable_on(gpu, num_slices, num_vectors);
       }
     }
   }
 }
 
-void expect_runnable(const Strip& strip, const Geometry& geometry, int lanes) {
-  EXPECT_EQ(strip.columns * lanes, strip.channels * geometry.length);
+void expect_runnable(const Strip& strip, const Geometry& geometry, int vec_size) {
+  EXPECT_EQ(strip.columns * vec_size, strip.channels * geometry.length);
   EXPECT_EQ(geometry.channels % strip.channels, 0);
-  EXPECT_GE(strip.bands, 1);
-  EXPECT_GE(strip.threads, std::max(strip.bands * strip.columns, strip.channels * kWarpSize));
+  EXPECT_GE(strip.thread_rows, 1);
+  EXPECT_GE(strip.threads, std::max(strip.thread_rows * strip.columns, strip.channels * kWarpSize));
   EXPECT_LE(strip.threads, kMaxThreads);
 }
 
-TEST(Strip, HasWholeSlotsAndEnoughThreads) {
+TEST(Strip, HasWholeVectorsAndEnoughThreads) {
   constexpr GpuLimits kGpu{132, 227 * 1024};
   int chosen = 0;
-  for (const int lanes : {2, 4, 8}) {
+  for (const int vec_size : {2, 4, 8}) {
     for (int64_t length = 1; length < 300; ++length) {
       for (const int64_t rows : {0, 1, 32, 500}) {
         const Geometry geometry{.rows = rows, .channels = 2048, .length = length};
-        const auto strip = choose_strip(geometry, lanes, 2, kGpu.shared_bytes_per_block, kGpu);
-        if (strip) expect_runnable(*strip, geometry, lanes);
+        const auto strip = choose_strip(geometry, vec_size, 2, kGpu.shared_bytes_per_block, kGpu);
+        if (strip) expect_runnable(*strip, geometry, vec_size);
         chosen += strip ? 1 : 0;
       }
     }

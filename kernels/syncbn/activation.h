@@ -1,4 +1,4 @@
-// The activations that are fused into normalisation. `Pack` is Simd or Lanes.
+// The activations that are fused into normalisation. `Vec` is Simd or ThreadVector.
 #pragma once
 
 #include <cstdint>
@@ -16,24 +16,24 @@ struct Activation {
   ActivationKind kind = kNone;
   Real slope = 0;
 
-  // Whether y = f(z) tells what f'(z) is.
+  // Whether f'(z) can be computed from y = f(z) alone.
   [[nodiscard]] bool output_gives_derivative() const { return kind != kSilu && slope >= 0; }
 
   [[nodiscard]] bool invertible() const {
     return kind == kNone || ((kind == kLeakyRelu || kind == kElu) && slope > 0);
   }
 
-  // See Sweep::unswitch(). `ordinary` is the caller's own most common case.
+  // See Sweep::unswitch(). Specializes only if the caller's own flags are in their `common_case`.
   template <typename Loop>
-  ENCODING_HOST_DEVICE void unswitch(bool ordinary, const Loop& loop) const {
-    if (ordinary && kind == kNone) return loop();
-    if (ordinary && kind == kRelu) return loop();
-    if (ordinary && kind == kLeakyRelu) return loop();
+  ENCODING_HOST_DEVICE void unswitch(bool common_case, const Loop& loop) const {
+    if (common_case && kind == kNone) return loop();
+    if (common_case && kind == kRelu) return loop();
+    if (common_case && kind == kLeakyRelu) return loop();
     loop();
   }
 
-  template <typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Pack apply(const Pack& z) const {
+  template <typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Vec apply(const Vec& z) const {
     if (kind == kRelu) return if_nonpositive(z, 0, z);
     if (kind == kLeakyRelu) return if_nonpositive(z, z * slope, z);
     if (kind == kNone) return z;
@@ -42,31 +42,30 @@ struct Activation {
   }
 
   // dy * f'(z)
-  template <typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Pack backward(const Pack& dy, const Pack& z) const {
+  template <typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Vec backward(const Vec& dy, const Vec& z) const {
     if (kind == kRelu) return if_nonpositive(z, 0, dy);
     if (kind == kLeakyRelu) return if_nonpositive(z, dy * slope, dy);
     if (kind == kNone) return dy;
     if (kind == kElu) return if_nonpositive(z, dy * slope * exp(z), dy);
-    const Pack s = sigmoid(z);
+    const Vec s = sigmoid(z);
     return dy * s * multiply_add(z, 1 - s, 1);
   }
 
-  // The same from y, if output_gives_derivative().
-  template <typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Pack backward_from_output(const Pack& dy,
-                                                               const Pack& y) const {
+  // dy * f'(z) from y = f(z). Requires output_gives_derivative().
+  template <typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Vec backward_from_output(const Vec& dy, const Vec& y) const {
     if (kind == kRelu) return if_nonpositive(y, 0, dy);
     if (kind == kLeakyRelu) return if_nonpositive(y, dy * slope, dy);
     if (kind == kNone) return dy;
     return if_nonpositive(y, dy * (y + slope), dy);
   }
 
-  // z from a y that was rounded to T, if invertible().
-  template <typename T, typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Pack invert(const Pack& y) const {
+  // Recovers z from a y that was rounded to T. Requires invertible().
+  template <typename T, typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Vec invert(const Vec& y) const {
     if (kind == kNone) return y;
-    const Pack ratio = y * reciprocal(Pack(slope));
+    const Vec ratio = y * reciprocal(Vec(slope));
     if (kind == kLeakyRelu) return if_nonpositive(y, ratio, y);
     // A saturated elu rounds to -slope or beyond, where the logarithm is not finite.
     constexpr auto kFloor = static_cast<Real>(kUnitRoundoff<T> - 1);
@@ -74,8 +73,8 @@ struct Activation {
   }
 
  private:
-  template <typename Pack>
-  ENCODING_HOST_DEVICE static Pack sigmoid(const Pack& z) {
+  template <typename Vec>
+  ENCODING_HOST_DEVICE static Vec sigmoid(const Vec& z) {
     return reciprocal(1 + exp(-z));
   }
 };

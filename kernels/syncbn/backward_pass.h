@@ -1,4 +1,11 @@
-// The gradients of forward_pass.h, as a sweep. With g = dy * f'(z), it totals Σg and Σg(x − μ).
+// The gradients of forward_pass.h, as a sweep (sweep.h). With g = dy * f'(z), x̂ = (x − μ) / σ and
+// n values in a channel, it sums Σg and Σg(x − μ), and then
+//
+//   d bias = Σg      d weight = Σgx̂      d residual = g
+//   dx = weight / σ * (g − Σg / n − x̂ * Σgx̂ / n)      in evaluation, weight / σ * g
+//
+// In a process group, dx takes n and the sums over all ranks. The gradients of weight and bias take
+// this rank's sums alone.
 #pragma once
 
 #include "kernels/syncbn/sweep.h"
@@ -25,7 +32,7 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
                                      params.output ? params.output.data : params.residual.data},
                           .outputs = {params.grad_input.data, params.grad_residual.data},
                           .sums = needs_sums(params),
-                          .maps = params.layer.stage != Stage::kBeforeExchange &&
+                          .maps = params.layer.phase != Phase::kBeforeExchange &&
                                   (params.grad_input || params.grad_residual)},
         p_(params) {}
 
@@ -51,27 +58,27 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
   ENCODING_HOST_DEVICE void prepare(Coefficients<Real>& c) const {
     const Real weight = p_.layer.effective_weight(c.scale);
     c.scale = weight * c.inverse_std;
-    if (p_.layer.in_place) {  // x̂ = (z − bias) / weight stands in for (x − μ) / σ
+    if (p_.layer.in_place) {  // x was overwritten, so x̂ is computed as (z − bias) / weight
       c.centre = c.bias;
       c.inverse_std = 1 / weight;
     }
   }
 
-  // g and the centred input.
-  template <typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Pack> factors(const Coefficients<Pack>& c,
-                                                           const Pack* in) const {
+  // a is g, and b is the centred input.
+  template <typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Vec> factors(const Coefficients<Vec>& c,
+                                                          const Vec* in) const {
     const Activation<Real>& activation = p_.layer.activation;
     if (p_.layer.in_place) {
       return {activation.backward_from_output(in[kGradOutput], in[kInput]),
               activation.template invert<T>(in[kInput]) - c.centre};
     }
-    const Pack centred = in[kInput] - c.centre;
+    const Vec centred = in[kInput] - c.centre;
     if (p_.output) {
       return {activation.backward_from_output(in[kGradOutput], in[kOutputOrResidual]), centred};
     }
     // The same operations as in forward, so that z falls on the same side of zero.
-    Pack z = multiply_add(centred, c.scale, c.bias);
+    Vec z = multiply_add(centred, c.scale, c.bias);
     if (p_.residual) z = z + in[kOutputOrResidual];
     return {activation.backward(in[kGradOutput], z), centred};
   }
@@ -85,9 +92,9 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
     const Real count = exchanged()
                            ? static_cast<Real>(p_.layer.exchange.count(Direction::kBackward))
                            : static_cast<Real>(this->geometry.per_channel());
-    const Real share = -c.scale / count;
-    c.offset = share * total.first;
-    c.tilt = share * (total.second * c.inverse_std) * c.inverse_std;
+    const Real factor = -c.scale / count;
+    c.dx_offset = factor * total.sum_a;
+    c.dx_slope = factor * (total.sum_ab * c.inverse_std) * c.inverse_std;
   }
 
   ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& c,
@@ -95,28 +102,28 @@ class BackwardPass : public Sweep<T, 3, 3, 2> {
     if (!this->sums) return p_.layer.exchange.remember_mismatch(Direction::kBackward);
     const int64_t count = this->geometry.per_channel();
     // An empty rank's gradient is 0 even if another rank made σ NaN.
-    p_.grad_weight.set(count == 0 ? 0 : total.second * c.inverse_std, channel);
-    p_.grad_bias.set(total.first, channel);
-    if (p_.layer.stage == Stage::kBeforeExchange) p_.layer.exchange.put(channel, count, total);
+    p_.grad_weight.set(count == 0 ? 0 : total.sum_ab * c.inverse_std, channel);
+    p_.grad_bias.set(total.sum_a, channel);
+    if (p_.layer.phase == Phase::kBeforeExchange) p_.layer.exchange.put(channel, count, total);
   }
 
-  template <typename Pack>
-  ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
+  template <typename Vec>
+  ENCODING_HOST_DEVICE void map(const Coefficients<Vec>& c, const Vec* in, Vec* out) const {
     const auto [g, centred] = factors(c, in);
     out[kGradInput] = p_.layer.training
-                          ? multiply_add(g, c.scale, multiply_add(centred, c.tilt, c.offset))
+                          ? multiply_add(g, c.scale, multiply_add(centred, c.dx_slope, c.dx_offset))
                           : g * c.scale;
     out[kGradResidual] = g;
   }
 
  private:
   static bool needs_sums(const BackwardParams<T>& params) {
-    if (params.layer.stage != Stage::kWhole) return params.layer.stage == Stage::kBeforeExchange;
+    if (params.layer.phase != Phase::kWhole) return params.layer.phase == Phase::kBeforeExchange;
     return params.grad_weight || params.grad_bias || (params.layer.training && params.grad_input);
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE bool exchanged() const {
-    return p_.layer.stage == Stage::kAfterExchange;
+    return p_.layer.phase == Phase::kAfterExchange;
   }
 
   BackwardParams<T> p_;

@@ -1,4 +1,10 @@
-// y = f(weight * x̂ + bias + residual), as a sweep.
+// The forward pass of batch normalisation, as a sweep (sweep.h):
+//
+//   z = (x − μ) * weight / σ + bias + residual,   σ = sqrt(variance + eps)
+//   y = f(z)
+//
+// In training, μ and the variance are those of the batch, over all ranks of a process group. In
+// evaluation they are the running statistics, and nothing is summed.
 #pragma once
 
 #include <cmath>
@@ -16,15 +22,15 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
  public:
   using Real = Compute<T>;
   template <typename Number>
-  using Total = Spread<Number>;
+  using Total = CentralMoments<Number>;
 
   explicit ForwardPass(const ForwardParams<T>& params)
       : Sweep<T, 2, 1, 1>{
             .geometry = Geometry::of(params.input),
             .inputs = {params.input.data, params.residual.data},
             .outputs = {params.output.data},
-            .sums = params.layer.training && params.layer.stage != Stage::kAfterExchange,
-            .maps = params.layer.stage != Stage::kBeforeExchange},
+            .sums = params.layer.training && params.layer.phase != Phase::kAfterExchange,
+            .maps = params.layer.phase != Phase::kBeforeExchange},
         p_(params) {}
 
   template <typename Loop>
@@ -42,28 +48,28 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     return c;
   }
 
-  template <typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Pack> factors(const Coefficients<Pack>& c,
-                                                           const Pack* in) const {
-    const Pack centred = in[kInput] - c.centre;
+  template <typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Vec> factors(const Coefficients<Vec>& c,
+                                                          const Vec* in) const {
+    const Vec centred = in[kInput] - c.centre;
     return {centred, centred};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Spread<Real> given_total(int64_t channel,
-                                                              const Coefficients<Real>& c) const {
-    if (p_.layer.training) return p_.layer.exchange.spread(channel);
+  [[nodiscard]] ENCODING_HOST_DEVICE CentralMoments<Real> given_total(
+      int64_t channel, const Coefficients<Real>& c) const {
+    if (p_.layer.training) return p_.layer.exchange.moments(channel);
     return {1, c.running_mean, c.running_var};
   }
 
-  ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const Spread<Real>& total) const {
+  ENCODING_HOST_DEVICE void finish(Coefficients<Real>& c, const CentralMoments<Real>& total) const {
     c.centre = total.mean;
-    c.inverse_std = total.count == 0 ? 0 : 1 / std::sqrt(total.squares / total.count + p_.eps);
+    c.inverse_std = total.count == 0 ? 0 : 1 / std::sqrt(total.m2 / total.count + p_.eps);
     c.scale = p_.layer.effective_weight(c.scale) * c.inverse_std;
   }
 
   ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& c,
-                                   const Spread<Real>& total) const {
-    if (p_.layer.stage == Stage::kBeforeExchange) {
+                                   const CentralMoments<Real>& total) const {
+    if (p_.layer.phase == Phase::kBeforeExchange) {
       p_.layer.exchange.put(channel, this->geometry.per_channel(), total);
       return;
     }
@@ -75,12 +81,12 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
 
     const Real divisor = p_.unbiased && total.count > 1 ? total.count - 1 : total.count;
     p_.running_mean.set(blend(c.running_mean, total.mean), channel);
-    p_.running_var.set(blend(c.running_var, total.squares / divisor), channel);
+    p_.running_var.set(blend(c.running_var, total.m2 / divisor), channel);
   }
 
-  template <typename Pack>
-  ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
-    Pack z = multiply_add(in[kInput] - c.centre, c.scale, c.bias);
+  template <typename Vec>
+  ENCODING_HOST_DEVICE void map(const Coefficients<Vec>& c, const Vec* in, Vec* out) const {
+    Vec z = multiply_add(in[kInput] - c.centre, c.scale, c.bias);
     if (this->inputs[kResidual] != nullptr) z = z + in[kResidual];
     out[0] = p_.layer.activation.apply(z);
   }

@@ -1,4 +1,5 @@
-// Per-channel E[x] and E[x²]: parameters, launchers and the two sweeps.
+// Per-channel E[x] and E[x²]: parameters, launchers and the two passes (sweep.h). Forward only
+// sums. Backward only maps: dx = (d mean + 2x * d mean_square) / n, with n values in a channel.
 //
 // The (N, C, L) views of one call are dense and have the same strides, contiguous or
 // channels-last. Results always repeat bit for bit.
@@ -46,17 +47,17 @@ class MomentsPass : public Sweep<T, 1, 1, 0> {
             .geometry = Geometry::of(params.input), .inputs = {params.input.data}, .sums = true},
         p_(params) {}
 
-  template <typename Pack>
-  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Pack> factors(const Coefficients<Pack>& /*c*/,
-                                                           const Pack* in) const {
+  template <typename Vec>
+  [[nodiscard]] ENCODING_HOST_DEVICE Factors<Vec> factors(const Coefficients<Vec>& /*c*/,
+                                                          const Vec* in) const {
     return {in[0], in[0]};
   }
 
   ENCODING_HOST_DEVICE void record(int64_t channel, const Coefficients<Real>& /*c*/,
                                    const Sums<Real>& total) const {
     const auto count = static_cast<Real>(this->geometry.per_channel());
-    p_.mean(channel) = count == 0 ? 0 : total.first / count;
-    p_.mean_square(channel) = count == 0 ? 0 : total.second / count;
+    p_.mean(channel) = count == 0 ? 0 : total.sum_a / count;
+    p_.mean_square(channel) = count == 0 ? 0 : total.sum_ab / count;
   }
 
  private:
@@ -79,20 +80,20 @@ class MomentsBackwardPass : public Sweep<T, 1, 0, 1> {
 
   [[nodiscard]] ENCODING_HOST_DEVICE Coefficients<Real> load(int64_t channel) const {
     Coefficients<Real> c{};
-    c.offset = p_.grad_mean(channel);
-    c.tilt = p_.grad_mean_square(channel);
+    c.dx_offset = p_.grad_mean(channel);
+    c.dx_slope = p_.grad_mean_square(channel);
     return c;
   }
 
   ENCODING_HOST_DEVICE void prepare(Coefficients<Real>& c) const {
     const auto count = static_cast<Real>(this->geometry.per_channel());
-    c.offset /= count;
-    c.tilt *= 2 / count;
+    c.dx_offset /= count;
+    c.dx_slope *= 2 / count;
   }
 
-  template <typename Pack>
-  ENCODING_HOST_DEVICE void map(const Coefficients<Pack>& c, const Pack* in, Pack* out) const {
-    out[0] = multiply_add(in[0], c.tilt, c.offset);
+  template <typename Vec>
+  ENCODING_HOST_DEVICE void map(const Coefficients<Vec>& c, const Vec* in, Vec* out) const {
+    out[0] = multiply_add(in[0], c.dx_slope, c.dx_offset);
   }
 
  private:

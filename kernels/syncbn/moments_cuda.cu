@@ -1,4 +1,4 @@
-#include "kernels/syncbn/gpu/planes.cuh"
+#include "kernels/syncbn/gpu/elementwise.cuh"
 #include "kernels/syncbn/gpu/sweep.cuh"
 #include "kernels/syncbn/moments.h"
 
@@ -12,7 +12,7 @@ void moments(const CudaContext& context, const MomentsParams<T>& params) {
 template <typename T>
 void moments_backward(const CudaContext& context, const MomentsBackwardParams<T>& params) {
   const MomentsBackwardPass<T> pass(params);
-  if (!map_planes(context, pass)) sweep(context, pass);
+  if (!try_map_elementwise(context, pass)) sweep(context, pass);
 }
 
 #define INSTANTIATE(T)                                                \

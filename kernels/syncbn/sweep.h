@@ -1,17 +1,21 @@
-// Every kernel of this family is a sweep over (N, C, L) tensors: total something per channel, then
-// map each element with coefficients that depend on its channel's total. Either half may be left
-// out. cpu/sweep.h and gpu/sweep.cuh move the data; a *pass* holds the arithmetic:
+// Every kernel of this family is a *sweep* over (N, C, L) tensors: reduce each channel to a total
+// (totals.h), then map each element with coefficients that depend on that total. Either half may be
+// left out. cpu/sweep.h and gpu/sweep.cuh move the data. A *pass* holds the arithmetic, in
+// functions that they call in this order:
 //
 //   struct Pass : Sweep<T, inputs, summed inputs, outputs> {
-//     template <typename Real> using Total = ...;   Sums or Spread
-//     load(channel) -> Coefficients                 reads parameters, and must not wait for them
+//     template <typename Real> using Total = ...;   Sums or CentralMoments
+//     load(channel) -> Coefficients                 only loads, so that a GPU thread does not stall
 //     prepare(coefficients&)                        derives what summing needs
 //     factors(coefficients, in) -> Factors          a and b, of which Σa and Σab are taken
-//     given_total(channel, coefficients) -> Total   stands in when `sums` is false
+//     given_total(channel, coefficients) -> Total   replaces the reduction when `sums` is false
 //     finish(coefficients&, total)                  completes the coefficients
+//     map(coefficients, in, out)                    computes the outputs
 //     record(channel, coefficients, total)          writes per-channel results, once
-//     map(coefficients, in, out)
 //   };
+//
+// map() and record() may come in either order. factors() and map() are templates over `Vec`, which
+// is Simd on the CPU and ThreadVector on the GPU.
 #pragma once
 
 #include <algorithm>
@@ -23,8 +27,8 @@
 
 namespace encoding_ops::kernels::syncbn {
 
-// A dense tensor is `rows` x `channels` x `length` in memory. Channels-last and (N, C) tensors
-// have length 1, with a row for each pixel.
+// A dense tensor is `rows` x `channels` x `length` in memory. In NCHW that is N x C x HW. NHWC and
+// (N, C) tensors have length 1, with a row for each pixel.
 struct Geometry {
   int64_t rows = 0;
   int64_t channels = 0;
@@ -39,55 +43,55 @@ struct Geometry {
     return {batch, channels, length};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE bool interleaved() const { return length == 1; }
+  [[nodiscard]] ENCODING_HOST_DEVICE bool is_nhwc() const { return length == 1; }
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t per_channel() const { return rows * length; }
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t elements() const { return per_channel() * channels; }
 };
 
-// The constants of one channel, or of one channel per lane. A pass uses those that it needs.
+// The constants of one channel, or vectors of them. A pass uses those that it needs.
 template <typename Value>
 struct Coefficients {
-  Value centre;       // subtracted from the input; while summing a Spread, the pivot
+  Value centre;       // subtracted from the input; while summing CentralMoments, the pivot
   Value inverse_std;  // turns the centred input into x̂
   Value scale;        // weight / σ
   Value bias;
-  Value offset;  // the input's gradient has the term offset + tilt * centred input
-  Value tilt;
+  Value dx_offset;  // dx has the term dx_offset + dx_slope * centred input
+  Value dx_slope;
   Value running_mean;
   Value running_var;
 
-  // Calls visit(mine, theirs) for each field that factors() or map() may read.
+  // Calls visit(field, other.field) for each field that factors() or map() may read.
   template <typename Other, typename Visit>
   ENCODING_HOST_DEVICE void zip(const Coefficients<Other>& other, Visit visit) {
     visit(centre, other.centre);
     visit(inverse_std, other.inverse_std);
     visit(scale, other.scale);
     visit(bias, other.bias);
-    visit(offset, other.offset);
-    visit(tilt, other.tilt);
+    visit(dx_offset, other.dx_offset);
+    visit(dx_slope, other.dx_slope);
   }
 };
 
-// Lane i gets channels[i * stride]; a stride of 0 broadcasts.
-template <typename Pack>
-ENCODING_HOST_DEVICE Coefficients<Pack> spread_over_lanes(
-    const Coefficients<typename Pack::Scalar>* channels, int stride) {
-  Coefficients<Pack> result{};
+// Element i of each vector comes from channels[i * stride]. A stride of 0 broadcasts.
+template <typename Vec>
+ENCODING_HOST_DEVICE Coefficients<Vec> vectorize(const Coefficients<typename Vec::Scalar>* channels,
+                                                 int stride) {
+  Coefficients<Vec> result{};
   if (stride == 0) {
-    result.zip(*channels, [](Pack& field, auto value) { field = value; });
+    result.zip(*channels, [](Vec& field, auto value) { field = value; });
     return result;
   }
   ENCODING_UNROLL
-  for (int lane = 0; lane < Pack::kLanes; ++lane, channels += stride) {
-    result.zip(*channels, [lane](Pack& field, auto value) { field.set(lane, value); });
+  for (int i = 0; i < Vec::kLanes; ++i, channels += stride) {
+    result.zip(*channels, [i](Vec& field, auto value) { field.set(i, value); });
   }
   return result;
 }
 
-template <typename Pack>
+template <typename Vec>
 struct Factors {
-  Pack a;
-  Pack b;
+  Vec a;
+  Vec b;
 };
 
 // The data of a sweep. All tensors are laid out alike; absent ones are null, and absent inputs
@@ -98,7 +102,7 @@ struct Sweep {
   using Element = T;
   using Real = Compute<T>;
   static constexpr int kInputs = kInputCount;
-  static constexpr int kSummedInputs = kSummedInputCount;  // the rest only map() reads
+  static constexpr int kSummedInputs = kSummedInputCount;  // only map() reads the others
   static constexpr int kOutputs = kOutputCount;
 
   Geometry geometry;
@@ -117,8 +121,8 @@ struct Sweep {
     return std::ranges::all_of(inputs, aligned) && std::ranges::all_of(outputs, aligned);
   }
 
-  // Calls loop() once. An override tests its flags first and calls it from several places: each
-  // copy is then compiled without the branches that the tests have settled.
+  // Calls loop() once. An override unswitches the loop by hand: it tests its flags and calls loop()
+  // from several places, so each inlined copy is compiled without the branches on those flags.
   template <typename Loop>
   ENCODING_HOST_DEVICE void unswitch(const Loop& loop) const {
     loop();

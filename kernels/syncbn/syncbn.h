@@ -15,22 +15,22 @@ namespace encoding_ops::kernels::syncbn {
 inline constexpr int kMeanRow = 0;
 inline constexpr int kInverseStdRow = 1;
 
-// What the two directions have in common.
+// The parameters that forward and backward share.
 template <typename T>
 struct Layer {
   MixedView<const T, 1> weight;  // optional
   MixedView<const T, 1> bias;    // optional
   Activation<Compute<T>> activation;
   bool training = true;
-  bool in_place = false;  // backward will have only the output to work from
-  Stage stage = Stage::kWhole;
-  Exchange<Compute<T>> exchange = {};  // unless the stage is kWhole
+  bool in_place = false;  // the output overwrites the input, so backward inverts the layer
+  Phase phase = Phase::kWhole;
+  Exchange<Compute<T>> exchange = {};  // unused if the phase is kWhole
 
   [[nodiscard]] ENCODING_HOST_DEVICE Compute<T> effective_weight(Compute<T> value) const {
-    // In place, backward divides by the weight.
-    constexpr auto kSmallest = static_cast<Compute<T>>(1e-5);
-    if (in_place && value > -kSmallest && value < kSmallest) {
-      return value < 0 ? -kSmallest : kSmallest;
+    // In place, backward divides by the weight, so keep it away from zero.
+    constexpr auto kMinMagnitude = static_cast<Compute<T>>(1e-5);
+    if (in_place && value > -kMinMagnitude && value < kMinMagnitude) {
+      return value < 0 ? -kMinMagnitude : kMinMagnitude;
     }
     return value;
   }
@@ -54,7 +54,7 @@ template <typename T>
 struct BackwardParams {
   Layer<T> layer;
   View<const T, 3> grad_output;
-  View<const T, 3> input;  // in place, what forward left in it
+  View<const T, 3> input;  // in place, this holds forward's output
   // After a forward with a residual, f'(z) comes from one of these two.
   View<const T, 3> output;
   View<const T, 3> residual;

@@ -5,10 +5,11 @@
 namespace encoding_ops::kernels::syncbn {
 namespace {
 
+// See Exchange::remember_mismatches_in().
 __device__ uint64_t failed_groups[64];
 
 template <typename Params>
-Params remembering_mismatches(const CudaContext& context, Params params) {
+Params with_mismatch_table(const CudaContext& context, Params params) {
   if (!params.layer.exchange.has_group()) return params;
   select_device(context);
   void* table = nullptr;
@@ -21,12 +22,12 @@ Params remembering_mismatches(const CudaContext& context, Params params) {
 
 template <typename T>
 void forward(const CudaContext& context, const ForwardParams<T>& params) {
-  sweep(context, ForwardPass<T>(remembering_mismatches(context, params)));
+  sweep(context, ForwardPass<T>(with_mismatch_table(context, params)));
 }
 
 template <typename T>
 void backward(const CudaContext& context, const BackwardParams<T>& params) {
-  sweep(context, BackwardPass<T>(remembering_mismatches(context, params)));
+  sweep(context, BackwardPass<T>(with_mismatch_table(context, params)));
 }
 
 #define INSTANTIATE(T)                                                \

@@ -1,5 +1,5 @@
-// The two kinds of per-channel total. Each is made from a stretch of values and can be merged
-// with another of its kind; a value-initialised one is empty.
+// The two kinds of *total*, the result of a reduction over a channel. of() makes a partial total
+// from the sums over a chunk of values, merge() combines two, and a value-initialised one is empty.
 #pragma once
 
 #include "kernels/core/portability.h"
@@ -11,61 +11,63 @@ template <typename Real>
 struct Sums {
   static constexpr bool kNeedsPivot = false;
 
-  Real first;
-  Real second;
+  Real sum_a;
+  Real sum_ab;
 
-  ENCODING_HOST_DEVICE static Sums of(Real /*count*/, Real /*pivot*/, Real first, Real second) {
-    return {first, second};
+  ENCODING_HOST_DEVICE static Sums of(Real /*count*/, Real /*pivot*/, Real sum_a, Real sum_ab) {
+    return {sum_a, sum_ab};
   }
 
   ENCODING_HOST_DEVICE friend Sums merge(const Sums& a, const Sums& b) {
-    return {a.first + b.first, a.second + b.second};
+    return {a.sum_a + b.sum_a, a.sum_ab + b.sum_ab};
   }
 
   template <typename To>
   [[nodiscard]] Sums<To> as() const {
-    return {static_cast<To>(first), static_cast<To>(second)};
+    return {static_cast<To>(sum_a), static_cast<To>(sum_ab)};
   }
 };
 
-// Mean and Σ(x − mean)², which unlike Σx² keeps its digits when the mean is large.
+// Count, mean and M2 = Σ(x − mean)². Unlike Σx², M2 keeps its precision when the mean is large.
 template <typename Real>
-struct Spread {
-  // Each stretch is summed relative to its own first value. One pivot for a whole channel would
-  // lose the variance whenever that value is an outlier.
+struct CentralMoments {
+  // Each chunk is summed relative to a *pivot*, one of its first values (the shifted-data method).
+  // One pivot for a whole channel would lose the variance whenever that value is an outlier.
   static constexpr bool kNeedsPivot = true;
 
   Real count;
   Real mean;
-  Real squares;
+  Real m2;
 
-  // From Σ(x − pivot) and Σ(x − pivot)².
-  ENCODING_HOST_DEVICE static Spread of(Real count, Real pivot, Real first, Real second) {
+  // Here a = b = x − pivot.
+  ENCODING_HOST_DEVICE static CentralMoments of(Real count, Real pivot, Real sum_a, Real sum_ab) {
     if (count == 0) return {};
-    const Real shift = first * inverse(count);
-    const Real squares = second - first * shift;
-    return {count, pivot + shift, squares < 0 ? 0 : squares};
+    const Real mean_step = sum_a * inverse(count);
+    const Real m2 = sum_ab - sum_a * mean_step;
+    return {count, pivot + mean_step, m2 < 0 ? 0 : m2};
   }
 
   // Chan, Golub and LeVeque's update.
-  ENCODING_HOST_DEVICE friend Spread merge(const Spread& a, const Spread& b) {
+  ENCODING_HOST_DEVICE friend CentralMoments merge(const CentralMoments& a,
+                                                   const CentralMoments& b) {
     const Real count = a.count + b.count;
-    const Real distance = b.mean - a.mean;
-    const Real shift = distance * (b.count * inverse(count));
-    const Spread both{count, a.mean + shift, a.squares + b.squares + distance * shift * a.count};
+    const Real delta = b.mean - a.mean;
+    const Real mean_step = delta * (b.count * inverse(count));
+    const CentralMoments merged{count, a.mean + mean_step,
+                                a.m2 + b.m2 + delta * mean_step * a.count};
     if (a.count == 0) return b;
-    return b.count == 0 ? a : both;
+    return b.count == 0 ? a : merged;
   }
 
   template <typename To>
-  [[nodiscard]] Spread<To> as() const {
-    return {static_cast<To>(count), static_cast<To>(mean), static_cast<To>(squares)};
+  [[nodiscard]] CentralMoments<To> as() const {
+    return {static_cast<To>(count), static_cast<To>(mean), static_cast<To>(m2)};
   }
 
  private:
   ENCODING_HOST_DEVICE static Real inverse(Real count) {
 #ifdef __CUDA_ARCH__
-    // One instruction: merges are on every block's critical path.
+    // The approximate reciprocal is one instruction, and merges are on every block's critical path.
     if constexpr (sizeof(Real) == sizeof(float)) return __fdividef(1.0F, count);
 #endif
     return 1 / count;

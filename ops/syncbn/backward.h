@@ -30,11 +30,11 @@ struct Backward {
       const Tensor totals = exchanges ? empty_totals(layer.input) : layer.given_totals();
       with_launcher<Backend>(results, totals, group, [&](const auto& launch) {
         if (group && exchanges) {
-          launch(Stage::kBeforeExchange);
+          launch(Phase::kBeforeExchange);
           all_reduce_sum_(totals, group->name);
         }
         layer.check_exchange(totals, group, Direction::kBackward);
-        launch(totals.defined() ? Stage::kAfterExchange : Stage::kWhole);
+        launch(totals.defined() ? Phase::kAfterExchange : Phase::kWhole);
       });
     }
     return {results.input, results.weight, results.bias, results.residual};
@@ -47,7 +47,7 @@ struct Backward {
     const Tensor totals = empty_totals(layer.input);
     if constexpr (kComputes<Backend>) {
       with_launcher<Backend>(results, totals, std::nullopt,
-                             [](const auto& launch) { launch(Stage::kBeforeExchange); });
+                             [](const auto& launch) { launch(Phase::kBeforeExchange); });
     }
     return {totals, results.weight, results.bias};
   }
@@ -72,7 +72,7 @@ struct Backward {
             .residual = wanted[3] ? layout.empty_like(layer.input) : Tensor()};
   }
 
-  // Calls body(launch), where launch(stage) runs the kernel.
+  // Calls body(launch), where launch(phase) runs the kernel.
   template <typename Backend, typename Body>
   void with_launcher(const Results& results, const Tensor& totals,
                      const std::optional<ProcessGroup>& group, const Body& body) const {
@@ -94,8 +94,8 @@ struct Backward {
           .grad_residual = layout.view<T>(results.residual),
           .grad_weight = mixed_view<T, 1>(results.weight),
           .grad_bias = mixed_view<T, 1>(results.bias)};
-      body([&](Stage stage) {
-        set_stage(params.layer, stage, totals, group);
+      body([&](Phase phase) {
+        set_phase(params.layer, phase, totals, group);
         kernels::syncbn::backward(backend.context(), params);
       });
     });

@@ -20,7 +20,7 @@ Tensor local_totals(const Checks& check, const Tensor& input) {
     dispatch_floating(input, [&]<typename T>() {
       kernels::syncbn::ForwardParams<T> params;
       params.input = layout.view<const T>(x);
-      set_stage(params.layer, Stage::kBeforeExchange, totals);
+      set_phase(params.layer, Phase::kBeforeExchange, totals);
       kernels::syncbn::forward(backend.context(), params);
     });
   }
@@ -76,7 +76,7 @@ struct Forward {
                                                  .momentum = static_cast<Real>(momentum),
                                                  .eps = static_cast<Real>(eps),
                                                  .unbiased = unbiased};
-        set_stage(params.layer, totals.defined() ? Stage::kAfterExchange : Stage::kWhole, totals,
+        set_phase(params.layer, totals.defined() ? Phase::kAfterExchange : Phase::kWhole, totals,
                   group);
         kernels::syncbn::forward(backend.context(), params);
       });

@@ -19,7 +19,7 @@
 namespace encoding_ops::ops::syncbn {
 
 using kernels::syncbn::Direction;
-using kernels::syncbn::Stage;
+using kernels::syncbn::Phase;
 using Activation = kernels::syncbn::Activation<double>;
 using GroupName = std::optional<std::string_view>;
 
@@ -125,12 +125,12 @@ struct Layer {
 };
 
 template <typename T>
-void set_stage(kernels::syncbn::Layer<T>& layer, Stage stage, const Tensor& totals,
+void set_phase(kernels::syncbn::Layer<T>& layer, Phase phase, const Tensor& totals,
                const std::optional<ProcessGroup>& ranks = std::nullopt) {
-  layer.stage = stage;
+  layer.phase = phase;
   if (!totals.defined()) return;
   // After an error on the host, the caller may bring the ranks back in step.
-  const bool remembers = stage == Stage::kAfterExchange && ranks && !ranks->sums_on_host;
+  const bool remembers = phase == Phase::kAfterExchange && ranks && !ranks->sums_on_host;
   layer.exchange = {data<double>(totals), remembers ? ranks->id : 0};
 }
 

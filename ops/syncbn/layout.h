@@ -26,10 +26,10 @@ class ChannelLayout {
     if (!tensor.defined()) return {};
     const int64_t channels = tensor.size(1);
     const int64_t length = c10::multiply_integers(tensor.sizes().slice(2));
-    const bool planar = format_ == at::MemoryFormat::Contiguous;
+    const bool nchw = format_ == at::MemoryFormat::Contiguous;
     return {.data = data<T>(tensor),
             .sizes = {tensor.size(0), channels, length},
-            .strides = {channels * length, planar ? length : 1, planar ? 1 : channels}};
+            .strides = {channels * length, nchw ? length : 1, nchw ? 1 : channels}};
   }
 
  private:

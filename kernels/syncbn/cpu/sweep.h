@@ -1,7 +1,13 @@
 // Runs a sweep (sweep.h) on the CPU.
 //
-// The tensor is cut into tiles by its shape alone, so results do not depend on the number of
-// threads. A tile that holds whole channels is summed and mapped in one go, while it is in cache.
+// A thread takes one *tile* at a time: a *slice* of adjacent channels, over one *split* of their
+// positions. The tiling depends on the shape alone, so results do not depend on the thread count.
+//
+//   one split        each tile is summed and at once mapped, while it may still be in cache
+//   several splits   three parallel loops: sum the tiles, merge each channel's partials, map
+//
+// In NCHW, a vector holds consecutive positions of one channel. In NHWC, it holds adjacent channels
+// of one pixel. Either way, what does not fill a vector goes through the same code with one lane.
 #pragma once
 
 #include <algorithm>
@@ -19,14 +25,15 @@ class CpuSweep {
   using Total = Pass::template Total<double>;
   using Tail = Simd<Real, 1>;
 
-  // Sums run in Real for this many values of a channel, then are merged in double.
-  static constexpr int64_t kPlanarStretch = 512;
-  static constexpr int64_t kInterleavedStretch = 256;
+  // A chunk of this many values of a channel is summed in Real. Chunks are merged in double, which
+  // keeps the rounding error small in a large tensor.
+  static constexpr int64_t kNchwChunk = 512;
+  static constexpr int64_t kNhwcChunk = 256;
   static constexpr int64_t kMaxTileChannels = 1024;  // bounds the tables on the stack
   static constexpr int64_t kMinRunBytes = 4096;      // shorter runs defeat the prefetcher
   static constexpr int64_t kMinTileElements = 16384;
-  static constexpr int64_t kEnoughTiles = 64;
-  static constexpr int64_t kBandRows = 4;
+  static constexpr int64_t kTargetTiles = 64;
+  static constexpr int64_t kBatchRows = 4;
   static constexpr int64_t kShortRowBytes = 256;
   static constexpr int64_t kMergesPerThread = 2048;
 
@@ -36,19 +43,19 @@ class CpuSweep {
     const int64_t row_bytes = std::max<int64_t>(geometry_.length, 1) * sizeof(*pass.inputs[0]);
     tile_channels_ =
         std::min({ceil_div(kMinRunBytes, row_bytes), kMaxTileChannels, geometry_.channels});
-    groups_ = ceil_div(geometry_.channels, tile_channels_);
-    const int64_t group_elements = tile_channels_ * geometry_.per_channel();
-    // Each part costs every channel a merge.
-    const int64_t affordable =
-        std::min(group_elements / kMinTileElements, geometry_.per_channel() / kInterleavedStretch);
-    parts_ = clamp(affordable, 1, ceil_div(kEnoughTiles, groups_));
-    grain_ = ceil_div(kMinTileElements, group_elements / parts_ + 1);
+    num_slices_ = ceil_div(geometry_.channels, tile_channels_);
+    const int64_t slice_elements = tile_channels_ * geometry_.per_channel();
+    // Each split costs every channel a merge, so it must hold enough work.
+    const int64_t max_splits =
+        std::min(slice_elements / kMinTileElements, geometry_.per_channel() / kNhwcChunk);
+    num_splits_ = clamp(max_splits, 1, ceil_div(kTargetTiles, num_slices_));
+    grain_ = ceil_div(kMinTileElements, slice_elements / num_splits_ + 1);
     coefficients_ = context.scratch<Coefficients<Real>>(geometry_.channels);
-    totals_ = context.scratch<Total>(parts_ * geometry_.channels);
+    partials_ = context.scratch<Total>(num_splits_ * geometry_.channels);
   }
 
   void run() const {
-    if (parts_ == 1) {
+    if (num_splits_ == 1) {
       for_each_tile([&](const Tile& tile) {
         prepare(tile.first_channel, tile.end_channel);
         sum(tile);
@@ -59,8 +66,8 @@ class CpuSweep {
     }
     prepare(0, geometry_.channels);
     if (pass_.sums) for_each_tile([&](const Tile& tile) { sum(tile); });
-    context_.parallel_for(geometry_.channels, ceil_div(kMergesPerThread, parts_),
-                          [&](int64_t first, int64_t end) { finish(first, end); });
+    context_.parallel_for(geometry_.channels, ceil_div(kMergesPerThread, num_splits_),
+                          [&](int64_t begin, int64_t end) { finish(begin, end); });
     if (pass_.maps) for_each_tile([&](const Tile& tile) { map(tile); });
   }
 
@@ -70,26 +77,26 @@ class CpuSweep {
     int64_t end_channel;
     int64_t begin;  // positions within a channel, out of rows * length
     int64_t end;
-    Total* totals;  // this part's, indexed by channel
+    Total* partials;  // of this split, indexed by channel
   };
 
   template <typename Vec>
   struct Accumulator {
     Coefficients<Vec> coefficients;
-    Vec first;
-    Vec second;
+    Vec sum_a;
+    Vec sum_ab;
   };
 
   template <typename Visit>
   void for_each_tile(const Visit& visit) const {
-    const int64_t part_size = ceil_div(geometry_.per_channel(), parts_);
-    context_.parallel_for(groups_ * parts_, grain_, [&](int64_t begin, int64_t end) {
+    const int64_t split_size = ceil_div(geometry_.per_channel(), num_splits_);
+    context_.parallel_for(num_slices_ * num_splits_, grain_, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
-        const int64_t part = index / groups_;
-        const int64_t channel = index % groups_ * tile_channels_;
+        const int64_t split = index / num_slices_;
+        const int64_t channel = index % num_slices_ * tile_channels_;
         visit(Tile{channel, std::min(channel + tile_channels_, geometry_.channels),
-                   part * part_size, std::min((part + 1) * part_size, geometry_.per_channel()),
-                   totals_ + part * geometry_.channels});
+                   split * split_size, std::min((split + 1) * split_size, geometry_.per_channel()),
+                   partials_ + split * geometry_.channels});
       }
     });
   }
@@ -104,16 +111,16 @@ class CpuSweep {
   void finish(int64_t first_channel, int64_t end_channel) const {
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
       const auto total =
-          pass_.sums ? merge_parts(channel) : pass_.given_total(channel, coefficients_[channel]);
+          pass_.sums ? merge_partials(channel) : pass_.given_total(channel, coefficients_[channel]);
       pass_.finish(coefficients_[channel], total);
       pass_.record(channel, coefficients_[channel], total);
     }
   }
 
-  [[nodiscard]] auto merge_parts(int64_t channel) const {
+  [[nodiscard]] auto merge_partials(int64_t channel) const {
     Total total{};
-    for (int64_t part = 0; part < parts_; ++part) {
-      total = merge(total, totals_[part * geometry_.channels + channel]);
+    for (int64_t split = 0; split < num_splits_; ++split) {
+      total = merge(total, partials_[split * geometry_.channels + channel]);
     }
     return total.template as<Real>();
   }
@@ -122,7 +129,8 @@ class CpuSweep {
   template <typename Body>
   void specialized(const Body& body) const {
     for_best_instruction_set<Real>(context_, [&]<typename Vec>(std::type_identity<Vec>) {
-      const Pass pass = pass_;  // a local copy, which the compiler can tell that no store changes
+      // No store can alias a local copy, so the compiler need not reload its fields in the loops.
+      const Pass pass = pass_;
       pass.unswitch([&] { body.template operator()<Vec>(pass); });
     });
   }
@@ -130,14 +138,14 @@ class CpuSweep {
   void sum(const Tile& tile) const {
     if constexpr (Pass::kSummedInputs > 0) {
       if (!pass_.sums) return;
-      std::fill(tile.totals + tile.first_channel, tile.totals + tile.end_channel, Total{});
+      std::fill(tile.partials + tile.first_channel, tile.partials + tile.end_channel, Total{});
       specialized([&]<typename Vec>(const Pass& pass) {
-        if (geometry_.interleaved()) {
-          const int64_t split = end_of_whole_packs<Vec>(tile);
-          sum_interleaved<Vec>(pass, tile, tile.first_channel, split);
-          sum_interleaved<Tail>(pass, tile, split, tile.end_channel);
+        if (geometry_.is_nhwc()) {
+          const int64_t vector_end = end_of_full_vectors<Vec>(tile);
+          sum_nhwc<Vec>(pass, tile, tile.first_channel, vector_end);
+          sum_nhwc<Tail>(pass, tile, vector_end, tile.end_channel);
         } else {
-          sum_planar<Vec>(pass, tile);
+          sum_nchw<Vec>(pass, tile);
         }
       });
     }
@@ -147,10 +155,10 @@ class CpuSweep {
     if constexpr (Pass::kOutputs > 0) {
       if (!pass_.maps) return;
       specialized([&]<typename Vec>(const Pass& pass) {
-        if (geometry_.interleaved()) {
-          map_interleaved<Vec>(pass, tile);
+        if (geometry_.is_nhwc()) {
+          map_nhwc<Vec>(pass, tile);
         } else {
-          map_planar<Vec>(pass, tile);
+          map_nchw<Vec>(pass, tile);
         }
       });
     }
@@ -171,106 +179,107 @@ class CpuSweep {
   }
 
   template <typename Vec>
-  void sum_planar(const Pass& pass, const Tile& tile) const {
+  void sum_nchw(const Pass& pass, const Tile& tile) const {
     for_each_run(tile, [&](int64_t channel, int64_t offset, int64_t count) {
       for (const int64_t run_end = offset + count; offset < run_end;) {
-        const int64_t stretch = std::min(kPlanarStretch, run_end - offset);
-        const int64_t end = offset + stretch;
+        const int64_t chunk = std::min(kNchwChunk, run_end - offset);
+        const int64_t end = offset + chunk;
         Coefficients<Real> c = coefficients_[channel];
         c.centre = Total::kNeedsPivot ? widen(pass.inputs[0][offset]) : c.centre;
-        Accumulator<Vec> body{spread_over_lanes<Vec>(&c, 0), 0, 0};
-        Accumulator<Tail> tail{spread_over_lanes<Tail>(&c, 0), 0, 0};
-        for (; offset + Vec::kLanes <= end; offset += Vec::kLanes) add(pass, body, offset);
-        for (; offset < end; ++offset) add(pass, tail, offset);
-        tile.totals[channel] =
-            merge(tile.totals[channel], Total::of(static_cast<double>(stretch), c.centre,
-                                                  body.first.sum() + tail.first.sum(),
-                                                  body.second.sum() + tail.second.sum()));
+        Accumulator<Vec> body{vectorize<Vec>(&c, 0), 0, 0};
+        Accumulator<Tail> tail{vectorize<Tail>(&c, 0), 0, 0};
+        for (; offset + Vec::kLanes <= end; offset += Vec::kLanes) accumulate(pass, body, offset);
+        for (; offset < end; ++offset) accumulate(pass, tail, offset);
+        tile.partials[channel] =
+            merge(tile.partials[channel], Total::of(static_cast<double>(chunk), c.centre,
+                                                    body.sum_a.sum() + tail.sum_a.sum(),
+                                                    body.sum_ab.sum() + tail.sum_ab.sum()));
       }
     });
   }
 
   template <typename Vec>
-  void map_planar(const Pass& pass, const Tile& tile) const {
+  void map_nchw(const Pass& pass, const Tile& tile) const {
     for_each_run(tile, [&](int64_t channel, int64_t offset, int64_t count) {
       const int64_t end = offset + count;
-      const auto body = spread_over_lanes<Vec>(coefficients_ + channel, 0);
-      const auto tail = spread_over_lanes<Tail>(coefficients_ + channel, 0);
-      for (; offset + Vec::kLanes <= end; offset += Vec::kLanes) map_pack(pass, body, offset);
-      for (; offset < end; ++offset) map_pack(pass, tail, offset);
+      const auto body = vectorize<Vec>(coefficients_ + channel, 0);
+      const auto tail = vectorize<Tail>(coefficients_ + channel, 0);
+      for (; offset + Vec::kLanes <= end; offset += Vec::kLanes) map_vector(pass, body, offset);
+      for (; offset < end; ++offset) map_vector(pass, tail, offset);
     });
   }
 
-  // Calls visit(offset, rows) for a few rows at a time, which then share each load of constants.
+  // Calls visit(offset, rows) for a few NHWC rows at a time, which share each load of coefficients.
   template <typename Visit>
-  void for_each_band(int64_t row, int64_t end, const Visit& visit) const {
-    // Long rows that share a page would look like random access to the prefetcher.
+  void for_each_row_batch(int64_t row, int64_t end, const Visit& visit) const {
+    // A batch is read column by column. If its rows are long but share a page, that looks like
+    // random access to the hardware prefetcher, so such rows go one at a time.
     const int64_t row_bytes = geometry_.channels * sizeof(typename Pass::Element);
-    const int64_t band = row_bytes > kShortRowBytes && row_bytes < kMinRunBytes ? 1 : kBandRows;
-    for (; row < end; row += band) visit(row * geometry_.channels, std::min(band, end - row));
+    const int64_t batch = row_bytes > kShortRowBytes && row_bytes < kMinRunBytes ? 1 : kBatchRows;
+    for (; row < end; row += batch) visit(row * geometry_.channels, std::min(batch, end - row));
   }
 
   template <typename Vec>
-  static int64_t end_of_whole_packs(const Tile& tile) {
+  static int64_t end_of_full_vectors(const Tile& tile) {
     return tile.end_channel - (tile.end_channel - tile.first_channel) % Vec::kLanes;
   }
 
   template <typename Vec>
-  void sum_interleaved(const Pass& pass, const Tile& tile, int64_t first_channel,
-                       int64_t end_channel) const {
-    const int64_t packs = (end_channel - first_channel) / Vec::kLanes;
-    if (packs <= 0) return;
+  void sum_nhwc(const Pass& pass, const Tile& tile, int64_t first_channel,
+                int64_t end_channel) const {
+    const int64_t num_vectors = (end_channel - first_channel) / Vec::kLanes;
+    if (num_vectors <= 0) return;
     Accumulator<Vec> sums[kMaxTileChannels / Vec::kLanes];
     for (int64_t row = tile.begin; row < tile.end;) {
-      const int64_t stretch = std::min(kInterleavedStretch, tile.end - row);
-      for (int64_t i = 0; i < packs; ++i) {
+      const int64_t chunk = std::min(kNhwcChunk, tile.end - row);
+      for (int64_t i = 0; i < num_vectors; ++i) {
         const int64_t channel = first_channel + i * Vec::kLanes;
-        sums[i] = {spread_over_lanes<Vec>(coefficients_ + channel, 1), 0, 0};
+        sums[i] = {vectorize<Vec>(coefficients_ + channel, 1), 0, 0};
         if constexpr (Total::kNeedsPivot) {
           sums[i].coefficients.centre =
               Vec::load(pass.inputs[0] + row * geometry_.channels + channel);
         }
       }
-      for_each_band(row, row + stretch, [&](int64_t offset, int64_t rows) {
-        for (int64_t i = 0; i < packs; ++i) {
+      for_each_row_batch(row, row + chunk, [&](int64_t offset, int64_t rows) {
+        for (int64_t i = 0; i < num_vectors; ++i) {
           Accumulator<Vec> in_registers = sums[i];
           for (int j = 0; j < rows; ++j) {
-            add(pass, in_registers,
-                offset + j * pass.geometry.channels + first_channel + i * Vec::kLanes);
+            accumulate(pass, in_registers,
+                       offset + j * pass.geometry.channels + first_channel + i * Vec::kLanes);
           }
-          sums[i].first = in_registers.first;
-          sums[i].second = in_registers.second;
+          sums[i].sum_a = in_registers.sum_a;
+          sums[i].sum_ab = in_registers.sum_ab;
         }
       });
-      row += stretch;
+      row += chunk;
       for (int64_t i = 0; i < end_channel - first_channel; ++i) {
-        const auto& [c, first, second] = sums[i / Vec::kLanes];
+        const auto& [c, sum_a, sum_ab] = sums[i / Vec::kLanes];
         const auto lane = static_cast<int>(i % Vec::kLanes);
-        Total& total = tile.totals[first_channel + i];
-        total = merge(total, Total::of(static_cast<double>(stretch), c.centre.get(lane),
-                                       first.get(lane), second.get(lane)));
+        Total& total = tile.partials[first_channel + i];
+        total = merge(total, Total::of(static_cast<double>(chunk), c.centre.get(lane),
+                                       sum_a.get(lane), sum_ab.get(lane)));
       }
     }
   }
 
   template <typename Vec>
-  void map_interleaved(const Pass& pass, const Tile& tile) const {
-    const int64_t split = end_of_whole_packs<Vec>(tile);
-    const int64_t packs = (split - tile.first_channel) / Vec::kLanes;
+  void map_nhwc(const Pass& pass, const Tile& tile) const {
+    const int64_t vector_end = end_of_full_vectors<Vec>(tile);
+    const int64_t num_vectors = (vector_end - tile.first_channel) / Vec::kLanes;
     Coefficients<Vec> table[kMaxTileChannels / Vec::kLanes];
-    for (int64_t i = 0; i < packs; ++i) {
-      table[i] = spread_over_lanes<Vec>(coefficients_ + tile.first_channel + i * Vec::kLanes, 1);
+    for (int64_t i = 0; i < num_vectors; ++i) {
+      table[i] = vectorize<Vec>(coefficients_ + tile.first_channel + i * Vec::kLanes, 1);
     }
-    for_each_band(tile.begin, tile.end, [&](int64_t offset, int64_t rows) {
+    for_each_row_batch(tile.begin, tile.end, [&](int64_t offset, int64_t rows) {
       // NOLINTNEXTLINE(performance-unnecessary-value-param): a copy stays in registers
       const auto map_column = [&](auto c, int64_t channel) {
         for (int j = 0; j < rows; ++j)
-          map_pack(pass, c, offset + j * pass.geometry.channels + channel);
+          map_vector(pass, c, offset + j * pass.geometry.channels + channel);
       };
-      for (int64_t i = 0; i < packs; ++i)
+      for (int64_t i = 0; i < num_vectors; ++i)
         map_column(table[i], tile.first_channel + i * Vec::kLanes);
-      for (int64_t channel = split; channel < tile.end_channel; ++channel) {
-        map_column(spread_over_lanes<Tail>(coefficients_ + channel, 0), channel);
+      for (int64_t channel = vector_end; channel < tile.end_channel; ++channel) {
+        map_column(vectorize<Tail>(coefficients_ + channel, 0), channel);
       }
     });
   }
@@ -284,16 +293,16 @@ class CpuSweep {
   }
 
   template <typename Vec>
-  static void add(const Pass& pass, Accumulator<Vec>& sums, int64_t offset) {
+  static void accumulate(const Pass& pass, Accumulator<Vec>& sums, int64_t offset) {
     Vec in[Pass::kSummedInputs];
     load(pass, offset, in);
     const auto [a, b] = pass.factors(sums.coefficients, in);
-    sums.first = sums.first + a;
-    sums.second = multiply_add(a, b, sums.second);
+    sums.sum_a = sums.sum_a + a;
+    sums.sum_ab = multiply_add(a, b, sums.sum_ab);
   }
 
   template <typename Vec>
-  static void map_pack(const Pass& pass, const Coefficients<Vec>& c, int64_t offset) {
+  static void map_vector(const Pass& pass, const Coefficients<Vec>& c, int64_t offset) {
     Vec in[Pass::kInputs];
     Vec out[Pass::kOutputs];
     load(pass, offset, in);
@@ -308,11 +317,11 @@ class CpuSweep {
   const Pass& pass_;
   Geometry geometry_;
   int64_t tile_channels_;
-  int64_t groups_;  // of channels
-  int64_t parts_;   // of each channel's positions
+  int64_t num_slices_;
+  int64_t num_splits_;
   int64_t grain_;
   Coefficients<Real>* coefficients_;
-  Total* totals_;
+  Total* partials_;  // (splits, channels)
 };
 
 template <typename Pass>

@@ -17,17 +17,17 @@ SHAPES = {
     "rows_of_two": (33, 5, 2, 1),
     "odd_short_rows": (9, 150, 7, 7),
     "strips": (17, 1056, 7, 7),
-    "strips_of_slot_sized_rows": (33, 1064, 3, 3),
-    "narrowed_units": (32, 72, 7, 7),
+    "strips_of_vector_sized_rows": (33, 1064, 3, 3),
+    "narrowed_slices": (32, 72, 7, 7),
     "five_dimensions": (3, 8, 4, 5, 6),
     "odd_long_rows": (2, 12, 97, 97),
     "split_channels": (6, 3, 120, 128),
-    "ragged_last_unit": (4, 88, 40, 40),
+    "ragged_last_slice": (4, 88, 40, 40),
 }
 # Beyond a GPU's shared memory, and slow on a CPU.
 GPU_SHAPES = {
     "several_rounds": (16, 70, 112, 112),
-    "channel_overflows_the_rings": (3, 2, 2049, 2049),
+    "channel_overflows_shared_memory": (3, 2, 2049, 2049),
     "wide_and_tall": (8, 520, 63, 63),
     "block_per_channel": (2, 300, 97, 97),
 }

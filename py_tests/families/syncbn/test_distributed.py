@@ -67,7 +67,7 @@ def check_split(rank, function, arguments, sizes, **options):
 
 
 def equals_one_call(rank, device, fractions):
-    for name in ("odd_channels", "odd_short_rows", "strips", "split_channels", "ragged_last_unit"):
+    for name in ("odd_channels", "odd_short_rows", "strips", "split_channels", "ragged_last_slice"):
         shape = SHAPES[name]
         sizes = [int(shape[0] * fraction) for fraction in fractions[:-1]]
         sizes.append(shape[0] - sum(sizes))
