@@ -1,4 +1,4 @@
-// The activations that are fused into normalisation. `Vec` is Simd or ThreadVector.
+// The activations that are fused into normalization. `Vec` is Simd or ThreadVector.
 #pragma once
 
 #include <cstdint>

@@ -35,10 +35,10 @@ ENCODING_HOST_DEVICE double tag_of(Direction direction) {
 // high and a low part.
 template <typename Real>
 class Exchange {
-  static constexpr bool kTwoWords = std::is_same_v<Real, double>;
+  static constexpr bool kHasLowParts = std::is_same_v<Real, double>;
 
  public:
-  static constexpr int kWordsPerChannel = kTwoWords ? 4 : 2;
+  static constexpr int kWordsPerChannel = kHasLowParts ? 4 : 2;
 
   Exchange() = default;
   Exchange(double* words, uint64_t group_id) : words_(words), group_id_(group_id) {}
@@ -75,7 +75,7 @@ class Exchange {
     const auto n = static_cast<double>(count);
     const double mean = moments.mean;
     const double sum = n * mean;
-    if constexpr (kTwoWords) {
+    if constexpr (kHasLowParts) {
       const double high_sum = high_part(sum);
       const double low_sum = std::fma(n, mean, -high_sum);
       const double high_squares = high_part(high_sum * mean);

@@ -1,4 +1,4 @@
-// The forward pass of batch normalisation, as a sweep (sweep.h):
+// The forward pass of batch normalization, as a sweep (sweep.h):
 //
 //   z = (x − μ) * weight / σ + bias + residual,   σ = sqrt(variance + eps)
 //   y = f(z)

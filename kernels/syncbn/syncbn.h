@@ -1,4 +1,4 @@
-// Batch normalisation with a fused residual and activation: parameters and launchers.
+// Batch normalization with a fused residual and activation: parameters and launchers.
 //
 // The (N, C, L) views of one call are dense and have the same strides, contiguous or
 // channels-last. Results always repeat bit for bit.

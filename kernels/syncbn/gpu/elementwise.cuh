@@ -1,6 +1,9 @@
-// Maps an NCHW tensor with one thread per vector, in memory order, which is the fastest. There is
-// no shared memory and no barrier: each thread computes the coefficients of the one or two channels
-// in its vector. So it suits only a pass (sweep.h) that sums nothing and has a cheap prepare().
+// Maps an NCHW tensor with one thread per vector. Going through memory in order is faster than
+// going channel by channel, as sweep.cuh does.
+//
+// There is no shared memory and no barrier: each thread computes the coefficients of the one or two
+// channels in its vector. So it suits only a pass (sweep.h) that sums nothing and has a cheap
+// prepare().
 #pragma once
 
 #include <limits>

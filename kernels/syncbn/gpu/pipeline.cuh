@@ -94,11 +94,11 @@ class VectorPipeline {
     buffer_end_ = buffer + plan.buffer_bytes;
 
     const bool up = plan.mode.sums;
-    reading_ = fetching_ = {at(slice, up ? 0 : steps_ - 1), buffer + threadIdx.x * kVectorBytes};
+    consumer_ = producer_ = {at(slice, up ? 0 : steps_ - 1), buffer + threadIdx.x * kVectorBytes};
     if constexpr (Indexer::kChannelsPerThread > 1) {
-      if (indexer.mask(reading_.cursor).bits == 0) steps_ = 0;
+      if (indexer.mask(consumer_.cursor).bits == 0) steps_ = 0;
     } else if (TotalOf<Pass>::kNeedsPivot && up && steps_ > 0) {
-      pivot_ = pass.inputs[0][indexer.nearest_element(reading_.cursor)];
+      pivot_ = pass.inputs[0][indexer.nearest_element(consumer_.cursor)];
     }
 #pragma unroll 1
     for (int i = 0; i < kDepth; ++i) {
@@ -115,7 +115,7 @@ class VectorPipeline {
       return widen(pivot_);
     } else {
       cp_async_wait<kDepth - 1>();
-      return steps_ == 0 ? 0 : Vec::unpack(load_shared(reading_.address));
+      return steps_ == 0 ? 0 : Vec::unpack(load_shared(consumer_.address));
     }
   }
 
@@ -128,8 +128,8 @@ class VectorPipeline {
       read(in);
       if (next < steps_) fetch_up(next);
       cp_async_commit();
-      visit(reading_.cursor, in);
-      move_up(reading_);
+      visit(consumer_.cursor, in);
+      move_up(consumer_);
     }
   }
 
@@ -138,9 +138,9 @@ class VectorPipeline {
   __device__ __forceinline__ void map_loop(Visit visit) {
     if (plan_.mode.sums) {
       // Turn around. The first step to be copied again reuses the stage of the very last step.
-      move_down(reading_, steps_ > plan_.resident_steps);
+      move_down(consumer_, steps_ > plan_.resident_steps);
       if (steps_ > plan_.schedule.num_stages)
-        fetching_ = {at(slice_, steps_ - 1 - kDepth), reading_.address};
+        producer_ = {at(slice_, steps_ - 1 - kDepth), consumer_.address};
     }
 #pragma unroll 1
     for (int step = steps_ - 1; step >= 0; --step) {
@@ -148,8 +148,8 @@ class VectorPipeline {
       read(in);
       if (step >= plan_.resident_steps + kDepth) fetch_down();
       cp_async_commit();
-      visit(reading_.cursor, in);
-      move_down(reading_, step > plan_.resident_steps);
+      visit(consumer_.cursor, in);
+      move_down(consumer_, step > plan_.resident_steps);
     }
   }
 
@@ -215,30 +215,30 @@ class VectorPipeline {
 
   __device__ __forceinline__ void fetch_up(int step) {
     fetch(plan_.mode.maps && (step < plan_.resident_steps || step >= steps_ - kDepth));
-    move_up(fetching_);
+    move_up(producer_);
   }
 
   __device__ __forceinline__ void fetch_down() {
     fetch(true);
-    move_down(fetching_, true);
+    move_down(producer_, true);
   }
 
   // `for_mapping`: this copy stays in its stage until it is mapped, so it also needs the inputs
   // that only map() reads.
   __device__ __forceinline__ void fetch(bool for_mapping) const {
-    const auto offset = indexer_.offset(fetching_.cursor);
+    const auto offset = indexer_.offset(producer_.cursor);
     const auto for_each_input = [&](auto copy) {
 #pragma unroll
       for (int k = 0; k < Pass::kInputs; ++k) {
         if (has_input(k) && (k < Pass::kSummedInputs || for_mapping)) {
-          copy(fetching_.address + k * plan_.input_bytes, pass_.inputs[k] + offset);
+          copy(producer_.address + k * plan_.input_bytes, pass_.inputs[k] + offset);
         }
       }
     };
     if (offset <= plan_.max_vector_offset) {
       for_each_input([&](SharedAddress to, const T* from) { cp_async(to, from); });
     } else {
-      const ElementMask mask = indexer_.mask(fetching_.cursor);
+      const ElementMask mask = indexer_.mask(producer_.cursor);
       for_each_input([&](SharedAddress to, const T* from) { copy_masked(to, from, mask); });
     }
   }
@@ -248,7 +248,8 @@ class VectorPipeline {
     cp_async_wait<kDepth - 1>();
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      in[k] = has_input(k) ? Vec::unpack(load_shared(reading_.address + k * plan_.input_bytes)) : 0;
+      in[k] =
+          has_input(k) ? Vec::unpack(load_shared(consumer_.address + k * plan_.input_bytes)) : 0;
     }
   }
 
@@ -260,8 +261,8 @@ class VectorPipeline {
   int steps_;
   T pivot_{};
   SharedAddress buffer_end_;
-  Position reading_;
-  Position fetching_;
+  Position consumer_;  // the vector to compute on
+  Position producer_;  // the vector to fetch next
 };
 
 }  // namespace encoding_ops::kernels::syncbn

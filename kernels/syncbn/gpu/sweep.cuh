@@ -1,6 +1,8 @@
-// Runs a sweep (sweep.h) on the GPU.
+// Runs a sweep (sweep.h) on the GPU. For each channel, with a, b and map() from the pass:
 //
-// Batch normalisation is bound by memory, and the obvious pair of kernels reads its inputs twice.
+//   total = (Σa, Σab) over the channel,   out = map(coefficients(total), in) for each element
+//
+// Batch normalization is bound by memory, and the obvious pair of kernels reads its inputs twice.
 // This kernel sums and maps in one launch where it can, and between the two it keeps as much of
 // the data in shared memory as fits (pipeline.cuh).
 //
