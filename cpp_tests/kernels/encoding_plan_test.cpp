@@ -12,20 +12,20 @@ namespace {
 
 constexpr GpuLimits kH100{132, 227 * 1024, true};
 constexpr GpuLimits kA100{108, 163 * 1024, true};
-using Forward = FusedShape<BFloat16, Task::kEncode, true, 64>;
-using Backward = FusedShape<BFloat16, Task::kEncodeBackward, true, 64>;
+using Forward = FusedTraits<BFloat16, Task::kEncode, true, 64>;
+using Backward = FusedTraits<BFloat16, Task::kEncodeBackward, true, 64>;
 
 // The block that takes each tile, walking as the kernel does.
 std::vector<int> owners_of_tiles(const FusedPlan& plan, int images) {
   std::vector<int> owners(static_cast<size_t>(images) * plan.tiles_per_image, -1);
   for (int block = 0; block < plan.blocks; ++block) {
-    const auto run = plan.run(block);
-    EXPECT_GE(run.count, 1);
-    EXPECT_LE(run.count, plan.share);
-    for (int n = 0; n < run.count; ++n) {
-      const int tile = run.first_tile + n * run.stride;
-      EXPECT_TRUE(run.stride == 1 || tile < plan.tiles_per_image);
-      EXPECT_EQ(std::exchange(owners.at(run.image * plan.tiles_per_image + tile), block), -1);
+    const auto range = plan.range(block);
+    EXPECT_GE(range.count, 1);
+    EXPECT_LE(range.count, plan.units_per_block);
+    for (int n = 0; n < range.count; ++n) {
+      const int tile = range.first_tile + n * range.stride;
+      EXPECT_TRUE(range.stride == 1 || tile < plan.tiles_per_image);
+      EXPECT_EQ(std::exchange(owners.at(range.image * plan.tiles_per_image + tile), block), -1);
     }
   }
   return owners;
@@ -60,7 +60,7 @@ TEST(FusedPlan, GivesEveryTileToOneBlock) {
   }
 }
 
-TEST(FusedPlan, GivesEachSharedImageItsOwnSlots) {
+TEST(FusedPlan, GivesEachSplitImageItsOwnPartials) {
   for (const int positions : {1, 121, 250, 3600, 9409}) {
     for (const int images : {2, 16, 67, 300}) {
       const auto plan =
@@ -70,15 +70,15 @@ TEST(FusedPlan, GivesEachSharedImageItsOwnSlots) {
         const int first = plan.first_block(image);
         const int last = plan.last_block(image);
         for (int block = first; block <= last && first < last; ++block) {
-          const int slot = plan.forward_slot(block, block == first);
-          EXPECT_TRUE(slot < plan.slots && taken.insert(slot).second);
+          const int partial = plan.forward_partial(block, block == first);
+          EXPECT_TRUE(partial < plan.partials && taken.insert(partial).second);
         }
       }
     }
   }
 }
 
-TEST(FusedPlan, GivesEachImageOfEachBlockItsOwnShareTotals) {
+TEST(FusedPlan, GivesEachImageOfEachBlockItsOwnAssignmentTotals) {
   for (const int positions : {1, 121, 3600}) {
     for (const int images : {1, 16, 300}) {
       const auto plan =
@@ -86,11 +86,11 @@ TEST(FusedPlan, GivesEachImageOfEachBlockItsOwnShareTotals) {
       int64_t free_from = 0;
       for (int image = 0; image < images; ++image) {
         for (int block = plan.first_block(image); block <= plan.last_block(image); ++block) {
-          EXPECT_GE(FusedPlan::share_totals_at(image, block), free_from);
-          free_from = FusedPlan::share_totals_at(image, block) + kFusedCodewords;
+          EXPECT_GE(FusedPlan::assignment_totals_offset(image, block), free_from);
+          free_from = FusedPlan::assignment_totals_offset(image, block) + kFusedCodewords;
         }
       }
-      EXPECT_LE(free_from, FusedPlan::share_totals_at(images, plan.blocks));
+      EXPECT_LE(free_from, FusedPlan::assignment_totals_offset(images, plan.blocks));
     }
   }
 }

@@ -1,13 +1,15 @@
 // encode, scaled_l2, aggregate and their gradients: parameters and launchers.
 //
-// With r = x[b, i] - c[k], all six tasks are made of the same four steps:
+// With the residual r = x[b, i] - c[k], and G the gradient of the encoded output E, all six tasks
+// are made of the same four steps:
 //
-//   project   for each (b, i, k), the distance |r|² or the response <G[b, k], r>
-//   weigh     for each (b, i), a share and a weight for each codeword (weights.h)
-//   pool      the sum of weight * r over positions: E, or -dc with share * G added
-//   spread    the sum of weight * r + share * G over codewords: dx
+//   project      for each (b, i, k), the distance |r|², or <G[b, k], r> in a task that has G
+//   weigh        for each (b, i), an assignment and a weight for each codeword (weights.h)
+//   pool         E = Σ weight * r, or dc = -Σ (weight * r + assignment * G), over positions
+//   backproject  dx = Σ (weight * r + assignment * G), over codewords
 //
-// G is the gradient of E. Results always repeat bit for bit.
+// r is never formed. Expanded (centre.h), all steps but weighing are GEMMs. No sum uses atomics, so
+// results always repeat bit for bit.
 #pragma once
 
 #include <cstdint>
@@ -34,8 +36,9 @@ struct Sizes {
   int64_t codewords = 0;  // K
 };
 
-// Tensors that a task does not have, and results that are not wanted, are absent. Any but x,
-// grad_x, scale and given_table are contiguous. The codewords and G are aligned to 16 bytes.
+// Tensors that a task does not have, and results that are not wanted, are absent. All are
+// contiguous except x, grad_x, scale and given_table. The codewords and G are aligned to 16 bytes.
+// A *table* has an entry for each position and codeword.
 template <typename T>
 struct Params {
   Task task = Task::kEncode;
@@ -54,8 +57,8 @@ struct Params {
   MixedView<T, 2> grad_codewords;
   MixedView<T, 1> grad_scale;
 
-  // Whether positions are innermost, as in NCHW.
-  [[nodiscard]] ENCODING_HOST_DEVICE bool planar() const { return x.strides[2] != 1; }
+  // NCHW has the positions innermost, and NHWC the features.
+  [[nodiscard]] ENCODING_HOST_DEVICE bool is_nchw() const { return x.strides[2] != 1; }
 };
 
 template <typename T>
@@ -67,13 +70,13 @@ ENCODING_HOST_DEVICE constexpr bool is_backward(Task task) {
   return task != Task::kEncode && task != Task::kScaledL2 && task != Task::kAggregate;
 }
 
-// The work that a task's wanted results call for.
+// The steps that are needed for the results that the caller wants.
 struct Steps {
   bool projects = false;
-  bool has_gradient = false;  // G exists, and the projections are responses
-  bool has_weights = false;
+  bool has_gradient = false;  // G exists, and the projections are <G, r>
+  bool has_weights = false;   // the term weight * r exists
   bool pools = false;
-  bool spreads = false;
+  bool backprojects = false;
 
   // With all results wanted.
   ENCODING_HOST_DEVICE static constexpr Steps of(Task task) {
@@ -81,7 +84,7 @@ struct Steps {
             .has_gradient = task == Task::kEncodeBackward || task == Task::kAggregateBackward,
             .has_weights = task != Task::kScaledL2 && task != Task::kAggregateBackward,
             .pools = task != Task::kScaledL2,
-            .spreads = is_backward(task)};
+            .backprojects = is_backward(task)};
   }
 
   // A caller that knows the task at compile time passes it, so that most of this folds away.
@@ -91,7 +94,7 @@ struct Steps {
     if (!is_backward(task)) return steps;
     steps.projects = task == Task::kEncodeBackward || p.result_table || p.grad_scale;
     steps.pools = static_cast<bool>(p.grad_codewords);
-    steps.spreads = static_cast<bool>(p.grad_x);
+    steps.backprojects = static_cast<bool>(p.grad_x);
     return steps;
   }
   template <typename T>

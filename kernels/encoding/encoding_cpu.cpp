@@ -1,18 +1,20 @@
+// The CPU kernel, in two parallel passes. In the first a thread takes whole splits (splits.h), tile
+// by tile (cpu/tile.h), and writes their partial sums. The second adds those in a fixed order.
 #include <vector>
 
 #include "kernels/core/cpu/instruction_set.h"
 #include "kernels/encoding/cpu/tile.h"
-#include "kernels/encoding/parts.h"
+#include "kernels/encoding/splits.h"
 
 namespace encoding_ops::kernels::encoding {
 namespace {
 
 // Independent of the number of threads, so that the results are too.
-constexpr int64_t kWantedParts = 64;
-constexpr int64_t kMinPartLength = int64_t{4} * kCpuTile;
+constexpr int64_t kWantedSplits = 64;
+constexpr int64_t kMinSplitLength = int64_t{4} * kCpuTile;
 constexpr int64_t kOperationsPerThread = int64_t{1} << 20;
 
-// A softmax is full of tiny shares, and x86 takes a hundred cycles for each subnormal product.
+// A softmax gives many tiny assignments, and x86 takes a hundred cycles for each subnormal product.
 class FlushToZero {
  public:
 #ifdef __x86_64__
@@ -27,22 +29,23 @@ class FlushToZero {
 };
 
 template <typename T>
-void process_parts(const CpuContext& context, const Params<T>& p, const Parts<Compute<T>>& parts) {
+void process_splits(const CpuContext& context, const Params<T>& p,
+                    const Splits<Compute<T>>& splits) {
   const CentredCodewords<Compute<T>> codewords(p);
   const int64_t matrix_size = p.sizes.codewords * p.sizes.features;
-  const int64_t grain = ceil_div(kOperationsPerThread, parts.length * matrix_size);
+  const int64_t grain = ceil_div(kOperationsPerThread, splits.length * matrix_size);
   const bool pools = Steps::of(p).pools;
-  context.parallel_for(parts.count, grain, [&](int64_t first_part, int64_t last_part) {
+  context.parallel_for(splits.count, grain, [&](int64_t first_split, int64_t last_split) {
     [[maybe_unused]] const FlushToZero flush;
     for_best_instruction_set<Compute<T>>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       CpuTile<T, Vec> tile(p, codewords);
-      for (int64_t part = first_part; part < last_part; ++part) {
-        tile.begin(parts.image(part));
-        for (int64_t i = parts.begin(part); i < parts.end(part, p.sizes); i += kCpuTile) {
+      for (int64_t split = first_split; split < last_split; ++split) {
+        tile.begin_split(splits.image(split));
+        for (int64_t i = splits.begin(split); i < splits.end(split, p.sizes); i += kCpuTile) {
           tile.process(i);
         }
-        tile.end(pools ? parts.pooled + part * matrix_size : nullptr,
-                 parts.grad_scale + part * p.sizes.codewords);
+        tile.end_split(pools ? splits.pooled + split * matrix_size : nullptr,
+                       splits.grad_scale + split * p.sizes.codewords);
       }
     });
   });
@@ -52,9 +55,9 @@ void process_parts(const CpuContext& context, const Params<T>& p, const Parts<Co
 template <typename Vec, typename Real, typename Stored>
 void add_rows(const Real* rows, int64_t pitch, int64_t count, int64_t width, Real sign,
               Stored* to) {
-  const auto add_column = [&]<typename ThreadVector>(int64_t column) {
-    const auto sum = add_in_runs<ThreadVector>(
-        count, [&](int64_t row) { return ThreadVector::load(rows + row * pitch + column); });
+  const auto add_column = [&]<typename Value>(int64_t column) {
+    const auto sum = chunked_sum<Value>(
+        count, [&](int64_t row) { return Value::load(rows + row * pitch + column); });
     (sum * sign).store(to + column);
   };
   int64_t column = 0;
@@ -65,26 +68,27 @@ void add_rows(const Real* rows, int64_t pitch, int64_t count, int64_t width, Rea
 }
 
 template <typename T>
-void add_parts(const CpuContext& context, const Params<T>& p, const Parts<Compute<T>>& parts) {
+void reduce_splits(const CpuContext& context, const Params<T>& p,
+                   const Splits<Compute<T>>& splits) {
   using Real = Compute<T>;
   const int64_t features = p.sizes.features;
   const int64_t codewords = p.sizes.codewords;
   p.grad_scale.with_pointer(
       [&](auto* to) {
-        add_rows<Simd<Real, 1>>(parts.grad_scale, codewords, parts.count, codewords, Real{1}, to);
+        add_rows<Simd<Real, 1>>(splits.grad_scale, codewords, splits.count, codewords, Real{1}, to);
       },
       0);
   if (!Steps::of(p).pools) return;
 
-  const int64_t terms = p.encoded ? parts.per_image : parts.count;
+  const int64_t terms = p.encoded ? splits.per_image : splits.count;
   const int64_t grain = ceil_div(kOperationsPerThread / 16, terms * features);
-  context.parallel_for(parts.count / terms * codewords, grain, [&](int64_t first, int64_t last) {
+  context.parallel_for(splits.count / terms * codewords, grain, [&](int64_t first, int64_t last) {
     for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       for (int64_t row = first; row < last; ++row) {
         const int64_t image = row / codewords;
         const int64_t k = row % codewords;
         const auto add = [&](auto* to) {
-          add_rows<Vec>(parts.pooled + (image * terms * codewords + k) * features,
+          add_rows<Vec>(splits.pooled + (image * terms * codewords + k) * features,
                         codewords * features, terms, features, Real(p.encoded ? 1 : -1), to);
         };
         p.encoded.with_pointer(add, image, k, 0);
@@ -98,9 +102,9 @@ void add_parts(const CpuContext& context, const Params<T>& p, const Parts<Comput
 
 template <typename T>
 void run(const CpuContext& context, const Params<T>& params) {
-  const Parts<Compute<T>> parts(context, params, kWantedParts, kMinPartLength);
-  process_parts(context, params, parts);
-  add_parts(context, params, parts);
+  const Splits<Compute<T>> splits(context, params, kWantedSplits, kMinSplitLength);
+  process_splits(context, params, splits);
+  reduce_splits(context, params, splits);
 }
 
 #define INSTANTIATE(T) template void run(const CpuContext&, const Params<T>&);

@@ -9,8 +9,8 @@ void run(const CudaContext& context, const Params<T>& params) {
   if constexpr (!std::is_same_v<T, double>) {
     if (run_fused(context, gpu, params)) return;
   }
-  params.planar() ? run_general<true>(context, gpu, params)
-                  : run_general<false>(context, gpu, params);
+  params.is_nchw() ? run_general<true>(context, gpu, params)
+                   : run_general<false>(context, gpu, params);
 }
 
 #define INSTANTIATE(T) template void run(const CudaContext&, const Params<T>&);

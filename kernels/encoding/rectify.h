@@ -1,5 +1,8 @@
-// Rescales a zero-padded convolution's output by the share of its taps that missed the input:
-// parameters, launchers and the factor.
+// rectify: parameters, launchers and the factor. It makes up for the taps of a convolution that
+// fell on zero padding:
+//
+//   result[n, c, y, x] = source[n, c, y, x] * factor(y, x)
+//   factor = (taps in a whole window, or 1 with `average`) / (taps inside the input)
 #pragma once
 
 #include <algorithm>
@@ -14,7 +17,8 @@ namespace encoding_ops::kernels::encoding {
 // One axis of the convolution.
 class Axis {
  public:
-  // The window's extent is right for kernel 3 or dilation 1 only. Trained networks have it so.
+  // This extent is the true one only for kernel 3 or dilation 1. It is kept because trained
+  // networks depend on it.
   Axis(int64_t input, int64_t output, int64_t kernel, int64_t stride, int64_t padding,
        int64_t dilation)
       : input_(input),
@@ -81,8 +85,8 @@ struct Window {
   }
 };
 
-// Numbers the pixels whose factor may differ from 1: the border's rows, then the ends of the
-// others.
+// Enumerates the pixels whose factor may differ from 1 without `average`: first the border rows in
+// full, then the two ends of each inner row.
 class Border {
  public:
   explicit Border(const Window& window)
@@ -121,10 +125,14 @@ struct RectifyParams {
   View<T, 4> result;  // (N, C, Ho, Wo), not empty, contiguous or channels-last
   const T* source;    // laid out alike; it may be the result itself
 
-  // How many adjacent elements belong to one pixel.
-  [[nodiscard]] int64_t depth() const { return result.strides[1] == 1 ? result.sizes[1] : 1; }
+  // The adjacent elements that belong to one pixel: C in NHWC, and 1 in NCHW.
+  [[nodiscard]] int64_t inner_channels() const {
+    return result.strides[1] == 1 ? result.sizes[1] : 1;
+  }
   // After how many elements the factors repeat.
-  [[nodiscard]] int64_t period() const { return depth() * result.sizes[2] * result.sizes[3]; }
+  [[nodiscard]] int64_t period() const {
+    return inner_channels() * result.sizes[2] * result.sizes[3];
+  }
   [[nodiscard]] int64_t elements() const {
     return result.sizes[0] * result.sizes[1] * result.sizes[2] * result.sizes[3];
   }
@@ -135,7 +143,8 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params);
 template <typename T>
 void rectify(const CudaContext& context, const RectifyParams<T>& params);
 
-// In place, with any strides. It is all that a window without `average` needs.
+// Scales only the border, in place and with any strides. Without `average`, all other factors are
+// 1.
 template <typename T>
 void rectify_border(const CpuContext& context, const Window& window, const View<T, 4>& output);
 template <typename T>

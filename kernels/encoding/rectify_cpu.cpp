@@ -1,3 +1,5 @@
+// rectify on the CPU. The factors are tabulated once, for one plane or its border, and the threads
+// then share the rows or the planes.
 #include <vector>
 
 #include "kernels/core/cpu/instruction_set.h"
@@ -7,8 +9,8 @@ namespace encoding_ops::kernels::encoding {
 namespace {
 
 constexpr int64_t kElementsPerThread = int64_t{1} << 15;
-// Together with its source, a larger result would not stay in the caches anyway.
-constexpr int64_t kMostCachedBytes = int64_t{16} << 20;
+// A larger result and its source would not stay in the caches, so it gets non-temporal stores.
+constexpr int64_t kMaxCachedBytes = int64_t{16} << 20;
 
 // The factor is factors[i], or with kUniform factors[0].
 template <typename Vec, bool kUniform, typename T>
@@ -20,9 +22,9 @@ void multiply(const T* source, const Compute<T>* factors, T* result, int64_t cou
   for (; i < count; ++i) result[i] = narrow<T>(widen(source[i]) * factors[kUniform ? 0 : i]);
 }
 
-// The same, but whole cache lines go straight to memory, which saves reading them first.
+// The same with non-temporal stores, which write whole cache lines without reading them first.
 template <typename Vec, typename T>
-void multiply_past_caches(const T* source, const Compute<T>* factors, T* result, int64_t count) {
+void multiply_nontemporal(const T* source, const Compute<T>* factors, T* result, int64_t count) {
   int64_t done = 0;
 #ifdef __x86_64__
   constexpr int kLineBytes = 64;
@@ -60,10 +62,10 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
     }
   }
 
-  const int64_t depth = params.depth();
-  const int64_t row_size = width * depth;
-  const bool streams = params.source != params.result.data &&
-                       params.elements() * int64_t{sizeof(T)} > kMostCachedBytes;
+  const int64_t inner_channels = params.inner_channels();
+  const int64_t row_size = width * inner_channels;
+  const bool nontemporal = params.source != params.result.data &&
+                           params.elements() * int64_t{sizeof(T)} > kMaxCachedBytes;
   const auto scale_rows = [&](int64_t first, int64_t last) {
     for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       while (first < last) {
@@ -71,19 +73,19 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
         const int64_t pixels = std::min(height - y, last - first) * width;
         const T* const source = params.source + first * row_size;
         T* const result = params.result.data + first * row_size;
-        if (depth == 1) {
-          streams ? multiply_past_caches<Vec>(source, &factors[y * width], result, pixels)
-                  : multiply<Vec, false>(source, &factors[y * width], result, pixels);
+        if (inner_channels == 1) {
+          nontemporal ? multiply_nontemporal<Vec>(source, &factors[y * width], result, pixels)
+                      : multiply<Vec, false>(source, &factors[y * width], result, pixels);
         }
-        for (int64_t i = 0; i < pixels && depth > 1; ++i) {
-          multiply<Vec, true>(source + i * depth, &factors[y * width + i], result + i * depth,
-                              depth);
+        for (int64_t i = 0; i < pixels && inner_channels > 1; ++i) {
+          multiply<Vec, true>(source + i * inner_channels, &factors[y * width + i],
+                              result + i * inner_channels, inner_channels);
         }
         first += height - y;
       }
     });
 #ifdef __x86_64__
-    if (streams) _mm_sfence();  // those stores are not ordered with later ones
+    if (nontemporal) _mm_sfence();  // non-temporal stores are weakly ordered
 #endif
   };
   context.parallel_for(params.elements() / row_size, ceil_div(kElementsPerThread, row_size),
@@ -93,32 +95,33 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
 template <typename T>
 void rectify_border(const CpuContext& context, const Window& window, const View<T, 4>& output) {
   using Real = Compute<T>;
-  struct Place {
+  struct BorderPixel {
     int64_t offset;
     Real factor;
   };
   const Border border(window);
-  std::vector<Place> places(border.size());
+  std::vector<BorderPixel> pixels(border.size());
   for (int64_t n = 0; n < border.size(); ++n) {
     const Pixel pixel = border[n];
-    places[n] = {offset_of(output.strides, 0, 0, pixel.y, pixel.x), window.factor<Real>(pixel)};
+    pixels[n] = {offset_of(output.strides, 0, 0, pixel.y, pixel.x), window.factor<Real>(pixel)};
   }
 
-  // Adjacent channels are scaled together.
-  const int64_t depth = output.strides[1] == 1 ? output.sizes[1] : 1;
-  const int64_t groups = output.sizes[1] / depth;
-  const auto scale_groups = [&](int64_t first, int64_t last) {
+  // A plane is a whole image if channels are innermost, and otherwise one channel of it.
+  const int64_t inner_channels = output.strides[1] == 1 ? output.sizes[1] : 1;
+  const int64_t planes_per_image = output.sizes[1] / inner_channels;
+  const auto scale_planes = [&](int64_t first, int64_t last) {
     for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
-      for (int64_t group = first; group < last; ++group) {
-        T* const start = &output(group / groups, group % groups, 0, 0);
-        for (const auto& [offset, factor] : places) {
-          multiply<Vec, true>(start + offset, &factor, start + offset, depth);
+      for (int64_t plane = first; plane < last; ++plane) {
+        T* const start = &output(plane / planes_per_image, plane % planes_per_image, 0, 0);
+        for (const auto& [offset, factor] : pixels) {
+          multiply<Vec, true>(start + offset, &factor, start + offset, inner_channels);
         }
       }
     });
   };
-  context.parallel_for(output.sizes[0] * groups,
-                       ceil_div(kElementsPerThread, depth * border.size() + 1), scale_groups);
+  context.parallel_for(output.sizes[0] * planes_per_image,
+                       ceil_div(kElementsPerThread, inner_channels * border.size() + 1),
+                       scale_planes);
 }
 
 #define INSTANTIATE(T)                                               \

@@ -1,12 +1,23 @@
-// What each task does at one position, between projecting and pooling or spreading (encoding.h).
+// The weighing step (encoding.h): what each task computes at one position, between the GEMMs. It is
+// written once, for the CPU and both GPU paths. With s the scale:
 //
-// A *row* has an entry for each codeword. Each kernel brings its own kind:
+//   task                 given       assignment          weight      result table
+//   encode               -           softmax(s |r|²)     assignment  |r|²
+//   encode backward      |r|²        softmax(s * given)  2 s h       -
+//   scaled_l2            -           -                   -           s |r|²
+//   scaled_l2 backward   h           -                   2 s h       -
+//   aggregate            assignment  -                   given       -
+//   aggregate backward   assignment  given               -           <G, r>
 //
-//   using Value = ...;                     a number, or a vector with a position in each lane
-//   each(f), sum(f), max(f)                call f(k) for every codeword, and reduce what it returns
-//   projection(k), given(k), scale(k)      the inputs
-//   put(k, value)                          writes the result table
-//   share(k), weight(k), grad_scale(k)     references to the other results
+// h is the gradient of the logit s |r|², and h |r|² is the position's term of the scale's gradient.
+//
+// A *row* is one position's entries, one for each codeword. Each kernel brings its own type:
+//
+//   using Value = ...;                       a number, or a vector with a position in each lane
+//   for_each(f), sum(f), max(f)              call f(k) for every codeword, and reduce the results
+//   projection(k), given(k), scale(k)        the inputs
+//   set_result(k, value)                     writes the result table
+//   assignment(k), weight(k), grad_scale(k)  references to the other results
 #pragma once
 
 #include <cmath>
@@ -16,7 +27,7 @@
 
 namespace encoding_ops::kernels::encoding {
 
-// Simd's vocabulary for plain numbers.
+// Scalar forms of two Simd functions, so that weigh() compiles for both.
 template <std::floating_point Real>
 ENCODING_HOST_DEVICE Real if_nonpositive(Real test, Real then, Real otherwise) {
   return test <= 0 ? then : otherwise;
@@ -29,7 +40,7 @@ ENCODING_HOST_DEVICE Real reciprocal(Real value) {
   return 1 / value;
 }
 
-// The GPU's quick form errs in proportion to the argument, as a logit already does.
+// The error of __expf grows with its argument, but so does the rounding error of the logit itself.
 template <typename Value>
 ENCODING_HOST_DEVICE Value exponential(const Value& value) {
 #ifdef __CUDA_ARCH__
@@ -39,7 +50,8 @@ ENCODING_HOST_DEVICE Value exponential(const Value& value) {
   return exp(value);
 }
 
-// Never fused with a later subtraction, which must give exactly 0 for the largest logit.
+// On the GPU this is never contracted into an FMA with the subtraction of the maximum, which must
+// give exactly 0 for the largest logit.
 template <typename Value>
 ENCODING_HOST_DEVICE Value rounded_product(const Value& a, const Value& b) {
 #ifdef __CUDA_ARCH__
@@ -54,13 +66,13 @@ ENCODING_HOST_DEVICE Value rounded_product(const Value& a, const Value& b) {
 }
 
 template <typename Row, typename Distance>
-ENCODING_HOST_DEVICE void share_by_softmax(Row& row, const Distance& distance) {
+ENCODING_HOST_DEVICE void softmax_assignments(Row& row, const Distance& distance) {
   using Value = Row::Value;
-  const Value largest =
-      row.max([&](auto k) { return row.share(k) = rounded_product(row.scale(k), distance(k)); });
-  const Value inverse = reciprocal(
-      row.sum([&](auto k) { return row.share(k) = exponential(row.share(k) - largest); }));
-  row.each([&](auto k) { row.share(k) = row.share(k) * inverse; });
+  const Value max_logit = row.max(
+      [&](auto k) { return row.assignment(k) = rounded_product(row.scale(k), distance(k)); });
+  const Value inverse = reciprocal(row.sum(
+      [&](auto k) { return row.assignment(k) = exponential(row.assignment(k) - max_logit); }));
+  row.for_each([&](auto k) { row.assignment(k) = row.assignment(k) * inverse; });
 }
 
 template <typename Row>
@@ -70,35 +82,36 @@ ENCODING_HOST_DEVICE void weigh(Task task, Row& row) {
   const auto distance = [&](auto k) {
     return if_nonpositive(row.projection(k), Value(0), row.projection(k));
   };
-  const auto from_logit_gradient = [&](auto k, const Value& gradient, const Value& its_distance) {
+  const auto from_logit_gradient = [&](auto k, const Value& gradient,
+                                       const Value& squared_distance) {
     row.weight(k) = Value(2) * row.scale(k) * gradient;
-    row.grad_scale(k) = gradient * its_distance;
+    row.grad_scale(k) = gradient * squared_distance;
   };
 
   switch (task) {
     case Task::kEncode:
-      share_by_softmax(row, distance);
-      return row.each([&](auto k) {
-        row.put(k, distance(k));
-        row.weight(k) = row.share(k);
+      softmax_assignments(row, distance);
+      return row.for_each([&](auto k) {
+        row.set_result(k, distance(k));
+        row.weight(k) = row.assignment(k);
       });
     case Task::kEncodeBackward: {
-      share_by_softmax(row, [&](auto k) { return row.given(k); });
-      const Value mean = row.sum([&](auto k) { return row.share(k) * row.projection(k); });
-      return row.each([&](auto k) {
-        from_logit_gradient(k, row.share(k) * (row.projection(k) - mean), row.given(k));
+      softmax_assignments(row, [&](auto k) { return row.given(k); });
+      const Value mean = row.sum([&](auto k) { return row.assignment(k) * row.projection(k); });
+      return row.for_each([&](auto k) {
+        from_logit_gradient(k, row.assignment(k) * (row.projection(k) - mean), row.given(k));
       });
     }
     case Task::kScaledL2:
-      return row.each([&](auto k) { row.put(k, row.scale(k) * distance(k)); });
+      return row.for_each([&](auto k) { row.set_result(k, row.scale(k) * distance(k)); });
     case Task::kScaledL2Backward:
-      return row.each([&](auto k) { from_logit_gradient(k, row.given(k), distance(k)); });
+      return row.for_each([&](auto k) { from_logit_gradient(k, row.given(k), distance(k)); });
     case Task::kAggregate:
-      return row.each([&](auto k) { row.weight(k) = row.given(k); });
+      return row.for_each([&](auto k) { row.weight(k) = row.given(k); });
     case Task::kAggregateBackward:
-      return row.each([&](auto k) {
-        row.put(k, row.projection(k));
-        row.share(k) = row.given(k);
+      return row.for_each([&](auto k) {
+        row.set_result(k, row.projection(k));
+        row.assignment(k) = row.given(k);
       });
   }
 }

@@ -1,4 +1,4 @@
-// Small padded matrices and their product, for the CPU kernel's tiles.
+// Small padded matrices for the CPU kernel's tiles, with a GEMM microkernel and a transpose.
 #pragma once
 
 #include <algorithm>
@@ -25,27 +25,28 @@ struct CacheLineAllocator {
 };
 
 template <typename Stored>
-struct Pitched {
+struct MatrixView {
   Stored* data;
   int64_t pitch;
 
   Stored* operator[](int64_t row) const { return data + row * pitch; }
 };
 
-// Zeros at first. Both sizes are padded, so that loops may run over whole blocks and vectors.
+// Zero-initialised. Both sizes are padded, so that loops may run over whole micro-tiles and
+// vectors.
 template <typename Real>
 class Matrix {
   static constexpr int64_t kPadding = 16;
 
  public:
   Matrix(int64_t rows, int64_t columns)
-      // Long rows get a skew, or a column would fall into a single cache set.
+      // Long rows get extra padding, or a whole column could map to one cache set.
       : pitch_(round_up(columns, kPadding) + (columns > 4 * kPadding ? kPadding : 0)),
         values_(round_up(rows, kPadding) * pitch_) {}
 
   Real* operator[](int64_t row) { return values_.data() + row * pitch_; }
   const Real* operator[](int64_t row) const { return values_.data() + row * pitch_; }
-  [[nodiscard]] Pitched<Real> pitched() { return {values_.data(), pitch_}; }
+  [[nodiscard]] MatrixView<Real> view() { return {values_.data(), pitch_}; }
   [[nodiscard]] int64_t pitch() const { return pitch_; }
   void clear() { std::ranges::fill(values_, Real{0}); }
 
@@ -54,9 +55,9 @@ class Matrix {
   std::vector<Real, CacheLineAllocator<Real>> values_;
 };
 
-// The part of a product that stays in registers.
+// The accumulators of the GEMM microkernel, which stay in registers: four rows of two vectors.
 template <typename Vec>
-struct Block {
+struct MicroTile {
   using Real = Vec::Scalar;
   static constexpr int kRows = 4;
   static constexpr int kVectors = 2;
@@ -64,7 +65,7 @@ struct Block {
 
   Vec sums[kRows][kVectors];
 
-  Block() {
+  MicroTile() {
     for_each([](int /*row*/, int /*column*/, Vec& sum) { sum = 0; });
   }
 
@@ -105,7 +106,7 @@ void convert(const From* from, To* to, int64_t count) {
 
 // to[j][i] = from[i][j], minus subtrahends[j] if there are any.
 template <typename Vec, typename From, typename To>
-void transpose(Pitched<From> from, Pitched<To> to, int64_t rows, int64_t columns,
+void transpose(MatrixView<From> from, MatrixView<To> to, int64_t rows, int64_t columns,
                const typename Vec::Scalar* subtrahends = nullptr) {
   constexpr int kSide = Vec::kLanes;
   if (rows < kSide || columns < kSide) {
@@ -115,25 +116,25 @@ void transpose(Pitched<From> from, Pitched<To> to, int64_t rows, int64_t columns
     }
     return;
   }
-  // The last square of a row or column overlaps the one before it.
+  // The last tile of a row or column overlaps the one before it, so no scalar tail is needed.
   for (int64_t down = 0; down < rows; down += kSide) {
     const int64_t i = std::min(down, rows - kSide);
     for (int64_t across = 0; across < columns; across += kSide) {
       const int64_t j = std::min(across, columns - kSide);
-      Vec square[kSide];
+      Vec tile[kSide];
 #pragma GCC unroll 8
       for (int n = 0; n < kSide; ++n) {
-        square[n] = Vec::load(from[i + n] + j);
-        if (subtrahends != nullptr) square[n] = square[n] - Vec::load(subtrahends + j);
+        tile[n] = Vec::load(from[i + n] + j);
+        if (subtrahends != nullptr) tile[n] = tile[n] - Vec::load(subtrahends + j);
       }
-      Vec::transpose(square);
+      Vec::transpose(tile);
 #pragma GCC unroll 8
-      for (int n = 0; n < kSide; ++n) square[n].store(to[j + n] + i);
+      for (int n = 0; n < kSide; ++n) tile[n].store(to[j + n] + i);
     }
   }
 }
 
-// Of two padded rows.
+// Both rows must be padded with zeros to whole vectors.
 template <typename Vec, typename Real>
 Real dot(const Real* a, const Real* b, int64_t count) {
   Vec sum = 0;

@@ -1,4 +1,4 @@
-// centre.h across the lanes of a warp.
+// The search for a feature's centre (centre.h), across the lanes of a sub-warp.
 #pragma once
 
 #include "kernels/core/gpu/warp.cuh"
@@ -6,10 +6,11 @@
 
 namespace encoding_ops::kernels::encoding {
 
-// The nearest of what kLanes adjacent lanes have found. All of them get it.
-template <int kLanes, typename Real>
-__device__ __forceinline__ Real nearest_in_lanes(NearestValue<Real> nearest) {
-  nearest.key = reduce_lanes<1, kLanes>(nearest.key, [](auto a, auto b) { return a < b ? a : b; });
+// The nearest value that any lane of the sub-warp has found. All its lanes get the result.
+template <int kSubwarpSize, typename Real>
+__device__ __forceinline__ Real nearest_in_subwarp(NearestValue<Real> nearest) {
+  nearest.key =
+      reduce_lanes<1, kSubwarpSize>(nearest.key, [](auto a, auto b) { return a < b ? a : b; });
   return nearest.value();
 }
 

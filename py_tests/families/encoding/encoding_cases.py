@@ -27,7 +27,7 @@ class Size(NamedTuple):
 
 
 # The fused GPU kernel takes up to 32 codewords, in variants for 128 and 512 features, if x and the
-# codewords are multiples of 16 bytes. It deals out tiles of 16 or 32 positions to at least 132
+# codewords are multiples of 16 bytes. It spreads tiles of 16 or 32 positions over at least 132
 # blocks. The general path takes everything else.
 SIZES = {
     "one_of_each": Size(1, 1, 1, 1),

@@ -1,7 +1,5 @@
-// The fused GPU kernel's entry point and launch plan. Host code, but for the plan's accessors.
-//
-// A block takes a run of *tiles*, each a few positions of one image with all their features. Each
-// of its warps owns a *slice* of the features, from loading x to storing dx.
+// The fused GPU kernel's entry point, compile-time traits and launch plan. It is plain C++, so that
+// plans are tested without a GPU. kernel.cuh explains the kernel.
 #pragma once
 
 #include <algorithm>
@@ -24,19 +22,19 @@ inline constexpr int kFusedWarps = 8;
 inline constexpr int kFusedThreads = kFusedWarps * kWarpSize;
 inline constexpr int kFusedCodewords = 32;
 inline constexpr int kMaxStages = 3;
-// A row of codeword values, and 16 bytes that move the next row to other banks.
+// Bytes in a row of a shared-memory table: 32 floats, padded against bank conflicts.
 inline constexpr int kTablePitch = kFusedCodewords * 4 + 16;
 
-// A warp's slice of kCount vectors of features, as a matrix in shared memory that has the same
-// orientation as in global memory.
-template <typename T, bool kIsPlanar, int kCount, int kSliceFeatures>
+// A warp's kSliceFeatures features of kCount positions or codewords, as a matrix in shared memory.
+// It has the same orientation as in global memory, and its rows are padded by 16 bytes.
+template <typename T, bool kIsNchw, int kCount, int kSliceFeatures>
 struct SliceLayout {
   using Element = T;
-  static constexpr bool kPlanar = kIsPlanar;
+  static constexpr bool kNchw = kIsNchw;
   static constexpr int kPositions = kCount;
   static constexpr int kSlice = kSliceFeatures;
-  static constexpr int kRows = kPlanar ? kSlice : kPositions;
-  static constexpr int kColumns = kPlanar ? kPositions : kSlice;
+  static constexpr int kRows = kNchw ? kSlice : kPositions;
+  static constexpr int kColumns = kNchw ? kPositions : kSlice;
   static constexpr int kPitch = kColumns * sizeof(T) + 16;
   static constexpr int kBytes = kRows * kPitch;
 };
@@ -44,40 +42,54 @@ struct SliceLayout {
 template <typename Stored, int kSlice>
 using CodewordLayout = SliceLayout<Stored, false, kFusedCodewords, kSlice>;
 
-// All that the kernel knows at compile time. With kIsExact, the task squares nothing, and c, G and
-// any assignments are bfloat16 like x: they go to the tensor cores as they are.
-template <typename T, Task kTheTask, bool kPlanar, int kSlice, bool kIsExact = false>
-struct FusedShape : SliceLayout<T, kPlanar, 64 / sizeof(T), kSlice> {
-  using FusedShape::SliceLayout::kBytes;
-  using FusedShape::SliceLayout::kPositions;
+// All that the kernel knows at compile time. That includes the task: if it is only known at run
+// time, the main loop spills registers.
+//
+// kIsExact is for tasks that compute no distance, when c, G and any assignments are bfloat16 like
+// x. Those operands need neither a centre nor a low part.
+template <typename T, Task kTheTask, bool kNchw, int kSlice, bool kIsExact = false>
+struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
+  using FusedTraits::SliceLayout::kBytes;
+  using FusedTraits::SliceLayout::kPositions;
   static constexpr Task kTask = kTheTask;
   static constexpr bool kExact = kIsExact;
   static constexpr bool kExactWeights = kExact && kTask != Task::kEncodeBackward;
   static constexpr int kBlocksPerMultiprocessor = kSlice == 16 ? 2 : 1;
   static constexpr int kStageBytes = kFusedWarps * kBytes;
-  // Of one warp. c and G pass through the same place on their way in: side by side if exact.
+  // One warp's buffer for its directions. c and G are also staged there on their way in: side by
+  // side with kExact, and otherwise one after the other.
   static constexpr int kDirectionBytes =
       std::max(kSlice * kTablePitch, kExact ? 2 * CodewordLayout<T, kSlice>::kBytes
                                             : CodewordLayout<float, kSlice>::kBytes);
 
-  // Byte offsets in shared memory.
-  static constexpr int kRowBytes = kFusedCodewords * 4;
-  static constexpr int kCentre = 0;                                          // (D)
-  static constexpr int kConstants = kCentre + kFusedWarps * kSlice * 4;      // (warps, K)
-  static constexpr int kWarpTotals = kConstants + kFusedWarps * kRowBytes;   // (warps, 3, K)
-  static constexpr int kTotals = kWarpTotals + kFusedWarps * 3 * kRowBytes;  // (3, K)
-  static constexpr int kWeightSums = kTotals + 3 * kRowBytes;                // (positions)
-  static constexpr int kWeights = kWeightSums + kPositions * 4;              // (positions, K)
-  static constexpr int kShares = kWeights + kPositions * kTablePitch;        // (positions, K)
-  static constexpr int kDirections = kShares + kPositions * kTablePitch;     // (D, K)
-  static constexpr int kProjections =
-      kDirections + kFusedWarps * kDirectionBytes;  // (warps, positions, K)
-  static constexpr int kStages =
-      kProjections + (Steps::of(kTask).projects ? kFusedWarps * kPositions * kRowBytes : 0);
+  static constexpr int kRowBytes = kFusedCodewords * 4;  // 32 floats, without padding
+
+  // The layout of shared memory, with K and D padded to the kernel's limits:
+  //
+  //   centre                (D)                    see centre.h
+  //   constants             (warps, K)             each slice's partial sums of them
+  //   warp totals, totals   (warps, 3, K), (3, K)  the sums over positions of weighing.cuh
+  //   weight sums           (positions)            the tile's weights, summed over codewords
+  //   weights, assignments  (positions, K) each    the tile's, as MMA operands
+  //   directions            (D, K)                 the deltas or G, as MMA operands
+  //   projections           (warps, positions, K)  each slice's partial sums of them
+  //   stages                (stages, warps) slices of x, last because their number varies
+  static constexpr int kCentreOffset = 0;
+  static constexpr int kConstantsOffset = kCentreOffset + kFusedWarps * kSlice * 4;
+  static constexpr int kWarpTotalsOffset = kConstantsOffset + kFusedWarps * kRowBytes;
+  static constexpr int kTotalsOffset = kWarpTotalsOffset + kFusedWarps * 3 * kRowBytes;
+  static constexpr int kWeightSumsOffset = kTotalsOffset + 3 * kRowBytes;
+  static constexpr int kWeightsOffset = kWeightSumsOffset + kPositions * 4;
+  static constexpr int kAssignmentsOffset = kWeightsOffset + kPositions * kTablePitch;
+  static constexpr int kDirectionsOffset = kAssignmentsOffset + kPositions * kTablePitch;
+  static constexpr int kProjectionsOffset = kDirectionsOffset + kFusedWarps * kDirectionBytes;
+  static constexpr int kStagesOffset =
+      kProjectionsOffset + (Steps::of(kTask).projects ? kFusedWarps * kPositions * kRowBytes : 0);
 };
 
-// A block's tiles. After an image's last one it goes on with the next image's first.
-struct Run {
+// A block's tiles: `count` of them, `stride` apart. After an image's last tile comes the next
+// image's first.
+struct TileRange {
   int image;
   int first_tile;
   int stride;
@@ -86,84 +98,89 @@ struct Run {
 
 struct FusedPlan {
   int tiles_per_image = 0;
-  // Work is dealt out in *lots*: an image has one for each tile, and perhaps an empty one, which
-  // pays for a block's change to the next image.
-  int lots_per_image = 0;
-  int lots = 0;
-  int share = 0;  // lots per block
+  // Each block gets an equal range of work *units*. An image has a unit for each tile, and perhaps
+  // one of padding, which accounts for the time that a block takes to change images.
+  int units_per_image = 0;
+  int units = 0;
+  int units_per_block = 0;
   int blocks = 0;
-  Divisor by_lots_per_image{1};
-  Divisor by_share{1};
+  Divisor by_units_per_image{1};
+  Divisor by_units_per_block{1};
 
   int stages = 0;  // tiles of x in shared memory
   int shared_bytes = 0;
 
-  // Pooled sums pass through *slots* of global memory. Forward, a block has two, for the images
-  // that it shares with the blocks before and after. Backward, `turns` blocks add into one.
-  int slot_vectors = 0;  // of four floats
-  int slots = 0;
-  int slots_per_block = 2;  // or one, if no block has two images
-  int turns = 1;
-  // In the end 2^log2_helpers lanes add up each vector's slots, and a warp takes a *group* of
-  // vectors.
-  int log2_helpers = 0;
-  Divisor by_groups_per_slot{1};
+  // A *partial* is a (K, D) partial sum in global memory. Forward, a block has two, for the images
+  // that it shares with the blocks before and after it. Backward, a block group has one.
+  int vectors_per_partial = 0;  // of four floats
+  int partials = 0;
+  int partials_per_block = 2;  // or one, if no block has two images
+  int blocks_per_group = 1;
+  // In the final reduction a warp takes a *chunk* of adjacent vectors, and this many of its lanes
+  // share the partials of each vector.
+  int log2_lanes_per_vector = 0;
+  Divisor by_chunks_per_partial{1};
 
-  [[nodiscard]] ENCODING_HOST_DEVICE int shares_in(int count) const {
-    return static_cast<int>(static_cast<unsigned>(count) / by_share);
+  [[nodiscard]] ENCODING_HOST_DEVICE int blocks_in(int count) const {
+    return static_cast<int>(static_cast<unsigned>(count) / by_units_per_block);
   }
   [[nodiscard]] ENCODING_HOST_DEVICE int images_in(int count) const {
-    return static_cast<int>(static_cast<unsigned>(count) / by_lots_per_image);
+    return static_cast<int>(static_cast<unsigned>(count) / by_units_per_image);
   }
   [[nodiscard]] ENCODING_HOST_DEVICE int first_block(int image) const {
-    return shares_in(image * lots_per_image);
+    return blocks_in(image * units_per_image);
   }
   [[nodiscard]] ENCODING_HOST_DEVICE int last_block(int image) const {
-    return shares_in(image * lots_per_image + tiles_per_image - 1);
+    return blocks_in(image * units_per_image + tiles_per_image - 1);
   }
 
-  // Blocks that lie wholly within one image take its tiles in rotation. What they touch at one
-  // time is then adjacent in memory, also where a tile is only a short piece of each row.
-  [[nodiscard]] ENCODING_HOST_DEVICE Run run(int block) const {
-    const int begin = block * share;
+  // Blocks that lie wholly within one image interleave their tiles. What they access at one time is
+  // then adjacent in memory, even in NCHW, where a tile is a short segment of each row.
+  [[nodiscard]] ENCODING_HOST_DEVICE TileRange range(int block) const {
+    const int begin = block * units_per_block;
     const int image = images_in(begin);
-    const int image_begin = image * lots_per_image;
+    const int image_begin = image * units_per_image;
     const int tile = begin - image_begin;
-    if (tile + share <= tiles_per_image) {
-      const int earlier = shares_in(tile);
-      const int later = shares_in(tiles_per_image - tile) - 1;
-      return {image, tile - earlier * share + earlier, earlier + 1 + later, share};
+    if (tile + units_per_block <= tiles_per_image) {
+      const int earlier = blocks_in(tile);
+      const int later = blocks_in(tiles_per_image - tile) - 1;
+      return {image, tile - earlier * units_per_block + earlier, earlier + 1 + later,
+              units_per_block};
     }
-    const int end = clamp(begin + share, 0, lots);
-    const int empty = (images_in(end) - image) * (lots_per_image - tiles_per_image);
-    const bool skips = tile == tiles_per_image;
-    return {skips ? image + 1 : image, skips ? 0 : tile, 1, end - begin - empty};
+    const int end = clamp(begin + units_per_block, 0, units);
+    const int padding = (images_in(end) - image) * (units_per_image - tiles_per_image);
+    const bool starts_on_padding = tile == tiles_per_image;
+    return {starts_on_padding ? image + 1 : image, starts_on_padding ? 0 : tile, 1,
+            end - begin - padding};
   }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE int forward_slot(int block, bool starts_image) const {
-    return block * slots_per_block + (starts_image ? slots_per_block - 1 : 0);
+  [[nodiscard]] ENCODING_HOST_DEVICE int forward_partial(int block, bool starts_image) const {
+    return block * partials_per_block + (starts_image ? partials_per_block - 1 : 0);
   }
-  // From one piece of work to the next, the image or the block goes up, so no two sums are equal.
-  [[nodiscard]] ENCODING_HOST_DEVICE static int64_t share_totals_at(int64_t image, int block) {
+  // Where a block writes its K assignment totals of an image (aggregate_backward.cuh). Along the
+  // batch, each new pair has a later image or a later block, so image + block is unique.
+  [[nodiscard]] ENCODING_HOST_DEVICE static int64_t assignment_totals_offset(int64_t image,
+                                                                             int block) {
     return (image + block) * kFusedCodewords;
   }
 };
 
 namespace detail {
 
-// Blocks take turns where that keeps their slots below a twelfth of x, so that encode needs little
-// more than dx. Each turn is a grid barrier.
-inline int turns_for(int64_t slot_bytes_without_turns, int64_t x_bytes) {
+// With a partial for each block, encode's backward pass could need much more memory than dx alone.
+// Block groups bring the partials down towards a twelfth of x. Each further block in a group costs
+// a grid barrier, so their size is limited.
+inline int blocks_per_group_for(int64_t ungrouped_bytes, int64_t x_bytes) {
   constexpr int64_t kNegligibleBytes = int64_t{4} << 20;
-  if (slot_bytes_without_turns <= kNegligibleBytes) return 1;
-  return static_cast<int>(std::min<int64_t>(ceil_div(12 * slot_bytes_without_turns, x_bytes), 5));
+  if (ungrouped_bytes <= kNegligibleBytes) return 1;
+  return static_cast<int>(std::min<int64_t>(ceil_div(12 * ungrouped_bytes, x_bytes), 5));
 }
 
 }  // namespace detail
 
-template <typename Shape>
+template <typename Traits>
 std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
-  const int64_t tiles_per_image = ceil_div(sizes.positions, Shape::kPositions);
+  const int64_t tiles_per_image = ceil_div(sizes.positions, Traits::kPositions);
   const int64_t tiles = sizes.images * tiles_per_image;
   constexpr int kMaxCount = std::numeric_limits<int>::max() / 4;  // the kernel counts in ints
   if (tiles > kMaxCount || sizes.positions > kMaxCount ||
@@ -171,42 +188,47 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
     return {};
   }
 
-  // Each resident block beyond the first costs 1 KB of the system's.
+  // The driver reserves 1 KB for each resident block, and the limit accounts for only the first.
   const auto stages_with = [&](int resident) {
     const int budget = (gpu.shared_bytes_per_block - (resident - 1) * 1024) / resident;
-    return (budget - Shape::kStages) / Shape::kStageBytes;
+    return (budget - Traits::kStagesOffset) / Traits::kStageBytes;
   };
   const int resident =
-      stages_with(Shape::kBlocksPerMultiprocessor) >= 2 ? Shape::kBlocksPerMultiprocessor : 1;
+      stages_with(Traits::kBlocksPerMultiprocessor) >= 2 ? Traits::kBlocksPerMultiprocessor : 1;
   if (stages_with(resident) < 1) return {};
-  const int64_t most_blocks = int64_t{resident} * gpu.multiprocessors;
+  const int64_t max_blocks = int64_t{resident} * gpu.multiprocessors;
 
   FusedPlan plan{.tiles_per_image = static_cast<int>(tiles_per_image)};
-  plan.share = static_cast<int>(ceil_div(tiles, most_blocks));
-  const bool has_slack = plan.share > 1 && tiles + sizes.images - 1 <= plan.share * most_blocks;
-  const int empty_lots = has_slack && tiles_per_image % plan.share != 0 ? 1 : 0;
-  plan.lots_per_image = plan.tiles_per_image + empty_lots;
-  plan.lots = static_cast<int>(sizes.images) * plan.lots_per_image - empty_lots;
-  plan.blocks = static_cast<int>(ceil_div(plan.lots, plan.share));
-  plan.by_lots_per_image = Divisor(plan.lots_per_image);
-  plan.by_share = Divisor(plan.share);
-  plan.stages = std::min({stages_with(resident), plan.share, kMaxStages});
-  plan.shared_bytes = Shape::kStages + plan.stages * Shape::kStageBytes;
+  plan.units_per_block = static_cast<int>(ceil_div(tiles, max_blocks));
+  const bool has_slack =
+      plan.units_per_block > 1 && tiles + sizes.images - 1 <= plan.units_per_block * max_blocks;
+  const int padding_units = has_slack && tiles_per_image % plan.units_per_block != 0 ? 1 : 0;
+  plan.units_per_image = plan.tiles_per_image + padding_units;
+  plan.units = static_cast<int>(sizes.images) * plan.units_per_image - padding_units;
+  plan.blocks = static_cast<int>(ceil_div(plan.units, plan.units_per_block));
+  plan.by_units_per_image = Divisor(plan.units_per_image);
+  plan.by_units_per_block = Divisor(plan.units_per_block);
+  plan.stages = std::min({stages_with(resident), plan.units_per_block, kMaxStages});
+  plan.shared_bytes = Traits::kStagesOffset + plan.stages * Traits::kStageBytes;
 
-  const bool per_image = !is_backward(Shape::kTask);
-  plan.slot_vectors = static_cast<int>(round_up(sizes.features, 16) * kFusedCodewords / 4);
-  if (Shape::kTask == Task::kEncodeBackward) {
+  const bool per_image = !is_backward(Traits::kTask);
+  plan.vectors_per_partial = static_cast<int>(round_up(sizes.features, 16) * kFusedCodewords / 4);
+  if (Traits::kTask == Task::kEncodeBackward) {
     const int64_t elements = sizes.images * sizes.positions * sizes.features;
-    plan.turns = detail::turns_for(int64_t{16} * plan.slot_vectors * plan.blocks,
-                                   elements * sizeof(typename Shape::Element));
+    plan.blocks_per_group =
+        detail::blocks_per_group_for(int64_t{16} * plan.vectors_per_partial * plan.blocks,
+                                     elements * sizeof(typename Traits::Element));
   }
-  if (plan.lots_per_image % plan.share == 0) plan.slots_per_block = 1;
-  plan.slots = per_image ? plan.slots_per_block * plan.blocks
-                         : static_cast<int>(ceil_div(plan.blocks, plan.turns));
-  const int64_t vectors = (per_image ? sizes.images : 1) * plan.slot_vectors;
-  const int64_t helpers = clamp(int64_t{plan.blocks} * kFusedThreads / vectors, 1, kWarpSize / 2);
-  plan.log2_helpers = static_cast<int>(std::bit_width(static_cast<uint64_t>(helpers))) - 1;
-  plan.by_groups_per_slot = Divisor((plan.slot_vectors << plan.log2_helpers) / kWarpSize);
+  if (plan.units_per_image % plan.units_per_block == 0) plan.partials_per_block = 1;
+  plan.partials = per_image ? plan.partials_per_block * plan.blocks
+                            : static_cast<int>(ceil_div(plan.blocks, plan.blocks_per_group));
+  const int64_t vectors = (per_image ? sizes.images : 1) * plan.vectors_per_partial;
+  const int64_t lanes_per_vector =
+      clamp(int64_t{plan.blocks} * kFusedThreads / vectors, 1, kWarpSize / 2);
+  plan.log2_lanes_per_vector =
+      static_cast<int>(std::bit_width(static_cast<uint64_t>(lanes_per_vector))) - 1;
+  plan.by_chunks_per_partial =
+      Divisor((plan.vectors_per_partial << plan.log2_lanes_per_vector) / kWarpSize);
   return plan;
 }
 

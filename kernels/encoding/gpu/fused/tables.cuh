@@ -1,4 +1,4 @@
-// The fused kernel's small matrices, whose columns are the codewords.
+// The fused kernel's small matrices, whose columns are the codewords, as MMA operands.
 #pragma once
 
 #include "kernels/core/gpu/fragment.cuh"
@@ -6,20 +6,20 @@
 
 namespace encoding_ops::kernels::encoding {
 
-inline constexpr int kCodewordSquares = kFusedCodewords / Fragment::kSide;
+inline constexpr int kCodewordFragments = kFusedCodewords / Fragment::kSide;
 
-// A Square is kept for the tensor cores in one of three compact forms:
+// An MMA operand is kept, in registers or in shared memory, in one of three compact forms:
 //
-//   RawFragment<float>     split at each use, since TF32 parts would be twice the size
-//   SplitFragment<BFloat16>   for any value that goes with 16-bit data
-//   RawFragment<BFloat16>  for values that are bfloat16 already
+//   RawFragment<float>       float32 data: split at each use, as TF32 parts take twice the room
+//   SplitFragment<BFloat16>  any value that goes with 16-bit data
+//   RawFragment<BFloat16>    values that are bfloat16 already
 template <typename T, bool kExact = false>
-using Compact =
+using CompactFragment =
     std::conditional_t<sizeof(T) == 2 && !kExact, SplitFragment<BFloat16>, RawFragment<T>>;
 
-template <typename Form>
-__device__ __forceinline__ auto operand(const Form& compact) {
-  if constexpr (std::is_same_v<Form, RawFragment<float>>) {
+template <typename Compact>
+__device__ __forceinline__ auto mma_operand(const Compact& compact) {
+  if constexpr (std::is_same_v<Compact, RawFragment<float>>) {
     return SplitFragment<float>::of(compact.values());
   } else {
     return compact;
@@ -27,12 +27,13 @@ __device__ __forceinline__ auto operand(const Form& compact) {
 }
 
 template <typename T, bool kExact>
-using Operand = decltype(operand(Compact<T, kExact>{}));
+using MmaOperand = decltype(mma_operand(CompactFragment<T, kExact>{}));
 
-// The compiler would otherwise work the values out once and keep them in registers that it lacks.
-template <typename Form>
-__device__ __forceinline__ Fragment values_afresh(Form compact) {
-  uint32_t words[sizeof(Form) / sizeof(uint32_t)];
+// compact.values(), computed anew at each call. Otherwise the compiler would hoist the values and
+// keep them in registers, of which there are too few.
+template <typename Compact>
+__device__ __forceinline__ Fragment rematerialize(Compact compact) {
+  uint32_t words[sizeof(Compact) / sizeof(uint32_t)];
   memcpy(words, &compact, sizeof(words));
 #pragma unroll
   for (uint32_t& word : words) asm volatile("" : "+r"(word));
@@ -40,18 +41,19 @@ __device__ __forceinline__ Fragment values_afresh(Form compact) {
   return compact.values();
 }
 
-// Such operands in shared memory. A row of bfloat16 parts has the high ones first.
+// A matrix of compact fragments in shared memory. If they are split, a row holds its K high parts
+// and then its K low parts.
 template <typename T, bool kExact = false>
 class SharedTable {
   using Part = SplitType<T>;
-  using Form = Compact<T, kExact>;
-  static constexpr bool kSplit = std::is_same_v<Form, SplitFragment<Part>>;
+  using Compact = CompactFragment<T, kExact>;
+  static constexpr bool kSplit = std::is_same_v<Compact, SplitFragment<Part>>;
 
  public:
   __device__ explicit SharedTable(SharedAddress start) : matrix_{start} {}
 
   template <bool kTransposed = false, Side kSide = Side::kLeft>
-  [[nodiscard]] __device__ __forceinline__ Form load(int row, int column) const {
+  [[nodiscard]] __device__ __forceinline__ Compact load(int row, int column) const {
     if constexpr (kSplit) {
       return {matrix_.template load<kTransposed, kSide>(row, column),
               low_parts().template load<kTransposed, kSide>(row, column)};
@@ -60,16 +62,16 @@ class SharedTable {
     }
   }
 
-  __device__ __forceinline__ void store(int row, int column, const Form& square) const {
+  __device__ __forceinline__ void store(int row, int column, const Compact& fragment) const {
     if constexpr (kSplit) {
-      matrix_.store(row, column, square.high);
-      low_parts().store(row, column, square.low);
+      matrix_.store(row, column, fragment.high);
+      low_parts().store(row, column, fragment.low);
     } else {
-      matrix_.store(row, column, square);
+      matrix_.store(row, column, fragment);
     }
   }
 
-  // Stores two neighbours, and returns what they were rounded to.
+  // Stores two adjacent values, and returns what they were rounded to.
   __device__ __forceinline__ float2 store_pair(int row, int column, float2 pair) const {
     if constexpr (std::is_same_v<Part, float>) {
       store_shared(matrix_.address(row, column), pair);
@@ -95,21 +97,23 @@ class SharedTable {
   SharedMatrix<Part, kTablePitch> matrix_;
 };
 
-// Each warp's part of the projections, (warps, positions, K) floats. Rows are not padded; their
-// columns are permuted so that four rows at once meet no bank twice.
-template <typename Shape>
+// Each warp's partial sums of the projections: (warps, positions, K) floats. The rows are swizzled
+// instead of padded, so that an access to four rows has no bank conflict.
+template <typename Traits>
 struct PartialProjections {
   SharedAddress start;
 
   [[nodiscard]] __device__ SharedAddress address(int warp, int position, int k) const {
     const int permutation = position % 2 * 16 + position / 2 % 2 * 8;
-    return start + (warp * Shape::kPositions + position) * Shape::kRowBytes + 4 * (k ^ permutation);
+    return start + (warp * Traits::kPositions + position) * Traits::kRowBytes +
+           4 * (k ^ permutation);
   }
 };
 
-// A value of a MixedView as it came from memory. Widening it at once would wait for the load.
+// A value of a MixedView, as loaded. It is widened at its use, since widening it at once would
+// stall on the load.
 template <typename T>
-class Fetched {
+class RawValue {
  public:
   __device__ void set(float value) { bits_ = __float_as_uint(value); }
   template <typename Narrow>
