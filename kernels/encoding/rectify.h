@@ -143,8 +143,7 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params);
 template <typename T>
 void rectify(const CudaContext& context, const RectifyParams<T>& params);
 
-// Scales only the border, in place and with any strides. Without `average`, all other factors are
-// 1.
+// Scales only the border, in place and with any strides. Without `average`, other factors are 1.
 template <typename T>
 void rectify_border(const CpuContext& context, const Window& window, const View<T, 4>& output);
 template <typename T>

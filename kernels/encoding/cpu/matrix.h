@@ -11,7 +11,7 @@
 
 namespace encoding_ops::kernels::encoding {
 
-// So that no vector straddles two cache lines.
+// Aligns to cache lines, so that no vector straddles two.
 template <typename Value>
 struct CacheLineAllocator {
   using value_type = Value;  // NOLINT(readability-identifier-naming)
@@ -32,8 +32,7 @@ struct MatrixView {
   Stored* operator[](int64_t row) const { return data + row * pitch; }
 };
 
-// Zero-initialised. Both sizes are padded, so that loops may run over whole micro-tiles and
-// vectors.
+// Starts as zeros. Both sizes are padded, so that loops may run over whole micro-tiles and vectors.
 template <typename Real>
 class Matrix {
   static constexpr int64_t kPadding = 16;

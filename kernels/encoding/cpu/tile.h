@@ -356,8 +356,7 @@ class CpuTile {
   Matrix<Real> gradient_{codewords_, features_};
   Matrix<Real> pooled_{features_, codewords_};
 
-  // Of the current tile. The padding and the columns from size_ on hold garbage that reaches no
-  // result.
+  // Of the current tile. The padding and columns from size_ on hold garbage that reaches no result.
   int64_t first_ = 0;
   int64_t size_ = 0;
   std::span<const T> to_prefetch_[2];

@@ -1,6 +1,6 @@
 // Copies one warp's slice of a tile between global and shared memory. cp.async needs 16-byte
-// alignment, so an unaligned row is copied as the aligned vectors that cover it, which may be one
-// more, and is then shifted into place in shared memory.
+// alignment, so an unaligned row is copied as the aligned vectors that cover it, and is then
+// shifted into place in shared memory. That may take one extra vector, which the padding holds.
 //
 // A *band* is 16 rows, the height of a fragment.
 #pragma once

@@ -1,6 +1,9 @@
-// All steps of a task (encoding.h) in one persistent kernel, for K <= 32 and D <= 512. Separate
-// GEMMs read x once each and pass (B, N, K) tables through global memory. Here a tile of x is read
-// once, and stays in shared memory until its last step is done.
+// All steps of a task (encoding.h) in one persistent kernel, for K <= 32 and D <= 512. For encode:
+//
+//   E[b, k] = Σ over positions i of softmax over k (scale[k] |r|²) * r,   r = x[b, i] - c[k]
+//
+// Separate GEMMs would each read x, and pass (B, N, K) tables through global memory. Here a tile of
+// x is read once, and stays in shared memory until its last step is done.
 //
 //   block   a range of *tiles* (plan.h), each 16 positions of one image (32 for 16-bit data) with
 //           all their features
@@ -31,10 +34,10 @@
 
 namespace encoding_ops::kernels::encoding {
 
-// The steps, and the sums over positions that they call for. Most of it is known at compile time.
+// Which steps run, and which sums over positions they need. Most flags fold to constants.
 struct FusedSteps : Steps {
   bool has_grad_scale;
-  bool pools_x;
+  bool pools_x;                // pooling has the term weight * r, and so needs a GEMM over x
   bool only_sums_assignments;  // a second kernel does the pooling (aggregate_backward.cuh)
 
   template <typename T>
@@ -56,7 +59,7 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedSteps& s
   slice.fetch(p.codewords);
   const auto samples = slice.fetch_first_samples();
   pipeline.start();
-  // Unless they fit side by side, G cannot be copied until c has left their buffer.
+  // G and c pass through one buffer. Unless they fit side by side, G's copy waits until c is read.
   const bool gradient_waits = steps.has_gradient && !Traits::kExact;
   if (steps.has_gradient && !gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   if (gradient_waits) slice.prefetch_gradient(pipeline.coord().image);

@@ -45,8 +45,8 @@ using CodewordLayout = SliceLayout<Stored, false, kFusedCodewords, kSlice>;
 // All that the kernel knows at compile time. That includes the task: if it is only known at run
 // time, the main loop spills registers.
 //
-// kIsExact is for tasks that compute no distance, when c, G and any assignments are bfloat16 like
-// x. Those operands need neither a centre nor a low part.
+// kIsExact says that the MMA operands are exact as they are: x, c, G and any given assignments are
+// all bfloat16, and the task computes no distance. They then need neither a centre nor a low part.
 template <typename T, Task kTheTask, bool kNchw, int kSlice, bool kIsExact = false>
 struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   using FusedTraits::SliceLayout::kBytes;

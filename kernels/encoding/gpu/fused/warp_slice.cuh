@@ -51,8 +51,8 @@ class WarpSlice {
 
  public:
   using Tile = SharedMatrix<T, Traits::kPitch>;
-  static constexpr int kVectors =
-      2 * kFeatureFragments * kCodewordFragments;  // per thread, in a partial
+  // Of a partial (plan.h), per thread.
+  static constexpr int kVectors = 2 * kFeatureFragments * kCodewordFragments;
 
   // This slice of a (K, D) matrix, transposed.
   struct Matrix {
@@ -302,8 +302,7 @@ class WarpSlice {
     }
   }
 
-  // Calls visit(n, the vector's index in a partial, its four pooled sums) for this thread's
-  // vectors.
+  // Calls visit(n, index in a partial, four pooled sums) for each of this thread's vectors.
   template <typename Visit>
   __device__ __forceinline__ void for_each_vector(const Visit& visit) const {
 #pragma unroll

@@ -12,7 +12,7 @@ namespace encoding_ops::kernels::encoding {
 // A *total* is a sum over positions, for each codeword.
 enum Total : uint8_t { kWeightTotal, kAssignmentTotal, kGradScaleTotal, kTotalCount };
 
-// The row of weights.h. Its k numbers this thread's entries, which come in pairs of adjacent
+// The row of weights.h. Here k indexes this thread's entries, which come in pairs of adjacent
 // codewords.
 template <typename Traits>
 class FusedRow {

@@ -32,7 +32,7 @@ template <typename Real>
 class BlockGemm {
   static constexpr int kWarpSide = 32;
   static constexpr int kMicroTiles = 2;
-  // The orientation with more rows has more padding.
+  // Sized for depth-contiguous operands, which have more rows and so more padding.
   static constexpr int kStageVecs = Stage<Real, kGemmRows + kGemmColumns, Dim::kDepth>::kPaddedVecs;
 
   // Double buffering saves a barrier, but two stages of doubles would exceed the 48 KB of shared

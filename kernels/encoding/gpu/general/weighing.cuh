@@ -9,8 +9,8 @@ namespace encoding_ops::kernels::encoding {
 
 inline constexpr int kRegisterEntries = 8;  // of a row, in one thread's registers
 
-// The row of weights.h, owned by a sub-warp. Its k numbers this thread's entries. Without
-// kInRegisters, for rows too long for that, each access goes to the tables in global memory.
+// The row of weights.h, owned by a sub-warp. Here k indexes this thread's entries, not codewords.
+// A row too long for kInRegisters is read and written in the tables in global memory.
 template <typename T, int kSubwarpSize, bool kInRegisters>
 class GeneralRow {
  public:
