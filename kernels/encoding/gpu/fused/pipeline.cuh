@@ -13,10 +13,7 @@ class TilePipeline {
 
  public:
   __device__ TilePipeline(const Params<T>& params, const FusedPlan& plan, SharedAddress shared)
-      : p_(params), plan_(plan), shared_(shared) {}
-
-  // Moves to the block's first tile.
-  __device__ __forceinline__ void start() {
+      : p_(params), plan_(plan), shared_(shared) {
     const TileRange range = plan_.range(blockIdx.x);
     step_ = range.stride * Traits::kPositions;
     consumer_ = producer_ = {.coord = {range.image, range.first_tile * Traits::kPositions},
