@@ -4,6 +4,7 @@ import copy
 import importlib
 import io
 import pickle
+import re
 import traceback
 from collections import Counter
 
@@ -67,6 +68,13 @@ def saved_whole(model):
 def test_it_stays_fused(pair, duplicate):
     optimized, stock, x = pair
     assert assert_same_step(duplicate(optimized), stock, x) == ALL_FUSED
+
+
+def test_a_pickle_names_only_what_will_not_move():
+    stored = pickle.dumps(optimize(network()), protocol=0)
+    assert set(re.findall(rb"c(encoding_ops.*\n.*)", stored)) == {
+        b"encoding_ops._optimize.classes\nrevive"
+    }
 
 
 def test_a_replica_uses_its_own_children(pair):

@@ -66,9 +66,14 @@ class Workload:
         return f"{self.name} {mode}, {batch}×{height}×{width}, {dtype}{layout}"
 
 
-def classifier(name: str, make: Callable[[], nn.Module], batch: int, **options: Any) -> Workload:  # noqa: ANN401
-    options = {"trains": True, "autocast": torch.bfloat16, "channels_last": True} | options
-    return Workload(name, make, shape=(batch, 224, 224), **options)
+def classifier(
+    name: str,
+    make: Callable[[], nn.Module],
+    batch: int,
+    trains: bool = True,
+    compiles: bool = False,
+) -> Workload:
+    return Workload(name, make, trains, (batch, 224, 224), torch.bfloat16, True, compiles=compiles)
 
 
 def raft(height: int, width: int) -> Workload:
