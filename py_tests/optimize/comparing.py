@@ -39,7 +39,9 @@ def assert_same_step(optimized, stock, *inputs):
     """Returns the report."""
     with optimization_report(optimized) as report:
         got = step(optimized, inputs)
-    assert_close(got, step(stock, inputs))
+    expected = step(stock, inputs)
+    assert_close(got, expected)
+    assert [x.stride() for x in got[0]] == [x.stride() for x in expected[0]]
     return report
 
 

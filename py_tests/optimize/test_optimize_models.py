@@ -54,7 +54,8 @@ TIMM = {
 
 
 def images(device, size=32):
-    return torch.randn(4, 3, size, size, dtype=torch.float64, device=device)
+    # With fewer, the last norms see so few values that rounding decides their gradients.
+    return torch.randn(6, 3, size, size, dtype=torch.float64, device=device)
 
 
 def check_classifier(model, device, outcome, count):

@@ -30,9 +30,14 @@ class Children(nn.Module):
         self.branch = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))
         self.head = nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2))
         self.layers = nn.ModuleList([nn.BatchNorm2d(2), nn.ReLU(), nn.BatchNorm2d(2)])
+        self.bound = self.helper
 
     def helper(self, x):
         return self.bn.forward(x * 2)  # torch's own kernel
+
+    @property
+    def mean(self):
+        return self.bn.running_mean[0]
 
 
 def block_with(body):
@@ -78,6 +83,31 @@ PROGRAMS = {
     "broadcast": ("return F.relu(self.bn(x) + x[:1])", ALONE),
     "another layout": ("return F.relu(self.bn(x) + x.transpose(2, 3))", ALONE),
     "unknown activation": ("return self.tanh(self.bn(x))", "norm, then Tanh"),
+    "read by a loop's head": (
+        "for part in x.chunk(3):\n x = self.bn(part * 2)\nreturn self.relu(x)",
+        ALONE,
+    ),
+    "in a loop": (
+        "for _ in range(len(x)):\n x = self.bn(self.conv(x))\nreturn self.relu(x)",
+        "norm + relu",
+    ),
+    "from a loop into a context": (
+        "for _ in range(len(x)):\n x = self.bn(x)\nwith torch.no_grad():\n return self.relu(x)",
+        ALONE,
+    ),
+    "past a bound method": (
+        "y = self.bn(self.conv(x))\nz = self.bound(x)\nreturn F.relu(y + z)",
+        ALONE,
+    ),
+    "past a property": ("y = self.bn(x)\nz = x - self.mean\nreturn F.relu(y + z)", ALONE),
+    "reads statistics": (
+        "y = self.bn(x)\nz = x - self.bn.running_mean[0]\nreturn F.relu(y + z)",
+        "left: Block.forward reads running statistics",
+    ),
+    "asks for its class": (
+        "super(type(self), self).train()\nreturn self.bn(x)",
+        "left: Block asks for the super() of its instance's class",
+    ),
     "reads its variables": (
         "y = self.bn(x)\nreturn self.relu(locals()['y'])",
         "left: Block.forward is a generator, or reads its variables by name",
@@ -132,7 +162,7 @@ class Writer:
             f"if {self.pick('self.training', 'not self.training', 'x.sum() > 0')}:\n{body}",
             f"if self.training:\n{body}\nelse:\n {self.statement(2)}",
             f"if z.mean() > 0:\n return {self.expression()}",
-            f"for _ in range({self.pick(0, 2)}):\n{body}",
+            f"for _ in range({self.pick(0, 2, f'len({target})')}):\n{body}",
             f"for _ in (1, 2):\n{body}\n if y.mean() > 0:\n  {self.pick('break', 'continue')}",
             f"for layer in self.layers:\n {target} = layer({self.variable()})",
             f"with torch.no_grad():\n{body}",

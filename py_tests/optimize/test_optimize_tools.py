@@ -3,6 +3,7 @@
 import copy
 import importlib
 import io
+import itertools
 import pickle
 import re
 import traceback
@@ -117,12 +118,82 @@ def test_later_changes_are_followed(pair):
     assert assert_same_step(optimized, stock, x) == {"1": "norm + relu", "3.bn1": "norm + elu"}
 
 
-def test_a_shared_norm_updates_its_statistics_in_order():
-    norm = nn.BatchNorm2d(4)
-    block = BasicBlock(4, 4, downsample=nn.Sequential(nn.Conv2d(4, 4, 1), norm))
-    block.bn2 = norm
-    report = assert_same_step(optimize(copy.deepcopy(block)), block, torch.randn(2, 4, 3, 3))
-    assert report["bn1"] == "left: BasicBlock holds one norm under two names"
+@pytest.mark.parametrize("shared", ["norm", "mean"])
+def test_what_is_shared_later_is_updated_in_order(shared):
+    stock = BasicBlock(
+        4, 4, downsample=nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Tanh())
+    )
+    optimized = optimize(copy.deepcopy(stock))
+    for block in (optimized, stock):
+        if shared == "norm":
+            block.downsample[1] = block.bn2
+        else:
+            block.downsample[1].running_mean = block.bn2.running_mean
+    assert_same_step(optimized.double(), stock.double(), torch.randn(2, 4, 3, 3).double())
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, torchvision.ops.FrozenBatchNorm2d])
+@pytest.mark.parametrize("shape", [(1, 4, 3, 2), (2, 4, 1, 1), (2, 1, 3, 2), (2, 4, 1, 3)])
+def test_the_layout_is_the_stock_layers(device, norm, shape):
+    stock = nn.Sequential(norm(shape[1]), nn.ReLU()).to(device).eval()
+    optimized = optimize(copy.deepcopy(stock))
+    for order in itertools.permutations(range(4)):
+        x = torch.empty_permuted(shape, order, device=device).normal_()
+        with torch.no_grad():
+            assert optimized(x).stride() == stock(x).stride()
+
+
+def test_frozen_buffers_may_be_overwritten_before_backward():
+    stock = with_random_norms(BasicBlock(4, 4, norm_layer=torchvision.ops.FrozenBatchNorm2d))
+    blocks, x = (optimize(copy.deepcopy(stock)), stock), torch.randn(2, 4, 3, 3)
+    for block in blocks:
+        y = block(x)
+        for buffer in block.buffers():
+            buffer.fill_(3)
+        y.sum().backward()
+    assert_close(*(block.conv1.weight.grad for block in blocks))
+
+
+def test_a_class_that_watches_its_subclasses_gets_none():
+    class Base(nn.Sequential):
+        def __init_subclass__(cls, scale=1):
+            cls.scale = scale
+
+    class Block(Base, scale=3): ...
+
+    assert optimize(Block(nn.BatchNorm1d(2), nn.ReLU())).scale == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantizable_model_still_folds_its_norms():
+    pytest.importorskip("torch.ao.quantization")
+    model = optimize(torchvision.models.quantization.mobilenet_v2()).eval()
+    model.fuse_model()
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+
+
+def test_a_graph_break_gives_the_stock_models_graphs():
+    class Break(nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x
+
+    def graphs_of(model):
+        graphs = []
+
+        def record(graph, _):
+            graphs.append([node.target for node in graph.graph.nodes if node.op == "call_function"])
+            return graph
+
+        torch.compiler.reset()
+        ran = operators_run_by(
+            lambda: torch.compile(model, backend=record)(torch.ones(2, 3, 2, 2).double())
+        )
+        assert "encoding::syncbn_forward" not in ran
+        return graphs
+
+    stock = network().insert(3, Break())
+    assert graphs_of(optimize(copy.deepcopy(stock))) == graphs_of(stock)
 
 
 def test_source_that_has_changed_or_gone_is_not_trusted(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from encoding_ops._optimize import classes, layers, report, substitutes
-from encoding_ops._optimize.planning import plan_for
+from encoding_ops._optimize.planning import meant_for_quantization, plan_for
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -26,11 +26,14 @@ def optimize(model: _Model) -> _Model:
     Returns:
         ``model``, changed in place.
     """
+    left = meant_for_quantization(model)
     # Every class is made before any is assigned, so that an error changes nothing.
     new_classes = {
         module: classes.optimized(type(module), plan)
         for module in model.modules()
-        if not classes.is_optimized(type(module)) and (plan := plan_for(module, type(module))[0])
+        if module not in left
+        and not classes.is_optimized(type(module))
+        and (plan := plan_for(module, type(module))[0])
     }
     for module, kind in new_classes.items():
         module.__class__ = kind
@@ -85,6 +88,8 @@ def _why_left(model: nn.Module, name: str) -> str:
     if not layers.is_unobserved(model.get_submodule(name)):
         return "it has a hook, or a forward of its own"
     parent = model.get_submodule(name.rpartition(".")[0])
+    if parent in meant_for_quantization(model):
+        return "the model is meant for quantization"
     reasons = plan_for(parent, classes.restored(type(parent)))[1]
     return "; ".join(reasons) or "no rewritten method called it with an input that the kernel takes"
 

@@ -59,11 +59,27 @@ def force(value: Any) -> Any:
     return value.run() if type(value) is Deferred else value
 
 
-def hold(value: Any) -> Any:
-    """Comes before other layers run. They may change in place any tensor that they can reach."""
-    if type(value) is Deferred and (not value.is_private or value.residual is not None):
+def hold(value: Any, owner: nn.Module, *children: str) -> Any:
+    """Comes before those children run. They may change in place any tensor that they can reach."""
+    if type(value) is not Deferred or value.norm is None:
+        return value
+    if not value.is_private or value.residual is not None:
+        return value.run()
+    if value.norm.training and any(_may_update(owner, name, value.norm) for name in children):
         return value.run()
     return value
+
+
+def _may_update(owner: nn.Module, child: str, norm: nn.Module) -> bool:
+    """Whether calling that child may update the norm's statistics, which would swap two updates."""
+    module = owner._modules.get(child)
+    if module is None:
+        return vars(owner).get(child) is not None  # such as a bound method
+    mean = norm._buffers.get("running_mean")
+    return any(
+        inner is norm or (mean is not None and inner._buffers.get("running_mean") is mean)
+        for inner in module.modules()
+    )
 
 
 def add(left: Any, right: Any) -> Any:

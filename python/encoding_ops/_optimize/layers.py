@@ -30,8 +30,6 @@ _SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default
 
 def call(callee: Any, value: Any) -> Any:
     """``callee(value)``."""
-    if torch.compiler.is_compiling():
-        return callee(value)
     if type(value) is Deferred or (type(value) is Tensor and may_fuse()):
         if isinstance(callee, nn.Module):
             kind: Any = type(callee)
@@ -107,8 +105,23 @@ def _defer(norm: nn.Module, value: Any, kernel: Kernel) -> Deferred | None:
     x = value.tensor
     if not (x.is_cuda or x.is_cpu) or not x.is_floating_point() or x.layout is not torch.strided:
         return None
+    if x.stride() not in _plain_strides(x.shape):
+        return None
     value.norm, value.kernel = norm, kernel
     return value  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_strides(shape: torch.Size) -> set[tuple[int, ...]]:
+    """For any others, the stock layer's result and ours might differ in their layout."""
+    contiguous = torch.empty(shape, device="meta")
+    if len(shape) not in (4, 5):
+        return {contiguous.stride()}
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    channels_last = torch.empty(shape, device="meta", memory_format=last)
+    return {
+        x.stride() for x in (contiguous, channels_last) if x is contiguous or not x.is_contiguous()
+    }
 
 
 def _batch_norm(norm: Any, value: Any) -> Any:
@@ -179,8 +192,11 @@ def _defer_frozen(norm: Any, value: Any) -> Deferred | None:
 def _frozen_kernel(
     norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
 ) -> Tensor:
+    weight, bias = norm.weight, norm.bias
+    if torch.is_grad_enabled():  # DDP overwrites buffers at each forward, even before a backward
+        weight, bias = weight.clone(), bias.clone()
     output: Tensor = _SYNCBN_FORWARD(
-        x, norm.weight, norm.bias, norm.running_mean, norm.running_var, False, 0.0, norm.eps,
+        x, weight, bias, norm.running_mean, norm.running_var, False, 0.0, norm.eps,
         activation, slope, None, residual,
     )  # fmt: skip
     return output

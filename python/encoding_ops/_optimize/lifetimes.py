@@ -6,21 +6,19 @@ something is fused into it, so only the variable's last read may do that.
 """
 
 import ast
-from collections.abc import Iterable, Iterator
-from enum import Enum
+from collections.abc import Iterable, Iterator, Sequence
 
 SCOPES = (
     ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda,
     ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp,
 )  # fmt: skip
 _INSPECTORS = {"getattr", "hasattr", "isinstance", "len"}  # they run no layer
+_ITERATORS = {"enumerate", "range", "reversed", "zip", *_INSPECTORS}  # nor do these
 _SIMPLE = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr
 
 
-class Wait(Enum):
-    NONE = "nothing runs before the read"
-    LAYERS = "other layers run before the read"
-    UNSAFE = "anything may happen, or there may be no read"
+# The children that may be called while a norm is deferred, or None if anything may happen.
+Wait = frozenset[str] | None
 
 
 class Lifetimes:
@@ -49,7 +47,7 @@ class Lifetimes:
 
     def wait_after(self, start: ast.stmt, variable: str) -> Wait:
         """What happens between a statement, or the method's start, and the next read."""
-        between: list[ast.Call] = []
+        children: frozenset[str] = frozenset()
         pending, seen = list(self._successors[start]), set()
         while pending:
             statement = pending.pop()
@@ -57,28 +55,32 @@ class Lifetimes:
                 continue
             seen.add(statement)
             if statement is None or (head := _head_of(statement)) is None:
-                return Wait.UNSAFE
+                return None
             if reads := _reads(head, variable):
                 if any(_reads(node, variable) for node in _conditionals(head)):
-                    return Wait.UNSAFE
-                # A call that takes the variable comes after the read. With two, one might not.
-                calls = _calls(head)
-                between += [call for call in calls if not all(_holds(call, r) for r in reads)]
+                    return None
             elif _only_binds_others(statement, variable):
-                between += _calls(head)
                 pending += self._successors[statement]
             else:
-                return Wait.UNSAFE
-        return self.wait_for(between, start)
+                return None
+            if (wait := self.wait_for(head, reads)) is None:
+                return None
+            children |= wait
+        return children
 
-    def wait_for(self, calls: list[ast.Call], origin: ast.stmt | ast.expr) -> Wait:
-        """Only other children may run. A method, or the same child, might call the same norm."""
-        calls = [call for call in calls if getattr(call.func, "id", None) not in _INSPECTORS]
-        if not calls:
-            return Wait.NONE
-        children = {self.child_called_by(call) for call in calls}
-        is_safe = None not in children and children.isdisjoint(self._children_up_to(origin))
-        return Wait.LAYERS if is_safe else Wait.UNSAFE
+    def wait_for(self, part: ast.AST, reads: Sequence[ast.Name] = ()) -> Wait:
+        """For code that runs first. A call that takes all the ``reads`` comes after them."""
+        children = set()
+        for node in ast.walk(part):
+            match node:
+                case ast.Call(func=ast.Name(id=name)) if name in _INSPECTORS:
+                    pass
+                case ast.Call() if not reads or not all(_holds(node, read) for read in reads):
+                    children.add(self.child_called_by(node))
+                case ast.Attribute(value=ast.Name(id=self._self), attr=name):
+                    if isinstance(getattr(self._owner, name, None), property):
+                        return None
+        return None if None in children else frozenset(filter(None, children))
 
     def child_called_by(self, call: ast.Call) -> str | None:
         """``a``, for ``self.a(...)``, ``self.a.b(...)`` or ``self.a[i](...)``."""
@@ -89,27 +91,6 @@ class Lifetimes:
                     return None if hasattr(self._owner, name) else name
             node = node.value
         return None
-
-    def _children_up_to(self, origin: ast.stmt | ast.expr) -> set[str]:
-        """Those that the deferred norm can have come from, directly or by way of a variable."""
-        nodes = list(ast.walk(self._method))
-        in_loop = any(isinstance(n, ast.For | ast.While) and _holds(n, origin) for n in nodes)
-        end = (
-            (0, 0)
-            if origin is self._method
-            else (origin.end_lineno or 0, origin.end_col_offset or 0)
-        )
-        compared = {node.left for node in nodes if isinstance(node, ast.Compare)}
-        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-        own = [node for node in attributes if getattr(node.value, "id", None) == self._self]
-        owners = {node.value for node in own}
-
-        def is_earlier(node: ast.expr) -> bool:
-            return (in_loop or (node.lineno, node.col_offset) < end) and node not in compared
-
-        bare = (name for name in _names(self._method) if name.id == self._self)
-        is_any = any(is_earlier(name) for name in bare if name not in owners)  # as in getattr
-        return {node.attr for node in own if is_any or is_earlier(node)}
 
     def _link(self, body: list[ast.stmt], after: ast.stmt | None) -> None:
         """None stands for where a deferred norm must not go: out of a ``with``, for instance."""
@@ -123,9 +104,12 @@ class Lifetimes:
                     ]
                     self._link(then, following)
                     self._link(otherwise, following)
-                case ast.For(body=loop, orelse=[]):
-                    self._successors[statement] = [loop[0], following]
-                    self._link(loop, statement)
+                case ast.For(target=target, iter=items, body=loop, orelse=[]):
+                    # A further turn binds the target again, but does not evaluate the items.
+                    turn = ast.For(target, ast.Constant(None), loop, [])
+                    self._successors[statement] = self._successors[turn] = [loop[0], following]
+                    names = [getattr(call.func, "id", None) for call in _calls(items)]
+                    self._link(loop, turn if _ITERATORS.issuperset(names) else None)
                 case ast.With(body=inner):
                     self._link(inner, None)
 

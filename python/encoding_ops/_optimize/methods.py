@@ -11,16 +11,21 @@ import warnings
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 
+import torch
+
 from encoding_ops._optimize import deferred, layers, substitutes
-from encoding_ops._optimize.rewriter import HELPERS, Rewriter, helper_name
+from encoding_ops._optimize.rewriter import Rewriter, helper_name
 
 _RUNTIME = {
     **{name: getattr(deferred, name) for name in ("add", "add_in_place", "force", "hold")},
     "call": layers.call,
     "call_function": layers.call_function,
+    "dynamo_callback": torch._C._dynamo.eval_frame.get_eval_frame_callback,
+    "is_compiling": torch.compiler.is_compiling,
     "substitute": substitutes.substitute,
 }
 _READ_VARIABLES = {"eval", "exec", "locals", "vars", "_getframe", "currentframe"}
+_STATISTICS = {"running_mean", "running_var", "num_batches_tracked", "_buffers", "buffers"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -56,6 +61,8 @@ def _tree_of(function: FunctionType) -> ast.FunctionDef:
         raise UnsafeError("has a decorator")
     if code.co_flags & _SUSPENDS or _READ_VARIABLES.intersection(code.co_names):
         raise UnsafeError("is a generator, or reads its variables by name")
+    if _STATISTICS.intersection(code.co_names):  # it would read them before a deferred update
+        raise UnsafeError("reads running statistics")
     try:
         lines, start = inspect.getsourcelines(code)
         with warnings.catch_warnings():
@@ -79,7 +86,7 @@ def _tree_of(function: FunctionType) -> ast.FunctionDef:
 def _compile(tree: ast.FunctionDef, function: FunctionType) -> CodeType:
     """Inside a function, so that the closure and our helpers are free variables."""
     original = function.__code__
-    free = [*original.co_freevars, *map(helper_name, HELPERS)]
+    free = [*original.co_freevars, *map(helper_name, [*_RUNTIME, "finish", "original"])]
     module = ast.parse(f"def outer({', '.join(free)}): pass")
     method = copy.copy(tree)
     # Under another name, or a method that calls a function of its own name would find itself.
@@ -95,7 +102,7 @@ def _compile(tree: ast.FunctionDef, function: FunctionType) -> CodeType:
 
 
 def _bind(code: CodeType, original: FunctionType, finish: object) -> FunctionType:
-    helpers = _RUNTIME | {"finish": finish}
+    helpers = _RUNTIME | {"finish": finish, "original": original}
     cells = {helper_name(name): CellType(value) for name, value in helpers.items()}
     cells.update(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in code.co_freevars)

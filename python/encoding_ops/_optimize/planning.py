@@ -3,8 +3,9 @@
 # ruff: noqa: ANN401 (mypy takes a module's class for unhashable, and these are cached by it)
 
 import inspect
+from abc import ABCMeta
 from types import FunctionType
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import nn
@@ -23,15 +24,9 @@ def plan_for(module: nn.Module, kind: Any) -> tuple[Plan, list[str]]:
     """The methods to rewrite, and why any others are left alone. ``kind`` is its own class."""
     if reason := _obstacle(module, kind):
         return (), [f"{kind.__name__} {reason}"]
-    children = module._modules.items()
-    norms_of = {name: _norms_in(child) for name, child in children if child is not None}
-    all_norms = [norm for norms in norms_of.values() for norm in norms]
     reasons = []
-    holders = {name for name, norms in norms_of.items() if norms and not is_norm(module)}
-    if len(set(all_norms)) < len(all_norms):
-        # Deferring one call past another would swap their updates of the running statistics.
-        reasons.append(f"{kind.__name__} holds one norm under two names")
-        holders = set()
+    children = module._modules.items()
+    holders = {name for name, child in children if child is not None and _has_norms(child)}
     layers = [layer for child in module.children() for layer in _unpacked(child)]
     is_sequence = isinstance(module, nn.Sequential)
     has_a_part = is_sequence or any(is_norm(layer) or is_activation(layer) for layer in layers)
@@ -39,7 +34,11 @@ def plan_for(module: nn.Module, kind: Any) -> tuple[Plan, list[str]]:
     plan = []
     for name, function in _methods_of(kind).items():
         mentioned = inspect.unwrap(function).__code__.co_names
-        fuses = bool(holders) and (name == "forward" or not holders.isdisjoint(mentioned))
+        fuses = (
+            bool(holders)
+            and not is_norm(module)
+            and (name == "forward" or not holders.isdisjoint(mentioned))
+        )
         if not fuses and SUBSTITUTED_NAMES.isdisjoint(mentioned):
             continue
         try:
@@ -59,11 +58,28 @@ def _obstacle(module: nn.Module, kind: Any) -> str | None:
         return "is parametrized"
     if (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
         return "pickles in a way of its own"
+    own_bases = [base for base in kind.__mro__ if base not in (object, Generic)]
+    if type(kind) not in (type, ABCMeta) or any("__init_subclass__" in vars(b) for b in own_bases):
+        return "runs code for each subclass"
+    for function in _methods_of(kind).values():
+        names = function.__code__.co_names
+        if "super" in names and ("type" in names or "__class__" in names):
+            return "asks for the super() of its instance's class"
     return None
 
 
-def _norms_in(module: nn.Module) -> list[nn.Module]:
-    return [inner for _, inner in module.named_modules(remove_duplicate=False) if is_norm(inner)]
+def meant_for_quantization(model: nn.Module) -> set[nn.Module]:
+    """Eager quantization finds what to fuse and to swap by the exact class."""
+
+    def is_marked(module: nn.Module) -> bool:
+        has_stub = any(type(child).__name__ == "QuantStub" for child in module.children())
+        return has_stub or type(module).__module__.startswith("torch.ao.")
+
+    return {inner for module in filter(is_marked, model.modules()) for inner in module.modules()}
+
+
+def _has_norms(module: nn.Module) -> bool:
+    return any(map(is_norm, module.modules()))
 
 
 def _unpacked(module: nn.Module) -> list[nn.Module]:

@@ -1,6 +1,6 @@
 """Rewrites a method so that its calls and additions can pass a deferred batch norm along.
 
-    out = self.bn2(out)                 out = hold(call(self.bn2, out))
+    out = self.bn2(out)                 out = hold(call(self.bn2, out), self, "downsample")
     identity = self.downsample(x)       identity = call(self.downsample, force(x))
     out += identity                     out = add_in_place(out, identity)
     return self.relu(out)               return finish(call(self.relu, out))
@@ -17,8 +17,6 @@ from encoding_ops._optimize.lifetimes import SCOPES, Lifetimes, Wait
 from encoding_ops._optimize.substitutes import SUBSTITUTED_NAMES
 
 _Node = TypeVar("_Node", bound=ast.AST)
-
-HELPERS = "add", "add_in_place", "call", "call_function", "finish", "force", "hold", "substitute"
 
 
 def helper_name(helper: str) -> str:
@@ -46,11 +44,25 @@ class Rewriter:
 
     def rewrite(self) -> list[ast.stmt]:
         body = self._block(self._method.body, may_return_deferred=True)
-        if self.input is None:
-            return body
-        given = ast.copy_location(ast.Name(self.input, ast.Load()), body[0])
-        received = self._kept_in(self.input, given, self._method)
-        return body if received is given else [_assign(self.input, received, body[0]), *body]
+        if self.input is not None:
+            given = ast.copy_location(ast.Name(self.input, ast.Load()), body[0])
+            if (received := self._kept_in(self.input, given, self._method)) is not given:
+                body.insert(0, _assign(self.input, received, body[0]))
+        return [self._leave_to_dynamo(), *body]
+
+    def _leave_to_dynamo(self) -> ast.stmt:
+        """After a graph break it runs some frames eagerly, and would then compile our helpers."""
+        signature = self._method.args
+        arguments = [argument.arg for argument in signature.args]
+        arguments += [f"*{signature.vararg.arg}"] if signature.vararg else []
+        arguments += [f"{argument.arg}={argument.arg}" for argument in signature.kwonlyargs]
+        arguments += [f"**{signature.kwarg.arg}"] if signature.kwarg else []
+        names = map(helper_name, ("is_compiling", "dynamo_callback", "original"))
+        source = "if {}() or {}(): return {}({})".format(*names, ", ".join(arguments))
+        [statement] = ast.parse(source).body
+        for node in ast.walk(statement):
+            ast.copy_location(node, self._method.body[0])
+        return statement
 
     # The analysis knows nodes by identity, so these build new ones and change none.
 
@@ -82,15 +94,16 @@ class Rewriter:
         return self._plain(node)
 
     def _kept_in(self, variable: str, value: ast.expr, statement: ast.stmt) -> ast.expr:
-        wait = Wait.UNSAFE
-        if variable in self._carriers:
-            wait = self._lifetimes.wait_after(statement, variable)
+        is_carrier = variable in self._carriers
+        wait = self._lifetimes.wait_after(statement, variable) if is_carrier else None
         return self._able_to(wait, value)
 
     def _able_to(self, wait: Wait, value: ast.expr) -> ast.expr:
-        if wait is Wait.NONE:
-            return value
-        return self._helper("hold" if wait is Wait.LAYERS else "force", value, value)
+        if wait is None:
+            return self._helper("force", value, value)
+        owner = ast.Name(self._method.args.args[0].arg, ast.Load())
+        children = map(ast.Constant, sorted(wait))
+        return self._helper("hold", value, value, owner, *children) if wait else value
 
     def _is_chain(self, node: ast.expr) -> bool:
         """Whether ``_chain`` may make it give a Deferred."""
@@ -124,8 +137,7 @@ class Rewriter:
             return self._plain(node)
         match node:
             case ast.BinOp(left=left, right=right):
-                calls = [inner for inner in ast.walk(right) if isinstance(inner, ast.Call)]
-                first = self._able_to(self._lifetimes.wait_for(calls, left), self._chain(left))
+                first = self._able_to(self._lifetimes.wait_for(right), self._chain(left))
                 return self._helper("add", node, first, self._chain(right))
             case ast.Call(func=callee, args=[first, *rest]):
                 helper = "call" if self._calls_a_layer(node) else "call_function"

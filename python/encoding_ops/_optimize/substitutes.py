@@ -20,7 +20,7 @@ _STANDS_IN = "_stands_for_corr_block"
 
 def substitute(function: Any) -> Any:
     """What a rewritten method calls in the place of ``function``."""
-    if torch.compiler.is_compiling() or not may_fuse():
+    if not may_fuse():
         return function
     ours = _FUNCTIONS.get(_name_of(function))
     return function if ours is None else functools.partial(_choose, ours, function)
