@@ -34,105 +34,160 @@
 
 namespace encoding_ops::kernels::encoding {
 
-template <typename Traits>
-__device__ __forceinline__ void run_block(const Params<typename Traits::Element>& p,
-                                          const FusedPlan& plan, const FusedScratch& scratch,
-                                          SharedAddress shared) {
-  using T = Traits::Element;
-  constexpr bool kBackward = is_backward(Traits::kTask);
+// Which steps run, and which sums over positions they need. Most flags fold to constants.
+struct FusedSteps : Steps {
+  bool has_grad_scale;
+  bool pools_x;                // pooling has the term weight * r, and so needs a GEMM over x
+  bool only_sums_assignments;  // a second kernel does the pooling (aggregate_backward.cuh)
+
+  template <typename T>
+  __device__ __forceinline__ FusedSteps(const Params<T>& p, Task task)
+      : Steps(Steps::of(p, task)),
+        has_grad_scale(is_backward(task) && has_weights && p.grad_scale),
+        pools_x(pools && has_weights),
+        only_sums_assignments(pools && !pools_x) {}
+};
+
+// Starts the pipeline and sets up the codewords. On return the first image's G has arrived.
+template <typename Traits, typename T>
+__device__ __forceinline__ void prologue(const Params<T>& p, const FusedSteps& steps,
+                                         WarpSlice<Traits>& slice, TilePipeline<Traits>& pipeline,
+                                         FusedRow<Traits>& row) {
   constexpr bool kMemoryBound =
       !Steps::of(Traits::kTask).has_weights || !Steps::of(Traits::kTask).projects;
-  const Steps steps = Steps::of(p, Traits::kTask);
-  const bool has_grad_scale = kBackward && steps.has_weights && p.grad_scale;
-  const bool pools = steps.pools && steps.has_weights;
-  const bool only_sums_assignments = steps.pools && !pools;  // see aggregate_backward.cuh
-
-  // Prologue. Issue the small loads before the tiles of x: cp.async groups complete in order.
-  WarpSlice<Traits> slice(p, plan, shared);
+  // Issue the small loads before the tiles of x: cp.async groups complete in order.
   slice.fetch(p.codewords);
   const auto samples = slice.fetch_first_samples();
-  TilePipeline<Traits> pipeline(p, plan, shared);
+  pipeline.start();
+  // G and c pass through one buffer. Unless they fit side by side, G's copy waits until c is read.
   const bool gradient_waits = steps.has_gradient && !Traits::kExact;
   if (steps.has_gradient && !gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   if (gradient_waits) slice.prefetch_gradient(pipeline.coord().image);
   pipeline.fetch_next();
-  FusedRow<Traits> row(p, shared);
+  row.fetch_scales();
   row.fetch(pipeline.coord());
-  cp_async_wait<1>();
+
+  cp_async_wait<1>();  // all but the tile of x
   const auto codewords = slice.read(p.codewords);
   if (gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   // Copies in flight slow down the setup's accesses to shared memory. So only memory-bound tasks
-  // fill the pipeline now, and the others in the main loop.
+  // fill the pipeline now, and the others in begin_image().
   if (kMemoryBound && !gradient_waits) pipeline.fill();
   slice.set_codewords(codewords, samples);
   if (gradient_waits) cp_async_wait<0>();
+  if (steps.only_sums_assignments) admit_next_kernel();
+}
 
-  if (only_sums_assignments) admit_next_kernel();
+// Makes the image's G, which must have arrived, the directions.
+template <typename Traits, typename T>
+__device__ __forceinline__ void begin_image(const Params<T>& p, const FusedSteps& steps, int image,
+                                            WarpSlice<Traits>& slice,
+                                            TilePipeline<Traits>& pipeline) {
+  if (steps.has_gradient) slice.set_gradient(slice.read(p.grad_encoded, image));
+  pipeline.fill();
+}
+
+// The body of the main loop: all steps on the current tile, and then the refill of its stage.
+template <typename Traits, typename T>
+__device__ __forceinline__ void process_tile(const Params<T>& p, const FusedSteps& steps,
+                                             WarpSlice<Traits>& slice,
+                                             TilePipeline<Traits>& pipeline,
+                                             FusedRow<Traits>& row) {
+  const TileCoord coord = pipeline.coord();
+  const auto tile = pipeline.tile();
+  pipeline.wait_for_tile();
+  pipeline.advance();
+  if (steps.projects) slice.project(tile);
+
+  __syncthreads();
+  row.weigh_tile(coord);
+  if (!pipeline.done()) row.fetch(pipeline.coord());
+  if (Traits::kTask == Task::kAggregate) row.prefetch(pipeline.next_coord_to_fetch());
+  __syncthreads();
+
+  // Forward, pooling is the tile's last use, and in NCHW it frees the stage band by band.
+  if (Traits::kNchw && !is_backward(Traits::kTask) && steps.pools) {
+    pipeline.fetch_next_overlapped([&](const auto& release) { slice.pool(tile, release); });
+    return;
+  }
+  if (steps.pools_x) slice.pool(tile, [](int /*d*/) {});
+  if (steps.backprojects) {
+    __syncwarp();
+    const GlobalTile<Traits, T> grad_x(p.grad_x, coord);
+    grad_x.aligned() ? slice.template backproject<uint4>(tile, grad_x)
+                     : slice.template backproject<T>(tile, grad_x);
+  }
+  pipeline.fetch_next();
+}
+
+// Completes the block's sums over the image whose tiles began at `start`. E has a sum for each
+// image, so those leave now. The sums for dc and the scale's gradient carry on to the next image.
+template <typename Traits, typename T>
+__device__ __forceinline__ void end_image(const Params<T>& p, const FusedPlan& plan,
+                                          const FusedScratch& scratch, const FusedSteps& steps,
+                                          const TileCoord& start, WarpSlice<Traits>& slice,
+                                          FusedRow<Traits>& row, float& grad_scale) {
+  if (steps.pools || steps.has_grad_scale) row.reduce_totals();
+  if (steps.has_grad_scale) grad_scale += row.block_total(kGradScaleTotal, lane_index());
+  if (steps.only_sums_assignments && warp_index() == 0) {
+    scratch.totals[FusedPlan::assignment_totals_offset(start.image, blockIdx.x) + lane_index()] =
+        row.block_total(kAssignmentTotal, lane_index());
+  }
+  if (steps.pools_x) slice.finish_pooled();
+  if (steps.pools_x && !is_backward(Traits::kTask)) {
+    float4* const partial =
+        scratch.partials +
+        plan.forward_partial(blockIdx.x, start.position == 0) * plan.vectors_per_partial;
+    slice.for_each_vector([&](int, int vector, float4 sums) { partial[vector] = sums; });
+    if (start.position == 0 && plan.last_block(start.image) == blockIdx.x) {
+      write_unsplit_image<Traits>(p, plan, start.image, partial);
+    }
+    slice.clear_pooled();
+  }
+}
+
+// Drains the pipeline, and reduces the blocks' sums across the grid.
+template <typename Traits, typename T>
+__device__ __forceinline__ void epilogue(const Params<T>& p, const FusedPlan& plan,
+                                         const FusedScratch& scratch, const FusedSteps& steps,
+                                         const WarpSlice<Traits>& slice, float grad_scale) {
+  constexpr bool kBackward = is_backward(Traits::kTask);
+  cp_async_wait<0>();
+  if (!steps.pools_x && !steps.has_grad_scale) return;
+  if (steps.has_grad_scale && warp_index() == 0) {
+    scratch.totals[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;
+  }
+  if (steps.pools_x && kBackward) accumulate_in_block_group(slice, plan, scratch.partials);
+  cooperative_groups::this_grid().sync();
+  if (steps.has_grad_scale) reduce_grad_scale(p, plan, scratch.totals);
+  if (steps.pools_x) reduce_partials<!kBackward>(p, plan, scratch.partials);
+}
+
+template <typename Traits>
+__device__ __forceinline__ void run_block(const Params<typename Traits::Element>& p,
+                                          const FusedPlan& plan, const FusedScratch& scratch,
+                                          SharedAddress shared) {
+  const FusedSteps steps(p, Traits::kTask);
+  WarpSlice<Traits> slice(p, plan, shared);
+  TilePipeline<Traits> pipeline(p, plan, shared);
+  FusedRow<Traits> row(p, shared);
+
+  prologue(p, steps, slice, pipeline, row);
   float grad_scale = 0;  // of the codeword with this lane's number
-  // The main loop: over images, and over the tiles of each.
   while (true) {
     const TileCoord start = pipeline.coord();
-    if (steps.has_gradient) slice.set_gradient(slice.read(p.grad_encoded, start.image));
-    pipeline.fill();
+    begin_image(p, steps, start.image, slice, pipeline);
     do {
-      const TileCoord coord = pipeline.coord();
-      const auto tile = pipeline.tile();
-      pipeline.wait_for_tile();
-      pipeline.advance();
-      if (steps.projects) slice.project(tile);
-      __syncthreads();
-      row.weigh_tile(coord);
-      if (!pipeline.done()) row.fetch(pipeline.coord());
-      if (Traits::kTask == Task::kAggregate) row.prefetch(pipeline.next_coord_to_fetch());
-      __syncthreads();
-      if (Traits::kNchw && !kBackward && steps.pools) {
-        pipeline.fetch_next_overlapped([&](const auto& release) { slice.pool(tile, release); });
-        continue;
-      }
-      if (pools) slice.pool(tile, [](int /*d*/) {});
-      if (steps.backprojects) {
-        __syncwarp();
-        const GlobalTile<Traits, T> rows(p.grad_x, coord);
-        rows.aligned() ? slice.template backproject<uint4>(tile, rows)
-                       : slice.template backproject<T>(tile, rows);
-      }
-      pipeline.fetch_next();
+      process_tile(p, steps, slice, pipeline, row);
     } while (!pipeline.done() && pipeline.coord().image == start.image);
-
-    if (steps.pools || has_grad_scale) row.reduce_totals();
-    if (has_grad_scale) grad_scale += row.block_total(kGradScaleTotal, lane_index());
-    if (only_sums_assignments && warp_index() == 0) {
-      scratch.totals[FusedPlan::assignment_totals_offset(start.image, blockIdx.x) + lane_index()] =
-          row.block_total(kAssignmentTotal, lane_index());
-    }
-    if (pools) slice.finish_pooled();
-    if (pools && !kBackward) {
-      float4* const partial =
-          scratch.partials +
-          plan.forward_partial(blockIdx.x, start.position == 0) * plan.vectors_per_partial;
-      slice.for_each_vector([&](int, int vector, float4 sums) { partial[vector] = sums; });
-      if (start.position == 0 && plan.last_block(start.image) == blockIdx.x) {
-        write_unsplit_image<Traits>(p, plan, start.image, partial);
-      }
-      slice.clear_pooled();
-    }
+    end_image(p, plan, scratch, steps, start, slice, row, grad_scale);
     if (pipeline.done()) break;
     if (steps.has_gradient) {
       slice.fetch(p.grad_encoded, pipeline.coord().image);
       cp_async_wait<0>();
     }
   }
-
-  // Epilogue: drain the pipeline, and reduce the blocks' sums across the grid.
-  cp_async_wait<0>();
-  if (!pools && !has_grad_scale) return;
-  if (has_grad_scale && warp_index() == 0) {
-    scratch.totals[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;
-  }
-  if (pools && kBackward) accumulate_in_block_group(slice, plan, scratch.partials);
-  cooperative_groups::this_grid().sync();
-  if (has_grad_scale) reduce_grad_scale(p, plan, scratch.totals);
-  if (pools) reduce_partials<!kBackward>(p, plan, scratch.partials);
+  epilogue(p, plan, scratch, steps, slice, grad_scale);
 }
 
 template <typename Traits>

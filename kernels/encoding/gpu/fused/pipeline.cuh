@@ -13,7 +13,10 @@ class TilePipeline {
 
  public:
   __device__ TilePipeline(const Params<T>& params, const FusedPlan& plan, SharedAddress shared)
-      : p_(params), plan_(plan), shared_(shared) {
+      : p_(params), plan_(plan), shared_(shared) {}
+
+  // Moves to the block's first tile.
+  __device__ __forceinline__ void start() {
     const TileRange range = plan_.range(blockIdx.x);
     step_ = range.stride * Traits::kPositions;
     consumer_ = producer_ = {.coord = {range.image, range.first_tile * Traits::kPositions},

@@ -30,7 +30,10 @@ class FusedRow {
  public:
   using Value = float;
 
-  __device__ FusedRow(const Params<T>& params, SharedAddress shared) : p_(params), shared_(shared) {
+  __device__ FusedRow(const Params<T>& params, SharedAddress shared)
+      : p_(params), shared_(shared) {}
+
+  __device__ __forceinline__ void fetch_scales() {
     p_.scale.with_pointer([&](const auto* row) { read(row, p_.scale.stride(0), scales_); }, 0);
   }
 
