@@ -66,7 +66,7 @@ def check_classifier(model, device, outcome, count):
     x = images(device)
     with torch.no_grad():
         assert_same_step(optimized.eval(), model.eval(), x)
-        ran = operators_run_by(lambda: optimized(x))
+        ran = operators_run_by(lambda: optimized.train()(x))
     assert "encoding::syncbn_forward" in ran
     assert "aten::batch_norm" not in ran
 

@@ -26,6 +26,8 @@ Step = Callable[[Any, Any], Any]
 
 DEFERRING = "_deferring"  # the attribute of a rewritten forward that holds its step
 _SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default
+# With nothing to fuse and up to this many elements, our operator's fixed cost outweighs its speed.
+_SMALL = 1 << 18
 
 
 def call(callee: Any, value: Any) -> Any:
@@ -142,13 +144,15 @@ def _torch_kernel(
     if not is_usual or (training and isinstance(norm, nn.SyncBatchNorm)):
         return fuse_into_torch_layer(norm, x, activation, slope, residual)
     norm._check_input_dim(x)
+    weight, bias = parameters["weight"], parameters["bias"]
     if training:
         count.add_(1)
         mean, var = unversioned(mean), unversioned(var)
+    elif activation == "none" and residual is None and x.is_cpu and x.numel() <= _SMALL:
+        return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, norm.eps, False)
     output: Tensor = _SYNCBN_FORWARD(
-        x, parameters["weight"], parameters["bias"], mean, var, training, momentum, norm.eps,
-        activation, slope, None, residual,
-    )  # fmt: skip
+        x, weight, bias, mean, var, training, momentum, norm.eps, activation, slope, None, residual
+    )
     return output
 
 
