@@ -93,10 +93,13 @@ def is_activation(module: nn.Module) -> bool:
     return _name_of(type(module).forward) in _ACTIVATIONS
 
 
+def qualified_name(thing: object) -> str:
+    """A name, so that no library need be imported to know its layers and functions."""
+    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+
+
 def _name_of(forward: object) -> str:
-    """A name, so that no library need be imported to know its layers."""
-    name = f"{getattr(forward, '__module__', '')}.{getattr(forward, '__qualname__', '')}"
-    return name.removesuffix(".forward")
+    return qualified_name(forward).removesuffix(".forward")
 
 
 def _defer(norm: nn.Module, value: Any, kernel: Kernel) -> Deferred | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from encoding_ops import functional
 from encoding_ops._optimize import report
-from encoding_ops._optimize.layers import may_fuse
+from encoding_ops._optimize.layers import may_fuse, qualified_name
 from encoding_ops.nn import CorrelationPyramid
 
 _CORR_BLOCK = "torchvision.models.optical_flow.raft.CorrBlock"
@@ -22,7 +22,7 @@ def substitute(function: Any) -> Any:
     """What a rewritten method calls in the place of ``function``."""
     if not may_fuse():
         return function
-    ours = _FUNCTIONS.get(_name_of(function))
+    ours = _FUNCTIONS.get(qualified_name(function))
     return function if ours is None else functools.partial(_choose, ours, function)
 
 
@@ -75,13 +75,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor | None]] = {
 SUBSTITUTED_NAMES = frozenset(name.rpartition(".")[2] for name in _FUNCTIONS)
 
 
-def _name_of(thing: object) -> str:
-    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
-
-
 def pyramid_for(module: Any) -> nn.Module | None:
     """Ours, for the correlation block of torchvision's RAFT."""
-    if _name_of(type(module)) != _CORR_BLOCK:
+    if qualified_name(type(module)) != _CORR_BLOCK:
         return None
     pyramid = CorrelationPyramid(num_levels=module.num_levels, radius=module.radius)
     setattr(pyramid, _STANDS_IN, True)
