@@ -309,20 +309,20 @@ def shard(model):
 
 def work(rank):
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-    for wrap in (nn.parallel.DistributedDataParallel, shard):
-        torch.manual_seed(0)
-        model = nn.Sequential(BasicBlock(4, 4), BasicBlock(4, 4)).double()
-        encoding_ops.convert_sync_batchnorm(model[0])  # the other stays local
-        x = torch.randn(2, 3, 4, 5, 5).double()[rank]
-        optimized, results = encoding_ops.optimize(copy.deepcopy(model)), []
-        with encoding_ops.optimization_report(optimized) as report:
-            for each in (optimized, model):
-                wrapped = wrap(each)
-                wrapped(x).sin().sum().backward()
-                gradients = [getattr(p.grad, "_local_tensor", p.grad) for p in each.parameters()]
-                results.append((gradients, list(each.buffers())))
-        torch.testing.assert_close(*results)
-        assert sorted(report.values()) == ["norm + relu"] * 2 + ["norm + residual + relu"] * 2
+    wrap = {"ddp": nn.parallel.DistributedDataParallel, "fsdp2": shard}[sys.argv[2]]
+    torch.manual_seed(0)
+    model = nn.Sequential(BasicBlock(4, 4), BasicBlock(4, 4)).double()
+    encoding_ops.convert_sync_batchnorm(model[0])  # the other stays local
+    x = torch.randn(2, 3, 4, 5, 5).double()[rank]
+    optimized, results = encoding_ops.optimize(copy.deepcopy(model)), []
+    with encoding_ops.optimization_report(optimized) as report:
+        for each in (optimized, model):
+            wrapped = wrap(each)
+            wrapped(x).sin().sum().backward()
+            gradients = [getattr(p.grad, "_local_tensor", p.grad) for p in each.parameters()]
+            results.append((gradients, list(each.buffers())))
+    torch.testing.assert_close(*results)
+    assert sorted(report.values()) == ["norm + relu"] * 2 + ["norm + residual + relu"] * 2
     torch.testing.assert_close(encoding_ops.unoptimize(optimized)(x), model(x))
     dist.destroy_process_group()
 
@@ -332,7 +332,11 @@ if __name__ == "__main__":
 """
 
 
-def test_it_trains_under_ddp_and_fsdp2(tmp_path):
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_it_trains_in_two_processes(tmp_path, wrapper):
+    if wrapper == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch has no FSDP2 on the CPU")
     (tmp_path / "train.py").write_text(RANK)
-    output = run_python("train.py", tmp_path / "store", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
+    store = tmp_path / "store"
+    output = run_python("train.py", store, wrapper, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert output.endswith("done\n")
