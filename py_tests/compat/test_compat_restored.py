@@ -1,6 +1,7 @@
 """Each row of the table of restored things, and what the rewriter must leave alone."""
 
 import linecache
+import pickle
 import re
 import sys
 import traceback
@@ -132,11 +133,12 @@ EXAMPLES = {
         assert model_urls["resnet50"] == ResNet50_Weights.IMAGENET1K_V1.url
     """,
     "torch.load": """
-        import argparse, fractions, pathlib, pickle
+        import argparse, fractions, pickle, zipfile
         saved = {"best": np.float64(0.5), "counts": np.arange(2), "args": argparse.Namespace(a=1)}
-        torch.save(saved, "a.pt", _use_new_zipfile_serialization=False)
-        file = pathlib.Path("a.pt")
-        file.write_bytes(file.read_bytes().replace(b"numpy._core", b"numpy.core"))
+        torch.save(saved, "b.pt")
+        with zipfile.ZipFile("b.pt") as new, zipfile.ZipFile("a.pt", "w") as old:
+            for name in new.namelist():
+                old.writestr(name, new.read(name).replace(b"numpy._core", b"numpy.core"))
         with torch.serialization.safe_globals([np.dtype]):
             before = set(torch.serialization.get_safe_globals())
             assert str(torch.load("a.pt")) == str(saved)
@@ -389,6 +391,22 @@ def test_loads_do_not_wait_for_each_other(execute):
         loaded = torch.load("a.pt", map_location=meanwhile)
     """)
     assert old.loaded == [1, 2]
+
+
+def test_a_checkpoint_from_before_zip_files_loads_where_torch_allows_it(execute):
+    code = """
+        import numpy as np, torch
+        torch.save({}, "a.pt", _use_new_zipfile_serialization=False)
+        loaded = torch.load("a.pt")
+    """
+    with_numpy = code.format("[torch.ones(1), np.float64(2)]")
+    try:
+        execute(code.format("torch.ones(1)"), restored=False)
+    except pickle.UnpicklingError:  # this torch takes the format for unsafe
+        with pytest.raises(pickle.UnpicklingError, match="not in the zipfile format"):
+            execute(with_numpy)
+    else:
+        assert execute(with_numpy).loaded == [1, 2]
 
 
 def test_numpy_numbers_still_compile(execute):
