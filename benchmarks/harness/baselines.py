@@ -28,6 +28,11 @@ class Baseline:
             timing.check_against(name, scaled, expected, sample.inputs[0].dtype)
 
 
+def in_one_line(error: Exception) -> str:
+    reason = " ".join(str(error).split())[:200]
+    return f"`{type(error).__name__}: {reason}`"
+
+
 class Notes(list[str]):
     """Why a table lacks some figures."""
 
@@ -42,8 +47,7 @@ class Notes(list[str]):
         except ModuleNotFoundError as error:
             self.add(f"{baseline} is absent: `{error.name}` is not installed.")
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            self.add(f"{baseline} failed on {workload}: `{type(error).__name__}: {reason}`")
+            self.add(f"{baseline} failed on {workload}: {in_one_line(error)}")
 
     def working(
         self,

@@ -14,6 +14,7 @@ from typing import TypeVar, cast
 import torch
 
 from harness import timing
+from harness.baselines import in_one_line
 from harness.formats import Shape
 from harness.table import MEMORY_GROWTH, TIME_GROWTH, WORK_GROWTH, Row, Table
 from harness.timing import Function, Sample
@@ -95,8 +96,7 @@ def growth_table(cases: Iterable[Case], device: str) -> Table:
         try:
             table.rows.append(growth_row(case, device))
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            table.notes.append(f"{case.label} failed: `{type(error).__name__}: {reason}`")
+            table.notes.append(f"{case.label} failed: {in_one_line(error)}")
     return table
 
 

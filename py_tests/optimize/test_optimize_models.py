@@ -19,6 +19,7 @@ from encoding_ops import (
     unoptimize,
 )
 from encoding_ops.nn import SyncBatchNorm
+from harness.timing import bytes_kept_for_backward
 
 # Each with an outcome, and how many of its norms have that.
 TORCHVISION = {
@@ -167,17 +168,8 @@ def test_a_frozen_backbone_under_autocast_keeps_less_for_backward(device):
     x = images(device, 64).float()
 
     def run(model):
-        kept = {}
-
-        def keep(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with (
-            torch.autocast(device, torch.bfloat16),
-            torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
-        ):
-            return model(x), sum(kept.values())
+        with torch.autocast(device, torch.bfloat16):
+            return model(x), bytes_kept_for_backward(lambda: model(x))
 
     (got, ours), (stock, theirs) = run(optimize(copy.deepcopy(model))), run(model)
     exact = model(x)

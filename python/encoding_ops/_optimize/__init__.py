@@ -76,19 +76,21 @@ def optimization_report(model: nn.Module) -> Iterator[dict[str, str]]:
         yield outcomes
     finally:
         report.LISTENERS.remove(listener)
+    quantizable = meant_for_quantization(model)
     for name, module in model.named_modules():
         if layers.is_norm(module):
-            outcomes[name] = listener.fusions.get(module) or f"left: {_why_left(model, name)}"
+            fusion = listener.fusions.get(module)
+            outcomes[name] = fusion or f"left: {_why_left(model, name, quantizable)}"
         elif substitutes.stands_in(module):
             outcomes[name] = "ours"
     outcomes.update(dict.fromkeys(sorted(listener.substitutes), "ours"))
 
 
-def _why_left(model: nn.Module, name: str) -> str:
+def _why_left(model: nn.Module, name: str, quantizable: set[nn.Module]) -> str:
     if not layers.is_unobserved(model.get_submodule(name)):
         return "it has a hook, or a forward of its own"
     parent = model.get_submodule(name.rpartition(".")[0])
-    if parent in meant_for_quantization(model):
+    if parent in quantizable:
         return "the model is meant for quantization"
     reasons = plan_for(parent, classes.restored(type(parent)))[1]
     return "; ".join(reasons) or "no rewritten method called it with an input that the kernel takes"

@@ -55,8 +55,8 @@ class Deferred:
         return fits
 
 
-def force(value: Any) -> Any:
-    return value.run() if type(value) is Deferred else value
+def force(value: Any, then: Any = None) -> Any:
+    return value.run(then=then) if type(value) is Deferred else value
 
 
 def hold(value: Any, owner: nn.Module, *children: str) -> Any:

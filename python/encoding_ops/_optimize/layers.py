@@ -18,7 +18,7 @@ from torch.nn.modules import module as module_hooks
 from encoding_ops._optimize.deferred import Deferred, Kernel, force
 from encoding_ops._torch_compat import is_recording_graph
 from encoding_ops.nn._leaf import Leaf
-from encoding_ops.nn._norm_base import NormHandle, has_hooks
+from encoding_ops.nn._norm_base import NormHandle, has_hooks, qualified_name
 from encoding_ops.nn.fusion import fuse_into_torch_layer, unversioned
 
 # Does what calling the module does, except that it takes and may return a Deferred.
@@ -40,7 +40,7 @@ def call(callee: Any, value: Any) -> Any:
                 return step(callee, value)
         elif type(value) is Deferred:
             return call_function(callee, value)
-    return callee(value.run(then=callee) if type(value) is Deferred else value)
+    return callee(force(value, then=callee))
 
 
 def call_function(function: Any, value: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -91,11 +91,6 @@ def is_norm(module: nn.Module) -> bool:
 
 def is_activation(module: nn.Module) -> bool:
     return _name_of(type(module).forward) in _ACTIVATIONS
-
-
-def qualified_name(thing: object) -> str:
-    """A name, so that no library need be imported to know its layers and functions."""
-    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
 
 
 def _name_of(forward: object) -> str:
@@ -220,7 +215,7 @@ def _then_drop_and_act(defer: Callable[[Any, Any], Deferred | None]) -> Step:
 
 
 def _fresh(layer: nn.Module, value: Any) -> Any:
-    result = layer.forward(value.run(then=layer) if type(value) is Deferred else value)
+    result = layer.forward(force(value, then=layer))
     return Deferred(result, is_private=True) if type(result) is Tensor else result
 
 
@@ -228,7 +223,7 @@ def _idle_unless(rate: str) -> Step:
     def step(layer: nn.Module, value: Any) -> Any:
         if not layer.training or getattr(layer, rate) == 0:
             return value
-        return layer(value.run(then=layer) if type(value) is Deferred else value)
+        return layer(force(value, then=layer))
 
     return step
 

@@ -4,6 +4,7 @@
 
 import inspect
 from abc import ABCMeta
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any, Generic
 
@@ -22,7 +23,8 @@ _COLLECTIONS = nn.ModuleList, nn.ModuleDict
 
 def plan_for(module: nn.Module, kind: Any) -> tuple[Plan, list[str]]:
     """The methods to rewrite, and why any others are left alone. ``kind`` is its own class."""
-    if reason := _obstacle(module, kind):
+    functions = _methods_of(kind)
+    if reason := _obstacle(module, kind, functions.values()):
         return (), [f"{kind.__name__} {reason}"]
     reasons = []
     children = module._modules.items()
@@ -32,7 +34,7 @@ def plan_for(module: nn.Module, kind: Any) -> tuple[Plan, list[str]]:
     has_a_part = is_sequence or any(is_norm(layer) or is_activation(layer) for layer in layers)
 
     plan = []
-    for name, function in _methods_of(kind).items():
+    for name, function in functions.items():
         mentioned = inspect.unwrap(function).__code__.co_names
         fuses = (
             bool(holders)
@@ -51,7 +53,7 @@ def plan_for(module: nn.Module, kind: Any) -> tuple[Plan, list[str]]:
     return tuple(plan), reasons
 
 
-def _obstacle(module: nn.Module, kind: Any) -> str | None:
+def _obstacle(module: nn.Module, kind: Any, functions: Iterable[FunctionType]) -> str | None:
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         return "is a script or a graph"
     if is_parametrized(module):
@@ -61,7 +63,7 @@ def _obstacle(module: nn.Module, kind: Any) -> str | None:
     own_bases = [base for base in kind.__mro__ if base not in (object, Generic)]
     if type(kind) not in (type, ABCMeta) or any("__init_subclass__" in vars(b) for b in own_bases):
         return "runs code for each subclass"
-    for function in _methods_of(kind).values():
+    for function in functions:
         names = function.__code__.co_names
         if "super" in names and ("type" in names or "__class__" in names):
             return "asks for the super() of its instance's class"

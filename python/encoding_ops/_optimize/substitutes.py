@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from encoding_ops import functional
 from encoding_ops._optimize import report
-from encoding_ops._optimize.layers import may_fuse, qualified_name
+from encoding_ops._optimize.layers import may_fuse
 from encoding_ops.nn import CorrelationPyramid
+from encoding_ops.nn._norm_base import qualified_name
 
 _CORR_BLOCK = "torchvision.models.optical_flow.raft.CorrBlock"
 _STANDS_IN = "_stands_for_corr_block"

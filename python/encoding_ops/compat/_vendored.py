@@ -1,6 +1,7 @@
 """What the user's own copy of an old project is. Its files are parsed, never run."""
 
 import ast
+import functools
 import re
 import warnings
 from collections.abc import Iterable
@@ -36,6 +37,7 @@ def generation_in(folders: Iterable[str]) -> Generation | None:
     return next((found for name, found in _TELLTALE_FUNCTIONS.items() if name in names), None)
 
 
+@functools.cache  # each module of `encoding` asks, and this reads the whole project
 def generation_needed_by(project: Path) -> Generation | None:
     """For a project with no copy. Under any other, a checkpoint of 0.4 computes something else."""
     files = (file for file in files_in(project) if _SOURCE_OR_REQUIREMENTS.fullmatch(file.name))

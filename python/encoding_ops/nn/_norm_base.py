@@ -38,6 +38,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+def qualified_name(thing: object) -> str:
+    """A name, so that no library need be imported to know its layers and functions."""
+    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+
+
 def has_torch_forward(module: nn.Module) -> bool:
     """Whether it is a batch norm that does nothing but what torch's do."""
     known = (_BatchNorm.forward, nn.SyncBatchNorm.forward)

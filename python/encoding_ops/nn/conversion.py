@@ -11,7 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from encoding_ops.nn._norm_base import TORCH_CLASSES, NormBase, NormHandle, has_torch_forward
+from encoding_ops.nn._norm_base import (
+    TORCH_CLASSES,
+    NormBase,
+    NormHandle,
+    has_torch_forward,
+    qualified_name,
+)
 from encoding_ops.nn.syncbn import PlainBatchNorm, SyncBatchNorm, SyncBatchNormAct
 
 _Layer = TypeVar("_Layer", bound=_NormBase)
@@ -91,8 +97,7 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
 def _has_act_child(layer: nn.Module) -> bool:
     """Whether it is a norm that goes on to call ``drop`` and ``act``: timm's, or ours for it."""
     forward = type(layer).forward
-    is_timms = f"{forward.__module__}.{forward.__qualname__}" in _TIMM_FORWARDS
-    is_known = is_timms or forward is SyncBatchNormAct.forward
+    is_known = qualified_name(forward) in _TIMM_FORWARDS or forward is SyncBatchNormAct.forward
     return is_known and "forward" not in vars(layer) and {"drop", "act"} <= layer._modules.keys()
 
 
