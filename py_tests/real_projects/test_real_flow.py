@@ -113,7 +113,8 @@ def test_pwc_net_infers(tmp_path):
     assert np.isfinite(flow).all()
 
 
-def test_video_consistency_computes_flow_and_trains(tmp_path, device):
+@pytest.mark.cuda
+def test_video_consistency_computes_flow_and_trains(tmp_path):
     name = "phoenix104104/fast_blind_video_consistency"
     project = Checkout(name, tmp_path / "project", ["cv2", "tensorboardX"])
     for folder in ("input", "processed/task"):
@@ -132,12 +133,11 @@ def test_video_consistency_computes_flow_and_trains(tmp_path, device):
         name = os.path.basename(torchvision.models.VGG16_Weights.IMAGENET1K_V1.url)
         torch.save(torchvision.models.vgg16().state_dict(), os.path.join(folder, name))
     """)
-    where = "-cpu" if device == "cpu" else ""
-    project.run(f"compute_flow_occlusion.py -dataset set -phase train {where}")
+    project.run("compute_flow_occlusion.py -dataset set -phase train")
     flow = made_up_data.read_flow(project.root / "data/train/fw_flow/set/video/00001.flo")
     assert flow.shape == (80, 96, 2)
     project.run(
         "train.py -datasets_tasks one -crop_size 64 -sample_frames 3 -batch_size 1 "
-        f"-train_epoch_size 1 -epoch_max 1 -threads 1 {where}"
+        "-train_epoch_size 1 -epoch_max 1 -threads 1"
     )
     assert project.only("checkpoints/*/model_epoch_1.pth").stat().st_size > 0

@@ -94,6 +94,9 @@ class ThreadVector {
   __device__ friend ThreadVector expm1(const ThreadVector& x) {
     return generate([&](int i) { return ::expm1(x.get(i)); });
   }
+  __device__ friend ThreadVector erf(const ThreadVector& x) {
+    return generate([&](int i) { return ::erf(x.get(i)); });
+  }
   __device__ friend ThreadVector log1p(const ThreadVector& x) {
     return generate([&](int i) { return ::log1p(x.get(i)); });
   }

@@ -97,10 +97,10 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
   for_each_weighted_bin<Bin>(regions, job.index, tile, storage.regions, [&](const Bin& bin) {
     pipeline.push(bin, add);
     terms += kWarpSize;
-    if (terms % kPlainTerms == 0) accumulator.flush(totals, terms == kPlainTerms);
+    if (terms % kPlainTerms == 0) totals.flush(accumulator.accumulators(), terms == kPlainTerms);
   });
   pipeline.drain(add);
-  if (terms >= kPlainTerms) accumulator.restore(totals);
+  if (terms >= kPlainTerms) totals.restore(accumulator.accumulators());
 
   if (!level.vectorized) {
     accumulator.store_transposed(level.map, image, first_vector, shared.buffer);

@@ -4,6 +4,7 @@
 
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/thread_vector.cuh"
+#include "kernels/core/gpu/two_level_sums.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/detection/gpu/argmax_vector.cuh"
 #include "kernels/detection/gpu/regions.cuh"
@@ -58,28 +59,10 @@ class TileAccumulator {
     }
   }
 
-  // Two-level summation: the accumulators are flushed into these totals at intervals and restart
-  // from zero, so that long sums do not drift (drift.h).
-  struct Totals {
-    ThreadVector<T> latest[kRows * kColumns];
-    ThreadVector<T> total[kRows * kColumns];
-  };
+  using Totals = TwoLevelSums<ThreadVector<T>, kRows * kColumns>;
 
-  __device__ __forceinline__ void flush(Totals& totals, bool is_first_flush) {
-    for_each_pixel([&](int y, int x) {
-      totals.latest[y * kColumns + x] = sums_[y][x];
-      sums_[y][x] = Real{0};
-    });
-    // Not unrolled, so that both arrays stay in local memory and cost no registers.
-#pragma unroll 1
-    for (int i = 0; i < kRows * kColumns; ++i)
-      totals.total[i] = is_first_flush ? totals.latest[i] : totals.total[i] + totals.latest[i];
-  }
-
-  // Puts the complete sums back into the accumulators.
-  __device__ __forceinline__ void restore(Totals& totals) {
-    flush(totals, /*is_first_flush=*/false);
-    for_each_pixel([&](int y, int x) { sums_[y][x] = totals.total[y * kColumns + x]; });
+  __device__ __forceinline__ auto accumulators() {
+    return [this](int i) -> ThreadVector<T>& { return sums_[i / kColumns][i % kColumns]; };
   }
 
   __device__ __forceinline__ void store_vectorized(const View<T, 4>& map, int image,

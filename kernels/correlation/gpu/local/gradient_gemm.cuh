@@ -2,8 +2,10 @@
 // the other map.
 #pragma once
 
+#include "kernels/core/drift.h"
 #include "kernels/core/gpu/mma.cuh"
 #include "kernels/core/gpu/thread_vector.cuh"
+#include "kernels/core/gpu/two_level_sums.cuh"
 #include "kernels/correlation/gpu/local/tile.cuh"
 #include "kernels/correlation/gpu/nhwc_image.cuh"
 
@@ -75,13 +77,25 @@ class LocalGradientGemm {
     // finite, the block starts again term by term, skipping the zero weights.
     for (bool uses_mma = kUsesTensorCores<T>;; uses_mma = false) {
       for_each([](Real& sum, int, int) { sum = 0; });
+      // Any number of queries may look at one key, so a sum may have millions of terms.
+      TwoLevelSums<Real, kTileHeight * kLaneChannels> totals;
+      const auto accumulator = [&](int i) -> Real& {
+        return accumulators_[i / 16][i / 4 % 4][i % 4];
+      };
+      int terms = 0;  // since the last flush
+      bool has_flushed = false;
       for_each_list([&](int length) {
         __syncthreads();
         if (first_channel_ < channels_) {
           uses_mma ? add_with_mma(list, length) : add_term_by_term(list, length);
         }
         __syncthreads();
+        if ((terms += length) < kPlainTerms) return;
+        totals.flush(accumulator, !has_flushed);
+        terms = 0;
+        has_flushed = true;
       });
+      if (has_flushed) totals.restore(accumulator);
       Real checksum = 0;
       for_each([&](Real& sum, int, int) { checksum += sum; });
       if (!uses_mma || !__syncthreads_or(!isfinite(checksum))) return;
