@@ -249,10 +249,11 @@ def test_second_derivative_raises(sample, device):
 
 
 @each_differentiable
-def test_forward_mode_raises(sample):
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_forward_mode_raises(sample, has_gradients):
     tensors = sample.make("cpu")
     name = sample.differentiable[0]
-    with forward_ad.dual_level():
+    with forward_ad.dual_level(), torch.set_grad_enabled(has_gradients):
         tensors[name] = forward_ad.make_dual(tensors[name], torch.ones_like(tensors[name]))
         with pytest.raises(RuntimeError, match="jvp is not implemented"):
             sample.bind(sample.op)(**tensors)

@@ -48,6 +48,7 @@ struct ForwardParams {
   Compute<T> momentum = 0;
   Compute<T> eps = 0;
   bool unbiased = true;
+  int64_t* num_batches_tracked = nullptr;  // optional; incremented
 };
 
 template <typename T>

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <bit>
 #include <bitset>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -26,10 +27,12 @@ concept TensorLike = std::is_same_v<T, Tensor> || std::is_same_v<T, OptionalTens
 template <typename... Values>
 class Tape {
  public:
+  // With no context, nothing is saved.
   explicit Tape(torch::autograd::AutogradContext* context) : context_(context) {}
 
   // Tensors are saved with a version check, the rest as IValues.
   void save(const Values&... values) const {
+    if (context_ == nullptr) return;
     torch::autograd::variable_list tensors;
     char key = kFirstKey;
     (save_one(values, tensors, key), ...);
@@ -37,9 +40,17 @@ class Tape {
   }
 
   // An output that got no gradient then brings an undefined one, instead of a tensor of zeros.
-  void skip_zero_gradients() const { context_->set_materialize_grads(false); }
+  void skip_zero_gradients() const {
+    if (context_ != nullptr) context_->set_materialize_grads(false);
+  }
 
-  void mark_dirty(const Tensor& tensor) const { context_->mark_dirty({tensor}); }
+  void mark_dirty(const Tensor& tensor) const {
+    if (context_ != nullptr) context_->mark_dirty({tensor});
+  }
+
+  void mark_non_differentiable(const Tensor& output) const {
+    if (context_ != nullptr) context_->mark_non_differentiable({output});
+  }
 
   [[nodiscard]] std::tuple<Values...> load() const {
     const torch::autograd::variable_list tensors = context_->get_saved_variables();
@@ -129,6 +140,12 @@ struct Differentiable<Op, Result(Args...)> {
   static Result kernel(Args... args) {
     // Python turns None into an undefined tensor, which apply() trips over. run() names it.
     if ((is_missing(args) || ...)) Op::template run<Meta>(args...);
+    // Inference needs no node, which would cost as much as a small kernel. apply() refuses
+    // tangents.
+    if (!c10::GradMode::is_enabled() && !(has_tangent(args) || ...)) {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      return Op::forward(typename Op::Saved(nullptr), args...);
+    }
     // NOLINTNEXTLINE(misc-const-correctness): moved from below
     Outputs outputs = GradientOf<Op>::apply(args..., c10::GradMode::is_enabled());
     if constexpr (std::is_reference_v<Result>) {
@@ -173,8 +190,12 @@ struct Differentiable<Op, Result(Args...)> {
       if (wanted[argument]) wanted[argument] = context->needs_input_grad(edge++);
     }
     Gradients gradients(incoming, count + 1, wanted);  // one more for grad_mode
-    std::apply([&](const auto&... saved) { Op::backward(gradients, saved...); },
-               typename Op::Saved(context).load());
+    const auto saved = typename Op::Saved(context).load();
+    // With nothing to record, the operators' Autograd kernels would only cost time.
+    std::optional<at::AutoDispatchBelowAutograd> below_autograd;
+    if (!c10::GradMode::is_enabled() && !has_tangent(at::TensorList(incoming)))
+      below_autograd.emplace();
+    std::apply([&](const auto&... values) { Op::backward(gradients, values...); }, saved);
     return std::move(gradients).release();
   }
 
@@ -187,6 +208,18 @@ struct Differentiable<Op, Result(Args...)> {
     if constexpr (std::is_same_v<Value, Tensor>) return !value.defined();
     if constexpr (std::is_same_v<Value, at::TensorList>) {
       return std::ranges::any_of(value, is_missing<Tensor>);
+    }
+    return false;
+  }
+
+  template <typename Value>
+  static bool has_tangent(const Value& value) {
+    if constexpr (std::is_same_v<Value, Tensor>) {
+      return value.defined() && value._fw_grad(/*level=*/0).defined();
+    }
+    if constexpr (std::is_same_v<Value, OptionalTensor>) return value && has_tangent(*value);
+    if constexpr (std::is_same_v<Value, at::TensorList>) {
+      return std::ranges::any_of(value, has_tangent<Tensor>);
     }
     return false;
   }

@@ -112,8 +112,9 @@ struct Backward {
         .shape({2, input.sym_size(1)});
     check("output", output).like(input);
     check("residual", residual).like(input);
-    check.require(!present(output) || (!present(residual) && activation.output_gives_derivative()),
-                  "output", "None with a residual, silu or a negative slope", "a tensor");
+    check.require(
+        !present(output) || (!present(residual) && activation.output_gives_derivative()), "output",
+        "None with a residual, or where it does not give the activation's derivative", "a tensor");
     check.require(!wanted[1] || present(layer.weight), "weight", "given for its gradient", "None");
     check.require(!wanted[2] || present(layer.bias), "bias", "given for its gradient", "None");
   }

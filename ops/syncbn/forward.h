@@ -35,6 +35,10 @@ struct Forward {
   double eps;
   double momentum = 0;
   bool unbiased = true;
+  bool overwrites = layer.in_place;  // the output is the input
+  // With this, the call is a step of torch's own layer. It counts the batch, and as there, autograd
+  // does not hear of the update.
+  Tensor num_batches_tracked = {};
 
   // Returns the output and the (2, C) statistics for backward.
   template <typename Backend>
@@ -44,7 +48,7 @@ struct Forward {
     const Activation activation = layer.checked_activation();
 
     const ChannelLayout layout(input);
-    Tensor output = layer.in_place ? input : layout.empty_like(input);
+    Tensor output = overwrites ? input : layout.empty_like(input);
     Tensor statistics = empty_statistics({2, input.sym_size(1)}, input);
     if constexpr (kComputes<Backend>) {
       const std::optional<ProcessGroup> group = layer.resolve_group();
@@ -58,7 +62,7 @@ struct Forward {
       const Backend backend(input);
       const Tensor x = layout.dense(input);
       const Tensor r = layout.dense(residual);
-      const Tensor& y = layer.in_place ? x : output;
+      const Tensor& y = overwrites ? x : output;
       if (group && layer.must_exchange(*group)) {
         totals = local_totals<Backend>(layer.check, x);
         all_reduce_sum_(totals, group->name);
@@ -76,13 +80,15 @@ struct Forward {
                                                  .momentum = static_cast<Real>(momentum),
                                                  .eps = static_cast<Real>(eps),
                                                  .unbiased = unbiased};
+        if (num_batches_tracked.defined())
+          params.num_batches_tracked = data<int64_t>(num_batches_tracked);
         set_phase(params.layer, totals.defined() ? Phase::kAfterExchange : Phase::kWhole, totals,
                   group);
         kernels::syncbn::forward(backend.context(), params);
       });
       if (!y.is_same(output)) output.copy_(y);
-      if (layer.in_place) announce_change(input);
-      if (layer.training) {
+      if (overwrites) announce_change(input);
+      if (layer.training && !num_batches_tracked.defined()) {
         announce_change(running_mean);
         announce_change(running_var);
       }
@@ -113,7 +119,7 @@ struct Forward {
           .apart_from("residual", residual);
     };
     const OptionalTensor input = layer.input;
-    if (layer.in_place) {
+    if (overwrites) {
       check_written("input", input)
           .apart_from("running_mean", running_mean)
           .apart_from("running_var", running_var);

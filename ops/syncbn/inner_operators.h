@@ -90,6 +90,27 @@ struct EvalInPlace {
   }
 };
 
+// For inference on an input that nothing else needs. With no backward to follow, it can take any
+// activation and a residual. `optimize` calls it, and never while a graph is recorded.
+struct Overwrite {
+  static constexpr std::string_view kSchema =
+      "_syncbn_overwrite(Tensor(a!) input, Tensor? weight, Tensor? bias, Tensor? running_mean, "
+      "Tensor? running_var, float eps, str activation, float? slope, Tensor? residual) -> ()";
+  static constexpr bool kDetaches = true;
+
+  template <typename Backend>
+  static void run(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                  const OptionalTensor& running_mean, const OptionalTensor& running_var, double eps,
+                  std::string_view activation, Slope slope, const OptionalTensor& residual) {
+    kCheck.require(!records_gradient(input, weight, bias, residual), "gradients",
+                   "off, to overwrite the input", "on");
+    const Layer layer{kCheck, input, weight, bias, /*training=*/false, activation, slope};
+    Forward forward{layer, running_mean, running_var, residual, eps};
+    forward.overwrites = true;
+    std::ignore = forward.run<Backend>();
+  }
+};
+
 struct SyncbnBackward {
   static constexpr std::string_view kSchema =
       "_syncbn_backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor? bias, "

@@ -31,7 +31,11 @@ inline Activation parse_activation(const Checks& check, std::string_view name,
   if (name == "leaky_relu") return {kLeakyRelu, slope.value_or(0.01)};
   if (name == "elu") return {kElu, slope.value_or(1)};
   if (name == "silu") return {kSilu};
-  check.fail("activation", "none, relu, leaky_relu, elu or silu", '"', name, '"');
+  if (name == "relu6") return {kRelu6};
+  if (name == "hardswish") return {kHardswish};
+  if (name == "gelu") return {kGelu};
+  check.fail("activation", "none, relu, leaky_relu, elu, silu, relu6, hardswish or gelu", '"', name,
+             '"');
 }
 
 inline constexpr std::string_view kDefaultGroup = "default";

@@ -1,4 +1,4 @@
-// The operators `syncbn_forward` and `syncbn_forward_`.
+// The operators `syncbn_forward`, `syncbn_forward_` and `_syncbn_track`.
 #include "encoding_ops/syncbn.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
@@ -21,13 +21,39 @@ OptionalTensor shown_totals(const Checks& check, const Tensor& input, GroupName 
   return all_reduce_sum(call<Totals>(input), std::string(group.value_or("")));
 }
 
-// The backward of both public operators.
+// The backward of all three operators.
 struct SyncbnGradient {
   enum Argument : uint8_t { kInput = 0, kWeight = 1, kBias = 2, kResidual = 11 };
-  static constexpr bool kDecomposes = true;
 
   using Saved = Tape<Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor,
                      bool, std::string, Slope, std::optional<std::string>, bool>;
+
+  // Keeps what backward() needs after a forward that was not in place.
+  static void save(Saved tape, const Tensor& input, const OptionalTensor& weight,
+                   const OptionalTensor& bias, const Tensor& statistics, const Tensor& output,
+                   const OptionalTensor& residual, bool training, std::string_view activation,
+                   Slope slope, GroupName group) {
+    // With a residual, z cannot be recomputed from the input. The output is the cheaper thing to
+    // keep, since the next layer keeps it too.
+    OptionalTensor kept_output;
+    OptionalTensor kept_residual;
+    if (present(residual) && activation != "none") {
+      if (parse_activation(kCheck, activation, slope).output_gives_derivative()) {
+        kept_output = output;
+      } else {
+        kept_residual = residual;
+      }
+    }
+    // A frozen norm is a fixed scale, so it needs its input only to find the activation's slope.
+    const auto learns = [](const OptionalTensor& p) {
+      return p && p->defined() && p->requires_grad();
+    };
+    const bool needs_input =
+        training || learns(weight) || learns(bias) || (activation != "none" && !kept_output);
+    tape.save(needs_input ? input : Tensor(), weight, bias, statistics, kept_output, kept_residual,
+              training, std::string(activation), slope, std::optional<std::string>(group),
+              /*in_place=*/false);
+  }
 
   static void backward(Gradients& gradients, const Tensor& kept_input, const OptionalTensor& weight,
                        const OptionalTensor& bias, const Tensor& statistics,
@@ -39,6 +65,7 @@ struct SyncbnGradient {
     std::array wanted{gradients.wanted(kInput), gradients.wanted(kWeight), gradients.wanted(kBias),
                       gradients.wanted(kResidual) && !passes_through};
     const Tensor& dy = gradients.of_output();
+    if (!dy.defined()) return;
     // If the input was not kept, its values do not matter, and any tensor of its shape will do.
     const Tensor input = kept_input.defined() ? kept_input : output.value_or(dy);
     OptionalTensor totals;
@@ -67,6 +94,7 @@ struct SyncbnForward : SyncbnGradient {
       "Tensor(b!)? running_var, bool training=True, float momentum=0.1, float eps=1e-05, "
       "str activation=\"none\", float? slope=None, str? group=None, Tensor? residual=None, "
       "bool unbiased=True) -> Tensor";
+  static constexpr bool kDecomposes = true;
 
   template <typename Backend>
   static Tensor run(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
@@ -89,27 +117,8 @@ struct SyncbnForward : SyncbnGradient {
                           slope, group, shown_totals(kCheck, input, group), residual, unbiased)
             : call<Eval>(input, weight, bias, running_mean, running_var, eps, activation, slope,
                          residual);
-
-    // With a residual, z cannot be recomputed from the input. The output is the cheaper thing to
-    // keep, since the next layer keeps it too.
-    OptionalTensor kept_output;
-    OptionalTensor kept_residual;
-    if (present(residual) && activation != "none") {
-      if (parse_activation(kCheck, activation, slope).output_gives_derivative()) {
-        kept_output = output;
-      } else {
-        kept_residual = residual;
-      }
-    }
-    // A frozen norm is a fixed scale, so it needs its input only to find the activation's slope.
-    const auto learns = [](const OptionalTensor& p) {
-      return p && p->defined() && p->requires_grad();
-    };
-    const bool needs_input =
-        training || learns(weight) || learns(bias) || (activation != "none" && !kept_output);
-    tape.save(needs_input ? input : Tensor(), weight, bias, statistics, kept_output, kept_residual,
-              training, std::string(activation), slope, std::optional<std::string>(group),
-              /*in_place=*/false);
+    save(tape, input, weight, bias, statistics, output, residual, training, activation, slope,
+         group);
     return output;
   }
 
@@ -132,6 +141,7 @@ struct SyncbnForwardInPlace : SyncbnGradient {
       "Tensor(c!)? running_var, bool training=True, float momentum=0.1, float eps=1e-05, "
       "str activation=\"none\", float? slope=None, str? group=None, bool unbiased=True) "
       "-> Tensor(a!)";
+  static constexpr bool kDecomposes = true;
 
   template <typename Backend>
   static Tensor& run(Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
@@ -164,11 +174,55 @@ struct SyncbnForwardInPlace : SyncbnGradient {
   }
 };
 
+// A whole training step of torch's own layer, in one launch: a small model's time goes by their
+// number. `optimize` calls it, and never while a graph is recorded.
+struct SyncbnTrack : SyncbnGradient {
+  static constexpr std::string_view kSchema =
+      "_syncbn_track(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, "
+      "Tensor(b!) running_var, Tensor(c!) num_batches_tracked, float momentum, float eps, "
+      "str activation, float? slope, str? group, Tensor? residual) "
+      "-> (Tensor output, Tensor statistics)";
+
+  template <typename Backend>
+  static std::tuple<Tensor, Tensor> run(const Tensor& input, const OptionalTensor& weight,
+                                        const OptionalTensor& bias, const Tensor& running_mean,
+                                        const Tensor& running_var,
+                                        const Tensor& num_batches_tracked, double momentum,
+                                        double eps, std::string_view activation, Slope slope,
+                                        GroupName group, const OptionalTensor& residual) {
+    kCheck("input", input).floating();
+    kCheck("num_batches_tracked", num_batches_tracked).device_of(input).dtype(at::kLong).shape({});
+    const Layer layer{kCheck, input, weight, bias, /*training=*/true, activation, slope, group};
+    const OptionalTensor mean = running_mean;
+    const OptionalTensor var = running_var;
+    Forward forward{layer, mean, var, residual, eps, momentum};
+    forward.num_batches_tracked = num_batches_tracked;
+    return forward.run<Backend>();
+  }
+
+  static std::tuple<Tensor, Tensor> forward(Saved tape, const Tensor& input,
+                                            const OptionalTensor& weight,
+                                            const OptionalTensor& bias, const Tensor& running_mean,
+                                            const Tensor& running_var,
+                                            const Tensor& num_batches_tracked, double momentum,
+                                            double eps, std::string_view activation, Slope slope,
+                                            GroupName group, const OptionalTensor& residual) {
+    const auto [output, statistics] =
+        call<SyncbnTrack>(input, weight, bias, running_mean, running_var, num_batches_tracked,
+                          momentum, eps, activation, slope, group, residual);
+    tape.mark_non_differentiable(statistics);
+    tape.skip_zero_gradients();
+    save(tape, input, weight, bias, statistics, output, residual, /*training=*/true, activation,
+         slope, group);
+    return {output, statistics};
+  }
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
-  define<SyncbnForward, SyncbnForwardInPlace, Train, Eval, TrainInPlace, EvalInPlace,
-         SyncbnBackward, Totals, BackwardTotals>(library);
+  define<SyncbnForward, SyncbnForwardInPlace, SyncbnTrack, Train, Eval, TrainInPlace, EvalInPlace,
+         Overwrite, SyncbnBackward, Totals, BackwardTotals>(library);
 }
 
 }  // namespace encoding_ops::ops::syncbn

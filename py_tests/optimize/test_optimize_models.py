@@ -27,8 +27,8 @@ TORCHVISION = {
     "regnet_x_400mf": ("norm + residual + relu", 22),
     "efficientnet_b0": ("norm + silu", 33),
     "densenet121": ("norm + relu", 121),
-    "mobilenet_v2": ("norm + residual", 10),
-    "mobilenet_v3_small": ("norm + relu", 5),
+    "mobilenet_v2": ("norm + relu6", 35),
+    "mobilenet_v3_small": ("norm + hardswish", 18),
     "shufflenet_v2_x0_5": ("norm + relu", 37),
     "mnasnet0_5": ("norm + relu", 35),
     "lraspp_mobilenet_v3_large": ("norm + relu", 12),
@@ -43,13 +43,14 @@ TIMM = {
     "skresnet18": ("norm + residual + relu", 8),
     "regnetx_002": ("norm + residual + relu", 13),
     "efficientnet_b0": ("norm + silu", 33),
-    "mobilenetv3_small_050": ("norm + relu", 5),
+    "mobilenetv3_small_050": ("norm + hardswish", 18),
     "densenet121": ("norm + relu", 121),
     "dla46_c": ("norm + residual + relu", 12),
     "cs3darknet_focus_m": ("norm + silu", 41),
     "hrnet_w18_small": ("norm + residual + relu", 23),
     "ghostnet_050": ("norm + relu", 34),
     "repvgg_a0": ("norm + residual + relu", 5),
+    "efficientnet_lite0": ("norm + relu6", 33),
     "ese_vovnet19b_dw": ("norm + relu", 23),
 }
 
@@ -62,13 +63,16 @@ def images(device, size=32):
 def check_classifier(model, device, outcome, count):
     model = with_random_norms(model).to(device, torch.float64)
     optimized = optimize(copy.deepcopy(model))
+    for layer in model.modules():
+        if isinstance(layer, nn.Hardswish):  # on a GPU, torch's has a sixth in float32
+            layer.forward = lambda x: x * (x + 3).clamp(0, 6) / 6
     report = assert_same_step(optimized, model, images(device))
     assert Counter(report.values())[outcome] == count
     x = images(device)
     with torch.no_grad():
         assert_same_step(optimized.eval(), model.eval(), x)
         ran = operators_run_by(lambda: optimized.train()(x))
-    assert "encoding::syncbn_forward" in ran
+    assert "encoding::_syncbn_track" in ran
     assert "aten::batch_norm" not in ran
 
 

@@ -8,12 +8,14 @@ from collections import Counter
 from textwrap import dedent, indent
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
+from transformers.activations import GELUActivation
 
-from comparing import assert_same_step, compare, with_random_norms
+from comparing import assert_same_step, compare, operators_run_by, with_random_norms
 from encoding_ops import optimize
 
 _numbers = itertools.count()
@@ -83,6 +85,7 @@ PROGRAMS = {
     "broadcast": ("return F.relu(self.bn(x) + x[:1])", ALONE),
     "another layout": ("return F.relu(self.bn(x) + x.transpose(2, 3))", ALONE),
     "unknown activation": ("return self.tanh(self.bn(x))", "norm, then Tanh"),
+    "approximation": ("return F.gelu(self.bn(x), approximate='tanh')", "norm, then gelu"),
     "read by a loop's head": (
         "for part in x.chunk(3):\n x = self.bn(part * 2)\nreturn self.relu(x)",
         ALONE,
@@ -119,6 +122,51 @@ PROGRAMS = {
 def test_what_is_fused_and_what_is_left(body, outcome):
     with torch.no_grad():
         assert compare(block_with(body), batch())["bn"] == outcome
+
+
+ACTIVATIONS = {
+    "relu6": [nn.ReLU6(inplace=True), nn.Hardtanh(0, 6), F.relu6],
+    "hardswish": [nn.Hardswish(), F.hardswish],
+    "gelu": [nn.GELU(), timm.layers.GELU(), GELUActivation(), F.gelu],
+    None: [nn.Hardtanh(0, 5), nn.GELU("tanh"), GELUActivation(use_gelu_python=True)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"), [(name, each) for name in ACTIVATIONS for each in ACTIVATIONS[name]]
+)
+def test_an_activation_is_fused_only_with_the_settings_that_make_it_ours(name, activation):
+    block = block_with("return self.activation(self.bn(x))")
+    block.activation = activation
+    block.bn.weight.data *= 5  # to reach every piece of the function
+    outcome = compare(block, batch())["bn"]
+    assert outcome == f"norm + {name}" if name else outcome.startswith("norm, then")
+
+
+class KeepingConv(nn.Conv2d):
+    def _conv_forward(self, *arguments):
+        self.kept = super()._conv_forward(*arguments)
+        return self.kept
+
+
+class KeepingMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function is F.conv2d:
+            self.kept = result
+        return result
+
+
+@torch.no_grad()
+def test_inference_overwrites_only_what_nothing_else_can_see():
+    block, x = optimize(block_with("return self.relu(self.bn(self.conv(x)))").eval()), batch()
+    assert "encoding::_syncbn_overwrite" in operators_run_by(lambda: block(x))
+    with KeepingMode() as mode:
+        block(x)
+    assert torch.equal(mode.kept, block.conv(x))
+    block.conv = KeepingConv(2, 2, 1).double()
+    block(x)
+    assert torch.equal(block.conv.kept, block.conv(x))
 
 
 class Writer:

@@ -118,6 +118,13 @@ def test_later_changes_are_followed(pair):
     assert assert_same_step(optimized, stock, x) == {"1": "norm + relu", "3.bn1": "norm + elu"}
 
 
+@pytest.mark.parametrize("count", [torch.tensor(0), torch.tensor(0.0), torch.tensor([0])], ids=str)
+def test_a_batch_count_of_any_kind_and_place_goes_up(pair, count):
+    optimized, stock, x = pair
+    optimized[1].num_batches_tracked, stock[1].num_batches_tracked = count.clone(), count.clone()
+    assert assert_same_step(optimized, stock, x)["1"] == "norm + relu"
+
+
 @pytest.mark.parametrize("shared", ["norm", "mean"])
 def test_what_is_shared_later_is_updated_in_order(shared):
     stock = BasicBlock(
@@ -189,7 +196,7 @@ def test_a_graph_break_gives_the_stock_models_graphs():
         ran = operators_run_by(
             lambda: torch.compile(model, backend=record)(torch.ones(2, 3, 2, 2).double())
         )
-        assert "encoding::syncbn_forward" not in ran
+        assert not any("syncbn" in name for name in ran)
         return graphs
 
     stock = network().insert(3, Break())
@@ -255,7 +262,7 @@ def test_graphs_and_transforms_get_the_stock_model(pair, tool):
     optimized, stock, x = pair
     converted = tool(optimized.eval(), x)
     assert_close(converted(x), stock.eval()(x))
-    assert "encoding::syncbn_forward" not in operators_run_by(lambda: converted(x))
+    assert not any("syncbn" in name for name in operators_run_by(lambda: converted(x)))
 
 
 @needs_torchscript

@@ -37,6 +37,16 @@ def _around_an_exchange(call):
     return []
 
 
+def _under_optimize(call):
+    """What an optimized model calls instead."""
+    if call.name == "_syncbn_train":
+        keywords = call.arguments | {"num_batches_tracked": torch.tensor(3)}
+        return [Call.of(torch.ops.encoding._syncbn_track.default, keywords=keywords)]
+    if call.name == "_syncbn_eval":
+        return [Call.of(torch.ops.encoding._syncbn_overwrite.default, keywords=call.arguments)]
+    return []
+
+
 def public_call(sample, tensors):
     return Call.of(sample.op, keywords=sample.arguments(tensors)).on("cpu")
 
@@ -52,7 +62,8 @@ def calls_of(sample, dtype=torch.float32, **sizes):
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
                 sample.bind(sample.op)(**tensors)
     inner = [call for call in recorder.calls if call.name.startswith("_") and call.op != own.op]
-    return [own, *inner, *(part for call in inner for part in _around_an_exchange(call))]
+    related = [each for call in inner for each in _around_an_exchange(call) + _under_optimize(call)]
+    return [own, *inner, *related]
 
 
 @cache

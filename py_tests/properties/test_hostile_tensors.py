@@ -47,6 +47,9 @@ def test_wrong_sizes_are_refused(device, name):
 def test_wrong_ranks_are_refused(device, name):
     for call in valid_calls(name):
         for key, tensor in call.tensors.items():
+            if tensor.dim() == 0:
+                assert_refused(call, device, key, tensor[None])
+                continue
             assert_refused(call, device, key, tensor.new_ones(()))
             for other in (tensor[0], tensor[None], tensor[..., None], tensor.flatten()):
                 assert_like_meta(call.with_({key: other}), device)

@@ -28,7 +28,7 @@ def owners(call, tensor):
     """For each element, the part of the call that it belongs to. Parts are independent."""
     if "syncbn" in call.name or "moments" in call.name:
         dim = min(tensor.dim() - 1, 1)
-        if tensor.shape[dim] == CHANNELS:
+        if tensor.dim() > 0 and tensor.shape[dim] == CHANNELS:
             return _along(dim, torch.arange(CHANNELS), tensor)
     elif call.name != "nms" and len(tensor) == BATCH:
         return _along(0, torch.arange(BATCH), tensor)

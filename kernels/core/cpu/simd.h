@@ -285,6 +285,21 @@ class Simd {
     }
   }
 
+  friend Simd erf(const Simd& x) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return x.map_lanes([](Real value) { return std::erf(value); });
+    } else {
+      // Abramowitz and Stegun 7.1.26, whose absolute error is below 1.5e-7.
+      const Simd t = reciprocal(multiply_add(max(x, -x), 0.3275911F, 1));
+      Simd series = multiply_add(t, 1.061405429F, -1.453152027F);
+      series = multiply_add(series, t, 1.421413741F);
+      series = multiply_add(series, t, -0.284496736F);
+      series = multiply_add(series, t, 0.254829592F);
+      const Simd magnitude = 1 - series * t * exp(-x * x);
+      return if_nonpositive(x, -magnitude, magnitude);
+    }
+  }
+
   friend Simd log1p(const Simd& x) {
     return x.map_lanes([](Real value) { return std::log1p(value); });
   }
@@ -331,20 +346,19 @@ class Simd {
     constexpr float kLn2High =
         0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers): few bits, so exact
     constexpr float kLn2Low = 0x1.7f7d1cp-20F;
-    const Simd x = if_nonpositive(*this + 88, -88, if_nonpositive(89 - *this, 89, *this));
+    const Simd x = max(-88, min(89, *this));
     const Simd shifted = multiply_add(x, std::numbers::log2e_v<float>, kRounder);
     const Simd exponent = shifted - kRounder;
     power.lanes_ =
         __builtin_bit_cast(Vector, (__builtin_bit_cast(Bits, shifted.lanes_) + 127U) << 23);
 
     const Simd r = x - exponent * kLn2High - exponent * kLn2Low;
-    Simd series = 1.0F / 5040;  // Taylor series, accurate to float for |r| <= ln 2 / 2
-    series = multiply_add(series, r, 1.0F / 720);
-    series = multiply_add(series, r, 1.0F / 120);
-    series = multiply_add(series, r, 1.0F / 24);
-    series = multiply_add(series, r, 1.0F / 6);
-    series = multiply_add(series, r, 1.0F / 2);
-    return multiply_add(series, r * r, r);
+    // The Taylor series, accurate to float for |r| <= ln 2 / 2. Estrin's scheme halves its latency.
+    const Simd square = r * r;
+    const Simd high = multiply_add(multiply_add(r, 1.0F / 5040, 1.0F / 720), square,
+                                   multiply_add(r, 1.0F / 120, 1.0F / 24));
+    const Simd series = multiply_add(high, square, multiply_add(r, 1.0F / 6, 1.0F / 2));
+    return multiply_add(series, square, r);
   }
 
   Vector lanes_;

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <new>
 
 #include "kernels/core/cpu/instruction_set.h"
 #include "kernels/core/integer.h"
@@ -103,17 +104,18 @@ class CpuSweep {
 
   void prepare(int64_t first_channel, int64_t end_channel) const {
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
-      coefficients_[channel] = pass_.load(channel);
-      pass_.prepare(coefficients_[channel]);
+      // Built in place, since a copy would stall on the fields that have just been stored.
+      pass_.prepare(*new (coefficients_ + channel) Coefficients<Real>(pass_.load(channel)));
     }
   }
 
   void finish(int64_t first_channel, int64_t end_channel) const {
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
-      const auto total =
-          pass_.sums ? merge_partials(channel) : pass_.given_total(channel, coefficients_[channel]);
-      pass_.finish(coefficients_[channel], total);
-      pass_.record(channel, coefficients_[channel], total);
+      Coefficients<Real> c = coefficients_[channel];
+      const auto total = pass_.sums ? merge_partials(channel) : pass_.given_total(channel, c);
+      pass_.finish(c, total);
+      pass_.record(channel, c, total);
+      coefficients_[channel] = c;
     }
   }
 

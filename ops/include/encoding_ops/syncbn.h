@@ -15,7 +15,8 @@ struct SyncBatchNormOptions {
   bool training = true;
   double momentum = 0.1;
   double eps = 1e-5;
-  std::string activation = "none";  // or "relu", "leaky_relu", "elu", "silu"
+  // Or "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish", "gelu".
+  std::string activation = "none";
   std::optional<double> slope = std::nullopt;
   std::optional<std::string> group = std::nullopt;  // a process group's name, or "default"
   bool unbiased = true;

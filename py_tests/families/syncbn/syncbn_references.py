@@ -19,6 +19,13 @@ def activate(z, activation, slope=None):
     if activation == "elu":
         negative = z.masked_fill(z > 0, 0)  # clamp's gradient at 0 depends on torch's version
         return torch.where(z > 0, z, (1 if slope is None else slope) * negative.expm1())
+    if activation == "relu6":
+        return torch.where(z <= 0, 0, torch.where(z >= 6, 6, z))
+    if activation == "hardswish":
+        between = z.masked_fill(z.abs() >= 3, 0)
+        return torch.where(z >= 3, z, between * (between + 3) / 6)
+    if activation == "gelu":
+        return z * torch.erfc(-z / 2**0.5) / 2
     return z * z.sigmoid() if activation == "silu" else z
 
 

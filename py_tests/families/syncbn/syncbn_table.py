@@ -39,7 +39,7 @@ def check_syncbn(name, draw, dtype):
     residual = not in_place and draw(st.booleans(), label="residual")
     arguments = syncbn_cases.random_arguments(shape, dtype, "cpu", residual=residual)
     arguments["running_mean"] += 8  # so that its update does not cancel
-    activations = ["none", "leaky_relu"] + ([] if in_place else ["relu", "elu", "silu"])
+    activations = ["none", "leaky_relu"] + ([] if in_place else ["relu", "elu", "silu", "gelu"])
     choices = {
         "training": st.booleans(),
         "momentum": st.sampled_from([0.1, 0.0, 0.25]),

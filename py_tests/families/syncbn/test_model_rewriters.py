@@ -337,4 +337,4 @@ def test_batch_norm_act_broadcasts_a_residual_and_checks_its_arguments():
     with pytest.raises(ValueError, match="expected 4D input"):
         batch_norm_act(norm, x[0])
     with pytest.raises(ValueError, match="batch_norm_act: expected activation"):
-        batch_norm_act(norm, x, "gelu")
+        batch_norm_act(norm, x, "mish")

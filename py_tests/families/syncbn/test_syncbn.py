@@ -22,6 +22,9 @@ ACTIVATIONS = [
     ("elu", None),
     ("elu", -0.7),
     ("silu", None),
+    ("relu6", None),
+    ("hardswish", None),
+    ("gelu", None),
 ]
 
 
@@ -60,14 +63,19 @@ def test_activations(device, activation, slope, dtype, residual, training, layou
     check_against_reference(syncbn_forward, arguments, momentum=0.3, eps=0.01, **options)
 
 
-@pytest.mark.parametrize("activation", ["elu", "silu"])
-def test_exponentials_over_their_whole_range(device, activation):
-    magnitudes = torch.cat([torch.logspace(-30, 38, 500), torch.linspace(0, 110, 2000)])
+@pytest.mark.parametrize(
+    ("activation", "atol"),
+    # As in torch's own, the last two have a factor that errs by an ulp of 1 where it is near 0.
+    [("elu", 1e-35), ("silu", 1e-35), ("relu6", 0), ("hardswish", 3e-7), ("gelu", 5e-7)],
+)
+def test_activations_over_their_whole_range(device, activation, atol):
+    corners = torch.tensor([3.0, 6.0])
+    magnitudes = torch.cat([torch.logspace(-30, 38, 500), torch.linspace(0, 110, 2000), corners])
     x = torch.cat([-magnitudes, magnitudes]).to(device).reshape(1, 1, -1).requires_grad_()
     zero, one = x.new_zeros(1), x.new_ones(1)
     y = syncbn_forward(x, None, None, zero, one, training=False, eps=0.0, activation=activation)
     exact = syncbn_references.activate(x.double(), activation)
-    assert_close(y.double(), exact, rtol=1e-6, atol=1e-35)
+    assert_close(y.double(), exact, rtol=1e-6, atol=atol)
     assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(exact.sum(), x))
 
 
@@ -161,12 +169,45 @@ def test_a_bad_value_spoils_only_its_channel(device, layout, value, place):
 
 
 @each_dtype
-@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "elu", "silu"])
+@pytest.mark.parametrize("activation", dict(ACTIVATIONS))
 def test_in_evaluation_nan_spoils_only_its_element(device, dtype, activation):
     arguments = random_arguments((3, 5, 20), dtype, device)
     arguments["input"][1, 2, 3] = math.nan
     y = syncbn_forward(**arguments, training=False, activation=activation)
     assert torch.equal(y.isnan(), arguments["input"].isnan())
+
+
+@each_shape
+@each_dtype
+@each_layout
+@pytest.mark.parametrize("residual", [False, True], ids=["plain", "residual"])
+def test_overwriting_in_inference_gives_the_same_bits(device, shape, dtype, layout, residual):
+    arguments = random_arguments(shape, dtype, device, layout, residual) | {"activation": "relu"}
+    arguments["weight"][0] = 0  # which the invertible in-place operator would not keep
+    expected = syncbn_forward(**arguments, training=False)
+    arguments = {"eps": 1e-5, "slope": None, "residual": None} | arguments
+    arguments["bias"].requires_grad_()
+    with pytest.raises(RuntimeError, match="expected gradients to be off"):
+        torch.ops.encoding._syncbn_overwrite(**arguments)
+    with torch.no_grad():
+        torch.ops.encoding._syncbn_overwrite(**arguments)
+    assert torch.equal(arguments["input"], expected)
+
+
+@each_shape
+@each_layout
+def test_tracking_gives_the_same_bits_and_counts_the_batch_once(device, shape, layout):
+    arguments = random_arguments(shape, torch.bfloat16, device, layout, residual=True)
+    options = {"momentum": 0.1, "eps": 1e-5, "activation": "relu", "slope": None, "group": None}
+    count = torch.tensor(41, device=device)
+
+    def tracking(**arguments):
+        return torch.ops.encoding._syncbn_track(**arguments, num_batches_tracked=count)[0]
+
+    grad_output = torch.randn_like(arguments["input"])
+    got, expected = (run(f, arguments, grad_output, **options) for f in (tracking, syncbn_forward))
+    assert_close(got, expected, rtol=0, atol=0)
+    assert count == 42
 
 
 def test_frozen_statistics_are_not_trained_through(device):
@@ -213,6 +254,8 @@ def test_evaluation_does_not_look_the_group_up(device):
         ("none", True, {"input"}),
         ("relu", True, {"input", "output"}),
         ("silu", True, {"input", "residual"}),
+        ("gelu", False, {"input"}),
+        ("hardswish", True, {"input", "residual"}),
     ],
 )
 def test_what_is_kept_for_backward(device, activation, residual, expected):

@@ -34,8 +34,8 @@ FOR_BOTH = [
     (lambda a: {"eps": -1.0}, "eps to be at least 0, got -1"),
     (lambda a: {"eps": math.nan}, "eps to be at least 0, got nan"),
     (
-        lambda a: {"activation": "gelu"},
-        'activation to be none, relu, leaky_relu, elu or silu, got "gelu"',
+        lambda a: {"activation": "mish"},
+        'activation to be none, relu, leaky_relu, elu, silu, relu6, hardswish or gelu, got "mish"',
     ),
     (lambda a: {"group": "nowhere"}, 'group to be the name of a process group, got "nowhere"'),
     (

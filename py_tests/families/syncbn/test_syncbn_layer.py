@@ -50,7 +50,9 @@ def test_behaves_like_torch(device, settings):
     assert_same_behaviour(ours, theirs, device)
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "elu", "silu"])
+@pytest.mark.parametrize(
+    "activation", ["none", "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish", "gelu"]
+)
 @pytest.mark.parametrize("slope", [None, 0, 0.5])
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("residual", [False, True])
@@ -170,8 +172,8 @@ def test_refused_input_changes_nothing(momentum):
 
 
 def test_unknown_activation_is_refused_at_once():
-    with pytest.raises(ValueError, match=r"SyncBatchNorm: expected activation .* got 'gelu'"):
-        SyncBatchNorm(3, activation="gelu")
+    with pytest.raises(ValueError, match=r"SyncBatchNorm: expected activation .* got 'mish'"):
+        SyncBatchNorm(3, activation="mish")
 
 
 @pytest.mark.parametrize("function", [syncbn_forward, syncbn_forward_])

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from encoding_ops._optimize import report
 
-# Takes the norm, its input, an activation, a slope and a residual.
-Kernel = Callable[[Any, Tensor, str, float | None, Tensor | None], Tensor]
+# Takes the norm, its input, an activation, a slope, a residual, and whether the input is private.
+Kernel = Callable[[Any, Tensor, str, float | None, Tensor | None, bool], Tensor]
 
 
 class Deferred:
@@ -26,17 +26,19 @@ class Deferred:
 
     def __init__(self, tensor: Tensor, is_private: bool) -> None:
         self.tensor = tensor
-        self.is_private = is_private  # nothing else refers to the tensor, and so could change it
+        self.is_private = is_private  # nothing else refers to the tensor, to read or change it
         self.norm: nn.Module | None = None
         self.residual: Tensor | None = None
 
     def run(self, activation: str = "none", slope: float | None = None, then: Any = None) -> Tensor:
         """Gives the result, and from then on that same tensor. ``then`` is what asks for it."""
-        self.is_private = False
+        was_private, self.is_private = self.is_private, False
         if (norm := self.norm) is not None:
             if report.LISTENERS:
                 report.note_fusion(norm, self.residual is not None, activation, then)
-            self.tensor = self.kernel(norm, self.tensor, activation, slope, self.residual)
+            self.tensor = self.kernel(
+                norm, self.tensor, activation, slope, self.residual, was_private
+            )
             self.norm = self.residual = None
         return self.tensor
 

@@ -15,32 +15,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
+from encoding_ops._optimize import kernels
 from encoding_ops._optimize.deferred import Deferred, Kernel, force
 from encoding_ops._torch_compat import is_recording_graph
 from encoding_ops.nn._leaf import Leaf
 from encoding_ops.nn._norm_base import NormHandle, has_hooks, qualified_name
-from encoding_ops.nn.fusion import fuse_into_torch_layer, unversioned
 
 # Does what calling the module does, except that it takes and may return a Deferred.
 Step = Callable[[Any, Any], Any]
 
 DEFERRING = "_deferring"  # the attribute of a rewritten forward that holds its step
-_SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default
-# With nothing to fuse and up to this many elements, our operator's fixed cost outweighs its speed.
-_SMALL = 1 << 18
 
 
 def call(callee: Any, value: Any) -> Any:
     """``callee(value)``."""
-    if type(value) is Deferred or (type(value) is Tensor and may_fuse()):
-        if isinstance(callee, nn.Module):
-            kind: Any = type(callee)
-            step = step_of(kind, kind.forward)
-            if step is not None and is_unobserved(callee):
-                return step(callee, value)
-        elif type(value) is Deferred:
-            return call_function(callee, value)
-    return callee(force(value, then=callee))
+    is_deferred = type(value) is Deferred
+    if not isinstance(callee, nn.Module):
+        return call_function(callee, value) if is_deferred else callee(value)
+    kind: Any = type(callee)
+    step = step_of(kind, kind.forward)
+    if step and (is_deferred or (type(value) is Tensor and may_fuse())) and is_unobserved(callee):
+        return step(callee, value)
+    return callee(value.run(then=callee) if is_deferred else value)
 
 
 def call_function(function: Any, value: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -50,7 +46,7 @@ def call_function(function: Any, value: Any, /, *arguments: Any, **options: Any)
     for known, name, slope_name in _ACTIVATION_FUNCTIONS:
         if function is known and value.norm is not None:
             slope = (arguments[0] if arguments else options.get(slope_name)) if slope_name else None
-            if _can_activate(value, name):
+            if _can_activate(value, name) and options.get("approximate", "none") == "none":
                 return value.run(name, slope)
     return function(value.run(then=function), *arguments, **options)
 
@@ -82,6 +78,9 @@ def step_of(kind: Any, forward: Callable[..., Any]) -> Step | None:
         # A decorator copies the attributes of what it wraps.
         owner, step = getattr(forward, DEFERRING, (None, None))
         return step if owner is forward else None
+    convolve = getattr(kind, "_conv_forward", None)
+    if convolve is not None and not qualified_name(convolve).startswith(_TORCH):
+        return None  # it may keep its result, which would then not be private
     return _STEPS.get(_name_of(forward))
 
 
@@ -125,50 +124,19 @@ def _plain_strides(shape: torch.Size) -> set[tuple[int, ...]]:
 
 
 def _batch_norm(norm: Any, value: Any) -> Any:
-    return _defer(norm, value, _torch_kernel) or norm(force(value))
-
-
-def _torch_kernel(
-    norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
-) -> Tensor:
-    """At a batch of 1 the host's time decides, so the usual cases go straight to the operator."""
-    parameters, buffers = norm._parameters, norm._buffers
-    training, momentum = norm.training, norm.momentum
-    mean, var = buffers.get("running_mean"), buffers.get("running_var")
-    count = buffers.get("num_batches_tracked")
-    tracks = norm.track_running_stats and not (mean is None or var is None or count is None)
-    # Parametrizations and DataParallel take tensors out of their registries.
-    is_usual = tracks and "weight" in parameters and "bias" in parameters and momentum is not None
-    if not is_usual or (training and isinstance(norm, nn.SyncBatchNorm)):
-        return fuse_into_torch_layer(norm, x, activation, slope, residual)
-    norm._check_input_dim(x)
-    weight, bias = parameters["weight"], parameters["bias"]
-    if training:
-        count.add_(1)
-        mean, var = unversioned(mean), unversioned(var)
-    elif activation == "none" and residual is None and x.is_cpu and x.numel() <= _SMALL:
-        return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, norm.eps, False)
-    output: Tensor = _SYNCBN_FORWARD(
-        x, weight, bias, mean, var, training, momentum, norm.eps, activation, slope, None, residual
-    )
-    return output
+    return _defer(norm, value, kernels.torch_norm) or norm(force(value))
 
 
 def _our_norm(norm: Any, value: Any) -> Any:
     # With a child it activates, or a tool has replaced its normalization.
-    return ("norm" not in norm._modules and _defer(norm, value, _our_kernel)) or norm(force(value))
+    return ("norm" not in norm._modules and _defer(norm, value, kernels.our_norm)) or norm(
+        force(value)
+    )
 
 
 def _defer_ours(norm: Any, value: Any) -> Deferred | None:
     is_whole = isinstance(norm.norm, NormHandle) and not has_hooks(norm.norm)
-    return _defer(norm, value, _our_kernel) if is_whole and norm.activation == "none" else None
-
-
-def _our_kernel(
-    norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
-) -> Tensor:
-    output: Tensor = norm._fused(x, residual, activation, slope)
-    return output
+    return _defer(norm, value, kernels.our_norm) if is_whole and norm.activation == "none" else None
 
 
 def _frozen_norm(norm: Any, value: Any) -> Any:
@@ -187,21 +155,8 @@ def _defer_frozen(norm: Any, value: Any) -> Deferred | None:
         and torch.is_autocast_enabled(x.device.type)
     )
     if x.dim() == 4 and keeps_dtype and (is_private or not torch.is_grad_enabled()):
-        return _defer(norm, value, _frozen_kernel)
+        return _defer(norm, value, kernels.frozen_norm)
     return None
-
-
-def _frozen_kernel(
-    norm: Any, x: Tensor, activation: str, slope: float | None, residual: Tensor | None
-) -> Tensor:
-    weight, bias = norm.weight, norm.bias
-    if torch.is_grad_enabled():  # DDP overwrites buffers at each forward, even before a backward
-        weight, bias = weight.clone(), bias.clone()
-    output: Tensor = _SYNCBN_FORWARD(
-        x, weight, bias, norm.running_mean, norm.running_var, False, 0.0, norm.eps,
-        activation, slope, None, residual,
-    )  # fmt: skip
-    return output
 
 
 def _then_drop_and_act(defer: Callable[[Any, Any], Deferred | None]) -> Step:
@@ -228,11 +183,14 @@ def _idle_unless(rate: str) -> Step:
     return step
 
 
-def _activation(name: str, slope: str | None = None) -> Step:
+def _activation(name: str, slope: str | None = None, **settings: object) -> Step:
+    """The layer is our activation ``name`` if its attributes have those ``settings``."""
+
     def step(layer: nn.Module, value: Any) -> Any:
-        if type(value) is Deferred and value.norm is not None and _can_activate(value, name):
+        fuses = type(value) is Deferred and value.norm is not None and _can_activate(value, name)
+        if fuses and (not settings or settings.items() <= vars(layer).items()):
             return value.run(name, getattr(layer, slope) if slope else None)
-        return layer.forward(force(value))
+        return layer.forward(force(value, then=layer))
 
     return step
 
@@ -243,7 +201,7 @@ def _can_activate(value: Deferred, name: str) -> bool:
 
 
 _TORCH, _TIMM = "torch.nn.modules", "timm.layers"
-_with_activation = _then_drop_and_act(functools.partial(_defer, kernel=_torch_kernel))
+_with_activation = _then_drop_and_act(functools.partial(_defer, kernel=kernels.torch_norm))
 _NORMS: dict[str, Step] = {
     f"{_TORCH}.batchnorm._BatchNorm": _batch_norm,
     f"{_TORCH}.batchnorm.SyncBatchNorm": _batch_norm,
@@ -259,7 +217,12 @@ _ACTIVATIONS: dict[str, Step] = {
     f"{_TORCH}.activation.LeakyReLU": _activation("leaky_relu", "negative_slope"),
     f"{_TORCH}.activation.ELU": _activation("elu", "alpha"),
     f"{_TORCH}.activation.SiLU": _activation("silu"),
+    f"{_TORCH}.activation.Hardtanh": _activation("relu6", min_val=0, max_val=6),
+    f"{_TORCH}.activation.Hardswish": _activation("hardswish"),
+    f"{_TORCH}.activation.GELU": _activation("gelu", approximate="none"),
+    f"{_TIMM}.activations.GELU": _activation("gelu"),
     "transformers.activations.SiLUActivation": _activation("silu"),
+    "transformers.activations.GELUActivation": _activation("gelu", act=F.gelu),
 }
 _STEPS: dict[str, Step] = {
     **_NORMS,
@@ -279,5 +242,8 @@ _ACTIVATION_FUNCTIONS: list[tuple[Callable[..., Tensor], str, str]] = [
     (F.leaky_relu, "leaky_relu", "negative_slope"),
     (F.elu, "elu", "alpha"),
     (F.silu, "silu", ""),
+    (F.relu6, "relu6", ""),
+    (F.hardswish, "hardswish", ""),
+    (F.gelu, "gelu", ""),
 ]
 ACTIVATION_NAMES = frozenset(function.__name__ for function, _, _ in _ACTIVATION_FUNCTIONS)

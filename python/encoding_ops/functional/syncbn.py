@@ -52,7 +52,7 @@ def syncbn_forward(
         training: Whether to normalize with the batch's statistics.
         momentum: The batch's share in the new running values.
         eps: Added to the variance.
-        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        activation: "none", "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish" or "gelu".
         slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
         group: A ``ProcessGroup.group_name``, "default", or None for this process only.
         residual: Added before the activation. It has the shape and dtype of ``input``; autocast

@@ -8,7 +8,7 @@ from encoding_ops import _groups
 from encoding_ops._torch_compat import is_recording_graph
 from encoding_ops.functional import syncbn_forward, syncbn_forward_
 
-ACTIVATIONS = ("none", "relu", "leaky_relu", "elu", "silu")
+ACTIVATIONS = ("none", "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish", "gelu")
 
 
 def check_activation(caller: str, activation: str) -> None:
@@ -31,6 +31,12 @@ def add_and_activate(
         return F.elu(z, 1.0 if slope is None else slope)
     if activation == "silu":
         return F.silu(z)
+    if activation == "relu6":
+        return F.relu6(z)
+    if activation == "hardswish":
+        return F.hardswish(z)
+    if activation == "gelu":
+        return F.gelu(z)
     return F.relu(z) if activation == "relu" else z
 
 

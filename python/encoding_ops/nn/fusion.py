@@ -26,7 +26,7 @@ def batch_norm_act(
     Args:
         norm: Any module. torch's batch norms and ours are fused.
         input: What ``norm`` would be called with.
-        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        activation: "none", "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish" or "gelu".
         slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
         residual: Added before the activation. It is fused if it has the shape and dtype of
             ``input``.
@@ -63,7 +63,7 @@ def fuse_into_torch_layer(
     norm._check_input_dim(input)
     mean, var = norm.running_mean, norm.running_var
     if norm.training and not is_recording_graph():
-        mean, var = unversioned(mean), unversioned(var)
+        mean, var = _unversioned(mean), _unversioned(var)
     return normalize(
         input,
         residual,
@@ -84,7 +84,7 @@ def fuse_into_torch_layer(
     )
 
 
-def unversioned(statistic: Tensor | None) -> Tensor | None:
+def _unversioned(statistic: Tensor | None) -> Tensor | None:
     """The same memory, for an update that autograd does not count.
 
     torch's own layer saves its running statistics for backward and never counts their updates. A

@@ -20,11 +20,11 @@ class SyncBatchNorm(NormBase):
     Args:
         process_group: The ranks to synchronize with. None means the default group, if one exists
             when the layer is called.
-        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        activation: "none", "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish" or "gelu".
         slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
         inplace: Use :func:`syncbn_forward_`, which overwrites the input and keeps only the output
             for backward. It has no effect with a residual, or with an activation that cannot be
-            inverted (relu, silu, slope <= 0).
+            inverted: any but leaky_relu and elu with a positive slope.
     """
 
     __jit_unused_properties__ = [*NormBase.__jit_unused_properties__, "process_group"]  # noqa: RUF012
@@ -138,7 +138,7 @@ class PlainBatchNorm(NormBase):
     ``torch.nn.BatchNorm2d``, and these two.
 
     Args:
-        activation: "none", "relu", "leaky_relu", "elu" or "silu".
+        activation: "none", "relu", "leaky_relu", "elu", "silu", "relu6", "hardswish" or "gelu".
         slope: leaky_relu's slope (default 0.01) or elu's alpha (default 1).
     """
 
