@@ -36,6 +36,7 @@ nav:
       - Correlation and warping: benchmarks/correlation.md
       - Detection: benchmarks/detection.md
       - Frame interpolation: benchmarks/interpolation.md
+      - Random shapes: benchmarks/shapes.md
   - Development:
       - Contributing: contributing.md
       - Architecture: architecture.md

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.saved import FAMILIES, RESULTS, ROOT, Results, load_runs
+from harness.saved import FAMILIES, RESULTS, ROOT, SHAPES, Results, load_runs
 from reporting import summary
 from reporting.chart import speedup_chart
 from reporting.headlines import headline_table
@@ -15,7 +15,7 @@ CHART = DOCS / "benchmarks" / "speedups.svg"
 PAGES = [
     ROOT / "README.md",
     DOCS / "benchmarks.md",
-    *(DOCS / "benchmarks" / f"{family}.md" for family in FAMILIES),
+    *(DOCS / "benchmarks" / f"{family}.md" for family in (*FAMILIES, SHAPES)),
     SERVING_PAGE,
 ]
 SUMMARIES = {
@@ -25,6 +25,8 @@ SUMMARIES = {
     "operators-cpu": lambda: summary.operators(load_runs(), "cpu"),
     "faster-originals": lambda: summary.faster_originals(load_runs()),
     "losses": lambda: summary.losses(load_runs()),
+    "shapes": lambda: summary.random_shapes(load_runs(families=[SHAPES])),
+    "shapes-behind": lambda: summary.random_shapes_behind(load_runs(families=[SHAPES])),
     "growth": lambda: summary.growth(load_runs(scaling=True)),
 }
 

@@ -11,10 +11,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import encoding_ops
-from harness import baselines, scaling, sizes, timing
+from harness import baselines, random_shapes, scaling, sizes, timing
 from harness.benchmark import scaling_cases_of, tables_of
 from harness.saved import DEVICES, FAMILIES, Results, load_runs
-from harness.table import MEMORY_GROWTH, OURS, TIME_GROWTH, WORK_GROWTH, Row, Table
+from harness.table import (
+    COMPILE_TIME,
+    COMPILED,
+    MEMORY_GROWTH,
+    OURS,
+    STOCK,
+    TIME_GROWTH,
+    WORK_GROWTH,
+    Row,
+    Table,
+)
 from harness.timing import Sample
 from report import current_files
 from reporting import summary
@@ -47,9 +57,19 @@ def runs():
         Table("waiting", waiting, quantity="device time", subject="layer"),
         Table("loops", times[3:4], quantity="device time", subject="new op"),
         Table("peaks", [Row("large", {OURS: 3, "fast": 2})], quantity="memory", subject="op"),
-        Table("step", [Row("eager", {OURS: 4, "stock": 5})], [], "wall time", "net", True),
     ]
-    return {("syncbn", "cuda"): Results("a machine", "abc1234", tables)}
+    steps = [
+        Row("small", {OURS: 4, STOCK: 5}),
+        Row("large", {OURS: 4, STOCK: 8, COMPILED: 6}, {COMPILE_TIME: 30}),
+    ]
+    models = [
+        Table("steps", steps, quantity="wall time", subject="net"),
+        Table("peaks", steps, quantity="memory"),
+    ]
+    return {
+        ("syncbn", "cuda"): Results("a machine", "abc1234", tables),
+        ("models", "cuda"): Results("a machine", "abc1234", models),
+    }
 
 
 def test_pages_and_chart_are_made_from_the_saved_results():
@@ -91,7 +111,8 @@ def test_an_original_kernel_counts_only_where_it_beats_the_peers():
 
 def test_whole_models_have_their_own_summary(runs):
     assert cells(summary.whole_models(runs))[2:] == [
-        ["step", "eager", "stock", "5", "4", "**1.25×**"]
+        ["GPU", "small", "5", "4", "**1.25×**", "", ""],
+        ["GPU", "large", "8", "4", "**2.0×**", "6", "30"],
     ]
 
 
@@ -101,6 +122,25 @@ def test_losses_cover_time_memory_and_references(runs):
         ["a peer behind a loop", "loop", "2", "3", "50.0%"],
         ["large", "fast", "2", "3", "50.0%"],
     ]
+
+
+def test_random_shapes_count_peers_and_references_apart():
+    rows = [
+        Row("ahead", {OURS: 1, "peer": 2}),
+        Row("nearly level", {OURS: 1.05, "peer": 1}),
+        Row("behind", {OURS: 3, "peer": 1}),
+        Row("a loop", {OURS: 1}, references={"loop": 4}),
+    ]
+    runs = {
+        ("shapes", "cpu"): Results("a machine", None, [Table("", rows, ["broke"], subject="op")])
+    }
+    assert cells(summary.random_shapes(runs))[2:4] == [
+        ["CPU", "peers", "3", "33%", "3.0×"],
+        ["CPU", "references", "1", "100%", "0.25×"],
+    ]
+    behind = summary.random_shapes_behind(runs)
+    assert [line[2] for line in cells(behind)[2:] if line] == ["behind"]
+    assert "CPU, op: broke" in behind
 
 
 def test_table_names_each_clock_and_gives_no_ratio_across_two(runs):
@@ -179,7 +219,7 @@ def dry_run(monkeypatch):
     # torchvision's roi_pool has no autocast on the CPU. On the GPU, it computes in float32.
     monkeypatch.setattr(
         "families.detection.bench_pooling.under_autocast",
-        lambda peer: lambda *inputs: peer(*(x.float() for x in inputs)).to(inputs[0].dtype),
+        random_shapes.in_float32,
     )
     # torch's synchronized batch norm has no CPU kernels.
     batch_norm = importlib.import_module("families.syncbn.bench_batch_norm")
@@ -210,6 +250,13 @@ def test_tables_run_on_the_cpu_and_match_the_saved_ones(family, tables_for):
             assert not row.measured.keys() & saved_row.references.keys()
 
 
+def test_a_check_passes_exact_zeros_and_never_an_infinite_expectation():
+    zeros = torch.zeros(2)
+    timing.check_against("ours", [zeros], [zeros], torch.float32)
+    with pytest.raises(AssertionError, match="ours is wrong"):
+        timing.check_against("ours", [zeros], [zeros + torch.inf], torch.float32)
+
+
 def test_a_baseline_that_waits_is_compared_by_wall_time(monkeypatch):
     monkeypatch.setattr(baselines, "_waits_for_the_gpu", lambda step: True)
     monkeypatch.setattr(timing, "wall_times", lambda steps, *_, **__: dict.fromkeys(steps, 50.0))
@@ -229,6 +276,14 @@ def test_scaling_runs_every_operator():
     for case in cases:
         function, sample = case.call(scaling.TENFOLD, "cpu")
         function(*sample.inputs)
+
+
+@pytest.mark.usefixtures("dry_run")
+def test_random_shapes_cover_every_operator_and_pass_their_checks():
+    tables = list(random_shapes.tables("cpu"))
+    operators = {table.subject.strip("`") for table in tables if table.rows}
+    assert operators == set(encoding_ops.functional.__all__) - {"batched_nms"}
+    assert [note for table in tables for note in table.notes] == []
 
 
 def test_scaling_sees_quadratic_memory_and_outlives_a_failure(device, monkeypatch):

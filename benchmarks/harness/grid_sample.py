@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.draw import Draw
 from harness.flows import pixel_grid
+from harness.random_shapes import Problem
 from harness.rows import steps_row
 from harness.table import OURS, Row
 from harness.timing import Function, Sample
@@ -44,3 +46,18 @@ def cpu_warp_row(name: str, warp: Function, sample: Sample, rounds: int = 15) ->
         GRID_SAMPLE: partial(with_ready_grid(sample).step, sample_with_border),
     }
     return steps_row(name, steps, rounds)
+
+
+def warp_problem(warp: Function, exact: Function, draw: Draw) -> Problem:
+    shape = draw.shape(cost=2)
+    input, (flow, kind) = draw.maps(shape), draw.flow(shape)
+    return Problem(
+        draw.describe(shape, kind),
+        [input, flow],
+        warp,
+        GRID_SAMPLE,
+        sample_with_border,
+        baseline_inputs=[input, grid_of(flow.detach()).requires_grad_()],
+        exact=exact,
+        deterministic=draw.deterministic(),
+    )

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from harness.table import Row, Table
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
-FAMILIES = ("syncbn", "encoding", "correlation", "detection", "interpolation", "models")
+MODELS = "models"
+FAMILIES = ("syncbn", "encoding", "correlation", "detection", "interpolation", MODELS)
+SHAPES = "shapes"  # the random problems of all families are saved together
 DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 
 
@@ -49,8 +52,8 @@ def file_name(family: str, device: str, scaling: bool = False) -> str:
     return f"{family}{'-scaling' * scaling}-{device}.json"
 
 
-def load_runs(scaling: bool = False) -> Runs:
-    keys = [(family, device) for device in DEVICES for family in FAMILIES]
+def load_runs(scaling: bool = False, families: Sequence[str] = FAMILIES) -> Runs:
+    keys = [(family, device) for device in DEVICES for family in families]
     paths = {key: RESULTS / file_name(*key, scaling) for key in keys}
     return {key: Results.load(path) for key, path in paths.items() if path.exists()}
 

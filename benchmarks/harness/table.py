@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 OURS = "ours"
+COMPILED = "torch.compile"
+STOCK, COMPILE_TIME = "stock", "compile time, s"  # of whole models
 RECORDED_SUFFIX = " (recorded)"  # of a figure that was measured once, and is not run here
 WORK_GROWTH, TIME_GROWTH, MEMORY_GROWTH = "growth of work", "growth of time", "growth of memory"
 
@@ -82,7 +84,6 @@ class Table:
     notes: list[str] = field(default_factory=list)
     quantity: Quantity = "other"  # of `measured`
     subject: str = ""  # The summary has one line for all the timed tables of a subject.
-    is_whole_model: bool = False
 
     @property
     def is_timed(self) -> bool:

@@ -34,6 +34,10 @@ class Sample:
         output = function(*self.inputs)
         return (output.detach(), *self.backward(output))
 
+    def in_float64(self) -> "Sample":
+        inputs = [x.detach().double().requires_grad_(x.requires_grad) for x in self.inputs]
+        return Sample(inputs, self.grad_output.double())
+
     def traffic_floor(self, backward_reads_inputs: bool = True) -> float:
         """The time to move the inputs, their gradients, the output and its gradient."""
         reads = 2 if backward_reads_inputs else 1
@@ -163,11 +167,7 @@ def check_results(
 
     Returns those of the reference.
     """
-    exact = Sample(
-        [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in sample.inputs],
-        sample.grad_output.double(),
-    )
-    expected = exact.step(reference)
+    expected = sample.in_float64().step(reference)
     for name, function in functions.items():
         check_against(name, sample.step(function), expected, sample.inputs[0].dtype)
     return expected
@@ -178,6 +178,8 @@ def check_against(
 ) -> None:
     tolerance = 2e-2 if dtype.itemsize == 2 else 2e-3
     for got, wanted in zip(results, expected, strict=True):
-        error = float((got - wanted).norm() / wanted.norm())
-        if not error < tolerance:
-            raise AssertionError(f"{name} is wrong: relative error {error:.2g}")
+        error, size = float((got - wanted).norm()), float(wanted.norm())
+        if not (error < tolerance * size or error == 0):
+            raise AssertionError(
+                f"{name} is wrong: an error of {error:.2g} in a norm of {size:.2g}"
+            )

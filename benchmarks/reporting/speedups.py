@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from harness.saved import Runs
+from harness.saved import MODELS, Runs
 from harness.table import Comparison, Row, Table
 from reporting.markdown import times
 
@@ -60,8 +60,8 @@ def operator_speedups(
 ) -> dict[str, Speedup]:
     """By subject. Only rows whose label holds `label_part` are taken."""
     speedups: dict[str, Speedup] = {}
-    for (_, run_device), results in runs.items():
+    for (family, run_device), results in runs.items():
         for table in results.tables:
-            if run_device == device and table.is_timed and not table.is_whole_model:
+            if run_device == device and family != MODELS and table.is_timed:
                 speedups.setdefault(table.subject, Speedup()).add(table, label_part, compare)
     return speedups

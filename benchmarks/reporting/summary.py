@@ -2,39 +2,47 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
 
-from harness.saved import DEVICES, Runs
-from harness.table import MEMORY_GROWTH, OURS, TIME_GROWTH, WORK_GROWTH, Row
+from harness.saved import DEVICES, MODELS, Runs
+from harness.table import (
+    COMPILE_TIME,
+    COMPILED,
+    MEMORY_GROWTH,
+    OURS,
+    STOCK,
+    TIME_GROWTH,
+    WORK_GROWTH,
+    Row,
+)
 from reporting.markdown import figure, grid, times
 from reporting.speedups import COLUMNS, operator_speedups
 
 NO_RESULTS = "There are no saved results.\n"
 TIE = 1.0005  # what would be shown as 0.0% over
+CLEAR_LOSS = 1.1
 # Noise, and a larger workload's leaving a cache, can add this much to linear growth.
 GROWTH_TOLERANCE = 1.25
 
 
 def whole_models(runs: Runs) -> str:
-    """Their times and their memory, against each peer."""
+    """Their times in milliseconds: as they come, optimized and compiled."""
+
+    def cells(row: Row) -> list[str]:
+        stock, ours = row.measured[STOCK], row.measured[OURS]
+        compiled = [row.measured.get(COMPILED), row.context.get(COMPILE_TIME)]
+        optional = ["" if value is None else figure(value) for value in compiled]
+        return [row.label, figure(stock), figure(ours), f"**{times(stock / ours)}**", *optional]
+
     lines = [
-        [
-            table.title,
-            row.label,
-            peer,
-            figure(theirs),
-            figure(row.measured[OURS]),
-            f"**{times(theirs / row.measured[OURS])}**",
-        ]
-        for results in runs.values()
+        [DEVICES[device], *cells(row)]
+        for (family, device), results in runs.items()
         for table in results.tables
         for row in table.rows
-        for peer, theirs in row.measured.items()
-        if table.is_whole_model and peer != OURS
+        if family == MODELS and table.is_timed
     ]
-    return grid(
-        ["measure", "workload", "against", "theirs", OURS, "theirs / ours"], lines, text_columns=3
-    )
+    header = ["stock, ms", "`optimize`, ms", "speedup", f"`{COMPILED}`, ms", COMPILE_TIME]
+    return grid(["device", "model", *header], lines, text_columns=2)
 
 
 def operators(runs: Runs, device: str) -> str:
@@ -65,6 +73,42 @@ def losses(runs: Runs) -> str:
                     lines.append([DEVICES[device], table.title, row.label, best.baseline, *figures])
     header = ["device", "table", "row", "against", "theirs", OURS, "over by"]
     return grid(header, lines, text_columns=4) if lines else "We lose no row.\n"
+
+
+def random_shapes(runs: Runs) -> str:
+    """The share of the problems that we win, and the worst one."""
+    ratios = defaultdict(list)
+    for (_, device), results in runs.items():
+        for row in (row for table in results.tables for row in table.rows):
+            if best := row.against_best_baseline():
+                ratios[device, "references" if row.references else "peers"].append(1 / best.ratio)
+    lines = [
+        [
+            DEVICES[device],
+            kind,
+            str(len(each)),
+            f"{mean(r < 1 for r in each):.0%}",
+            times(max(each)),
+        ]
+        for (device, kind), each in ratios.items()
+    ]
+    header = ["device", "against", "problems", "we win", "ours / theirs, at worst"]
+    return "\n".join([grid(header, lines, text_columns=2), _origins(runs)])
+
+
+def random_shapes_behind(runs: Runs) -> str:
+    """The problems that we lose clearly, and those that could not be timed."""
+    lines, failures = [], []
+    for (_, device), results in runs.items():
+        for table in results.tables:
+            where = [DEVICES[device], table.subject]
+            failures += [f"- {', '.join(where)}: {note}\n" for note in table.notes]
+            for row in table.rows:
+                if (best := row.against_best_baseline()) and 1 / best.ratio > CLEAR_LOSS:
+                    figures = [figure(best.theirs), figure(best.ours), times(1 / best.ratio)]
+                    lines.append([*where, row.label, best.baseline, *figures])
+    header = ["device", "operator", "problem", "against", "theirs, ms", "ours, ms", "ours / theirs"]
+    return "\n".join([grid(header, lines, text_columns=4), "".join(failures)])
 
 
 def growth(runs: Runs) -> str:

@@ -159,6 +159,14 @@ def image_by_image(boxes: Tensor, scores: Tensor) -> list[Tensor]:
     return [torchvision.ops.nms(*image, PROPOSAL_THRESHOLD) for image in images]
 
 
+def check_mask(result: tuple[Tensor, Tensor], boxes: Tensor, scores: Tensor) -> None:
+    mask, order = result
+    starts = scores.shape[1] * torch.arange(len(boxes), device=boxes.device).unsqueeze(1)
+    expected = zip(starts, image_by_image(boxes, scores), strict=True)
+    check_kept((starts + order)[mask], torch.cat([start + kept for start, kept in expected]))
+    check_descending(scores.gather(1, order))
+
+
 def nms_mask_row(workload: Proposals, device: str) -> Row:
     boxes, scores = workload.boxes_and_scores(device)
     calls: dict[str, Function] = {
@@ -166,10 +174,7 @@ def nms_mask_row(workload: Proposals, device: str) -> Row:
         LOOP: partial(image_by_image, boxes, scores),
     }
     mask, order = calls[OURS]()
-    starts = scores.shape[1] * torch.arange(workload.images, device=device).unsqueeze(1)
-    expected = [start + kept for start, kept in zip(starts, calls[LOOP](), strict=True)]
-    check_kept((starts + order)[mask], torch.cat(expected))
-    check_descending(scores.gather(1, order))
+    check_mask((mask, order), boxes, scores)
 
     label = f"{workload.name} proposals, {workload.images}×{workload.count:,}"
     row = synchronised_row(label, calls, device, rounds=31 if device == "cuda" else 5)

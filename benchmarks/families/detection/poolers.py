@@ -54,15 +54,20 @@ class Pooling(ABC):
         return 1 / self.strides[0]
 
     def coordinates(self, device: str) -> Tensor:
-        """Rois, an equal block for each image."""
         count = capped(self.count, 128)  # enough that every level of a pyramid gets some
         frame = (self.width, self.height)
         boxes = random_boxes(self.objects or count, self.sides, device, frame)
         if self.objects:
             by_image = boxes.view(IMAGES, -1, 4).repeat(1, count // self.objects, 1)
             boxes = jittered(by_image.flatten(0, 1))
-        images = torch.arange(count, device=device) // (count // IMAGES)
-        return torch.cat([images.float().unsqueeze(1), clipped(boxes, frame)], 1)
+        return self.coordinates_of(boxes)
+
+    def coordinates_of(self, boxes: Tensor) -> Tensor:
+        """Rois, an equal block for each image."""
+        images = torch.arange(len(boxes), device=boxes.device) // (len(boxes) // IMAGES)
+        return torch.cat(
+            [images.float().unsqueeze(1), clipped(boxes, (self.width, self.height))], 1
+        )
 
     def sample(self, form: Format, coordinates: Tensor) -> Sample:
         device, channels = coordinates.device.type, capped(self.channels, 2)
@@ -128,10 +133,11 @@ class CornerSample(Pooling):
 class Crop(Pooling):
     peer_name = "grid_sample"
 
-    def coordinates(self, device: str) -> Tensor:
+    def coordinates_of(self, boxes: Tensor) -> Tensor:
         """Regular grids that span the rois."""
-        x1, y1, x2, y2 = (self.scale * super().coordinates(device)[:, 1:, None]).unbind(1)
-        steps = torch.linspace(0, 1, self.size, device=device)
+        rois = super().coordinates_of(boxes)
+        x1, y1, x2, y2 = (self.scale * rois[:, 1:, None]).unbind(1)
+        steps = torch.linspace(0, 1, self.size, device=rois.device)
         ys = (y1 + steps * (y2 - y1)) * (2 / (self.scale * self.height - 1)) - 1
         xs = (x1 + steps * (x2 - x1)) * (2 / (self.scale * self.width - 1)) - 1
         return stock.lattice(ys, xs)

@@ -32,7 +32,7 @@ class Convolution:
     padding: int
     dilation: int
     # PyTorch-Encoding's float32 kernel on an H100, for one pass. Recorded, not run here.
-    recorded_original: int
+    recorded_original: int = 0
 
     def arguments(self) -> list[Any]:
         sizes = (self.input_size, self.kernel_size, self.stride, self.padding, self.dilation)

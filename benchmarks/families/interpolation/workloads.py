@@ -14,7 +14,7 @@ from harness.formats import BFLOAT_NCHW, FLOAT_LAST, FLOAT_NCHW, Format, Shape, 
 from harness.rows import compiled, cpu_row, device_row
 from harness.scaling import PIXELS, Call, Case, Growth
 from harness.sizes import capped, capped_shape
-from harness.table import OURS, Row, Table, device_time_table, wall_time_table
+from harness.table import COMPILED, OURS, Row, Table, device_time_table, wall_time_table
 from harness.timing import Function, Sample
 
 Frames = tuple[int, int, int]
@@ -23,7 +23,6 @@ FULL_HD: Frames = (1, 1088, 1920)
 IMAGES = [(frames, channels) for frames in (TRAINING, FULL_HD) for channels in (3, 64)]
 OTHER_FORMATS = [BFLOAT_NCHW, FLOAT_LAST]
 EAGER = "torch"  # the form in stock.py: a chain of many operators, and so a reference
-COMPILED = "torch.compile"
 RECORDED = "DAIN (recorded)"  # its float32 kernels on an H100, in µs. Not run here.
 
 

@@ -17,9 +17,7 @@ import encoding_ops
 from harness import timing
 from harness.benchmark import Benchmark
 from harness.sizes import capped
-from harness.table import OURS, Row, Table
-
-STOCK, COMPILED = "stock", "torch.compile"
+from harness.table import COMPILE_TIME, COMPILED, OURS, STOCK, Row, Table, wall_time_table
 
 
 def mask_rcnn() -> nn.Module:
@@ -93,6 +91,9 @@ WORKLOADS = {
         classifier("ResNet-50", models.resnet50, 1),
         classifier("ResNet-50", models.resnet50, 1, trains=False),
         classifier("EfficientNet-B0", models.efficientnet_b0, 128),
+        classifier("EfficientNet-B0", models.efficientnet_b0, 256),
+        classifier("MobileNetV3", models.mobilenet_v3_large, 128),
+        classifier("MobileNetV3", models.mobilenet_v3_large, 1, trains=False),
         classifier("RegNetY-1.6GF", models.regnet_y_1_6gf, 128),
         classifier("DenseNet-121", models.densenet121, 128),
         Workload("DeepLabV3", deeplab, True, (16, 520, 520), torch.bfloat16, True),
@@ -133,7 +134,8 @@ def step_of(model: nn.Module, work: Workload, images: Tensor) -> Callable[[], Te
     return step
 
 
-def row_of(work: Workload, device: str) -> Row:
+def rows_of(work: Workload, device: str) -> tuple[Row, Row]:
+    """The time, and on a GPU the memory."""
     layout = torch.channels_last if work.channels_last else torch.contiguous_format
     stock = work.make().to(device, memory_format=layout).train(work.trains)  # type: ignore[call-overload]
     batch, height, width = work.shape
@@ -151,15 +153,24 @@ def row_of(work: Workload, device: str) -> Row:
         losses[name] = step().item()
         seconds[name] = time.perf_counter() - start
     torch.testing.assert_close(losses[OURS], losses[STOCK], rtol=0.05, atol=1e-6)
-    times = timing.wall_times(steps, device, calls=5 if device == "cuda" else 1, rounds=7)
-    context = {"compile time, s": seconds[COMPILED]} if work.compiles else {}
-    return Row(work.label, {name: each / 1000 for name, each in times.items()}, context)
+    # A few steps of some milliseconds would measure only a shared CPU's noise.
+    is_short = device == "cpu" and seconds[STOCK] < 0.5
+    calls = 5 if device == "cuda" else 1
+    times = timing.wall_times(steps, device, calls, rounds=51 if is_short else 7)
+    context = {COMPILE_TIME: seconds[COMPILED]} if work.compiles else {}
+    memory = Row(work.label)
+    if device == "cuda":
+        memory.measured = {
+            name: timing.peak_extra_bytes(step) / 1e6 for name, step in steps.items()
+        }
+    return Row(work.label, {name: each / 1000 for name, each in times.items()}, context), memory
 
 
 def tables(device: str) -> Iterator[Table]:
-    rows = [row_of(work, device) for work in WORKLOADS[device]]
-    title = f"`optimize` on the {'GPU' if device == 'cuda' else 'CPU'}: eager wall time (ms)"
-    yield Table(title, rows, quantity="wall time", subject="`optimize`", is_whole_model=True)
+    times, peaks = zip(*(rows_of(work, device) for work in WORKLOADS[device]), strict=True)
+    yield wall_time_table("`optimize`", "Whole models: eager wall time (ms)", list(times))
+    if device == "cuda":
+        yield Table("Whole models: peak extra memory (MB)", list(peaks), quantity="memory")
 
 
 BENCHMARK = Benchmark(tables)

@@ -25,6 +25,14 @@ def our_moments(x: Tensor) -> Tensor:
     return torch.stack(moments(x))
 
 
+def stock_pair(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.mean((0, 2, 3)), x.square().mean((0, 2, 3))
+
+
+def stock_moments(x: Tensor) -> Tensor:
+    return torch.stack(stock_pair(x))
+
+
 def moments_sample(shape: Shape, device: str) -> Sample:
     x = FLOAT_NCHW.random(capped_shape(shape), device).requires_grad_()
     return Sample([x], torch.randn(2, shape[1], device=device))
@@ -41,12 +49,6 @@ class UnstackedSample(Sample):
 
 
 def moments_table() -> Table:
-    def stock_pair(x: Tensor) -> tuple[Tensor, Tensor]:
-        return x.mean((0, 2, 3)), x.square().mean((0, 2, 3))
-
-    def stock_moments(x: Tensor) -> Tensor:
-        return torch.stack(stock_pair(x))
-
     rows = []
     for shape, recorded in zip(SHAPES, RECORDED_ORIGINAL, strict=True):
         samples = timing.rotation(partial(moments_sample, shape, "cuda"))
