@@ -20,6 +20,7 @@ nav:
       - Correlation and warping: correlation.md
       - Detection: detection.md
       - Frame interpolation: interpolation.md
+      - Derivatives: derivatives.md
   - Old projects:
       - migration.md
       - old-names.md

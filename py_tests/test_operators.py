@@ -7,7 +7,6 @@ from itertools import product
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import encoding_ops
@@ -233,32 +232,6 @@ def test_no_pixels(sample, device):
     assert_gives_zeros_and_changes_nothing(sample, sample.make(device, side=0))
 
 
-@only(lambda sample: sample.linear)
-def test_second_derivative(sample, device):
-    tensors = sample.make(device, torch.float64, side=3)
-    assert torch.autograd.gradgradcheck(Model(sample, tensors), tuple(tensors.values()))
-
-
-@only(lambda sample: sample.differentiable and not sample.linear)
-def test_second_derivative_raises(sample, device):
-    tensors = sample.make(device)
-    loss = sum(output.square().sum() for output in sample.bind(sample.op)(**tensors))
-    (gradient,) = torch.autograd.grad(loss, tensors[sample.differentiable[0]], create_graph=True)
-    with pytest.raises(RuntimeError, match=r"derivative for encoding::_\w+ is not implemented"):
-        gradient.sum().backward()
-
-
-@each_differentiable
-@pytest.mark.parametrize("has_gradients", [True, False])
-def test_forward_mode_raises(sample, has_gradients):
-    tensors = sample.make("cpu")
-    name = sample.differentiable[0]
-    with forward_ad.dual_level(), torch.set_grad_enabled(has_gradients):
-        tensors[name] = forward_ad.make_dual(tensors[name], torch.ones_like(tensors[name]))
-        with pytest.raises(RuntimeError, match="jvp is not implemented"):
-            sample.bind(sample.op)(**tensors)
-
-
 @only(lambda sample: sample.differentiable and not sample.linear)
 def test_overwriting_a_saved_tensor_raises(sample, device):
     tensors = sample.make(device)
@@ -419,23 +392,16 @@ def test_export_does_not_freeze_sizes(sample, device):
         assert_close((got, ours), (sample.bind(sample.op)(**eager), eager))
 
 
-@pytest.mark.parametrize(
-    "dynamo", [pytest.param(False, marks=needs_torchscript), True], ids=["by_trace", "by_export"]
-)
+@needs_torchscript
 @pytest.mark.parametrize("sample", as_parameters(ONE_OF_EACH))
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_onnx_export_names_the_operator_that_it_lacks(sample, dynamo, compilable, tmp_path):
+def test_onnx_export_by_trace_names_the_operator_that_it_lacks(sample, tmp_path):
     """An exporter that did not see the operator would write its result as a constant."""
-    if dynamo:
-        pytest.importorskip("onnxscript")
     tensors = {name: tensor.detach() for name, tensor in sample.make("cpu").items()}
     model = Model(sample, tensors, getattr(encoding_ops.functional, sample.name)).eval()
-    # An export may name an inner operator instead, and a trace the one that is not in place.
-    message = r"encoding(\.|::)\w+" if dynamo else f"encoding::{sample.name.rstrip('_')}"
-    with pytest.raises(RuntimeError, match=message):
-        torch.onnx.export(
-            model, tuple(tensors.values()), tmp_path / "model.onnx", dynamo=dynamo, verbose=False
-        )
+    # A trace names the operator that is not in place.
+    with pytest.raises(RuntimeError, match=f"encoding::{sample.name.rstrip('_')}"):
+        torch.onnx.export(model, tuple(tensors.values()), tmp_path / "model.onnx", dynamo=False)
 
 
 def test_compiles_once_for_all_sizes(sample, device, compilable):

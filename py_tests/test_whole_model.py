@@ -55,3 +55,21 @@ def test_export_does_not_freeze_sizes():
     exported = program_saved_and_loaded(exported_for_any_size(model)).module()
     for inputs in (random_inputs(*sizes) for sizes in OTHER_SIZES):
         assert_close(outputs_and_gradients(exported, inputs), outputs_and_gradients(model, inputs))
+
+
+def test_every_layer_takes_higher_derivatives_and_vmap():
+    model, inputs = EveryOperator(), random_inputs()
+    model.norm_in_place.inplace = False
+    first, *others = inputs.values()
+    direction = torch.randn_like(first)
+
+    def loss(first):
+        outputs = model(first, *others).values()
+        return sum(output.sin().sum() for output in outputs if output.is_floating_point())
+
+    gradient = torch.func.grad(loss)
+    ahead, behind = torch.vmap(gradient)(torch.stack([first + 1e-6 * direction, first]))
+    assert_close(behind, gradient(first))
+    _, by_forward = torch.func.jvp(gradient, (first,), (direction,))
+    assert_close(by_forward, (ahead - behind) / 1e-6, rtol=1e-3, atol=1e-3)
+    assert_close(torch.autograd.functional.vhp(loss, first, direction)[1], by_forward)

@@ -5,107 +5,22 @@
 //   static void backward(Gradients& gradients, const Tensor& saved, double also_saved);
 //
 // to its definition (operator.h). The compiler checks what is saved against what backward takes.
+//
+// A plain call is recorded by a torch::autograd::Function, which compiled autograd can trace. A
+// call under torch.func or in forward mode runs the same two functions through derivatives.h.
 #pragma once
 
 #include <algorithm>
 #include <bit>
-#include <bitset>
 #include <optional>
-#include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
-#include "ops/core/backend.h"
+#include "ops/core/call.h"
+#include "ops/core/derivatives.h"
 
 namespace encoding_ops::ops {
-
-template <typename T>
-concept TensorLike = std::is_same_v<T, Tensor> || std::is_same_v<T, OptionalTensor>;
-
-template <typename... Values>
-class Tape {
- public:
-  // With no context, nothing is saved.
-  explicit Tape(torch::autograd::AutogradContext* context) : context_(context) {}
-
-  // Tensors are saved with a version check, the rest as IValues.
-  void save(const Values&... values) const {
-    if (context_ == nullptr) return;
-    torch::autograd::variable_list tensors;
-    char key = kFirstKey;
-    (save_one(values, tensors, key), ...);
-    context_->save_for_backward(std::move(tensors));
-  }
-
-  // An output that got no gradient then brings an undefined one, instead of a tensor of zeros.
-  void skip_zero_gradients() const {
-    if (context_ != nullptr) context_->set_materialize_grads(false);
-  }
-
-  void mark_dirty(const Tensor& tensor) const {
-    if (context_ != nullptr) context_->mark_dirty({tensor});
-  }
-
-  void mark_non_differentiable(const Tensor& output) const {
-    if (context_ != nullptr) context_->mark_non_differentiable({output});
-  }
-
-  [[nodiscard]] std::tuple<Values...> load() const {
-    const torch::autograd::variable_list tensors = context_->get_saved_variables();
-    auto next = tensors.begin();
-    char key = kFirstKey;
-    return std::tuple<Values...>{load_one<Values>(next, key)...};  // braces keep the order
-  }
-
- private:
-  static constexpr char kFirstKey = 'a';
-
-  template <typename Value>
-  void save_one(const Value& value, torch::autograd::variable_list& tensors, char& key) const {
-    if constexpr (TensorLike<Value>) {
-      tensors.push_back(OptionalTensor(value).value_or(Tensor()));
-    } else {
-      context_->saved_data[std::string(1, key++)] = value;
-    }
-  }
-
-  template <typename Value>
-  Value load_one(torch::autograd::variable_list::const_iterator& next, char& key) const {
-    if constexpr (TensorLike<Value>) {
-      const Tensor& tensor = *next++;
-      return tensor.defined() ? Value(tensor) : Value();
-    } else if constexpr (std::is_same_v<Value, std::vector<c10::SymInt>>) {
-      return context_->saved_data.at(std::string(1, key++)).toSymIntVector();
-    } else {
-      return context_->saved_data.at(std::string(1, key++)).template to<Value>();
-    }
-  }
-
-  torch::autograd::AutogradContext* context_;
-};
-
-// The gradients of one backward call. Arguments are numbered as in the schema, except that each
-// tensor of a list takes a number.
-class Gradients {
- public:
-  using ArgumentSet = std::bitset<63>;
-
-  Gradients(const torch::autograd::variable_list& of_outputs, size_t arguments, ArgumentSet wanted)
-      : of_outputs_(of_outputs), of_arguments_(arguments), wanted_(wanted) {}
-
-  [[nodiscard]] const Tensor& of_output(size_t index = 0) const { return of_outputs_.at(index); }
-  [[nodiscard]] bool wanted(size_t argument) const { return wanted_[argument]; }
-  Tensor& operator[](size_t argument) { return of_arguments_.at(argument); }
-
-  torch::autograd::variable_list release() && { return std::move(of_arguments_); }
-
- private:
-  const torch::autograd::variable_list& of_outputs_;
-  torch::autograd::variable_list of_arguments_;
-  ArgumentSet wanted_;
-};
 
 // For a kernel that has written to an argument: whatever saved the old value must now raise.
 inline void announce_change(const OptionalTensor& tensor) {
@@ -121,6 +36,15 @@ bool records_gradient(const Tensors&... tensors) {
   return c10::GradMode::is_enabled() && (requires_grad(tensors) || ...);
 }
 
+template <typename Op>
+constexpr size_t linear_arguments() {
+  if constexpr (requires { Op::kLinearArguments; }) return Op::kLinearArguments;
+  return 0;
+}
+
+template <typename Op>
+concept HasComposite = requires { Op::kComposite; };
+
 template <typename Op, typename Signature = SignatureOf<Op>>
 struct Differentiable;
 
@@ -133,24 +57,22 @@ struct GradientOf : torch::autograd::Function<GradientOf<Op>>, Differentiable<Op
 template <typename Op, typename Result, typename... Args>
 struct Differentiable<Op, Result(Args...)> {
   static constexpr bool kOneOutput = TensorLike<std::remove_cvref_t<Result>>;
-  using Outputs = std::conditional_t<kOneOutput, Tensor, torch::autograd::variable_list>;
+  static constexpr bool kListOutput = std::is_same_v<Result, Tensors>;
+  using Outputs = std::conditional_t<kOneOutput, Tensor, Tensors>;
 
   // The kernel for the Autograd key.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher passes SymInt by value
   static Result kernel(Args... args) {
     // Python turns None into an undefined tensor, which apply() trips over. run() names it.
     if ((is_missing(args) || ...)) Op::template run<Meta>(args...);
-    // Inference needs no node, which would cost as much as a small kernel. apply() refuses
-    // tangents.
-    if (!c10::GradMode::is_enabled() && !(has_tangent(args) || ...)) {
-      const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      return Op::forward(typename Op::Saved(nullptr), args...);
-    }
+    if (is_transformed(args...)) return transformed(args...);
+    // Inference needs no node, which would cost as much as a small kernel.
+    if (!c10::GradMode::is_enabled()) return run_forward(nullptr, args...);
     // NOLINTNEXTLINE(misc-const-correctness): moved from below
-    Outputs outputs = GradientOf<Op>::apply(args..., c10::GradMode::is_enabled());
+    Outputs outputs = GradientOf<Op>::apply(args...);
     if constexpr (std::is_reference_v<Result>) {
       return std::get<0>(std::tie(args...));  // in place
-    } else if constexpr (kOneOutput) {
+    } else if constexpr (kOneOutput || kListOutput) {
       return outputs;
     } else {
       return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
@@ -159,43 +81,43 @@ struct Differentiable<Op, Result(Args...)> {
     }
   }
 
-  static Outputs forward(torch::autograd::AutogradContext* context, const Args&... args,
-                         bool grad_mode) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  static Outputs forward(torch::autograd::AutogradContext* context, const Args&... args) {
     // apply() turned gradients off. torch.compile would take an in-place operator for one called
     // under no_grad, and silently leave it out of the backward graph.
-    const c10::AutoGradMode as_the_caller_had_it(grad_mode);
-    Result result = Op::forward(typename Op::Saved(context), args...);
+    const c10::AutoGradMode as_the_caller_had_it(true);
+    Recording recording;
+    Outputs outputs = as_outputs(run_forward(&recording, args...));
 
+    context->save_for_backward(std::move(recording.tensors));
+    context->saved_data = std::move(recording.values);
+    context->set_materialize_grads(recording.fills_in_zeros);
+    if (recording.dirty.defined()) context->mark_dirty({recording.dirty});
+    if (recording.non_differentiable.defined())
+      context->mark_non_differentiable({recording.non_differentiable});
     // torch numbers only the tensors that are present, so remember which those are. The operator
     // has refused any list that is too long for this.
     Gradients::ArgumentSet tensors;
     size_t count = 0;
     (note(args, tensors, count), ...);
     context->saved_data[kTensorsKey] = static_cast<int64_t>(tensors.set(count).to_ullong());
-
-    if constexpr (kOneOutput) {
-      return result;
-    } else {
-      return std::apply([](auto&... outputs) { return Outputs{std::move(outputs)...}; }, result);
-    }
+    return outputs;
   }
 
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& incoming) {
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& incoming) {
     const auto tensors = static_cast<uint64_t>(context->saved_data.at(kTensorsKey).toInt());
     const size_t count = std::bit_width(tensors) - 1;
     Gradients::ArgumentSet wanted(tensors - std::bit_floor(tensors));
     for (size_t argument = 0, edge = 0; argument < count; ++argument) {
       if (wanted[argument]) wanted[argument] = context->needs_input_grad(edge++);
     }
-    Gradients gradients(incoming, count + 1, wanted);  // one more for grad_mode
-    const auto saved = typename Op::Saved(context).load();
+    Gradients gradients(incoming, count, wanted);
+    const Tensors saved = context->get_saved_variables();
     // With nothing to record, the operators' Autograd kernels would only cost time.
     std::optional<at::AutoDispatchBelowAutograd> below_autograd;
-    if (!c10::GradMode::is_enabled() && !has_tangent(at::TensorList(incoming)))
+    if (!c10::GradMode::is_enabled() &&
+        !is_transformed(at::TensorList(incoming), at::TensorList(saved)))
       below_autograd.emplace();
-    std::apply([&](const auto&... values) { Op::backward(gradients, values...); }, saved);
+    run_backward(gradients, saved, context->saved_data);
     return std::move(gradients).release();
   }
 
@@ -203,23 +125,44 @@ struct Differentiable<Op, Result(Args...)> {
   // A bit for each argument, and one more to mark their end.
   static constexpr const char* kTensorsKey = "tensors";
 
+  static Result run_forward(Recording* recording, const Args&... args) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return Op::forward(typename Op::Saved(recording), args...);
+  }
+
+  static void run_backward(Gradients& gradients, const Tensors& tensors,
+                           const SavedValues& values) {
+    std::apply([&](const auto&... saved) { Op::backward(gradients, saved...); },
+               Op::Saved::load(tensors, values));
+  }
+
+  [[gnu::cold]] static Result transformed(const Args&... args) {
+    if constexpr (requires { &Op::through_copy; }) {
+      return Op::through_copy(args...);
+    } else if constexpr (!HasComposite<Op> && linear_arguments<Op>() == 0) {
+      refuse_transform(kNameOf<Op>);
+    } else {
+      Recording recording;
+      Result result = run_forward(&recording, args...);
+      attach_derivatives({handle<Op>(), {c10::IValue(args)...}}, Tensors{as_outputs(result)},
+                         linear_arguments<Op>(), std::move(recording), &run_backward);
+      return result;
+    }
+  }
+
+  static Outputs as_outputs(std::remove_cvref_t<Result> result) {
+    if constexpr (kOneOutput || kListOutput) {
+      return result;
+    } else {
+      return std::apply([](auto&... outputs) { return Outputs{std::move(outputs)...}; }, result);
+    }
+  }
+
   template <typename Value>
   static bool is_missing(const Value& value) {
     if constexpr (std::is_same_v<Value, Tensor>) return !value.defined();
     if constexpr (std::is_same_v<Value, at::TensorList>) {
       return std::ranges::any_of(value, is_missing<Tensor>);
-    }
-    return false;
-  }
-
-  template <typename Value>
-  static bool has_tangent(const Value& value) {
-    if constexpr (std::is_same_v<Value, Tensor>) {
-      return value.defined() && value._fw_grad(/*level=*/0).defined();
-    }
-    if constexpr (std::is_same_v<Value, OptionalTensor>) return value && has_tangent(*value);
-    if constexpr (std::is_same_v<Value, at::TensorList>) {
-      return std::ranges::any_of(value, has_tangent<Tensor>);
     }
     return false;
   }

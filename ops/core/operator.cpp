@@ -58,6 +58,25 @@ bool detail::may_define_operators() {
   return kMayDefine;
 }
 
+void detail::define_composite(std::string_view schema, size_t outputs,
+                              const std::function<torch::CppFunction()>& make_kernel) {
+  static torch::Library library(torch::Library::FRAGMENT, kCompositeNamespace, std::nullopt,
+                                __FILE__, __LINE__);
+  const c10::FunctionSchema original = torch::schema(std::string(schema).c_str());
+  // A composite changes no argument, so these leave out what the operator writes to.
+  std::vector<c10::Argument> arguments;
+  for (const c10::Argument& argument : original.arguments()) {
+    arguments.emplace_back(argument.name(), argument.type(), argument.real_type(), argument.N(),
+                           argument.default_value());
+  }
+  const std::vector<c10::Argument> results(outputs, c10::Argument("", c10::TensorType::get()));
+  library.def(c10::FunctionSchema(original.name(), "", std::move(arguments), results));
+  for (const auto key :
+       {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatched}) {
+    library.impl(original.name().c_str(), torch::dispatch(key, make_kernel()));
+  }
+}
+
 torch::CppFunction negation_kernel() {
   return torch::CppFunction::makeFromBoxedFunction<&resolve_negation>();
 }

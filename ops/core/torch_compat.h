@@ -1,8 +1,10 @@
 // The calls into torch whose form depends on its version or on how it was built.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "kernels/core/context.h"
 #include "ops/core/torch_headers.h"
@@ -14,6 +16,18 @@ std::optional<std::string> torch_mismatch();
 
 // False also where a compiler cannot tell, because the sizes depend on data.
 bool true_if_known(const c10::SymBool& condition);
+
+// A node of the autograd graph, held as this torch holds them.
+template <typename Node, typename... Args>
+auto make_node(Args&&... args) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
+  } else {
+    // deleteNode() frees a long chain of nodes without recursion.
+    return std::shared_ptr<Node>(new Node(std::forward<Args>(args)...),
+                                 [](Node* node) { deleteNode(node); });
+  }
+}
 
 // On torch's intra-op threads. An exception from `body` reaches the caller.
 void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body);

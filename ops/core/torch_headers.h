@@ -15,6 +15,7 @@ namespace encoding_ops::ops {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
 
 // torch passes an absent tensor either as nullopt or as an undefined tensor.
 inline bool present(const OptionalTensor& tensor) { return tensor && tensor->defined(); }

@@ -6,6 +6,7 @@
 #include "encoding_ops/correlation.h"
 #include "ops/core/allocation.h"
 #include "ops/core/operator.h"
+#include "ops/correlation/composites.h"
 #include "ops/correlation/feature_map.h"
 
 namespace encoding_ops::ops {
@@ -56,6 +57,9 @@ struct ChannelNormBackward {
 
 struct ChannelNorm {
   static constexpr std::string_view kSchema = "channelnorm(Tensor input, int norm_deg=2) -> Tensor";
+  using Backward = ChannelNormBackward;
+  static constexpr auto kComposite = &composite::channelnorm;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput };
 
   template <typename Backend>
@@ -90,7 +94,7 @@ struct ChannelNorm {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(encoding, library) { define<ChannelNorm, ChannelNormBackward>(library); }
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<ChannelNorm>(library); }
 
 }  // namespace encoding_ops::ops
 

@@ -219,6 +219,9 @@ struct Correlation {
   static constexpr std::string_view kSchema =
       "correlation(Tensor input1, Tensor input2, int[2] kernel_size=1, int[2] patch_size=1, "
       "int[2] stride=1, int[2] padding=0, int[2] dilation=1, int[2] dilation_patch=1) -> Tensor";
+  using Backward = CorrelationBackward;
+  static constexpr size_t kLinearArguments = 2;
+  static constexpr VmapRule kVmap = fold_into_batch;
 
   template <typename Backend>
   static Tensor run(const Tensor& input1, const Tensor& input2, Ints kernel_size, Ints patch_size,
@@ -241,7 +244,7 @@ struct Correlation {
   }
 
   static void backward(Gradients& gradients, const auto&... saved) {
-    set_gradients<CorrelationBackward>(gradients, saved...);
+    set_gradients<Backward>(gradients, saved...);
   }
 
   static Tensor autocast(const Tensor& input1, const Tensor& input2, Ints kernel_size,
@@ -272,6 +275,9 @@ struct FlowNetCorrelation {
   static constexpr std::string_view kSchema =
       "flownet_correlation(Tensor input1, Tensor input2, int pad_size, int kernel_size, "
       "int max_displacement, int stride1, int stride2) -> Tensor";
+  using Backward = FlowNetCorrelationBackward;
+  static constexpr size_t kLinearArguments = 2;
+  static constexpr VmapRule kVmap = fold_into_batch;
 
   template <typename Backend>
   static Tensor run(const Tensor& input1, const Tensor& input2, int64_t pad_size,
@@ -293,7 +299,7 @@ struct FlowNetCorrelation {
   }
 
   static void backward(Gradients& gradients, const auto&... saved) {
-    set_gradients<FlowNetCorrelationBackward>(gradients, saved...);
+    set_gradients<Backward>(gradients, saved...);
   }
 
   static Tensor autocast(const Tensor& input1, const Tensor& input2, int64_t pad_size,
@@ -306,9 +312,7 @@ struct FlowNetCorrelation {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(encoding, library) {
-  define<Correlation, CorrelationBackward, FlowNetCorrelation, FlowNetCorrelationBackward>(library);
-}
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Correlation, FlowNetCorrelation>(library); }
 
 }  // namespace encoding_ops::ops
 

@@ -7,6 +7,7 @@
 #include "kernels/correlation/resample.h"
 #include "ops/core/gradients.h"
 #include "ops/core/operator.h"
+#include "ops/correlation/composites.h"
 #include "ops/correlation/feature_map.h"
 
 namespace encoding_ops::ops {
@@ -128,6 +129,9 @@ struct LocalCorrelationBackward {
 struct LocalCorrelation {
   static constexpr std::string_view kSchema =
       "local_correlation(Tensor fmap1, Tensor fmap2, Tensor coords, int radius) -> Tensor";
+  using Backward = LocalCorrelationBackward;
+  static constexpr auto kComposite = &composite::local_correlation;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kFmap1, kFmap2, kCoords };
 
   template <typename Backend>
@@ -234,6 +238,9 @@ struct Resample2dBackward {
 struct Resample2d {
   static constexpr std::string_view kSchema =
       "resample2d(Tensor input, Tensor flow, int kernel_size=1, bool bilinear=True) -> Tensor";
+  using Backward = Resample2dBackward;
+  static constexpr auto kComposite = &composite::resample2d;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput, kFlow };
 
   template <typename Backend>
@@ -269,9 +276,7 @@ struct Resample2d {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(encoding, library) {
-  define<LocalCorrelation, LocalCorrelationBackward, Resample2d, Resample2dBackward>(library);
-}
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<LocalCorrelation, Resample2d>(library); }
 
 }  // namespace encoding_ops::ops
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "ops/core/operator.h"
+#include "ops/core/torch_compat.h"
 #include "ops/detection/pooler.h"
+#include "ops/detection/vmap_rules.h"
 
 namespace encoding_ops::ops {
 
@@ -49,6 +51,8 @@ struct RoiAlignBackward {
       "_roi_align_backward(Tensor grad_output, Tensor rois, SymInt[] input_sizes, "
       "bool channels_last, float[] spatial_scales, int sampling_ratio, bool aligned, "
       "float canonical_scale, int canonical_level) -> Tensor[]";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_pooler_backward;
 
   template <typename Backend>
   static std::vector<Tensor> run(const Tensor& grad_output, const Tensor& rois,
@@ -75,12 +79,30 @@ struct RoiAlignBackward {
     fill_sampled_gradients<Backend>(grad_output, bins, sampling, gradients);
     return gradients;
   }
+
+  using Saved = Tape<Tensor, std::vector<double>, SymInt, SymInt, int64_t, bool, double, int64_t>;
+
+  static Tensors forward(Saved tape, const Tensor& grad_output, const Tensor& rois,
+                         c10::SymIntArrayRef input_sizes, bool channels_last,
+                         at::ArrayRef<double> spatial_scales, int64_t sampling_ratio, bool aligned,
+                         double canonical_scale, int64_t canonical_level) {
+    Tensors gradients =
+        call<RoiAlignBackward>(grad_output, rois, input_sizes, channels_last, spatial_scales,
+                               sampling_ratio, aligned, canonical_scale, canonical_level);
+    tape.save(rois, spatial_scales.vec(), grad_output.sym_size(2), grad_output.sym_size(3),
+              sampling_ratio, aligned, canonical_scale, canonical_level);
+    return gradients;
+  }
+
+  static void backward(Gradients& gradients, const auto&... saved);
 };
 
 struct RoiAlign {
   static constexpr std::string_view kSchema =
       "roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, "
       "SymInt pooled_width, int sampling_ratio=-1, bool aligned=False) -> Tensor";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_pooler;
 
   template <typename Backend>
   static Tensor run(const Tensor& input, const Tensor& rois, double spatial_scale,
@@ -120,6 +142,8 @@ struct MultiscaleRoiAlign {
       "multiscale_roi_align(Tensor[] features, Tensor rois, float[] spatial_scales, "
       "SymInt pooled_height, SymInt pooled_width, int sampling_ratio=-1, bool aligned=False, "
       "float canonical_scale=224.0, int canonical_level=4) -> Tensor";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_pooler;
 
   template <typename Backend>
   static Tensor run(at::TensorList features, const Tensor& rois,
@@ -183,6 +207,18 @@ struct MultiscaleRoiAlign {
   }
 };
 
+// The transpose of a pooler's transpose is the pooler.
+void RoiAlignBackward::backward(Gradients& gradients, const auto&... saved) {
+  if (!gradients.wanted(0)) return;
+  Tensors maps = gradients.of_outputs();
+  for (Tensor& map : maps) {
+    // A level whose gradient was not wanted has no pixels, which the pooler would refuse.
+    if (true_if_known(map.sym_size(2).sym_eq(0)))
+      map = map.new_zeros_symint({map.sym_size(0), map.sym_size(1), 1, 1});
+  }
+  gradients[0] = call<MultiscaleRoiAlign>(maps, saved...);
+}
+
 inline constexpr Checks kCheckSample("roi_sample");
 inline constexpr int64_t kLeastLatticeSide = 2;
 
@@ -190,6 +226,8 @@ struct RoiSampleBackward {
   static constexpr std::string_view kSchema =
       "_roi_sample_backward(Tensor grad_output, Tensor rois, SymInt[] input_size, "
       "bool channels_last, float spatial_scale) -> Tensor";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_pooler_backward;
 
   template <typename Backend>
   static Tensor run(const Tensor& grad_output, const Tensor& rois, c10::SymIntArrayRef input_size,
@@ -202,12 +240,26 @@ struct RoiSampleBackward {
                                     {spatial_scale, detection::Lattice::kCorners, 1}, gradient);
     return gradient;
   }
+
+  using Saved = Tape<Tensor, double, SymInt, SymInt>;
+
+  static Tensor forward(Saved tape, const Tensor& grad_output, const Tensor& rois,
+                        c10::SymIntArrayRef input_size, bool channels_last, double spatial_scale) {
+    Tensor gradient =
+        call<RoiSampleBackward>(grad_output, rois, input_size, channels_last, spatial_scale);
+    tape.save(rois, spatial_scale, grad_output.sym_size(2), grad_output.sym_size(3));
+    return gradient;
+  }
+
+  static void backward(Gradients& gradients, const auto&... saved);
 };
 
 struct RoiSample {
   static constexpr std::string_view kSchema =
       "roi_sample(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, "
       "SymInt pooled_width) -> Tensor";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_pooler;
 
   template <typename Backend>
   static Tensor run(const Tensor& input, const Tensor& rois, double spatial_scale,
@@ -238,5 +290,9 @@ struct RoiSample {
                                            spatial_scale);
   }
 };
+
+void RoiSampleBackward::backward(Gradients& gradients, const auto&... saved) {
+  if (gradients.wanted(0)) gradients[0] = call<RoiSample>(gradients.of_output(), saved...);
+}
 
 }  // namespace encoding_ops::ops

@@ -97,6 +97,7 @@ struct NmsMask {
       "nms_mask(Tensor boxes, Tensor scores, float iou_threshold, Tensor? labels=None, "
       "float offset=0.0, bool xywh=False, float? score_threshold=None) "
       "-> (Tensor mask, Tensor order)";
+  static constexpr VmapRule kVmap = fold_into_batch;
   static constexpr bool kDetaches = true;
 
   template <typename Backend>

@@ -2,6 +2,7 @@
 #include "encoding_ops/detection.h"
 #include "ops/core/gradients.h"
 #include "ops/detection/align.h"
+#include "ops/detection/composites.h"
 
 namespace encoding_ops::ops {
 namespace {
@@ -13,6 +14,8 @@ struct RoiPoolBackward {
   static constexpr std::string_view kSchema =
       "_roi_pool_backward(Tensor grad_output, Tensor rois, Tensor argmax, SymInt[] input_size, "
       "bool channels_last, float spatial_scale) -> Tensor";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_pooler_backward;
 
   template <typename Backend>
   static Tensor run(const Tensor& grad_output, const Tensor& rois, const Tensor& argmax,
@@ -34,12 +37,33 @@ struct RoiPoolBackward {
     }
     return gradient;
   }
+
+  using Saved = Tape<Tensor, Tensor>;
+
+  static Tensor forward(Saved tape, const Tensor& grad_output, const Tensor& rois,
+                        const Tensor& argmax, c10::SymIntArrayRef input_size, bool channels_last,
+                        double spatial_scale) {
+    tape.save(rois, argmax);
+    return call<RoiPoolBackward>(grad_output, rois, argmax, input_size, channels_last,
+                                 spatial_scale);
+  }
+
+  static void backward(Gradients& gradients, const Tensor& rois, const Tensor& argmax) {
+    if (!gradients.wanted(0)) return;
+    gradients[0] = composite::read_maxima(gradients.of_output(), rois, argmax);
+  }
 };
+
+// A derivative holds the chosen pixels fixed, so the kernel may as well choose them.
+Tensor composite_roi_pool(const Tensor& input, const Tensor& rois, double spatial_scale,
+                          const SymInt& pooled_height, const SymInt& pooled_width);
 
 struct RoiPool {
   static constexpr std::string_view kSchema =
       "roi_pool(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, "
       "SymInt pooled_width) -> (Tensor output, Tensor argmax)";
+  static constexpr auto kComposite = &composite_roi_pool;
+  static constexpr VmapRule kVmap = fold_pooler;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& input, const Tensor& rois,
@@ -83,6 +107,13 @@ struct RoiPool {
                                          channels_last, spatial_scale);
   }
 };
+
+Tensor composite_roi_pool(const Tensor& input, const Tensor& rois, double spatial_scale,
+                          const SymInt& pooled_height, const SymInt& pooled_width) {
+  const auto [output, argmax] =
+      call<RoiPool>(input.detach(), rois.detach(), spatial_scale, pooled_height, pooled_width);
+  return composite::read_maxima(input, rois, argmax);
+}
 
 // Returns the output's sizes.
 Sizes check_crop(const Tensor& input, const Tensor& grid) {
@@ -155,6 +186,9 @@ struct RoiCropBackward {
 
 struct RoiCrop {
   static constexpr std::string_view kSchema = "roi_crop(Tensor input, Tensor grid) -> Tensor";
+  using Backward = RoiCropBackward;
+  static constexpr auto kComposite = &composite::roi_crop;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput, kGrid };
 
   template <typename Backend>
@@ -190,7 +224,7 @@ struct RoiCrop {
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<RoiAlign, MultiscaleRoiAlign, RoiAlignBackward, RoiSample, RoiSampleBackward, RoiPool,
-         RoiPoolBackward, RoiCrop, RoiCropBackward>(library);
+         RoiPoolBackward, RoiCrop>(library);
 }
 
 }  // namespace encoding_ops::ops

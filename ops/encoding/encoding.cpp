@@ -26,6 +26,8 @@ struct Encode {
   static constexpr std::string_view kSchema =
       kWide ? "_encode_wide(Tensor x, Tensor codewords, Tensor scale) -> Tensor"
             : "encode(Tensor x, Tensor codewords, Tensor scale) -> Tensor";
+  static constexpr auto kComposite = &composite::encode<kWide>;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static Tensor run(const Tensor& x, const Tensor& codewords, const Tensor& scale) {
@@ -56,6 +58,8 @@ struct ScaledL2 {
   static constexpr std::string_view kSchema =
       kWide ? "_scaled_l2_wide(Tensor x, Tensor codewords, Tensor scale) -> Tensor"
             : "scaled_l2(Tensor x, Tensor codewords, Tensor scale) -> Tensor";
+  static constexpr auto kComposite = &composite::scaled_l2<kWide>;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static Tensor run(const Tensor& x, const Tensor& codewords, const Tensor& scale) {
@@ -88,6 +92,8 @@ struct Aggregate {
   static constexpr std::string_view kSchema =
       kWide ? "_aggregate_wide(Tensor assignments, Tensor x, Tensor codewords) -> Tensor"
             : "aggregate(Tensor assignments, Tensor x, Tensor codewords) -> Tensor";
+  static constexpr auto kComposite = &composite::aggregate<kWide>;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static Tensor run(const Tensor& assignments, const Tensor& x, const Tensor& codewords) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/core/operator.h"
+#include "ops/encoding/composites.h"
 #include "ops/encoding/problem.h"
 
 namespace encoding_ops::ops::encoding {
@@ -13,6 +14,21 @@ using ThreeGradients = std::tuple<Tensor, Tensor, Tensor>;
 inline constexpr Checks kCheckEncode("encode");
 inline constexpr Checks kCheckScaledL2("scaled_l2");
 inline constexpr Checks kCheckAggregate("aggregate");
+
+// All images share the codewords and the scale. So vmap cannot fold samples that have their own, or
+// that each want their own gradient of them.
+inline Fold fold_unless_parameters_vary(VmapCall& call) {
+  const std::optional<size_t> mask = call.stacked.find("wanted");
+  for (const std::string_view name : {"codewords", "scale"}) {
+    const std::optional<size_t> index = call.stacked.find(name);
+    if (!index) continue;
+    // A backward operator's first argument has no place in the mask.
+    const bool is_wanted = mask && call.stacked.arguments[*mask].toBoolList()[*index - 1];
+    if (call.batched[*index] || is_wanted) return Fold::kNone;
+    call.shared.set(*index);
+  }
+  return Fold::kIntoBatch;
+}
 
 template <typename Backend>
 Results encode(const Tensor& x, const Tensor& codewords, const Tensor& scale, bool wide,
@@ -29,6 +45,8 @@ struct EncodeTrain {
   static constexpr std::string_view kSchema =
       "_encode_train(Tensor x, Tensor codewords, Tensor scale, bool wide) "
       "-> (Tensor encoded, Tensor distances)";
+  static constexpr auto kComposite = &composite::encode_train;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& x, const Tensor& codewords,
@@ -42,6 +60,8 @@ struct EncodeBackward {
   static constexpr std::string_view kSchema =
       "_encode_backward(Tensor grad_output, Tensor x, Tensor codewords, Tensor scale, "
       "Tensor distances, bool[3] wanted) -> (Tensor, Tensor, Tensor)";
+  static constexpr auto kComposite = &composite::encode_backward;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static ThreeGradients run(const Tensor& grad_output, const Tensor& x, const Tensor& codewords,
@@ -62,6 +82,8 @@ struct ScaledL2Backward {
   static constexpr std::string_view kSchema =
       "_scaled_l2_backward(Tensor grad_output, Tensor x, Tensor codewords, Tensor scale, "
       "bool[3] wanted) -> (Tensor, Tensor, Tensor)";
+  static constexpr auto kComposite = &composite::scaled_l2_backward;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static ThreeGradients run(const Tensor& grad_output, const Tensor& x, const Tensor& codewords,
@@ -80,6 +102,8 @@ struct AggregateBackward {
   static constexpr std::string_view kSchema =
       "_aggregate_backward(Tensor grad_output, Tensor assignments, Tensor x, Tensor codewords, "
       "bool[3] wanted) -> (Tensor, Tensor, Tensor)";
+  static constexpr auto kComposite = &composite::aggregate_backward;
+  static constexpr VmapRule kVmap = fold_unless_parameters_vary;
 
   template <typename Backend>
   static ThreeGradients run(const Tensor& grad_output, const Tensor& assignments, const Tensor& x,

@@ -119,6 +119,8 @@ struct Rectify : RectifyGradient {
   static constexpr std::string_view kSchema =
       "rectify(Tensor output, SymInt[2] input_size, int[2] kernel_size, int[2] stride, "
       "int[2] padding, int[2] dilation, bool average=False) -> Tensor";
+  static constexpr size_t kLinearArguments = 1;
+  static constexpr VmapRule kVmap = fold_into_batch;
 
   template <typename Backend>
   static Tensor run(const Tensor& output, c10::SymIntArrayRef input_size, Ints kernel_size,
@@ -206,6 +208,12 @@ struct RectifyInPlace : RectifyGradient {
     tape.mark_dirty(output);
     save(tape, {input_size, kernel_size, stride, padding, dilation, average});
     return output;
+  }
+
+  static Tensor& through_copy(Tensor& output, c10::SymIntArrayRef input_size, Ints kernel_size,
+                              Ints stride, Ints padding, Ints dilation, bool average) {
+    return output.copy_(
+        call<Rectify>(output, input_size, kernel_size, stride, padding, dilation, average));
   }
 };
 

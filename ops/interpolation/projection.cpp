@@ -2,6 +2,7 @@
 #include "kernels/interpolation/projection.h"
 
 #include "encoding_ops/interpolation.h"
+#include "ops/interpolation/composites.h"
 #include "ops/interpolation/maps.h"
 
 namespace encoding_ops::ops {
@@ -45,11 +46,16 @@ struct Projection {
   }
 };
 
+struct ProjectFlowBackward;
+
 // Its output is in the compute dtype, which the gradient of inv_depth needs.
 struct ProjectFlow {
   static constexpr std::string_view kSchema =
       "_project_flow(Tensor flow, Tensor? inv_depth, bool nearest, bool fill_holes) "
       "-> (Tensor output, Tensor support)";
+  using Backward = ProjectFlowBackward;
+  static constexpr auto kComposite = &composite::project_flow;
+  static constexpr VmapRule kVmap = fold_into_batch;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& flow, const OptionalTensor& inv_depth,
@@ -123,6 +129,7 @@ Tensor in_dtype_of(const Tensor& flow, const Tensor& output) {
 // The public operators, but for their arguments.
 template <bool kNearest>
 struct Projecting {
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kFlow, kInvDepth };
 
   template <typename Backend>
@@ -153,6 +160,7 @@ struct Projecting {
 struct FlowProjection : Projecting<false> {
   static constexpr std::string_view kSchema =
       "flow_projection(Tensor flow, bool fill_holes=False) -> Tensor";
+  static constexpr auto kComposite = &composite::flow_projection;
 
   template <typename Backend>
   static Tensor run(const Tensor& flow, bool fill_holes) {
@@ -172,6 +180,7 @@ struct DepthProjection : Projecting<kNearest> {
           ? "min_depth_flow_projection(Tensor flow, Tensor inv_depth, bool fill_holes=False) -> "
             "Tensor"
           : "depth_flow_projection(Tensor flow, Tensor inv_depth, bool fill_holes=False) -> Tensor";
+  static constexpr auto kComposite = &composite::depth_projection<kNearest>;
 
   template <typename Backend>
   static Tensor run(const Tensor& flow, const Tensor& inv_depth, bool fill_holes) {
@@ -190,8 +199,7 @@ using MinDepthFlowProjection = DepthProjection<true>;
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
-  define<FlowProjection, DepthFlowProjection, MinDepthFlowProjection, ProjectFlow,
-         ProjectFlowBackward>(library);
+  define<FlowProjection, DepthFlowProjection, MinDepthFlowProjection, ProjectFlow>(library);
 }
 
 }  // namespace encoding_ops::ops

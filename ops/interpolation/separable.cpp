@@ -3,6 +3,7 @@
 
 #include "encoding_ops/interpolation.h"
 #include "kernels/interpolation/centroid.h"
+#include "ops/interpolation/composites.h"
 #include "ops/interpolation/maps.h"
 
 namespace encoding_ops::ops {
@@ -74,6 +75,9 @@ struct SeparableConvBackward {
 struct SeparableConv {
   static constexpr std::string_view kSchema =
       "separable_conv(Tensor input, Tensor vertical, Tensor horizontal) -> Tensor";
+  using Backward = SeparableConvBackward;
+  static constexpr size_t kLinearArguments = 3;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput, kVertical, kHorizontal };
 
   template <typename Backend>
@@ -133,6 +137,8 @@ std::tuple<Tensor, Tensor> centroids(const Tensor& vertical, const Tensor& horiz
 struct SeparableConvFlowWithMoments {
   static constexpr std::string_view kSchema =
       "_separable_conv_flow(Tensor vertical, Tensor horizontal) -> (Tensor output, Tensor moments)";
+  static constexpr auto kComposite = &composite::separable_conv_flow;
+  static constexpr VmapRule kVmap = fold_into_batch;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& vertical, const Tensor& horizontal) {
@@ -178,6 +184,9 @@ struct SeparableConvFlowBackward {
 struct SeparableConvFlow {
   static constexpr std::string_view kSchema =
       "separable_conv_flow(Tensor vertical, Tensor horizontal) -> Tensor";
+  using Backward = SeparableConvFlowBackward;
+  static constexpr auto kComposite = &composite::separable_conv_flow;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kVertical, kHorizontal };
 
   template <typename Backend>
@@ -206,8 +215,7 @@ struct SeparableConvFlow {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
-  define<SeparableConv, SeparableConvBackward, SeparableConvFlow, SeparableConvFlowWithMoments,
-         SeparableConvFlowBackward>(library);
+  define<SeparableConv, SeparableConvFlow, SeparableConvFlowWithMoments>(library);
 }
 
 }  // namespace encoding_ops::ops

@@ -7,6 +7,7 @@
 
 #include "encoding_ops/interpolation.h"
 #include "kernels/interpolation/splat.h"
+#include "ops/interpolation/composites.h"
 #include "ops/interpolation/maps.h"
 
 namespace encoding_ops::ops {
@@ -102,6 +103,9 @@ struct FlowWarpBackward {
 
 struct FlowWarp {
   static constexpr std::string_view kSchema = "flow_warp(Tensor input, Tensor flow) -> Tensor";
+  using Backward = FlowWarpBackward;
+  static constexpr auto kComposite = &composite::flow_warp;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput, kFlow };
 
   template <typename Backend>
@@ -139,6 +143,9 @@ struct FilterInterpolationBackward {
 struct FilterInterpolation {
   static constexpr std::string_view kSchema =
       "filter_interpolation(Tensor input, Tensor flow, Tensor filter) -> Tensor";
+  using Backward = FilterInterpolationBackward;
+  static constexpr auto kComposite = &composite::filter_interpolation;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput, kFlow, kFilter };
 
   template <typename Backend>
@@ -209,6 +216,8 @@ struct SoftsplatWithTotals {
   static constexpr std::string_view kSchema =
       "_softsplat(Tensor input, Tensor flow, Tensor? metric, str mode) "
       "-> (Tensor output, Tensor totals)";
+  static constexpr auto kComposite = &composite::softsplat;
+  static constexpr VmapRule kVmap = fold_into_batch;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& input, const Tensor& flow,
@@ -272,6 +281,9 @@ struct SoftsplatBackward {
 struct Softsplat {
   static constexpr std::string_view kSchema =
       R"(softsplat(Tensor input, Tensor flow, Tensor? metric=None, str mode="sum") -> Tensor)";
+  using Backward = SoftsplatBackward;
+  static constexpr auto kComposite = &composite::softsplat;
+  static constexpr VmapRule kVmap = fold_into_batch;
   enum Argument : uint8_t { kInput, kFlow, kMetric };
 
   template <typename Backend>
@@ -302,8 +314,7 @@ struct Softsplat {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
-  define<FlowWarp, FlowWarpBackward, FilterInterpolation, FilterInterpolationBackward, Softsplat,
-         SoftsplatWithTotals, SoftsplatBackward>(library);
+  define<FlowWarp, FilterInterpolation, Softsplat, SoftsplatWithTotals>(library);
 }
 
 }  // namespace encoding_ops::ops

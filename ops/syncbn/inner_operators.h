@@ -6,15 +6,23 @@
 
 #include "ops/core/operator.h"
 #include "ops/syncbn/backward.h"
+#include "ops/syncbn/composites.h"
 #include "ops/syncbn/forward.h"
 
 namespace encoding_ops::ops::syncbn {
 
-using Slope = std::optional<double>;
-
-// The inner operators report errors under the name that the user called.
-inline constexpr Checks kCheck("syncbn_forward");
-inline constexpr Checks kCheckInPlace("syncbn_forward_");
+// As in torch, each sample of vmap is normalized by itself, and so needs its own running tensors.
+inline Fold fold_training(VmapCall& call) {
+  for (const std::string_view name : {"running_mean", "running_var"}) {
+    if (!tensors_in(call.stacked[name]).front().defined()) continue;
+    const size_t index = call.stacked.index(name);
+    kCheck.require(call.batched[index] || !call.batched[0], name,
+                   "batched like the input, to be updated under vmap",
+                   "one for all samples. Use evaluation mode, or track no running statistics.");
+    call.updated.set(index);
+  }
+  return Fold::kIntoChannels;
+}
 
 struct Train {
   static constexpr std::string_view kSchema =
@@ -22,6 +30,8 @@ struct Train {
       "Tensor(b!)? running_var, float momentum, float eps, str activation, float? slope, "
       "str? group, Tensor? totals, Tensor? residual, bool unbiased) "
       "-> (Tensor output, Tensor statistics)";
+  static constexpr auto kComposite = &composite::train;
+  static constexpr VmapRule kVmap = fold_training;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& input, const OptionalTensor& weight,
@@ -42,6 +52,8 @@ struct Eval {
       "_syncbn_eval(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, "
       "Tensor? running_var, float eps, str activation, float? slope, Tensor? residual) "
       "-> (Tensor output, Tensor statistics)";
+  static constexpr auto kComposite = &composite::eval;
+  static constexpr VmapRule kVmap = fold_into_channels;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor> run(const Tensor& input, const OptionalTensor& weight,
@@ -117,6 +129,8 @@ struct SyncbnBackward {
       "Tensor statistics, Tensor? output, Tensor? residual, bool training, str activation, "
       "float? slope, str? group, Tensor? totals, bool inplace, bool[4] output_mask) "
       "-> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias, Tensor grad_residual)";
+  static constexpr auto kComposite = &composite::backward;
+  static constexpr VmapRule kVmap = fold_into_channels;
 
   template <typename Backend>
   static std::tuple<Tensor, Tensor, Tensor, Tensor> run(

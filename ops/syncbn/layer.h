@@ -22,6 +22,11 @@ using kernels::syncbn::Direction;
 using kernels::syncbn::Phase;
 using Activation = kernels::syncbn::Activation<double>;
 using GroupName = std::optional<std::string_view>;
+using Slope = std::optional<double>;
+
+// The inner operators report errors under the name that the user called.
+inline constexpr Checks kCheck("syncbn_forward");
+inline constexpr Checks kCheckInPlace("syncbn_forward_");
 
 inline Activation parse_activation(const Checks& check, std::string_view name,
                                    std::optional<double> slope) {

@@ -3,6 +3,7 @@
 
 #include "encoding_ops/syncbn.h"
 #include "ops/core/checks.h"
+#include "ops/core/composite.h"
 #include "ops/core/operator.h"
 #include "ops/syncbn/layout.h"
 
@@ -10,6 +11,13 @@ namespace encoding_ops::ops {
 namespace {
 
 namespace syncbn = kernels::syncbn;
+
+std::tuple<Tensor, Tensor> composite_moments(const Tensor& input) {
+  const Tensor rows = composite::widened(input).unsqueeze(-1).flatten(2);
+  const std::array<int64_t, 2> dims{0, 2};
+  const c10::SymInt count = (rows.sym_size(0) * rows.sym_size(2)).max(1);
+  return {rows.sum(dims) / count, (rows * rows).sum(dims) / count};
+}
 
 struct MomentsBackward {
   static constexpr std::string_view kSchema =
@@ -45,6 +53,9 @@ struct MomentsBackward {
 
 struct Moments {
   static constexpr std::string_view kSchema = "moments(Tensor input) -> (Tensor, Tensor)";
+  using Backward = MomentsBackward;
+  static constexpr auto kComposite = &composite_moments;
+  static constexpr VmapRule kVmap = fold_into_channels;
   enum Argument : uint8_t { kInput };
 
   template <typename Backend>
@@ -83,7 +94,7 @@ struct Moments {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Moments, MomentsBackward>(library); }
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Moments>(library); }
 
 }  // namespace encoding_ops::ops
 

@@ -12,13 +12,17 @@ namespace {
 // an inner operator. Inductor keeps only the collectives that it can see in the same order on all
 // ranks. "default" stays inside: it is settled when the graph runs, which a cache would not notice.
 bool shows_exchange(const Tensor& input, GroupName group) {
-  return group && *group != kDefaultGroup && at::isTensorSubclassLike(input);
+  return group && *group != kDefaultGroup && at::isTensorSubclassLike(input) && !under_torch_func();
 }
 
 OptionalTensor shown_totals(const Checks& check, const Tensor& input, GroupName group) {
   if (!shows_exchange(input, group)) return std::nullopt;
   find_group(check, group);  // for its error
   return all_reduce_sum(call<Totals>(input), std::string(group.value_or("")));
+}
+
+Fold fold_either_mode(VmapCall& call) {
+  return call.stacked["training"].toBool() ? fold_training(call) : Fold::kIntoChannels;
 }
 
 // The backward of all three operators.
@@ -69,7 +73,9 @@ struct SyncbnGradient {
     // If the input was not kept, its values do not matter, and any tensor of its shape will do.
     const Tensor input = kept_input.defined() ? kept_input : output.value_or(dy);
     OptionalTensor totals;
-    if (training && wanted[0] && shows_exchange(input, group)) {
+    // The operators of a shown exchange have no derivatives.
+    const bool is_last_order = !c10::GradMode::is_enabled() && !is_transformed(dy, input, weight);
+    if (training && wanted[0] && shows_exchange(input, group) && is_last_order) {
       std::tie(totals, gradients[kWeight], gradients[kBias]) =
           call<BackwardTotals>(dy, input, weight, bias, statistics, output, residual, activation,
                                slope, in_place, std::array{wanted[1], wanted[2]});
@@ -94,6 +100,8 @@ struct SyncbnForward : SyncbnGradient {
       "Tensor(b!)? running_var, bool training=True, float momentum=0.1, float eps=1e-05, "
       "str activation=\"none\", float? slope=None, str? group=None, Tensor? residual=None, "
       "bool unbiased=True) -> Tensor";
+  static constexpr auto kComposite = &composite::forward;
+  static constexpr VmapRule kVmap = fold_either_mode;
   static constexpr bool kDecomposes = true;
 
   template <typename Backend>
@@ -222,7 +230,7 @@ struct SyncbnTrack : SyncbnGradient {
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<SyncbnForward, SyncbnForwardInPlace, SyncbnTrack, Train, Eval, TrainInPlace, EvalInPlace,
-         Overwrite, SyncbnBackward, Totals, BackwardTotals>(library);
+         Overwrite, SyncbnBackward, Totals, BackwardTotals, SumOverRanks>(library);
 }
 
 }  // namespace encoding_ops::ops::syncbn

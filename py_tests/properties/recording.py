@@ -47,6 +47,14 @@ def _under_optimize(call):
     return []
 
 
+def _in_a_second_derivative(call):
+    """What a training call across ranks exchanges then."""
+    if call.name != "_syncbn_train" or call.arguments["weight"] is None:
+        return []
+    keywords = {"input": call.arguments["weight"], "group": "default"}
+    return [Call.of(torch.ops.encoding._sum_over_ranks.default, keywords=keywords)]
+
+
 def public_call(sample, tensors):
     return Call.of(sample.op, keywords=sample.arguments(tensors)).on("cpu")
 
@@ -62,7 +70,8 @@ def calls_of(sample, dtype=torch.float32, **sizes):
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
                 sample.bind(sample.op)(**tensors)
     inner = [call for call in recorder.calls if call.name.startswith("_") and call.op != own.op]
-    related = [each for call in inner for each in _around_an_exchange(call) + _under_optimize(call)]
+    relations = (_around_an_exchange, _under_optimize, _in_a_second_derivative)
+    related = [each for call in inner for relation in relations for each in relation(call)]
     return [own, *inner, *related]
 
 

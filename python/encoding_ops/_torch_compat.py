@@ -24,6 +24,9 @@ def is_recording_graph() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0  # as under make_fx
 
 
+under_torch_func = torch._C._are_functorch_transforms_active
+
+
 def _dynamo_is_exporting() -> bool:
     return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
 

@@ -60,6 +60,16 @@ def test_drop_differentiates_with_the_scales_of_each_call(device, softmax_dim):
         assert_same_function(encoded, expected, [x, *layer.parameters()])
 
 
+def test_drop_draws_for_each_sample_of_vmap_and_stores_nothing(device):
+    layer = EncodingDrop(6, 4, device, torch.float64)
+    before = layer.scale.clone()
+    x = random_features(device)
+    twice = x.expand(2, *x.shape)
+    assert not torch.equal(*torch.vmap(layer, randomness="different")(twice))
+    assert_close(*torch.vmap(layer, randomness="same")(twice))
+    assert_close(layer.scale, before)
+
+
 def test_drop_ignores_its_stored_scales(device):
     layer = EncodingDrop(6, 1000, device, torch.float64)
     x = random_features(device)

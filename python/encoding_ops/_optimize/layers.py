@@ -17,7 +17,7 @@ from torch.nn.modules import module as module_hooks
 
 from encoding_ops._optimize import kernels
 from encoding_ops._optimize.deferred import Deferred, Kernel, force
-from encoding_ops._torch_compat import is_recording_graph
+from encoding_ops._torch_compat import is_recording_graph, under_torch_func
 from encoding_ops.nn._leaf import Leaf
 from encoding_ops.nn._norm_base import NormHandle, has_hooks, qualified_name
 
@@ -55,7 +55,7 @@ def may_fuse() -> bool:
     """Compilers, tracers, transforms and hooks on all modules get the model as it was written."""
     return not (
         is_recording_graph()
-        or torch._C._are_functorch_transforms_active()
+        or under_torch_func()
         or torch.autograd.forward_ad._current_level >= 0
         or module_hooks._global_forward_pre_hooks
         or module_hooks._global_forward_hooks

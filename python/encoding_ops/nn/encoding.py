@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from encoding_ops._torch_compat import is_exporting
+from encoding_ops._torch_compat import is_exporting, under_torch_func
 from encoding_ops.functional import aggregate, encode, scaled_l2
 from encoding_ops.nn._leaf import Leaf, refuse_to_trace
 
@@ -129,7 +129,7 @@ class EncodingDrop(Encoding):
     """:class:`Encoding` with random scales, as a regularizer.
 
     Every call first overwrites ``scale``: uniformly in (−1, 0) in training, and with −0.5 in
-    evaluation. An export for evaluation uses −0.5 without storing it.
+    evaluation. Under ``torch.func``, and in an export for evaluation, the values are not stored.
 
     Args:
         D: The number of features.
@@ -149,6 +149,9 @@ class EncodingDrop(Encoding):
         elif is_exporting() and not self.training:
             # A package that writes to a parameter returns it too, and then no loader can run it.
             return self._encode(x, self.scale - self.scale.detach() - 0.5)
+        elif under_torch_func():  # which lets no function change its model
+            drawn = -torch.rand_like(self.scale) if self.training else -0.5
+            return self._encode(x, self.scale - self.scale.detach() + drawn)
         else:  # torch cannot load an exported program whose no_grad block gives no result
             self._overwrite_scale()
         # A copy, since the next call may come before this one's backward.

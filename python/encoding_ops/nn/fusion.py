@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from encoding_ops import _groups
-from encoding_ops._torch_compat import is_recording_graph
+from encoding_ops._torch_compat import is_recording_graph, under_torch_func
 from encoding_ops.nn._norm_base import NormBase, has_hooks, has_torch_forward
 from encoding_ops.nn._normalization import add_and_activate, check_activation, normalize
 
@@ -62,7 +62,7 @@ def fuse_into_torch_layer(
 ) -> Tensor:
     norm._check_input_dim(input)
     mean, var = norm.running_mean, norm.running_var
-    if norm.training and not is_recording_graph():
+    if norm.training and not (is_recording_graph() or under_torch_func()):
         mean, var = _unversioned(mean), _unversioned(var)
     return normalize(
         input,

@@ -23,16 +23,20 @@ def _build(fmap1: Tensor, fmap2: Tensor, num_levels: int) -> list[Tensor]:
             f"CorrelationPyramid: expected fmap2 to be at least {smallest} pixels a side for "
             f"{num_levels} levels, got shape {list(fmap2.shape)}"
         )
-    maps = [fmap1.contiguous(memory_format=torch.channels_last)]
+    maps = [_channels_last(fmap1)]
     # Dividing a map by √C spares each lookup a pass over its result, and keeps that result in the
     # range of float16. 16-bit levels are made in float32, so each is rounded only once.
     wide = torch.float64 if fmap2.dtype == torch.float64 else torch.float32
-    level = fmap2.contiguous(memory_format=torch.channels_last).to(wide) * fmap2.size(1) ** -0.5
+    level = _channels_last(fmap2).to(wide) * fmap2.size(1) ** -0.5
     maps.append(level.to(fmap2.dtype))
     for _ in range(1, num_levels):
         level = F.avg_pool2d(level, 2)
         maps.append(level.to(fmap2.dtype))
     return maps
+
+
+def _channels_last(fmap: Tensor) -> Tensor:
+    return fmap.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # vmap takes no memory_format
 
 
 def _look_up(maps: list[Tensor], coords: Tensor, radius: int) -> Tensor:
