@@ -1,5 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(EncodingOps VERSION 0.1.0 LANGUAGES CXX)
+project(EncodingOps VERSION 0.1.0 LANGUAGES NONE)
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Diagnostics)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  encoding_ops_stop("Linux only, but this build is for ${CMAKE_SYSTEM_NAME}.")
+endif()
+enable_language(CXX)
 
 option(ENCODING_OPS_BUILD_TESTS "Build the GoogleTest suite" OFF)
 option(ENCODING_OPS_BUILD_EXAMPLES "Build the C++ example" OFF)
@@ -12,8 +19,6 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
-include(Diagnostics)
 include(Torch)
 include(Cuda)
 include(CompilerOptions)

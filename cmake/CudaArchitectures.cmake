@@ -3,9 +3,15 @@
 
 # Machine code also runs on later GPUs with the same major number. The PTX serves future ones.
 function(_portable_architectures result supported)
+  # A Jetson runs only its own machine code. Thor is 101 to CUDA 12, and 110 from 13 on.
+  set(jetsons 72 87 101 110)
   set(list "")
   foreach(number IN LISTS supported)
-    if(number GREATER_EQUAL 60 AND number MATCHES "(0|^75)$" AND NOT number EQUAL 110)  # Jetson
+    if(number IN_LIST jetsons)
+      if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+        list(APPEND list ${number}-real)
+      endif()
+    elseif(number GREATER_EQUAL 60 AND number MATCHES "(0|^75)$")
       list(APPEND list ${number}-real)
     endif()
   endforeach()

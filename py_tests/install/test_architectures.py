@@ -13,6 +13,7 @@ TOOLKITS = {
     "12.4": "50;52;53;60;61;62;70;72;75;80;86;87;89;90",
     "13.0": "75;80;86;87;88;89;90;100;110;103;120;121",
 }
+ON_ARM = {"CMAKE_SYSTEM_PROCESSOR": "aarch64"}
 
 
 @pytest.fixture
@@ -57,6 +58,8 @@ def test_list_means_what_it_means_to_torch(choose, monkeypatch, text):
     [
         ({}, "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120"),
         ({"toolkit": "12.4"}, "sm_60 sm_70 sm_75 sm_80 sm_90 compute_90"),
+        (ON_ARM, "sm_75 sm_80 sm_87 sm_90 sm_100 sm_110 sm_120 compute_120"),
+        (ON_ARM | {"toolkit": "12.4"}, "sm_60 sm_70 sm_72 sm_75 sm_80 sm_87 sm_90 compute_90"),
         ({"gpus": ["9.0", "8.6", "9.0"]}, "sm_86 compute_86 sm_90 compute_90"),
         ({"gpus": ["9.0"], "visible": ""}, "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120"),
         ({"gpus": ["9.0"], "mode": "PORTABLE"}, "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120"),

@@ -43,6 +43,12 @@ def build_info_of(result, tmp_path):
     return json.loads((tmp_path / "build/build_info.json").read_text())
 
 
+@pytest.mark.parametrize("system", ["Darwin", "Windows"])
+def test_other_systems_are_refused_before_any_compiler_is_tried(configure, system):
+    result = configure(f"-DCMAKE_SYSTEM_NAME={system}", CXX="/no/such/compiler")
+    assert reason_of(result) == f"Linux only, but this build is for {system}."
+
+
 def test_no_nvcc_unasked_gives_a_cpu_build_that_says_so(configure, tmp_path):
     result = configure(**NO_NVCC)
     assert build_info_of(result, tmp_path)["cuda"] is None

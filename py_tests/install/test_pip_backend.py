@@ -1,12 +1,13 @@
 """Which torch the build backend builds for. Nothing is compiled or downloaded."""
 
+import sys
 import tarfile
 import venv
 
 import pytest
 
 from installations import TORCH_MINOR
-from support import ROOT, attempt, run_python
+from support import ROOT, attempt, failure_of, run_python
 
 BACKEND = ROOT / "python/pip_backend"
 
@@ -28,6 +29,16 @@ def test_sdist_takes_any_torch_and_holds_no_build(tmp_path):
     assert "Requires-Dist: torch>=2.6\n" in metadata
     assert "dynamic: requires-dist" in metadata.lower()
     assert [name for name in names if name.endswith((".so", "/built_for.h"))] == []
+
+
+def test_other_systems_are_refused_before_anything_is_downloaded():
+    code = """
+import platform, encoding_ops_backend as backend
+platform.system = lambda: "Darwin"
+backend.get_requires_for_build_wheel()
+"""
+    error = failure_of(sys.executable, "-c", code, cwd=ROOT, PYTHONPATH=BACKEND)
+    assert error.strip() == "encoding-ops: Linux only, but this build is for Darwin."
 
 
 def environment_with(folder, torch_version):

@@ -4,6 +4,8 @@ torch is no build requirement: an isolated build would fetch its own, and the wh
 replace the user's. It becomes one only if there is no torch to build for.
 """
 
+import platform
+import sys
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,8 @@ ANY_TORCH = "torch>=2.6"
 
 
 def _requirements(hook: str, config_settings: Settings = None) -> list[str]:
+    if platform.system() != "Linux":  # before torch is downloaded for nothing
+        sys.exit(f"encoding-ops: Linux only, but this build is for {platform.system()}.")
     tools: list[str] = getattr(build, hook)(config_settings)
     return tools if find_torch() else [*tools, ANY_TORCH]
 
