@@ -276,6 +276,40 @@ def test_autograd_through_vmap(sample, device):
 
 
 @each_sample
+def test_autocast_narrows_no_derivative(sample, device):
+    problem = Problem(sample, device, torch.float32)
+    directions = problem.directions()
+
+    def derivatives():
+        gradients = func.grad(problem.loss, problem.all)
+        both = [torch.stack(pair) for pair in zip(problem.primals, directions, strict=True)]
+        mapped = torch.vmap(problem)(*both) if sample.has_products else ()
+        by_forward = func.jvp(gradients, problem.primals, directions)
+        return mapped, by_forward, problem.hessian_times(directions)
+
+    assert_close(torch.autocast(device, torch.bfloat16)(derivatives)(), derivatives())
+
+
+def test_errors_under_vmap_give_the_shapes_of_one_sample(device):
+    maps = torch.zeros(5, 3, 2, 4, 4, device=device)
+    with pytest.raises(RuntimeError, match=r"flow_warp: .* \[3, 2, 4, 4\], got \[1, 2, 4, 4\]"):
+        torch.vmap(torch.ops.encoding.flow_warp)(maps, maps[:, :1])
+    codewords, scale = torch.zeros(5, 6, 2, device=device), torch.zeros(1, device=device)
+    with pytest.raises(RuntimeError, match=r"encode: expected scale to be of shape \[6\]"):
+        torch.vmap(torch.ops.encoding.encode, (0, 0, None))(maps, codewords, scale)
+    with pytest.raises(RuntimeError, match="channelnorm: .* vmap to be at least 1 long"):
+        torch.vmap(torch.ops.encoding.channelnorm)(maps[:0])
+
+
+def test_vmap_keeps_a_void_roi_out_of_the_next_sample(device):
+    maps = torch.rand(3, 2, 1, 4, 4, device=device) + 1
+    images = torch.tensor([-1, 2, torch.nan, 1.5], device=device)
+    rois = torch.cat([images[:, None], torch.tensor([[0, 0, 3, 3]] * 4, device=device)], 1)
+    pooled = torch.vmap(lambda map: torch.ops.encoding.roi_align(map, rois, 1.0, 1, 1))(maps)
+    assert pooled.flatten(1).bool().tolist() == [[False, False, False, True]] * 3
+
+
+@each_sample
 def test_transforms_compile(sample, device):
     problem = Problem(sample, device)
     if sample.options.get("training", True) and "running_mean" in problem.constants:

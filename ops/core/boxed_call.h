@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/core/torch_headers.h"
+#include "ops/core/torch_compat.h"
 
 namespace encoding_ops::ops {
 
@@ -94,9 +94,8 @@ struct BoxedCall {
     return found ? std::optional(of(*found)) : std::nullopt;
   }
 
-  // Autocast has already done its work on the arguments, and must leave a composite's steps alone.
   [[nodiscard]] Stack run() const {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const WithoutAutocast as_given;
     Stack stack = arguments;
     op.callBoxed(stack);
     return stack;

@@ -292,7 +292,7 @@ Tensors pull_back(const std::function<Tensors(const Tensors&)>& function, Tensor
                   ArgumentSet wanted, const Tensors& grad_outputs) {
   const bool creates_graph = c10::GradMode::is_enabled();
   const c10::AutoGradMode with_gradients(true);
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const WithoutAutocast as_given;
   wanted &= those_that(is_defined, primals);
   // Copies make these partial derivatives, even if one argument was computed from another. Unlike
   // detach(), a copy keeps the graph and the tangent for the next order.

@@ -23,6 +23,12 @@
 extern "C" __attribute__((weak)) uint64_t
 aoti_torch_abi_version();  // NOLINT(readability-redundant-declaration)
 
+// Their header includes all of ATen.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+TORCH_API void set_autocast_dtype(DeviceType device_type, ScalarType dtype);
+}  // namespace at::autocast
+
 namespace encoding_ops::ops {
 namespace {
 
@@ -71,6 +77,18 @@ bool true_if_known(const c10::SymBool& condition) {
 #else
   return condition.has_hint() && condition.guard_bool(__FILE__, __LINE__);
 #endif
+}
+
+WithoutAutocast::WithoutAutocast()
+    : cpu_dtype_(at::autocast::get_autocast_dtype(at::kCPU)),
+      cuda_dtype_(at::autocast::get_autocast_dtype(at::kCUDA)) {
+  at::autocast::set_autocast_dtype(at::kCPU, at::kFloat);
+  at::autocast::set_autocast_dtype(at::kCUDA, at::kFloat);
+}
+
+WithoutAutocast::~WithoutAutocast() {
+  at::autocast::set_autocast_dtype(at::kCPU, cpu_dtype_);
+  at::autocast::set_autocast_dtype(at::kCUDA, cuda_dtype_);
 }
 
 // at::parallel_for is inline, and silently serial unless we link torch's own OpenMP runtime. Both

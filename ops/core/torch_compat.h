@@ -29,6 +29,21 @@ auto make_node(Args&&... args) {
   }
 }
 
+// While it lives, no product is narrowed to 16 bits. Turning autocast off is not enough, since each
+// level of torch.func turns it back on for the next, so its dtype becomes float32 as well.
+class WithoutAutocast {
+ public:
+  WithoutAutocast();
+  WithoutAutocast(const WithoutAutocast&) = delete;
+  WithoutAutocast& operator=(const WithoutAutocast&) = delete;
+  ~WithoutAutocast();
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard off_{c10::autocast_dispatch_keyset};
+  at::ScalarType cpu_dtype_;
+  at::ScalarType cuda_dtype_;
+};
+
 // On torch's intra-op threads. An exception from `body` reaches the caller.
 void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body);
 

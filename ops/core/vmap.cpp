@@ -112,14 +112,14 @@ Stack run_folded(const BoxedCall& given, const VmapCall& call, Fold fold, const 
   return results;
 }
 
-// A composite does not check its arguments, so the Meta kernel does.
+// By the Meta kernel, called directly so that no tracer records it.
 void check_one_sample(BoxedCall call) {
   for (c10::IValue& argument : call.arguments) {
     argument = map_tensors(argument, [](const Tensor& tensor) {
       return at::empty_symint(tensor.sym_sizes(), tensor.options().device(at::kMeta));
     });
   }
-  std::ignore = call.run();
+  call.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &call.arguments);
 }
 
 class VmapKernel : public c10::OperatorKernel {
@@ -148,8 +148,13 @@ class VmapKernel : public c10::OperatorKernel {
         return results;
       }
       const Fold fold = rule_(call);
-      if (fold != Fold::kNone) return run_folded(given, call, fold, level);
-      check_one_sample(given);
+      try {
+        if (fold != Fold::kNone) return run_folded(given, call, fold, level);
+      } catch (const c10::Error&) {
+        check_one_sample(given);  // for a message in the shapes that the caller knows
+        throw;
+      }
+      check_one_sample(given);  // a composite checks nothing
     }
     const std::optional<BoxedCall> composite = given.composite();
     if (!composite) C10_THROW_ERROR(Error, c10::str(given.name(), " has no composite"));
