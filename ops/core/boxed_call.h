@@ -11,7 +11,7 @@
 
 namespace encoding_ops::ops {
 
-using Stack = torch::jit::Stack;
+using torch::jit::Stack;
 
 // Composites are operators too, of the same names and arguments (operator.h).
 inline constexpr const char* kCompositeNamespace = "encoding_aten";

@@ -115,7 +115,7 @@ struct Corners {
     const auto split = [](const Tensor& position, Tensor& whole, Tensor& fraction) {
       constexpr double kFar = 1 << 30;  // beyond any map, and far from overflowing
       const Tensor floor = position.detach().floor();
-      whole = where(floor == floor, floor, 0).clamp(-kFar, kFar).to(at::kLong);
+      whole = where(~floor.isnan(), floor, 0).clamp(-kFar, kFar).to(at::kLong);
       fraction = position - floor;
     };
     split(at.y, first.row, down);

@@ -128,7 +128,7 @@ Tensors along(const Tensors& directions, const BoxedCall& call, size_t linear_ar
     }
     BoxedCall term = call.with(tensors);
     if (is_backward && argument > 0) {
-      c10::List<bool> wanted = term["wanted"].toBoolList().copy();
+      const c10::List<bool> wanted = term["wanted"].toBoolList().copy();
       wanted.set(argument - 1, false);
       term["wanted"] = wanted;
     }
@@ -212,7 +212,7 @@ struct Rule {
       of_grad_output = along(directions, forward_call(call), linear_arguments, false);
     }
     of_grad_output.resize(1);
-    c10::List<bool> wanted;
+    std::vector<bool> wanted;
     for (size_t i = 1; i <= linear_arguments; ++i) wanted.push_back(asked.wanted(i));
     call["wanted"] = wanted;
     directions.insert(directions.begin(), Tensor());

@@ -53,9 +53,9 @@ struct Composing<Op, Result(Args...)> {
 
   static void define() {
     using Outputs = decltype(kernel(std::declval<Args>()...));
-    size_t outputs = 1;
-    if constexpr (!std::is_same_v<Outputs, Tensor>) outputs = std::tuple_size_v<Outputs>;
-    define_composite(Op::kSchema, outputs, [] { return torch::CppFunction(&kernel); });
+    using Tuple = std::conditional_t<std::is_same_v<Outputs, Tensor>, std::tuple<Tensor>, Outputs>;
+    define_composite(Op::kSchema, std::tuple_size_v<Tuple>,
+                     [] { return torch::CppFunction(&kernel); });
   }
 };
 

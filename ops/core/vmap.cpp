@@ -70,7 +70,7 @@ struct LegacyLevel {
 VmapCall stack_samples(const BoxedCall& given, const auto& level) {
   Checks(given.name())
       .require(level.size.maybe_as_int() != 0, "the dimension of vmap", "at least 1 long", 0);
-  VmapCall call{.stacked = given, .size = level.size, .batched = {}};
+  VmapCall call{.stacked = given, .size = level.size, .batched = {}, .shared = {}, .updated = {}};
   for (size_t i = 0; i < given.arguments.size(); ++i) {
     call.stacked.arguments[i] = map_tensors(given.arguments[i], [&](const Tensor& tensor) {
       if (Tensor stacked = level.unwrap(tensor); stacked.defined()) {
@@ -129,7 +129,8 @@ class VmapKernel : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
     // Autocast may choose another operator, whose result a composite has to match.
     if (keys.has_any(c10::autocast_dispatch_keyset)) {
-      return op.redispatchBoxed(keys.remove(c10::DispatchKey::FuncTorchBatched), stack);
+      op.redispatchBoxed(keys.remove(c10::DispatchKey::FuncTorchBatched), stack);
+      return;
     }
     std::ranges::move(run(BoxedCall::pop(op, *stack)), std::back_inserter(*stack));
   }

@@ -16,8 +16,8 @@ struct VmapCall {
   c10::SymInt size;
   ArgumentSet batched;  // as they were given
 
-  ArgumentSet shared = {};   // not batched, and passed on as they were given
-  ArgumentSet updated = {};  // written to by the operator
+  ArgumentSet shared;   // not batched, and passed on as they were given
+  ArgumentSet updated;  // written to by the operator
 };
 
 enum class Fold : uint8_t {

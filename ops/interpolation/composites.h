@@ -88,7 +88,7 @@ inline Tensor softsplat(const Tensor& input, const Tensor& flow, const OptionalT
       (at.y >= -1) & (at.y < input.sym_size(2)) & (at.x >= -1) & (at.x < input.sym_size(3));
   const Corners corners(at.only(takes_part));
   Tensor values = where(takes_part, widened(input), 0);
-  if (mode != "sum") values = at::constant_pad_nd(values, {0, 0, 0, 0, 0, 1}, 1);  // for the mass
+  if (mode != "sum") values = at::cat({values, takes_part.to(values.scalar_type())}, 1);
   Tensor metric = given_metric.value_or(Tensor());
   if (metric.defined()) metric = where(takes_part, widened(metric), 0);
   std::optional<ZeroPadded> largest;
