@@ -24,6 +24,7 @@ nav:
       - migration.md
       - old-names.md
   - Serving: serving.md
+  - Exporting to ONNX: onnx.md
   - API reference:
       - encoding_ops: reference/package.md
       - encoding_ops.nn: reference/nn.md

@@ -38,6 +38,10 @@ class Sample:
     lists: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # The size of the result depends on values, so the host may wait for it.
     data_dependent: bool = False
+    # False if ONNX export refuses the call, by name.
+    exports_to_onnx: bool = True
+    # The terms of the sums of products in one pixel's results, for an operator that has them.
+    terms_per_pixel: int = 0
     # Where encoding_ops.functional differs: the operator's arguments -> the function's, and how
     # many of the outputs it returns.
     function_arguments: Callable = dict

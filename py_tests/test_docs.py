@@ -27,6 +27,7 @@ from interfaces import schemas
 from served_models import needs_server
 from server_process import PROGRAM, serving
 from support import ROOT, needs_torchscript, run, run_python
+from through_onnx import needs_exporter
 
 CI_COMMANDS = (ROOT / ".ci/run").read_text()
 # compat/test_compat_docs.py runs this page as one script.
@@ -78,9 +79,12 @@ def norm_script(outcome_of):
     return folder / "norm.pt"
 
 
+def needs_of(block):
+    return [needs_torchscript] * only_scripts(block) + [needs_exporter] * ("onnx." in block.code)
+
+
 @pytest.mark.parametrize(
-    "program",
-    [pytest.param(p, id=str(p), marks=[needs_torchscript] * only_scripts(p)) for p in PROGRAMS],
+    "program", [pytest.param(p, id=str(p), marks=needs_of(p)) for p in PROGRAMS]
 )
 def test_python(program, outcome_of):
     outcome_of(program)

@@ -32,7 +32,10 @@ except ImportError:
     if not _command_line.IS_OURS:  # the doctor has to start, and reports the error itself
         raise
 else:
-    from encoding_ops import functional, nn
+    from encoding_ops import _flops, _onnx, functional, nn
     from encoding_ops._optimize import optimization_report, optimize, unoptimize
     from encoding_ops.nn.conversion import convert_sync_batchnorm, revert_sync_batchnorm
     from encoding_ops.nn.fusion import batch_norm_act
+
+    _flops.register()
+    _onnx.register()

@@ -1,5 +1,7 @@
 """The calls into torch whose form depends on its version."""
 
+import sys
+
 import torch
 
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -15,6 +17,12 @@ def is_exporting() -> bool:
     if torch.compiler.is_dynamo_compiling():  # torch 2.6
         return _dynamo_is_exporting()
     return torch.compiler.is_compiling()
+
+
+def is_exporting_to_onnx() -> bool:
+    """An older torch cannot tell. Its exporter then meets our operators, and refuses them."""
+    onnx = sys.modules.get("torch.onnx")  # a compiler should not pay for importing it
+    return onnx is not None and hasattr(onnx, "ops") and bool(onnx.is_in_onnx_export())
 
 
 def is_recording_graph() -> bool:

@@ -88,18 +88,20 @@ def _row(name, label, check, arguments, options, **traits):
     )
 
 
-def _cost_volume(name, label, check, **options):
-    return _row(name, label, check, ("input1", "input2"), options, needs_pixels=True)
+def _cost_volume(name, label, check, terms, **options):
+    maps = ("input1", "input2")
+    return _row(name, label, check, maps, options, needs_pixels=True, terms_per_pixel=terms)
 
 
 SAMPLES = [
     _cost_volume(
-        "correlation", "patch", check_correlation, patch_size=[3, 2], dilation_patch=[1, 2]
+        "correlation", "patch", check_correlation, 6 * 4, patch_size=[3, 2], dilation_patch=[1, 2]
     ),
     _cost_volume(
         "correlation",
         "windows",
         check_correlation,
+        3 * 4 * 4,
         patch_size=[1, 3],
         kernel_size=[2, 2],
         stride=[2, 1],
@@ -108,6 +110,7 @@ SAMPLES = [
         "flownet_correlation",
         "plain",
         check_flownet_correlation,
+        9 * 4,
         **correlation_cases.flownet_options(1, 1, 1, 1, 1),
     ),
     _row(
@@ -116,6 +119,7 @@ SAMPLES = [
         check_local_correlation,
         ("fmap1", "fmap2", "coords"),
         {"radius": 1},
+        terms_per_pixel=16 * 4,
     ),
     _row("resample2d", "bilinear", check_resample2d, ("input", "flow"), {}, scatters=True),
     _row("channelnorm", "euclidean", check_channelnorm, ("input",), {}),

@@ -199,5 +199,6 @@ SAMPLES = [
         detection_references.match_anchors,
         check_match_anchors,
         varying=dict.fromkeys(["anchors", "boxes", "labels", "offsets"], (0,)),
+        exports_to_onnx=False,
     ),
 ]

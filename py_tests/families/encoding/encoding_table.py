@@ -50,6 +50,7 @@ def _codebook(name, label, **varying):
         check_encoding,
         varying=varying,
         has_products=True,
+        terms_per_pixel=3 * 4 * (2 if name == "encode" else 1),
     )
 
 

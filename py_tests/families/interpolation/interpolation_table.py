@@ -57,7 +57,7 @@ def check_centroid(name, draw, dtype):
     check_problem(draw, dtype, centroid_problem, {"size": sizes(55), "draw": uncancelling})
 
 
-def _row(name, label, check, arguments, scatters=True, **options):
+def _row(name, label, check, arguments, scatters=True, terms=0, **options):
     """No pixel lands on a whole or half position, where a result may jump."""
 
     def tensors(batch, side, dtype):
@@ -86,6 +86,7 @@ def _row(name, label, check, arguments, scatters=True, **options):
         options,
         varying=dict.fromkeys(arguments, IMAGE),
         scatters=scatters,
+        terms_per_pixel=terms,
     )
 
 
@@ -108,9 +109,11 @@ SAMPLES = [
         ("flow", "inv_depth"),
         fill_holes=True,
     ),
-    _row("filter_interpolation", "4x4", check_filter, ("input", "flow", "filter")),
+    _row("filter_interpolation", "4x4", check_filter, ("input", "flow", "filter"), terms=4 * 16),
     _row("flow_warp", "bilinear", check_warp, ("input", "flow")),
-    _row("separable_conv", "3x3", check_separable, ("input", "vertical", "horizontal")),
+    _row(
+        "separable_conv", "3x3", check_separable, ("input", "vertical", "horizontal"), terms=4 * 9
+    ),
     _row("separable_conv_flow", "3x3", check_centroid, ("vertical", "horizontal"), scatters=False),
     _row("softsplat", "sum", check_splat, ("input", "flow")),
     _row("softsplat", "soft", check_splat, ("input", "flow", "metric"), mode="soft"),

@@ -92,6 +92,7 @@ def _syncbn(label, residual=False, in_place=False, **options):
         options,
         varying=dict.fromkeys(["input", *extra], IMAGE),
         overwrites="input" if in_place else None,
+        exports_to_onnx=not options.get("training", True),
     )
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from encoding_ops._torch_compat import is_exporting
+
 
 def nms(
     boxes: Tensor,
@@ -54,13 +56,24 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
         return torch.empty(0, dtype=torch.int64, device=boxes.device)
     labels = idxs.to(boxes.device)
     if labels.is_floating_point():
-        labels = torch.searchsorted(labels.sort()[0], labels.contiguous())  # equal ones stay equal
+        labels = _as_integers(labels)
     elif labels.dtype != torch.int32:
         labels = labels.long()
     return nms(boxes, scores, iou_threshold, labels)
 
 
 torch.fx.wrap("_batched_nms")
+
+
+def _as_integers(labels: Tensor) -> Tensor:
+    """Equal ones stay equal."""
+    ascending, order = labels.sort()
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        if is_exporting():  # ONNX has no search
+            before = (torch.arange(order.size(0), device=order.device) - 1).clamp(min=0)
+            changes = (ascending != ascending[before]).long()
+            return order.scatter(0, order, changes.cumsum(0))
+    return torch.searchsorted(ascending, labels.contiguous())
 
 
 def nms_mask(

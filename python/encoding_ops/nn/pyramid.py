@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from encoding_ops._torch_compat import is_exporting
 from encoding_ops.functional.cost_volumes import local_correlation
 
 
@@ -40,7 +41,10 @@ def _look_up(maps: list[Tensor], coords: Tensor, radius: int) -> Tensor:
         raise RuntimeError("CorrelationPyramid: expected build_pyramid to be called first")
     levels = len(maps) - 1
     # The gradient of a concatenation costs nothing, and a trace may be used for training.
-    if torch.is_grad_enabled() or torch.jit.is_tracing():
+    concatenates = torch.is_grad_enabled() or torch.jit.is_tracing()
+    if not torch.jit.is_scripting():  # in ONNX, writing to a slice is a scatter
+        concatenates = concatenates or is_exporting()
+    if concatenates:
         return torch.cat([_windows(maps, level, coords, radius) for level in range(levels)], 1)
     # A concatenation would hold the result twice over.
     windows = _windows(maps, 0, coords, radius)
