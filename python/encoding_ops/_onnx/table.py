@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from encoding_ops._onnx import cost_volumes, grids, nms, pooling, rectify, separable, syncbn
+from encoding_ops._onnx import cost_volumes, grids, lookup, nms, pooling, rectify, separable, syncbn
 from encoding_ops._onnx.primitives import refuse
 
 
-def _definition(name: str) -> Callable[..., Any]:
-    """The library's own definition of the operator in stock ATen operators."""
+def _composite(name: str) -> Callable[..., Any]:
+    """The operator's formula in stock ATen operators, which the library holds."""
     return lambda *arguments: getattr(torch.ops.encoding_aten, name)(*arguments)
 
 
@@ -22,7 +22,7 @@ def _match_anchors(*_: object) -> NoReturn:
     refuse("match_anchors", "it makes the targets for training")
 
 
-_BY_DEFINITION = (
+_BY_COMPOSITE = (
     "moments",
     "encode",
     "_encode_wide",
@@ -32,7 +32,6 @@ _BY_DEFINITION = (
     "aggregate",
     "_aggregate_wide",
     "channelnorm",
-    "local_correlation",
     "filter_interpolation",
     "softsplat",
     "_softsplat",
@@ -45,12 +44,13 @@ _BY_DEFINITION = (
 )
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
-    **{name: _definition(name) for name in _BY_DEFINITION},
+    **{name: _composite(name) for name in _BY_COMPOSITE},
     "_syncbn_eval": syncbn.evaluate,
     "_syncbn_train": syncbn.train,
     "rectify": rectify.rectify,
     "correlation": cost_volumes.correlation,
     "flownet_correlation": cost_volumes.flownet_correlation,
+    "local_correlation": lookup.local_correlation,
     "separable_conv": separable.separable_conv,
     "resample2d": grids.resample2d,
     "flow_warp": grids.flow_warp,

@@ -71,8 +71,8 @@ def _as_integers(labels: Tensor) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
         if is_exporting():  # ONNX has no search
             before = (torch.arange(order.size(0), device=order.device) - 1).clamp(min=0)
-            changes = (ascending != ascending[before]).long()
-            return order.scatter(0, order, changes.cumsum(0))
+            changes = (ascending != ascending[before]) & ~ascending[before].isnan()
+            return order.scatter(0, order, changes.long().cumsum(0))
     return torch.searchsorted(ascending, labels.contiguous())
 
 
