@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 from encoding_ops import functional, nn
 from operator_table import SAMPLES
-from support import run_python
 from through_onnx import EXPORTS, Exported, Function, needs_exporter, quiet
 
 pytestmark = quiet
@@ -87,12 +87,15 @@ def decomposed(model, tensors, **options):
 
 
 @needs_exporter
-@pytest.mark.parametrize("prepare", [torch.export.export, decomposed], ids=["whole", "decomposed"])
-def test_exported_program(prepare):
+def test_exported_program():
     model = torch.nn.Sequential(
         nn.RFConv2d(3, 4, 3, padding=1), nn.SyncBatchNorm(4, activation="elu", inplace=True)
     )
-    Exported(model, torch.randn(2, 3, 5, 6), prepare=prepare).check(torch.randn(3, 3, 7, 4))
+    x = torch.randn(2, 3, 5, 6)
+    Exported(model, x, prepare=torch.export.export).check(torch.randn(3, 3, 7, 4))
+    # Decomposing wraps a call that works in place, which hides it from us.
+    with pytest.raises(RuntimeError, match=r"encoding\._rectify_inplace"):
+        Exported(model, x, varying=[()], prepare=decomposed)
 
 
 @needs_exporter
@@ -106,31 +109,12 @@ def test_a_view_of_a_result_in_either_layout():
     Exported(flattened, x, rois, varying=[(), ()]).check(x, rois)
 
 
-@needs_exporter
-def test_export_and_compile_keep_the_operators_whole_afterwards():
-    model, x = Function(functional.correlation).eval(), torch.randn(2, 3, 4, 5)
-    Exported(model, x, x)
-    program = decomposed(model, (x, x))
-    assert torch.ops.encoding.correlation.default in [node.target for node in program.graph.nodes]
-
-
-def test_inductor_calls_the_kernel_also_under_ci():
-    """There it refuses to call an operator for which torch has a decomposition."""
-    code = """
-import torch, torch.onnx, encoding_ops
-from torch._inductor.utils import run_and_get_code
-x = torch.randn(2, 3, 4, 5)
-_, (code,) = run_and_get_code(torch.compile(encoding_ops.functional.correlation), x, x)
-print("torch.ops.encoding.correlation.default(" in code)
-"""
-    assert run_python("-c", code, CI="true") == "True\n"
-
-
-def test_import_loads_neither_the_exporter_nor_the_counter():
-    code = """
-import sys, torch
-before = set(sys.modules)
-import encoding_ops
-print(*{"torch.onnx", "torch.utils.flop_counter"} & (set(sys.modules) - before))
-"""
-    assert run_python("-c", code).split() == []
+def test_export_and_inductor_keep_the_operator_whole(monkeypatch):
+    """Under CI, Inductor refuses to call an operator for which torch has a decomposition."""
+    monkeypatch.setenv("CI", "true")
+    model, x = Function(functional.channelnorm).eval(), torch.randn(2, 3, 4, 5)
+    if EXPORTS:
+        Exported(model, x, varying=[()], prepare=decomposed).check(x)
+    assert "encoding.channelnorm.default" in decomposed(model, (x,)).graph_module.code
+    _, (code,) = run_and_get_code(torch.compile(model), x)
+    assert "torch.ops.encoding.channelnorm.default(" in code

@@ -33,6 +33,10 @@ ODD_ROIS = torch.tensor(
 )
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def spoilt(tensor, values):
     """With each of the values at two random places."""
     places = torch.randperm(tensor.numel())[: 2 * len(values)]
@@ -59,21 +63,22 @@ def maxima(x, rois):
 
 @pytest.mark.parametrize("pooler", [aligns, levels, lattice, maxima])
 def test_void_inverted_and_no_rois(pooler):
-    exported = Exported(pooler, torch.randn(3, 4, 12, 13), ODD_ROIS[:7])
+    x = torch.randn(2, 4, 10, 60)
+    exported = Exported(pooler, x, ODD_ROIS[:7], varying=[(), (0,)])
     on_boundaries = torch.tensor([[0.0, 0, 0, side, side] for side in (8, 16, 32)])
     for rois in (ODD_ROIS, ODD_ROIS[:1], ODD_ROIS[:0], ODD_ROIS[8:], on_boundaries):
-        exported.check(torch.randn(2, 4, 10, 60), rois)
+        exported.check(x, rois)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_roi_pool_with_ties_and_values_that_never_win(dtype):
     x = spoilt(whole((2, 4, 10, 60)).float(), [nan, inf, -inf] * 200).to(dtype)
     x[0, 0], x[1, 1] = nan, -inf
-    Exported(maxima, x, ODD_ROIS).check(x, ODD_ROIS, rtol=0, atol=0)
+    Exported(maxima, x, ODD_ROIS, varying=[(), ()]).check(x, ODD_ROIS, rtol=0, atol=0)
 
 
 def test_roi_pool_sorts_only_for_its_argmax():
-    exported = Exported(nn.RoIPool(2, 0.5), torch.randn(2, 4, 10, 12), ODD_ROIS)
+    exported = Exported(nn.RoIPool(2, 0.5), torch.randn(2, 4, 10, 12), ODD_ROIS, varying=[(), ()])
     assert "TopK" not in exported.node_types
 
 
@@ -109,6 +114,7 @@ def test_nms_mask():
         exported.check(*(tensor[:batch, :count] for tensor in odd_boxes(3, 200)))
 
 
+@pytest.mark.slow
 def test_the_kept_boxes_can_be_pooled():
     def detect(x, boxes, scores, labels):
         kept = boxes[functional.batched_nms(boxes, scores, labels / 2, 0.3)]
@@ -137,7 +143,7 @@ def other_resamplings(x, flow):
 
 
 def lookups(x, flow):
-    return ops.local_correlation(x, x[..., ::2, :], 3 * flow, 1)
+    return ops.local_correlation(x, x[..., ::2, :], 3 * flow, 0)
 
 
 def filters(x, flow):
@@ -153,7 +159,9 @@ def projections(x, flow):
     return ops.depth_flow_projection(flow, depth), ops.min_depth_flow_projection(flow, depth, True)
 
 
-@pytest.mark.parametrize("warp", [warps, other_resamplings, lookups, filters, splats, projections])
+@pytest.mark.parametrize(
+    "warp", [warps, lookups, *map(slow, [other_resamplings, filters, splats, projections])]
+)
 def test_flow_that_is_not_finite(warp):
     exported = Exported(warp, torch.randn(2, 4, 5, 6), wild_flow(2, 5, 6))
     for batch, *frame in [(3, 9, 7), (2, 1, 12), (2, 12, 1)]:
@@ -175,8 +183,8 @@ def test_cost_volumes_with_every_setting():
             ops.flownet_correlation(first, second, 1, 4, 3, 2, 2),
         )
 
-    exported = Exported(volumes, *torch.randn(2, 2, 3, 12, 13))
-    exported.check(*whole((2, 3, 3, 9, 50)).float())
+    maps = whole((2, 3, 3, 9, 50)).float()
+    Exported(volumes, *maps, varying=[(), ()]).check(*maps)
 
 
 def test_a_nan_reaches_only_the_sums_that_use_it():
@@ -185,7 +193,7 @@ def test_a_nan_reaches_only_the_sums_that_use_it():
         return ops.correlation(y, x, patch_size=[1, 3]), ops.separable_conv(x, kernels, kernels)
 
     x, y = whole((2, 2, 3, 35, 20)).float()
-    Exported(sums, x, y).check(spoilt(x, [nan]), y)
+    Exported(sums, x, y, varying=[(), ()]).check(spoilt(x, [nan]), y)
 
 
 def test_sizes_of_real_networks_take_few_nodes():

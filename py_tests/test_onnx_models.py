@@ -33,7 +33,7 @@ def test_deep_ten():
     assert "BatchNormalization" not in exported.node_types  # each is folded into its convolution
 
 
-@pytest.mark.parametrize("converts", [False, True], ids=["stock_norms", "our_norms"])
+@pytest.mark.parametrize("converts", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_optimized_resnet(converts):
     model, x = resnet.ResNet(resnet.BasicBlock, [1] * 4, num_classes=10), torch.randn(2, 3, 64, 64)
     model = encoding_ops.convert_sync_batchnorm(model) if converts else model
@@ -76,7 +76,9 @@ def test_faster_rcnn(monkeypatch):
     )
     model.roi_heads.box_roi_pool = nn.MultiScaleRoIAlign(["0", "1"], 3, 2, canonical_scale=80)
     exported = Exported(model, torch.rand(1, 3, 96, 128), varying=[(2, 3)])
-    exported.check(torch.rand(1, 3, 160, 112))
+    image = torch.rand(1, 3, 160, 112)
+    assert len(exported(image)[0]) > 10
+    exported.check(image)
 
 
 class Flow(torch.nn.Module):
@@ -89,11 +91,22 @@ class Flow(torch.nn.Module):
         return self.raft(first, second, num_flow_updates=2)[-1]
 
 
-@torch.no_grad()
+@pytest.mark.slow
 def test_raft():
     """Its batch is fixed: the exporter fails on torchvision's `chunk` of a dynamic one."""
     exported = Exported(Flow(), *torch.rand(2, 1, 3, 136, 144), varying=[(2, 3)] * 2)
-    exported.check(*torch.rand(2, 1, 3, 168, 128))
+    # The tolerance is that of RAFT in float32 in test_correlation_pyramid.py.
+    exported.check(*torch.rand(2, 1, 3, 168, 128), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_pyramid_concatenates_its_levels():
+    def look_up(first, second, coords):
+        return nn.CorrelationPyramid(first, second, num_levels=2, radius=1)(coords)
+
+    tensors = *torch.randn(2, 2, 4, 6, 7), 6 * torch.rand(2, 2, 6, 7)
+    exported = Exported(look_up, *tensors, varying=[()] * 3)
+    exported.check(*tensors)
     assert "ScatterND" not in exported.node_types
 
 
