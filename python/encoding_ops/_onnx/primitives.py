@@ -34,7 +34,7 @@ def node(
     shape: Sequence[int],
     **attributes: Any,  # noqa: ANN401
 ) -> Tensor:
-    """One of ONNX's own operators, for which ATen has no counterpart."""
+    """One of ONNX's own operators, written as it is. Outside the exporter it gives zeros."""
     result = torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=shape)
     return result.to(inputs[0].device)
 
