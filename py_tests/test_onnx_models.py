@@ -64,6 +64,7 @@ class Detector(faster_rcnn.FasterRCNN):
         return self.roi_heads(features, proposals, sizes)[0]
 
 
+@pytest.mark.slow
 def test_faster_rcnn(monkeypatch):
     # torchvision's own branches on the number of boxes, which torch.export refuses.
     monkeypatch.setattr("torchvision.ops.boxes.batched_nms", functional.batched_nms)
