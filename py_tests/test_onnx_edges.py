@@ -70,6 +70,18 @@ def test_void_inverted_and_no_rois(pooler):
         exported.check(x, rois)
 
 
+def test_scales_that_skip_or_repeat():
+    def pooled(x, rois):
+        return [
+            ops.multiscale_roi_align([x, x + 1, x + 2], rois, scales, 1, 1, 1, False, 16.0, 2)
+            for scales in ([0.5, 0.125, 0.0625], [0.5, 0.5, 0.25])
+        ]
+
+    x = torch.randn(1, 2, 8, 8)
+    rois = torch.tensor([[0.0, 0, 0, side, side] for side in (4, 10, 20, 40, 80, 160)])
+    Exported(pooled, x, rois, varying=[(), (0,)]).check(x, rois)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_roi_pool_with_ties_and_values_that_never_win(dtype):
     x = spoilt(whole((2, 4, 10, 60)).float(), [nan, inf, -inf] * 200).to(dtype)

@@ -3,6 +3,7 @@
 //
 // It is given checked arguments, changes none, and never reads a value on the host. where() comes
 // before a step that could divide by zero, since masking afterwards would leave NaN in gradients.
+// The ONNX exporter takes no tensor literal, and no sum or product with a symbolic Scalar.
 #pragma once
 
 #include <ATen/TensorOperators.h>

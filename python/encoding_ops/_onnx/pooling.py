@@ -4,6 +4,7 @@ A runtime refuses a roi whose image does not exist. So a void roi is pooled as a
 image, and its result is replaced.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -77,15 +78,18 @@ def multiscale_roi_align(
     finest = widened(features[0])
     rois = rois.to(finest.dtype)
     area = (rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])
-    sides = [canonical_scale * 2 ** (-canonical_level - 1e-6) / s for s in spatial_scales[1:]]
+    # Each doubling of a roi's side moves it on by one map, whatever that map's scale.
+    first, last = (-round(math.log2(spatial_scales[end])) for end in (0, -1))
+    octaves = range(first + 1, min(last + 1, first + len(features)))
+    sides = [canonical_scale * 2 ** (octave - canonical_level - 1e-6) for octave in octaves]
     # An area that is negative or NaN reaches no level, and reads the row of zeros.
     reaches = [area >= least * least for least in (0.0, *sides)]
     pieces = [finest.new_zeros(1, finest.size(1), pooled_height, pooled_width)]
     rows, taken = torch.zeros_like(area, dtype=torch.int64), 0
-    for level, (input, scale) in enumerate(zip(features, spatial_scales, strict=True)):
-        own = reaches[level] & ~reaches[level + 1] if level < len(sides) else reaches[level]
+    for level, reached in enumerate(reaches):
+        own = reached & ~reaches[level + 1] if level < len(sides) else reached
         chosen = take(rois, 0, own.nonzero()[:, 0])
-        pieces.append(roi_align(input, chosen, scale, *settings))
+        pieces.append(roi_align(features[level], chosen, spatial_scales[level], *settings))
         rows = torch.where(own, own.long().cumsum(0) + taken, rows)
         taken = taken + chosen.size(0)
     return take(torch.cat(pieces), 0, rows)
