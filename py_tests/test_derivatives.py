@@ -297,7 +297,7 @@ def test_errors_under_vmap_give_the_shapes_of_one_sample(device):
     codewords, scale = torch.zeros(5, 6, 2, device=device), torch.zeros(1, device=device)
     with pytest.raises(RuntimeError, match=r"encode: expected scale to be of shape \[6\]"):
         torch.vmap(torch.ops.encoding.encode, (0, 0, None))(maps, codewords, scale)
-    with pytest.raises(RuntimeError, match="channelnorm: .* vmap to be at least 1 long"):
+    with pytest.raises(RuntimeError, match=r"channelnorm: .* vmap to be at least 1 long"):
         torch.vmap(torch.ops.encoding.channelnorm)(maps[:0])
 
 

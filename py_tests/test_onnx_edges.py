@@ -114,6 +114,11 @@ def test_nms():
     exported.check(1e4 + clustered(2000).round(), torch.rand(2000), torch.randint(80, [2000]))
 
 
+def test_nms_of_exactly_one_box():
+    tensors = whole_boxes(1).float(), torch.rand(1)
+    Exported(lambda *box: ops.nms(*box, 0.5), *tensors, varying=[(), ()]).check(*tensors)
+
+
 def test_nms_mask():
     def masks(boxes, scores, labels):
         return (

@@ -4,7 +4,9 @@ from functools import cache
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_all_only, tree_map_only
 
 from calls import Call
 from operator_table import SAMPLES
@@ -91,4 +93,29 @@ def valid_calls(name, dtype=torch.float32, batch=6):
     """One for each set of tensors that the operator takes. Unrelated sizes mostly differ."""
     calls = [call for call in _distinct_calls(dtype, batch) if call.name == name]
     assert calls, f"no row of operator_table.py reaches {name}"
+    return calls
+
+
+def copies(arguments):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
+
+
+class _PublicRecorder(TorchFunctionMode):
+    def __init__(self, op):
+        super().__init__()
+        self.op, self.calls = op, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (self.op, self.op.overloadpacket):
+            names = (argument.name for argument in self.op._schema.arguments)
+            self.calls.append(copies(dict(zip(names, args, strict=False)) | (kwargs or {})))
+        return function(*args, **kwargs or {})
+
+
+def random_calls(sample, draw, dtype):
+    """The operator's arguments by name, for each call in one of the row's random checks."""
+    with _PublicRecorder(sample.op) as recorder:
+        sample.check_random(sample.name, draw, dtype)
+    calls = [c for c in recorder.calls if tree_all_only(torch.Tensor, lambda t: not t.is_meta, c)]
+    assert calls
     return calls

@@ -8,30 +8,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from operator_table import SAMPLES
+from recording import copies, random_calls
 from strategies import seeds
 
 WITH_COMPOSITE = {s.name: s for s in SAMPLES if hasattr(torch.ops.encoding_aten, s.name)}
-
-
-class Recorder(TorchFunctionMode):
-    def __init__(self, op):
-        super().__init__()
-        self.op, self.calls = op, []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in (self.op, self.op.overloadpacket):
-            names = (argument.name for argument in self.op._schema.arguments)
-            self.calls.append(copies(dict(zip(names, args, strict=False)) | (kwargs or {})))
-        return function(*args, **kwargs or {})
-
-
-def copies(arguments):
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
 
 
 def output_and_gradients(function, arguments, differentiable):
@@ -49,11 +33,8 @@ def output_and_gradients(function, arguments, differentiable):
 def test_composite_matches_the_kernels(name, data, seed):
     torch.manual_seed(seed)
     sample = WITH_COMPOSITE[name]
-    with Recorder(sample.op) as recorder:
-        sample.check_random(name, data.draw, torch.float64)
-    assert recorder.calls
     differentiable = {key for s in SAMPLES if s.name == name for key in s.differentiable}
-    for arguments in recorder.calls:
+    for arguments in random_calls(sample, data.draw, torch.float64):
         got, expected = (
             output_and_gradients(function, arguments, sorted(differentiable))
             for function in (getattr(torch.ops.encoding_aten, name), sample.op)

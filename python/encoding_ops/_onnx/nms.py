@@ -23,6 +23,8 @@ def nms(
     mask, order = torch.ops.encoding.nms_mask(
         boxes[None], scores[None], iou_threshold, labels, offset
     )
+    if isinstance(count := boxes.size(0), int) and count == 1:
+        return order[0]  # nonzero() would promise less than the operator did: up to two
     return take(order[0], 0, mask[0].nonzero()[:, 0])
 
 
