@@ -29,10 +29,18 @@ int64_t pitch_for(int64_t channels) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(channels, kChunkChannels)));
 }
 
-// Large stencils get shorter runs, so that their tap table stays in the cache.
-int64_t max_run_length(int64_t taps) {
+// Large stencils get shorter runs, so that their tap table stays in the cache. Small problems do
+// too, since the tables must be zeroed first.
+int64_t max_run_length(int64_t taps, const Frames& frames) {
   constexpr int64_t kMaxTableEntries = 4096;
-  return std::clamp(kMaxTableEntries / taps / kMaxLanes * kMaxLanes, kMaxLanes, kMaxRunLength);
+  const int64_t longest =
+      std::min(round_up(frames.count * frames.pixels(), kMaxLanes), kMaxRunLength);
+  return std::clamp(kMaxTableEntries / taps / kMaxLanes * kMaxLanes, kMaxLanes, longest);
+}
+
+template <typename Real>
+int64_t stack_for(const Stencil<Real>& stencil, const Frames& frames) {
+  return stencil.takes_stacks ? frames.images_per_run(max_run_length(stencil.taps, frames)) : 1;
 }
 
 // Copies one chunk of a run's channels between a map and NHWC storage. The padding channels become
@@ -66,14 +74,15 @@ class RunTransposer {
   Rows<Real> padded_;  // the run with its padding channels: SIMD transposes only whole blocks
 };
 
-// One chunk of channels of some images, as dense NHWC. Each image is preceded by one extra pixel,
-// the place kNowhere, so that a gather needs no bounds test.
+// One chunk of channels of some images, as dense NHWC. Each image or stack is preceded by one extra
+// pixel, the place kNowhere, so that a gather needs no bounds test.
 template <typename Real>
 struct NhwcBuffer {
   Real* data;
   Frames frames;
   Span images;
   Span channels;
+  int64_t stack;
   int64_t pitch = pitch_for(channels.size());
 
   [[nodiscard]] Real* at(int64_t image, int64_t place = 0) const {
@@ -88,18 +97,17 @@ struct NhwcBuffer {
   }
 
   template <typename MakeWorker>
-  void for_rows_in_parallel(const CpuContext& context, double cost_per_value,
+  void for_rows_in_parallel(const CpuContext& context, double cost_per_pixel,
                             const MakeWorker& make) const {
-    parallel_rows(context, images, frames.height, cost_of(cost_per_value, pitch, frames.width),
-                  make);
+    parallel_stacks(context, frames, images, stack, cost_per_pixel, make);
   }
 
   void load(const CpuContext& context, const AnyMap<const Real>& source) const {
-    for_rows_in_parallel(context, 1, [&] {
+    for_rows_in_parallel(context, cost_of(pitch), [&] {
       return [&, transposer = RunTransposer<Real>(context, channels)](int64_t image,
                                                                       Span rows) mutable {
         if (rows.begin == 0) std::fill_n(at(image, kNowhere), pitch, Real{0});
-        for_each_run(image, rows, frames.width, kMaxRunLength,
+        for_each_run(image, rows, frames, kMaxRunLength,
                      [&](const Run& run) { transposer.load(run, source, pixels_in(run)); });
       };
     });
@@ -114,7 +122,7 @@ class Worker {
       : context_(context),
         stencil_(stencil),
         buffer_(buffer),
-        max_run_length_(max_run_length(stencil.taps)),
+        max_run_length_(max_run_length(stencil.taps, buffer.frames)),
         transposer_(context, buffer.channels),
         places_(stencil.taps, max_run_length_),
         weights_(stencil.taps, max_run_length_),
@@ -125,7 +133,7 @@ class Worker {
   void gather(int64_t image, Span rows, const GatherOutputs<Real>& results,
               const View<Real, 4>& partial_dots) {
     const Real* const source = buffer_.at(image);
-    for_each_run(image, rows, buffer_.frames.width, max_run_length_, [&](const Run& run) {
+    for_each_run(image, rows, buffer_.frames, max_run_length_, [&](const Run& run) {
       if (results.partner) begin_dots(run, results, partial_dots);
       with_loops(run, [&](const auto& loops) {
         if (results.sums) loops.write_weighted_sums(source, run_sums().data);
@@ -149,7 +157,7 @@ class Worker {
       probe(run, owned);
     });
     partial_sums_.restore();
-    for_each_run(image, rows, buffer_.frames.width, kMaxRunLength,
+    for_each_run(image, rows, buffer_.frames, kMaxRunLength,
                  [&](const Run& run) { transposer_.store(run, buffer_.pixels_in(run), result); });
   }
 
@@ -225,7 +233,8 @@ class Worker {
 template <typename Real, typename Pass>
 void run_pass(const CpuContext& context, const Stencil<Real>& stencil,
               const NhwcBuffer<Real>& buffer, const Pass& pass) {
-  buffer.for_rows_in_parallel(context, cost_of(stencil.taps), [&] {
+  constexpr int kCostToLocate = 4;
+  buffer.for_rows_in_parallel(context, cost_of(stencil.taps, buffer.pitch + kCostToLocate), [&] {
     return [&, worker = Worker<Real>(context, stencil, buffer)](int64_t image, Span rows) mutable {
       pass(worker, image, rows);
     };
@@ -252,7 +261,8 @@ void Sampler<Real>::gather(const Stencil<Real>& stencil, const AnyMap<const Real
                                 : View<Real, 4>{};
   for_each_chunk(frames_.count, images_per_round_, [&](Span images) {
     for_each_chunk(source.size(1), kChunkChannels, [&](Span channels) {
-      const NhwcBuffer<Real> buffer{buffer_, frames_, images, channels};
+      const NhwcBuffer<Real> buffer{buffer_, frames_, images, channels,
+                                    stack_for(stencil, frames_)};
       buffer.load(context_, source);
       run_pass(context_, stencil, buffer, [&](Worker<Real>& worker, int64_t image, Span rows) {
         worker.gather(image, rows, results, partial_dots);
@@ -265,9 +275,11 @@ template <typename Real>
 void Sampler<Real>::scatter(const Stencil<Real>& stencil, const AnyMap<const Real>& values,
                             const AnyMap<Real>& sums) const {
   for_each_chunk(frames_.count, images_per_round_, [&](Span images) {
-    const Sources sources(context_, frames_, images, max_run_length(stencil.taps), stencil.reach);
+    const Sources sources(context_, frames_, images, max_run_length(stencil.taps, frames_),
+                          stencil.reach);
     for_each_chunk(sums.size(1), kChunkChannels, [&](Span channels) {
-      const NhwcBuffer<Real> buffer{buffer_, frames_, images, channels};
+      const NhwcBuffer<Real> buffer{buffer_, frames_, images, channels,
+                                    stack_for(stencil, frames_)};
       run_pass(context_, stencil, buffer, [&](Worker<Real>& worker, int64_t image, Span rows) {
         worker.scatter(image, rows, sources, values, sums);
       });

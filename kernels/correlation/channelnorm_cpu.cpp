@@ -1,8 +1,10 @@
 // channelnorm on the CPU.
 //
-// A thread owns tiles of 256 pixels. It copies 16 channels of a tile at a time into rows of the
-// compute type, so the arithmetic is the same for every dtype and layout. SIMD lanes are adjacent
-// pixels, so the sum over the channels needs no reduction across lanes.
+// A thread owns tiles of 256 pixels, from one image or from several small ones. It copies 16
+// channels of a tile at a time into rows of the compute type, so the arithmetic is the same for
+// every dtype and layout. SIMD lanes are adjacent pixels, so the sum over the channels needs no
+// reduction across lanes. Only the squares of many adjacent channels are summed in place, with
+// channels in the lanes.
 #include "kernels/core/cpu/rows.h"
 #include "kernels/correlation/channelnorm.h"
 
@@ -93,6 +95,19 @@ struct Euclidean {
   }
 };
 
+// The same pixels of some images.
+struct Region {
+  Span images;
+  Span pixels;
+
+  [[nodiscard]] int64_t size() const { return images.size() * pixels.size(); }
+};
+
+template <typename T>
+View<T, 3> with_one_channel(const View<T, 2>& map) {
+  return {map.data, {map.sizes[0], 1, map.sizes[1]}, {map.strides[0], 0, map.strides[1]}};
+}
+
 // One thread's buffers, and the forward and backward pass over a tile.
 template <typename T, typename NormOps>
 class Tile {
@@ -102,77 +117,109 @@ class Tile {
   Tile(const CpuContext& context, const View<const T, 3>& input, const NormOps& ops)
       : context_(context), input_(input), ops_(ops) {}
 
-  void write_norms(int64_t image, Span pixels, const View<T, 2>& output) {
-    compute_norms(image, pixels);
-    copy_matrix(context_, norms_.all(), Matrix<T>{&output(image, pixels.begin), 0}, 1,
-                pixels.size());
+  void write_norms(const Region& region, const View<T, 2>& output) {
+    compute_norms(region);
+    store(region, norms_, with_one_channel(output), {0, 1});
   }
 
-  void write_gradients(int64_t image, Span pixels, const NormBackwardParams<T>& params) {
-    compute_norms(image, pixels);
-    const View<const T, 2>& grad_output = params.grad_output;
-    copy_matrix(context_,
-                Matrix<const T>{&grad_output(image, pixels.begin), 0, grad_output.strides[1]},
-                grad_output_.all(), 1, pixels.size());
+  void write_gradients(const Region& region, const NormBackwardParams<T>& params) {
+    compute_norms(region);
+    load(region, with_one_channel(params.grad_output), {0, 1}, grad_output_);
     for_each_chunk(input_.sizes[1], kTileChannels, [&](Span channels) {
       // A single chunk of channels is still in values_.
-      if (input_.sizes[1] > kTileChannels) load(image, channels, pixels);
+      if (input_.sizes[1] > kTileChannels) load(region, input_, channels, values_);
       ops_.turn_into_gradients(values_.all(), channels.size(), norms_[0], grad_output_[0],
-                               pixels.size());
-      copy_matrix(context_, values_.all(), tile_of(params.grad_input, image, channels, pixels),
-                  channels.size(), pixels.size());
+                               region.size());
+      store(region, values_, params.grad_input, channels);
     });
   }
 
  private:
   template <typename Element>
-  static Matrix<Element> tile_of(const View<Element, 3>& map, int64_t image, Span channels,
-                                 Span pixels) {
-    return {&map(image, channels.begin, pixels.begin), map.strides[1], map.strides[2]};
+  static Matrices<Element> part_of(const View<Element, 3>& map, const Region& region,
+                                   Span channels) {
+    Element* const first = &map(region.images.begin, channels.begin, region.pixels.begin);
+    return {{first, map.strides[1], map.strides[2]}, map.strides[0]};
   }
 
-  void load(int64_t image, Span channels, Span pixels) {
-    copy_matrix(context_, tile_of(input_, image, channels, pixels), values_.all(), channels.size(),
-                pixels.size());
+  void load(const Region& region, const View<const T, 3>& map, Span channels, Rows<Real>& to) {
+    copy_matrices(context_, part_of(map, region, channels),
+                  Matrices<Real>{to.all(), region.pixels.size()}, region.images.size(),
+                  channels.size(), region.pixels.size());
   }
 
-  void compute_norms(int64_t image, Span pixels) {
+  void store(const Region& region, Rows<Real>& from, const View<T, 3>& map, Span channels) {
+    copy_matrices(context_, Matrices<Real>{from.all(), region.pixels.size()},
+                  part_of(map, region, channels), region.images.size(), channels.size(),
+                  region.pixels.size());
+  }
+
+  void compute_norms(const Region& region) {
     sums_.clear();
-    for_each_chunk(input_.sizes[1], kTileChannels, [&](Span channels) {
-      load(image, channels, pixels);
-      ops_.add_terms(values_.all(), channels.size(), sums_[0], pixels.size());
-    });
-    if (!ops_.take_roots(sums_[0], norms_[0], pixels.size())) return;
-    for (int64_t i = 0; i < pixels.size(); ++i) {
-      if (!Norm<Real>::is_out_of_range(sums_[0][i])) continue;
-      norms_[0][i] = ops_.norm.rescaled(
-          input_.sizes[1], [&](int64_t c) { return widen(input_(image, c, pixels.begin + i)); });
+    if (ops_.norm.degree == 2 && input_.strides[1] == 1 && input_.sizes[1] > kTileChannels) {
+      sum_squares_in_place(region);
+    } else {
+      for_each_chunk(input_.sizes[1], kTileChannels, [&](Span channels) {
+        load(region, input_, channels, values_);
+        ops_.add_terms(values_.all(), channels.size(), sums_[0], region.size());
+      });
     }
+    if (!ops_.take_roots(sums_[0], norms_[0], region.size())) return;
+    for (int64_t i = 0; i < region.size(); ++i) {
+      if (!Norm<Real>::is_out_of_range(sums_[0][i])) continue;
+      const int64_t image = region.images.begin + i / region.pixels.size();
+      const int64_t pixel = region.pixels.begin + i % region.pixels.size();
+      norms_[0][i] = ops_.norm.rescaled(input_.sizes[1],
+                                        [&](int64_t c) { return widen(input_(image, c, pixel)); });
+    }
+  }
+
+  void sum_squares_in_place(const Region& region) {
+    for_best_instruction_set<Real>(context_, [&]<typename Vec>(std::type_identity<Vec>) {
+      const int64_t channels = input_.sizes[1];
+      Real* to = sums_[0];
+      for (int64_t image = region.images.begin; image < region.images.end; ++image) {
+        for (int64_t pixel = region.pixels.begin; pixel < region.pixels.end; ++pixel) {
+          const T* const values = &input_(image, 0, pixel);
+          Vec squares = 0;
+          int64_t c = 0;
+          for (; c + Vec::kLanes <= channels; c += Vec::kLanes) {
+            squares = multiply_add(Vec::load(values + c), Vec::load(values + c), squares);
+          }
+          Real sum = squares.sum();
+          for (; c < channels; ++c) sum += widen(values[c]) * widen(values[c]);
+          *to++ = sum;
+        }
+      }
+    });
   }
 
   const CpuContext& context_;
   const View<const T, 3>& input_;
   NormOps ops_;
-  Rows<Real> values_{kTileChannels, kTilePixels};
+  Rows<Real> values_{std::min(input_.sizes[1], kTileChannels), kTilePixels};
   Rows<Real> norms_{1, kTilePixels};
   Rows<Real> sums_{1, kTilePixels};
   Rows<Real> grad_output_{1, kTilePixels};
 };
 
-// Calls visit(tile, image, pixels) on several threads.
+// Calls visit(tile, region) on several threads.
 template <typename T, typename Visit>
 void for_each_tile(const CpuContext& context, const View<const T, 3>& input, int64_t degree,
                    const Visit& visit) {
   using Real = Compute<T>;
+  const int64_t images = input.sizes[0];
   const int64_t pixels = input.sizes[2];
+  const int64_t stack = std::max<int64_t>(kTilePixels / pixels, 1);
   const auto run = [&]<typename NormOps>(const NormOps& ops) {
     parallel_rows(
-        context, {0, input.sizes[0]}, ceil_div(pixels, kTilePixels),
-        cost_of(input.sizes[1], std::min(pixels, kTilePixels)), [&] {
+        context, {0, ceil_div(images, stack)}, ceil_div(pixels, kTilePixels),
+        cost_of(input.sizes[1], kTilePixels), [&] {
           return
-              [&, tile = Tile<T, NormOps>(context, input, ops)](int64_t image, Span tiles) mutable {
+              [&, tile = Tile<T, NormOps>(context, input, ops)](int64_t index, Span tiles) mutable {
                 for (int64_t i = tiles.begin; i < tiles.end; ++i) {
-                  visit(tile, image, {i * kTilePixels, std::min((i + 1) * kTilePixels, pixels)});
+                  visit(tile, Region{{index * stack, std::min((index + 1) * stack, images)},
+                                     {i * kTilePixels, std::min((i + 1) * kTilePixels, pixels)}});
                 }
               };
         });
@@ -185,16 +232,14 @@ void for_each_tile(const CpuContext& context, const View<const T, 3>& input, int
 
 template <typename T>
 void channel_norm(const CpuContext& context, const NormParams<T>& params) {
-  for_each_tile(context, params.input, params.degree, [&](auto& tile, int64_t image, Span pixels) {
-    tile.write_norms(image, pixels, params.output);
-  });
+  for_each_tile(context, params.input, params.degree,
+                [&](auto& tile, const Region& region) { tile.write_norms(region, params.output); });
 }
 
 template <typename T>
 void channel_norm_backward(const CpuContext& context, const NormBackwardParams<T>& params) {
-  for_each_tile(context, params.input, params.degree, [&](auto& tile, int64_t image, Span pixels) {
-    tile.write_gradients(image, pixels, params);
-  });
+  for_each_tile(context, params.input, params.degree,
+                [&](auto& tile, const Region& region) { tile.write_gradients(region, params); });
 }
 
 #define INSTANTIATE(T)                                                 \

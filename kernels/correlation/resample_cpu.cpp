@@ -15,7 +15,21 @@ namespace {
 
 using namespace cpu;
 
-// One thread's buffers, and its passes over some rows of an image.
+template <typename T>
+Frames frames_of(const View<T, 4>& map) {
+  return {map.sizes[0], static_cast<int>(map.sizes[2]), static_cast<int>(map.sizes[3])};
+}
+
+// A run wraps over rows and images only while the values of all its channels stay in the cache.
+template <typename T>
+int64_t max_run_length(const View<T, 4>& input) {
+  constexpr int64_t kMaxValues = 1 << 14;
+  const Frames frames = frames_of(input);
+  const int64_t wanted = std::max<int64_t>(frames.width, kMaxValues / input.sizes[1]);
+  return std::min({wanted, frames.count * frames.pixels(), RunTaps<Compute<T>>::kMaxLength});
+}
+
+// One thread's buffers, and its passes over some rows of an image or a stack.
 template <typename T>
 class Worker {
   using Real = Compute<T>;
@@ -25,23 +39,24 @@ class Worker {
       : context_(context),
         inputs_(inputs),
         layout_(inputs.input),
-        max_run_(std::min<int64_t>(RunTaps<Real>::kMaxLength, layout_.width)),
+        frames_(frames_of(inputs.input)),
+        max_run_(max_run_length(inputs.input)),
         taps_{.layout = layout_, .bilinear = inputs.bilinear},
         values_(layout_.lanes_are_channels ? Rows<Real>(1, max_run_ * layout_.channels)
                                            : Rows<Real>(layout_.channels, max_run_)),
         slopes_(2, max_run_) {}
 
   void write_output(int64_t image, Span rows, const View<T, 4>& output) {
-    for_each_run(image, rows, layout_.width, max_run_, [&](const Run& run) {
+    for_each_run(image, rows, frames_, max_run_, [&](const Run& run) {
       load_flow(run, {0, 2});
       values_.clear();
       for_each_kernel_shift(run, [&] { add_samples(context_, taps_, input(image), values()); });
-      copy_matrix(context_, values(), run.part_of(output), layout_.channels, run.size);
+      run.store(context_, values(), output, {0, layout_.channels});
     });
   }
 
   void write_flow_gradient(int64_t image, Span rows, const ResampleGradients<T>& gradients) {
-    for_each_run(image, rows, layout_.width, max_run_, [&](const Run& run) {
+    for_each_run(image, rows, frames_, max_run_, [&](const Run& run) {
       slopes_.clear();
       if (inputs_.bilinear) {
         load_flow(run, {0, 2});
@@ -49,26 +64,27 @@ class Worker {
         for_each_kernel_shift(
             run, [&] { add_slopes(context_, taps_, input(image), values(), slopes_.all()); });
       }
-      run.with_part_of(gradients.of_flow, [&](auto of_flow) {
-        copy_matrix(context_, slopes_.all(), of_flow, 2, run.size);
-      });
+      run.store(context_, slopes_.all(), gradients.of_flow, {0, 2});
     });
   }
 
   void write_input_gradient(int64_t image, Span rows, const ResampleGradients<T>& gradients) {
     const Matrix<T> band = image_row(gradients.of_input, image, rows.begin);
     const int64_t pixels = rows.size() * layout_.width;
+    // Some rows of an NCHW image are a piece of each channel. Any other band is contiguous.
     const bool is_nchw = band.column_stride == 1;
+    const int64_t pieces = is_nchw && rows.size() < layout_.height ? layout_.channels : 1;
+    const int64_t length = layout_.channels * pixels / pieces;
     if constexpr (std::is_same_v<T, Real>) {
-      for (int64_t c = 0; c < layout_.channels; ++c) {
-        std::fill_n(is_nchw ? band[c] : band.data + c * pixels, pixels, Real{0});
-      }
+      for (int64_t i = 0; i < pieces; ++i) std::fill_n(band[i], length, Real{0});
       add_input_gradient(image, rows, gradients, band);
     } else {
-      std::vector<Real> storage(layout_.channels * pixels);
-      const Matrix<Real> sums{storage.data(), is_nchw ? pixels : 1, band.column_stride};
-      add_input_gradient(image, rows, gradients, sums);
-      copy_matrix(context_, sums, band, layout_.channels, pixels);
+      std::vector<Real> storage(pieces * length);
+      const int64_t channel_stride = is_nchw ? std::min(pixels, frames_.pixels()) : 1;
+      add_input_gradient(image, rows, gradients,
+                         {storage.data(), channel_stride, band.column_stride});
+      copy_matrix(context_, Matrix<Real>{storage.data(), length},
+                  Matrix<T>{band.data, band.row_stride}, pieces, length);
     }
   }
 
@@ -77,13 +93,16 @@ class Worker {
   // thus added in the order of the outputs, with any number of threads.
   void add_input_gradient(int64_t image, Span rows, const ResampleGradients<T>& gradients,
                           Matrix<Real> sums) {
-    for_each_run(image, {0, layout_.height}, layout_.width, max_run_, [&](const Run& run) {
+    const Span all_rows{0, std::max<int64_t>(layout_.height, rows.end)};
+    for_each_run(image, all_rows, frames_, max_run_, [&](const Run& run) {
       load_flow(run, {1, 2});
-      const Span reach = taps_.reach(context_, run);
-      if (reach.begin >= rows.end || reach.end + inputs_.kernel_size - 1 <= rows.begin) return;
+      if (rows.size() < all_rows.size()) {
+        const Span reach = taps_.reach(context_, run);
+        if (!rows.overlaps({reach.begin, reach.end + inputs_.kernel_size - 1})) return;
+      }
       load_flow(run, {0, 1});
       load_grad_output(run, gradients);
-      for_each_kernel_shift(run, [&] {
+      for_each_kernel_shift</*kMerges=*/true>(run, [&] {
         scatter(context_, taps_, values(), sums, rows);
         probe(run, sums, layout_.offsets(rows));
       });
@@ -119,20 +138,18 @@ class Worker {
 
   void load_flow(const Run& run, Span axes) {
     const Matrix<Real> to{taps_.flow[axes.begin], RunTaps<Real>::kMaxLength};
-    run.with_part_of(inputs_.flow, [&](auto flow) {
-      copy_matrix(context_, flow.from(axes.begin), to, axes.size(), run.size);
-    });
+    run.load(context_, inputs_.flow, axes, to);
   }
 
   void load_grad_output(const Run& run, const ResampleGradients<T>& gradients) {
-    copy_matrix(context_, run.part_of(gradients.of_output), values(), layout_.channels, run.size);
+    run.load(context_, gradients.of_output, {0, layout_.channels}, values());
   }
 
-  template <typename Visit>
+  template <bool kMerges = false, typename Visit>
   void for_each_kernel_shift(const Run& run, const Visit& visit) {
     for (int down = 0; down < inputs_.kernel_size; ++down) {
       for (int across = 0; across < inputs_.kernel_size; ++across) {
-        taps_.locate(context_, run, down, across);
+        taps_.template locate<kMerges>(context_, run, down, across);
         visit();
       }
     }
@@ -141,6 +158,7 @@ class Worker {
   const CpuContext& context_;
   const ResampleInputs<T>& inputs_;
   InputLayout layout_;
+  Frames frames_;
   int64_t max_run_;
   RunTaps<Real> taps_;
   Rows<Real> values_;  // of a run: its outputs, or their gradients
@@ -151,9 +169,12 @@ class Worker {
 // Runs one of Worker's passes, with all rows divided among the threads.
 template <auto kPass, typename T, typename Results>
 void run_pass(const CpuContext& context, const ResampleInputs<T>& inputs, const Results& results) {
-  const auto& sizes = inputs.input.sizes;
-  const double cost = cost_of(4, sizes[1], sizes[3], inputs.kernel_size, inputs.kernel_size);
-  parallel_rows(context, {0, sizes[0]}, sizes[2], cost, [&] {
+  constexpr int kCostToLocate = 2;
+  const Frames frames = frames_of(inputs.input);
+  const int64_t stack = frames.images_per_run(max_run_length(inputs.input));
+  const double cost =
+      cost_of(4, inputs.input.sizes[1] + kCostToLocate, inputs.kernel_size, inputs.kernel_size);
+  parallel_stacks(context, frames, {0, frames.count}, stack, cost, [&] {
     return [&, worker = Worker<T>(context, inputs)](int64_t image, Span rows) mutable {
       (worker.*kPass)(image, rows, results);
     };

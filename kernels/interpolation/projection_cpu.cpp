@@ -160,7 +160,9 @@ void project_backward(const CpuContext& context, const ProjectionInputs<Real>& i
     parallel_runs(context, frames, 4, [&](const Run& run) {
       normalize_gradient(context, run, output, support, grad);
       if (run.x + run.size < frames.width) return;
-      sum_pairs(context, image_row(grad, run.image, run.y), grad.sizes[1], frames.width);
+      for (int64_t y = run.y, end = run.rows().end; y < end; ++y) {
+        sum_pairs(context, image_row(grad, run.image, y), grad.sizes[1], frames.width);
+      }
     });
     parallel_runs(context, frames, 12, [&](const Run& run) {
       write_mean_gradients(context, run, inputs, grad, gradients);

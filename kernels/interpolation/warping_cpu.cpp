@@ -80,15 +80,16 @@ class FilterTaps {
   [[nodiscard]] Span reach(const Run& run) const {
     const Span rows = corner_rows(context_, run, inputs_.flow);
     return {std::min<int64_t>(rows.begin - side_ / 2, run.y),
-            std::max<int64_t>(rows.end + side_ / 2, run.y + 1)};
+            std::max<int64_t>(rows.end + side_ / 2, run.rows().end)};
   }
 
   // An inactive pixel copies the input: its first tap is the pixel itself, with weight 1.
   void locate(const Run& run, TapTable<Real> table, bool with_weights) const {
     if (with_weights) run.load(context_, inputs_.filter, {0, taps()}, table.weights);
-    const auto fill = [=, y = run.y, frames = frames_, side = side_]<typename Vec>(
-                          const Landing<Vec>& landing, const IntsOf<Vec>& column, int64_t i) {
-      const auto own_place = min(column, frames.width - 1) + y * frames.width;
+    const auto fill = [=, frames = frames_, side = side_]<typename Vec>(
+                          const Landing<Vec>& landing, const Motion<Vec>& motion, int64_t i) {
+      const auto own_place = motion.origin + motion.from.row * frames.width +
+                             min(motion.from.column, frames.width - 1);
       for_each_tap(side, [&](int64_t tap, int down, int across) {
         const auto place = landing.clamped_place(down, across, frames);
         landing.select(place, tap == 0 ? own_place : kNowhere).store(table.places[tap] + i);
@@ -106,7 +107,7 @@ class FilterTaps {
     if (gradients.of_flow) write_flow_gradient(run, dots, gradients.of_flow);
     if (!gradients.of_filter) return;
     const auto weigh = [=, side = side_]<typename Vec>(const Landing<Vec>& landing,
-                                                       const IntsOf<Vec>& /*column*/, int64_t i) {
+                                                       const Motion<Vec>& /*motion*/, int64_t i) {
       for_each_tap(side, [&](int64_t tap, int down, int across) {
         Real* const dot = dots[tap] + i;
         landing.select(landing.weight(quadrant(down, across)) * Vec::load(dot)).store(dot);
@@ -142,7 +143,7 @@ class FilterTaps {
       });
     });
     RunValues<Real, 2> flow_gradient;
-    for_each(run, [&]<typename Vec>(const Landing<Vec>& landing, const IntsOf<Vec>& /*column*/,
+    for_each(run, [&]<typename Vec>(const Landing<Vec>& landing, const Motion<Vec>& /*motion*/,
                                     int64_t i) {
       Vec values[4];
       unrolled<4>([&](int corner) { values[corner] = Vec::load(quadrants[corner] + i); });
@@ -152,7 +153,7 @@ class FilterTaps {
     flow_gradient.store(context_, run, grad_flow);
   }
 
-  // Calls visit(landing, columns, index in the run).
+  // Calls visit(landing, motion, index in the run).
   template <typename Visit>
   void for_each(const Run& run, const Visit& visit) const {
     for_each_motion<Real>(
@@ -161,7 +162,7 @@ class FilterTaps {
           Landing landing(motion, domain);
           landing.require(motion.u, flow_range.x);
           landing.require(motion.v, flow_range.y);
-          visit(landing, motion.column, i);
+          visit(landing, motion, i);
         });
   }
 
@@ -179,7 +180,8 @@ Stencil<Real> stencil_of(const Taps& taps, bool with_weights) {
           .locate = [&taps, with_weights](
                         const Run& run,
                         const TapTable<Real>& table) { taps.locate(run, table, with_weights); },
-          .reach = [&taps](const Run& run) { return taps.reach(run); }};
+          .reach = [&taps](const Run& run) { return taps.reach(run); },
+          .takes_stacks = true};
 }
 
 // Calls use(sampler, BilinearTaps or FilterTaps).

@@ -21,7 +21,9 @@ struct Probe {
 
   explicit Probe(const Run& run)
       : index(int64_t{hash32(hash32(run.y) + run.x)} * run.size >> 32),
-        pixel{run.y, run.x + static_cast<int>(index)} {}
+        pixel{run.y, run.x + static_cast<int>(index)} {
+    if (run.wraps()) pixel = {run.y + pixel.x / run.frame.x, pixel.x % run.frame.x};
+  }
 
   [[nodiscard]] bool is_far_from(int64_t place, int64_t width) const {
     return is_far(pixel, {static_cast<int>(place / width), static_cast<int>(place % width)});

@@ -11,12 +11,40 @@ namespace encoding_ops::kernels {
 template <typename Vec>
 using IntsOf = Simd<int32_t, Vec::kLanes>;
 
-// The x coordinates of the vector of pixels that starts at index `i` of a run.
 template <typename Vec>
-IntsOf<Vec> columns_of(const Run& run, int64_t i) {
+IntsOf<Vec> lane_indices() {
   static constexpr int32_t kLaneIndices[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return IntsOf<Vec>::load(kLaneIndices) + static_cast<int>(run.x + i);
+  return IntsOf<Vec>::load(kLaneIndices);
 }
+
+// Those of the vector of pixels that starts at index `i` of a run. Lanes past the run's end are in
+// its last row.
+template <typename Vec>
+struct Coordinates {
+  using Real = Vec::Scalar;
+  using Ints = IntsOf<Vec>;
+
+  Ints column;
+  Ints row;
+  Ints image = 0;  // within a stack
+
+  Coordinates(const Run& run, int64_t i)
+      : column(lane_indices<Vec>() + static_cast<int>(run.x + i)), row(run.y) {
+    if (!run.wraps()) return;
+    const Ints index = min(column, static_cast<int>(run.size) - 1);
+    const Ints down = divide(index, run.frame.x);
+    column = index - down * run.frame.x;
+    image = divide(down, run.frame.y);
+    row = row + down - image * run.frame.y;
+  }
+
+ private:
+  // Exact for indices in a run.
+  static Ints divide(const Ints& index, int divisor) {
+    const Vec centre = index.template cast<Real>() + Real{0.5};
+    return (centre * (1 / static_cast<Real>(divisor))).template cast<int32_t>();
+  }
+};
 
 // from[place], for each lane.
 template <typename T, int kLanes>
@@ -63,7 +91,8 @@ struct Corners {
 // be outside the frame or NaN.
 template <typename Vec>
 struct Motion {
-  IntsOf<Vec> column;
+  Coordinates<Vec> from;
+  IntsOf<Vec> origin;  // the place of its image's first pixel within a stack
   Vec u;
   Vec v;
   Vec x;
@@ -77,10 +106,11 @@ void for_each_motion(const CpuContext& context, const Run& run, const Map& flow,
   RunValues<Real, 2> uv;
   uv.load(context, run, flow);
   for_each_vector<Real>(context, run.size, [&uv, run, visit]<typename Vec>(int64_t i) {
-    const auto column = columns_of<Vec>(run, i);
+    const Coordinates<Vec> from(run, i);
     const Vec u = Vec::load(uv[0] + i);
     const Vec v = Vec::load(uv[1] + i);
-    visit(Motion<Vec>{column, u, v, column.template cast<Real>() + u, static_cast<Real>(run.y) + v},
+    visit(Motion<Vec>{from, from.image * run.frame.y * run.frame.x, u, v,
+                      from.column.template cast<Real>() + u, from.row.template cast<Real>() + v},
           i);
   });
 }
@@ -105,9 +135,10 @@ Span rows_reached(const CpuContext& context, const Run& run, const Real* v, int 
       highest = std::max(highest, high.get(lane));
     });
   });
-  const auto y = static_cast<Real>(run.y);
-  const int last = std::min(locate(y + highest, -1, height).cell + 1, height - 1);
-  return {locate(y + lowest, 0, height - 1).cell, last + 1};
+  const Span rows = run.rows();
+  const int last = locate(static_cast<Real>(rows.end - 1) + highest, -1, height).cell + 1;
+  return {locate(static_cast<Real>(rows.begin) + lowest, 0, height - 1).cell,
+          std::min(last, height - 1) + 1};
 }
 
 }  // namespace encoding_ops::kernels

@@ -85,6 +85,31 @@ void cover_with_vectors(int64_t count, const Visit& visit) {
   visit(count - Vec::kLanes);
 }
 
+// Transposes a matrix of kCount channels between dense NHWC and rows of pixels. Returns whether the
+// matrices have that form.
+template <typename Vec, int kCount, typename From, typename To>
+bool copy_interleaved(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns,
+                      Compute<To> scale) {
+  if (from.row_stride != 1 || to.column_stride != 1) return false;
+  Vec block[kCount];
+  if (columns == kCount && to.row_stride == kCount && rows >= Vec::kLanes) {
+    cover_with_vectors<Vec>(rows, [&](int64_t row) {
+      unrolled<kCount>([&](int i) { block[i] = Vec::load(&from(row, i)) * scale; });
+      Vec::interleave(block);
+      unrolled<kCount>([&](int64_t i) { block[i].store(to[row] + i * Vec::kLanes); });
+    });
+    return true;
+  }
+  if (rows != kCount || from.column_stride != kCount || columns < Vec::kLanes) return false;
+  cover_with_vectors<Vec>(columns, [&](int64_t column) {
+    const From* const first = from.data + column * kCount;
+    unrolled<kCount>([&](int64_t i) { block[i] = Vec::load(first + i * Vec::kLanes) * scale; });
+    Vec::deinterleave(block);
+    unrolled<kCount>([&](int i) { block[i].store(to[i] + column); });
+  });
+  return true;
+}
+
 // Takes the first path that applies: a vectorized copy, an in-register transpose, the same two with
 // narrower vectors, or a scalar loop.
 template <typename Vec, typename From, typename To>
@@ -126,14 +151,55 @@ void copy_matrix_simd(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t co
 template <typename From, typename To>
 [[gnu::noinline]] void copy_matrix(const CpuContext& context, Matrix<From> from, Matrix<To> to,
                                    int64_t rows, int64_t columns, Compute<To> scale = 1) {
-  if (to.column_stride != 1) {
+  if (to.column_stride != 1 || (columns == 1 && to.row_stride == 1)) {
     from = from.transposed();
     to = to.transposed();
     std::swap(rows, columns);
   }
+  if (from.column_stride == 1 && to.column_stride == 1 && from.row_stride == columns &&
+      to.row_stride == columns) {
+    columns *= std::exchange(rows, 1);
+  }
   for_best_instruction_set<Compute<To>>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    if constexpr (Vec::kLanes == kMaxLanes) {
+      if (copy_interleaved<Vec, 2>(from, to, rows, columns, scale)) return;
+      if (copy_interleaved<Vec, 4>(from, to, rows, columns, scale)) return;
+    }
     copy_matrix_simd<Vec>(from, to, rows, columns, scale);
   });
+}
+
+// Some matrices of one shape, each `step` elements after the last.
+template <typename T>
+struct Matrices {
+  Matrix<T> first;
+  int64_t step;
+
+  Matrix<T> operator[](int64_t index) const {
+    return {first.data + index * step, first.row_stride, first.column_stride};
+  }
+  // The same column of each.
+  [[nodiscard]] Matrix<T> across(int64_t column) const {
+    return {&first(0, column), first.row_stride, step};
+  }
+};
+
+// Copies `count` matrices. If they are tiny, its loops run across them.
+template <typename From, typename To>
+[[gnu::noinline]] void copy_matrices(const CpuContext& context, Matrices<From> from,
+                                     Matrices<To> to, int64_t count, int64_t rows,
+                                     int64_t columns) {
+  constexpr int64_t kTiny = 32;
+  if (from.step == columns * from.first.column_stride &&
+      to.step == columns * to.first.column_stride) {
+    copy_matrix(context, from.first, to.first, rows, count * columns);
+  } else if (columns == 1 || (columns < kMaxLanes && columns < count && rows * columns < kTiny)) {
+    for (int64_t i = 0; i < columns; ++i) {
+      copy_matrix(context, from.across(i), to.across(i), rows, count);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) copy_matrix(context, from[i], to[i], rows, columns);
+  }
 }
 
 template <typename Vec, typename Real>

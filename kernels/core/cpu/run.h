@@ -1,8 +1,12 @@
-// A *run* is a chunk of adjacent pixels in one row: the unit of work of the per-pixel CPU kernels.
+// A *run* is a chunk of consecutive pixels: the unit of work of the per-pixel CPU kernels. It is a
+// part of one row or, in a narrow frame, *wraps* over several whole rows. Tiny images can also be
+// *stacked*: their rows are numbered on from the first image's, and one run covers them all. So a
+// run's fixed cost is shared by many pixels in any frame.
 #pragma once
 
 #include "kernels/core/any_view.h"
 #include "kernels/core/cpu/rows.h"
+#include "kernels/core/frame.h"
 
 namespace encoding_ops::kernels {
 
@@ -11,8 +15,12 @@ struct Run {
   int y;
   int x;  // of the first pixel
   int64_t size;
+  Point frame = {};  // only if it wraps
 
-  // The run's pixels in `map`, as a (channel, pixel) matrix.
+  [[nodiscard]] bool wraps() const { return frame.x != 0; }
+  [[nodiscard]] Span rows() const { return {y, y + (wraps() ? size / frame.x : 1)}; }
+
+  // The run's pixels in `map`, as a (channel, pixel) matrix. They must be evenly spaced.
   template <typename T>
   [[nodiscard]] Matrix<T> part_of(const View<T, 4>& map) const {
     return image_row(map, image, y).from(0, x);
@@ -36,15 +44,52 @@ struct Run {
   template <typename Map, typename Real>
   void load(const CpuContext& context, const Map& map, Span channels, Matrix<Real> to) const {
     with_part_of(map, [&](auto part) {
-      copy_matrix(context, part.from(channels.begin), to, channels.size(), size);
+      if (!wraps())
+        return copy_matrix(context, part.from(channels.begin), to, channels.size(), size);
+      for_each_piece(map, part.from(channels.begin), to,
+                     [&](auto in_map, auto in_buffer, int64_t count, int64_t length) {
+                       copy_matrices(context, in_map, in_buffer, count, channels.size(), length);
+                     });
     });
   }
 
   template <typename Map, typename Real>
   void store(const CpuContext& context, Matrix<Real> from, const Map& map, Span channels) const {
     with_part_of(map, [&](auto part) {
-      copy_matrix(context, from, part.from(channels.begin), channels.size(), size);
+      if (!wraps())
+        return copy_matrix(context, from, part.from(channels.begin), channels.size(), size);
+      for_each_piece(map, part.from(channels.begin), from,
+                     [&](auto in_map, auto in_buffer, int64_t count, int64_t length) {
+                       copy_matrices(context, in_buffer, in_map, count, channels.size(), length);
+                     });
     });
+  }
+
+ private:
+  template <typename Map>
+  static int64_t stride_of(const Map& map, int dim) {
+    if constexpr (requires { map.strides; }) {
+      return map.strides[dim];
+    } else {
+      return map.stride(dim);
+    }
+  }
+
+  // Calls copy(Matrices in the map, in the buffer, their number, their columns). A matrix is the
+  // run's part of an image if its pixels are evenly spaced, and otherwise a row.
+  template <typename Map, typename T, typename Real, typename Copy>
+  void for_each_piece(const Map& map, Matrix<T> part, Matrix<Real> buffer, const Copy& copy) const {
+    const int64_t length = std::min(size, int64_t{frame.y} * frame.x);
+    const int64_t count = length == size ? 1 : size / length;
+    const Matrices<T> in_map{part, stride_of(map, 0)};
+    const Matrices<Real> in_buffer{buffer, length * buffer.column_stride};
+    if (stride_of(map, 2) == frame.x * part.column_stride) {
+      return copy(in_map, in_buffer, count, length);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      copy(Matrices<T>{in_map[i], stride_of(map, 2)},
+           Matrices<Real>{in_buffer[i], frame.x * buffer.column_stride}, length / frame.x, frame.x);
+    }
   }
 };
 
@@ -82,6 +127,12 @@ struct Frames {
   }
 
   [[nodiscard]] int64_t pixels() const { return int64_t{height} * width; }
+  [[nodiscard]] int64_t rows_per_run(int64_t max_length) const {
+    return std::max<int64_t>(max_length / width, 1);
+  }
+  [[nodiscard]] int64_t images_per_run(int64_t max_length) const {
+    return std::max<int64_t>(max_length / pixels(), 1);
+  }
 
   // A dense NCHW map of these frames, in uninitialised scratch memory.
   template <typename T>
@@ -92,7 +143,7 @@ struct Frames {
   }
 };
 
-// Calls visit(run) for the runs of some rows, in row-major order.
+// Calls visit(run) for the runs of some rows, in row-major order. None wraps.
 template <typename Visit>
 void for_each_run(int64_t image, Span rows, int64_t width, int64_t max_length, const Visit& visit) {
   for (int64_t y = rows.begin; y < rows.end; ++y) {
@@ -102,15 +153,46 @@ void for_each_run(int64_t image, Span rows, int64_t width, int64_t max_length, c
   }
 }
 
-// Calls visit(run) for every run of the frames, in parallel. `cost` is the number of
-// multiplications per pixel.
+// The same, with runs that wrap if several rows fit.
+template <typename Visit>
+void for_each_run(int64_t image, Span rows, const Frames& frames, int64_t max_length,
+                  const Visit& visit) {
+  const int64_t step = frames.rows_per_run(max_length);
+  for (int64_t y = rows.begin; y < rows.end; y += step) {
+    const int64_t count = std::min(step, rows.end - y);
+    const Point frame = count > 1 ? Point{frames.height, frames.width} : Point{};
+    for_each_chunk(count * frames.width, max_length, [&](Span pixels) {
+      visit(Run{image, static_cast<int>(y), static_cast<int>(pixels.begin), pixels.size(), frame});
+    });
+  }
+}
+
+// parallel_rows() for some images. If `stack` is above 1, a worker gets that many at a time: the
+// first, and the rows of all. `cost` is the number of multiplications per pixel.
+template <typename MakeWorker>
+void parallel_stacks(const CpuContext& context, const Frames& frames, Span images, int64_t stack,
+                     double cost, const MakeWorker& make_worker) {
+  const bool stacks = stack > 1;
+  const int64_t rows = stacks ? ceil_div(images.size(), stack) : frames.height;
+  const double row_cost = cost_of(cost, stacks ? stack * frames.pixels() : frames.width);
+  parallel_rows(context, stacks ? Span{0, 1} : images, rows, row_cost, [&] {
+    return [&, worker = make_worker()](int64_t image, Span range) mutable {
+      if (!stacks) return worker(image, range);
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        const int64_t first = images.begin + i * stack;
+        worker(first, Span{0, std::min(stack, images.end - first) * frames.height});
+      }
+    };
+  });
+}
+
+// Calls visit(run) for every run of the frames, in parallel. Images are not stacked.
 template <typename Visit>
 void parallel_runs(const CpuContext& context, const Frames& frames, double cost,
                    const Visit& visit) {
   parallel_rows(context, {0, frames.count}, frames.height, cost * frames.width, [&] {
-    return [&](int64_t image, Span rows) {
-      for_each_run(image, rows, frames.width, kMaxRunLength, visit);
-    };
+    return
+        [&](int64_t image, Span rows) { for_each_run(image, rows, frames, kMaxRunLength, visit); };
   });
 }
 

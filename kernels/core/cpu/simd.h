@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "kernels/core/dtypes.h"
+#include "kernels/core/unrolled.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -186,6 +187,17 @@ class Simd {
     }
   }
 
+  // Transposes kCount rows, a power of two: the first lanes of all rows come first, then their
+  // second lanes, and so on. deinterleave() undoes it.
+  template <int kCount>
+  static void interleave(Simd (&rows)[kCount]) {
+    transpose_rows</*kInterleaves=*/true>(rows, std::make_integer_sequence<int, kWidth>{});
+  }
+  template <int kCount>
+  static void deinterleave(Simd (&rows)[kCount]) {
+    transpose_rows</*kInterleaves=*/false>(rows, std::make_integer_sequence<int, kWidth>{});
+  }
+
   // Lane i of the result is the horizontal sum of rows[i]. The rows are overwritten.
   template <int kBlock = kWidth / 2>
   static Simd sum_each(Simd (&rows)[kWidth]) {
@@ -337,6 +349,33 @@ class Simd {
                                                                                   upper.lanes_);
     detail::shuffle<((kLane & kBlock) == 0 ? kLane + kBlock : kWidth + kLane)...>(first, second,
                                                                                   lower.lanes_);
+  }
+
+  // log2(kCount) perfect shuffles of all the rows' lanes, or their inverses.
+  template <bool kInterleaves, int kCount, int... kLane>
+  static void transpose_rows(Simd (&rows)[kCount], std::integer_sequence<int, kLane...> /*lanes*/) {
+    if constexpr (kCount == kWidth) {
+      transpose(rows);
+    } else {
+      constexpr int kHalf = kCount / 2;
+#pragma GCC unroll 2
+      for (int step = 1; step < kCount; step *= 2) {
+        Vector from[kCount];
+        unrolled<kCount>([&](int i) { from[i] = rows[i].lanes_; });
+        unrolled<kHalf>([&](int i) {
+          if constexpr (kInterleaves) {
+            detail::shuffle<(kLane / 2 + kLane % 2 * kWidth)...>(from[i], from[i + kHalf],
+                                                                 rows[2 * i].lanes_);
+            detail::shuffle<((kWidth + kLane) / 2 + kLane % 2 * kWidth)...>(
+                from[i], from[i + kHalf], rows[2 * i + 1].lanes_);
+          } else {
+            detail::shuffle<(2 * kLane)...>(from[2 * i], from[2 * i + 1], rows[i].lanes_);
+            detail::shuffle<(2 * kLane + 1)...>(from[2 * i], from[2 * i + 1],
+                                                rows[i + kHalf].lanes_);
+          }
+        });
+      }
+    }
   }
 
   // Range reduction: e^x = power * (1 + result), with power = 2^round(x / ln 2). The power

@@ -19,35 +19,45 @@ class Sources {
       : frames_(frames),
         first_image_(images.begin),
         max_length_(max_length),
-        runs_per_row_(ceil_div(frames.width, max_length)),
-        reaches_(images.size() * frames.height * runs_per_row_) {
-    parallel_rows(context, images, frames.height, frames.width, [&] {
-      return [&](int64_t image, Span rows) {
-        Span* next = &reaches_[first_run(image, rows.begin)];
-        for_each_run(image, rows, frames.width, max_length,
+        rows_per_line_(frames.rows_per_run(max_length)),
+        lines_(ceil_div(frames.height, rows_per_line_)),
+        runs_per_line_(ceil_div(frames.width, max_length)) {
+    if (has_one_run()) return;
+    reaches_.resize(images.size() * lines_ * runs_per_line_);
+    parallel_rows(context, images, lines_, cost_of(rows_per_line_, frames.width), [&] {
+      return [&](int64_t image, Span lines) {
+        Span* next = &reaches_[first_run(image, lines.begin)];
+        const Span rows{lines.begin * rows_per_line_,
+                        std::min<int64_t>(lines.end * rows_per_line_, frames.height)};
+        for_each_run(image, rows, frames, max_length,
                      [&](const Run& run) { *next++ = reach(run); });
       };
     });
   }
 
-  // Calls visit(run) for the runs that may add to `rows`.
+  // Calls visit(run) for the runs that may add to `rows`, which may be those of a stack.
   template <typename Visit>
   void for_each(int64_t image, Span rows, const Visit& visit) const {
-    const Span* next = &reaches_[first_run(image, 0)];
-    for_each_run(image, {0, frames_.height}, frames_.width, max_length_, [&](const Run& run) {
-      if (rows.overlaps(*next++)) visit(run);
+    const Span all_rows{0, std::max<int64_t>(frames_.height, rows.end)};
+    int64_t next = first_run(image, 0);
+    for_each_run(image, all_rows, frames_, max_length_, [&](const Run& run) {
+      if (has_one_run() || rows.overlaps(reaches_[next++])) visit(run);
     });
   }
 
  private:
-  [[nodiscard]] int64_t first_run(int64_t image, int64_t y) const {
-    return ((image - first_image_) * frames_.height + y) * runs_per_row_;
+  [[nodiscard]] bool has_one_run() const { return lines_ * runs_per_line_ == 1; }
+  [[nodiscard]] int64_t first_run(int64_t image, int64_t line) const {
+    return ((image - first_image_) * lines_ + line) * runs_per_line_;
   }
 
   Frames frames_;
   int64_t first_image_;
   int64_t max_length_;
-  int64_t runs_per_row_;
+  // A *line* is one row, or all that a run wraps over.
+  int64_t rows_per_line_;
+  int64_t lines_;
+  int64_t runs_per_line_;
   std::vector<Span> reaches_;
 };
 

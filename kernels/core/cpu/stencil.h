@@ -32,6 +32,8 @@ struct Stencil {
   std::function<void(const Run&, const TapTable<Real>&)> locate;
   // The range of rows that a run's taps can touch.
   std::function<Span(const Run&)> reach;
+  // Whether a run may cover a stack of images (run.h). Places then count from the first image.
+  bool takes_stacks = false;
 };
 
 // What a gather computes. Either the sums or the dot products may be absent.

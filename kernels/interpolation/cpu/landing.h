@@ -16,7 +16,8 @@ class Landing : public Corners<Vec> {
  public:
   Landing(const Motion<Vec>& motion, const Domain<Real>& domain)
       : Corners<Vec>{SimdLinearTaps(clamp_to(motion.x, domain.x)),
-                     SimdLinearTaps(clamp_to(motion.y, domain.y))} {
+                     SimdLinearTaps(clamp_to(motion.y, domain.y))},
+        origin_(motion.origin) {
     require(motion.x, domain.x);
     require(motion.y, domain.y);
   }
@@ -38,7 +39,7 @@ class Landing : public Corners<Vec> {
   // y * width + x of the pixel at some offset from the first corner, clamped to the frame.
   [[nodiscard]] Ints clamped_place(int down, int across, const Frames& frames) const {
     const Ints row = min(max(this->y.cell + down, 0), frames.height - 1);
-    return row * frames.width + min(max(this->x.cell + across, 0), frames.width - 1);
+    return origin_ + row * frames.width + min(max(this->x.cell + across, 0), frames.width - 1);
   }
 
  private:
@@ -46,6 +47,7 @@ class Landing : public Corners<Vec> {
     return min(max(value, interval.low), interval.high);
   }
 
+  Ints origin_;
   Vec is_active_ = 1;
 };
 
