@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <span>
-#include <tuple>
 #include <vector>
 
+#include "kernels/detection/cpu/crop_taps.h"
 #include "kernels/detection/cpu/window.h"
 
 namespace encoding_ops::kernels::detection::cpu {
@@ -21,22 +21,49 @@ struct Band {
   [[nodiscard]] Extent extent(int64_t channel) const { return {roi, channel, rows, {0, columns}}; }
 };
 
+template <typename Pooler>
+Footprint footprint_of(const CpuContext& /*context*/, const Pooler& pooler, int roi, Span rows) {
+  return pooler.footprint(roi, rows);
+}
+
+template <typename Real>
+Footprint footprint_of(const CpuContext& context, const RoiCrop<Real>& pooler, int roi, Span rows) {
+  Footprint bounds;
+  CropTaps<Real>::for_each_chunk(context, pooler, roi, rows, [&](const auto& taps, int /*first*/) {
+    bounds = bounds.hull(taps.footprint(pooler.image_of(roi)));
+  });
+  return bounds;
+}
+
 // All bands, sorted by plane, roi and row. Those that touch no plane come last.
 template <typename Pooler>
-std::vector<Band> bands_of(const Pooler& pooler, int64_t rois) {
+std::span<const Band> bands_of(const CpuContext& context, const Pooler& pooler, int64_t rois) {
   constexpr int kBinsPerBand = 1024;
+  constexpr int kRoisPerThread = 256;
   const int step = std::max(kBinsPerBand / pooler.columns, 1);
-  std::vector<Band> bands;
-  for (int roi = 0; roi < rois; ++roi) {
-    for (int row = 0; row < pooler.rows; row += step) {
-      const Span rows{row, std::min(row + step, pooler.rows)};
-      bands.push_back({roi, rows, pooler.columns, pooler.footprint(roi, rows)});
-    }
-  }
-  std::ranges::sort(bands, {}, [](const Band& band) {
-    return std::tuple(band.footprint.planes.begin, band.roi, band.rows.begin);
+  const int64_t per_roi = ceil_div(pooler.rows, step);
+  const std::span<Band> bands(context.scratch<Band>(rois * per_roi), rois * per_roi);
+  context.parallel_for(rois, ceil_div(kRoisPerThread, per_roi), [&](int64_t begin, int64_t end) {
+    // Only AVX2 code rounds without calling the C library.
+    for_best_instruction_set<float>(context, [&](auto /*vector*/) {
+      Band* band = &bands[begin * per_roi];
+      for (auto roi = static_cast<int>(begin); roi < end; ++roi) {
+        for (int row = 0; row < pooler.rows; row += step) {
+          const Span rows{row, std::min(row + step, pooler.rows)};
+          *band++ = {roi, rows, pooler.columns, footprint_of(context, pooler, roi, rows)};
+        }
+      }
+    });
   });
+  const auto plane_of = [](const Band& band) { return band.footprint.planes.begin; };
+  if (!std::ranges::is_sorted(bands, {}, plane_of)) std::ranges::stable_sort(bands, {}, plane_of);
   return bands;
+}
+
+inline Footprint hull_of(std::span<const Band> bands) {
+  Footprint bounds;
+  for (const Band& band : bands) bounds = bounds.hull(band.footprint);
+  return bounds;
 }
 
 inline std::span<const Band> bands_on(std::span<const Band> bands, int plane) {
@@ -53,21 +80,23 @@ struct BandGroup {
   Footprint footprint;
 
   template <typename T>
-  void read(const Pyramid<const T>& maps, int64_t channel, Window<Compute<T>>& window) const {
+  void open(const Pyramid<const T>& maps, int64_t channel, bool in_place,
+            Window<Compute<T>>& window) const {
     if (footprint.pixels() == 0) return;
     const int plane = footprint.planes.begin;
-    window.read(maps.levels[plane % maps.count],
-                {plane / maps.count, channel, footprint.rows, footprint.columns});
+    const View<const T, 4>& map = maps.levels[plane % maps.count];
+    const Extent extent{plane / maps.count, channel, footprint.rows, footprint.columns};
+    if constexpr (std::is_same_v<T, Compute<T>>) {
+      if (in_place) return window.refer_to(map, extent);
+    }
+    window.read(map, extent);
   }
 };
 
 inline void add_groups(std::span<const Band> plane_bands, std::vector<BandGroup>& groups) {
-  Footprint bounds;
+  const Footprint bounds = hull_of(plane_bands);
   int64_t separate_pixels = 0;
-  for (const Band& band : plane_bands) {
-    bounds = bounds.hull(band.footprint);
-    separate_pixels += band.footprint.pixels();
-  }
+  for (const Band& band : plane_bands) separate_pixels += band.footprint.pixels();
   // If the footprints are sparse, a shared window would copy more than separate ones, so each band
   // is a group. Otherwise a group ends once its copy is small beside its work, which leaves more
   // tasks for other threads.
