@@ -1,5 +1,6 @@
-// rectify on the CPU. The factors are tabulated once, for one plane or its border, and the threads
-// then share the rows or the planes.
+// rectify on the CPU. The factors are tabulated once, for the distinct rows of a plane or for its
+// border, and the threads then share the rows or the planes.
+#include <span>
 #include <vector>
 
 #include "kernels/core/cpu/instruction_set.h"
@@ -15,11 +16,23 @@ constexpr int64_t kMaxCachedBytes = int64_t{16} << 20;
 // The factor is factors[i], or with kUniform factors[0].
 template <typename Vec, bool kUniform, typename T>
 void multiply(const T* source, const Compute<T>* factors, T* result, int64_t count) {
-  int64_t i = 0;
-  for (; i + Vec::kLanes <= count; i += Vec::kLanes) {
-    (Vec::load(source + i) * (kUniform ? Vec(*factors) : Vec::load(factors + i))).store(result + i);
+  if (count < Vec::kLanes) {
+    for (int64_t i = 0; i < count; ++i) {
+      result[i] = narrow<T>(widen(source[i]) * factors[kUniform ? 0 : i]);
+    }
+    return;
   }
-  for (; i < count; ++i) result[i] = narrow<T>(widen(source[i]) * factors[kUniform ? 0 : i]);
+  const Vec uniform = *factors;
+  const auto product = [&](int64_t i) {
+    return Vec::load(source + i) * (kUniform ? uniform : Vec::load(factors + i));
+  };
+  // The last vector overlaps the one before it. It is read first, since the source may be the
+  // result.
+  const int64_t last = count - Vec::kLanes;
+  const Vec last_product = product(last);
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < last; i += Vec::kLanes) product(i).store(result + i);
+  last_product.store(result + last);
 }
 
 // The same with non-temporal stores, which write whole cache lines without reading them first.
@@ -48,6 +61,45 @@ void multiply_nontemporal(const T* source, const Compute<T>* factors, T* result,
   multiply<Vec, false>(source + done, factors + done, result + done, count - done);
 }
 
+// The factors of a plane. Its inner rows are all alike, so the table has only enough of them for a
+// long loop, and stays in the cache.
+template <typename Real>
+class FactorTable {
+ public:
+  FactorTable(const Window& window, int64_t height, int64_t width)
+      : width_(width),
+        first_inner_(window.rows.inner(0)),
+        kept_(std::min(ceil_div(kLoopLength, width), window.rows.inner_size())),
+        dropped_(window.rows.inner_size() - kept_),
+        factors_((height - dropped_) * width) {
+    for (int64_t row = 0; row < height - dropped_; ++row) {
+      const int64_t y = row < first_inner_ + kept_ ? row : row + dropped_;
+      Real* const to = &factors_[row * width];
+      if (row > first_inner_ && row < first_inner_ + kept_) {
+        std::copy_n(to - width, width, to);
+      } else {
+        for (int64_t x = 0; x < width; ++x) to[x] = window.factor<Real>({y, x});
+      }
+    }
+  }
+
+  // The factors of row y, and of as many whole rows after it as the table has in order.
+  [[nodiscard]] std::span<const Real> from(int64_t y) const {
+    const std::span<const Real> all = factors_;
+    if (dropped_ == 0 || y - dropped_ >= first_inner_) return all.subspan((y - dropped_) * width_);
+    return all.first((first_inner_ + kept_) * width_).subspan(std::min(y, first_inner_) * width_);
+  }
+
+ private:
+  static constexpr int64_t kLoopLength = 4096;
+
+  int64_t width_;
+  int64_t first_inner_;
+  int64_t kept_;  // of the inner rows
+  int64_t dropped_;
+  std::vector<Real> factors_;
+};
+
 }  // namespace
 
 template <typename T>
@@ -55,13 +107,7 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
   using Real = Compute<T>;
   const int64_t height = params.result.sizes[2];
   const int64_t width = params.result.sizes[3];
-  std::vector<Real> factors(height * width);
-  for (int64_t y = 0; y < height; ++y) {
-    for (int64_t x = 0; x < width; ++x) {
-      factors[y * width + x] = params.window.template factor<Real>({y, x});
-    }
-  }
-
+  const FactorTable<Real> table(params.window, height, width);
   const int64_t inner_channels = params.inner_channels();
   const int64_t row_size = width * inner_channels;
   const bool nontemporal = params.source != params.result.data &&
@@ -69,19 +115,19 @@ void rectify(const CpuContext& context, const RectifyParams<T>& params) {
   const auto scale_rows = [&](int64_t first, int64_t last) {
     for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       while (first < last) {
-        const int64_t y = first % height;
-        const int64_t pixels = std::min(height - y, last - first) * width;
+        const std::span<const Real> factors = table.from(first % height);
+        const int64_t pixels = std::min<int64_t>(std::ssize(factors), (last - first) * width);
         const T* const source = params.source + first * row_size;
         T* const result = params.result.data + first * row_size;
         if (inner_channels == 1) {
-          nontemporal ? multiply_nontemporal<Vec>(source, &factors[y * width], result, pixels)
-                      : multiply<Vec, false>(source, &factors[y * width], result, pixels);
+          nontemporal ? multiply_nontemporal<Vec>(source, factors.data(), result, pixels)
+                      : multiply<Vec, false>(source, factors.data(), result, pixels);
         }
         for (int64_t i = 0; i < pixels && inner_channels > 1; ++i) {
-          multiply<Vec, true>(source + i * inner_channels, &factors[y * width + i],
-                              result + i * inner_channels, inner_channels);
+          multiply<Vec, true>(source + i * inner_channels, &factors[i], result + i * inner_channels,
+                              inner_channels);
         }
-        first += height - y;
+        first += pixels / width;
       }
     });
 #ifdef __x86_64__
