@@ -8,6 +8,8 @@
 //
 // In NCHW, a vector holds consecutive positions of one channel. In NHWC, it holds adjacent channels
 // of one pixel. Either way, what does not fill a vector goes through the same code with one lane.
+// If NHWC rows are short or leave such a tail, a few are *folded* into one row, whose columns
+// repeat the channels.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +53,8 @@ class CpuSweep {
         std::min(slice_elements / kMinTileElements, geometry_.per_channel() / kNhwcChunk);
     num_splits_ = clamp(max_splits, 1, ceil_div(kTargetTiles, num_slices_));
     grain_ = ceil_div(kMinTileElements, slice_elements / num_splits_ + 1);
-    coefficients_ = context.scratch<Coefficients<Real>>(geometry_.channels);
+    fold_ = geometry_.is_nhwc() ? choose_fold() : 1;
+    coefficients_ = context.scratch<Coefficients<Real>>(fold_ * geometry_.channels);
     partials_ = context.scratch<Total>(num_splits_ * geometry_.channels);
   }
 
@@ -81,12 +84,41 @@ class CpuSweep {
     Total* partials;  // of this split, indexed by channel
   };
 
+  // Some rows of an NHWC tile, folded or not. Column i belongs to channel i % channels.
+  struct Strip {
+    int64_t offset;  // of column 0 in the first row
+    int64_t pitch;
+    int64_t rows;
+    int64_t first_column;
+    int64_t end_column;
+  };
+
   template <typename Vec>
   struct Accumulator {
     Coefficients<Vec> coefficients;
     Vec sum_a;
     Vec sum_ab;
   };
+
+  // Each column has a fixed cost in a tile, so enough folded rows must remain.
+  [[nodiscard]] int64_t choose_fold() const {
+    constexpr int64_t kLanes = 8;  // of the widest vector
+    constexpr int64_t kMinColumns = 4 * kLanes;
+    constexpr int64_t kMinRows = 32;
+    int64_t fold = 1;
+    for (int64_t columns = geometry_.channels; columns < kMinColumns || columns % kLanes != 0;
+         columns *= 2, fold *= 2) {
+      if (num_slices_ > 1 || 2 * columns > kMaxTileChannels) break;
+      if (geometry_.rows / num_splits_ < 2 * fold * kMinRows) break;
+    }
+    return fold;
+  }
+
+  void repeat_coefficients(int64_t channel) const {
+    for (int64_t i = 1; i < fold_; ++i) {
+      coefficients_[i * geometry_.channels + channel] = coefficients_[channel];
+    }
+  }
 
   template <typename Visit>
   void for_each_tile(const Visit& visit) const {
@@ -106,6 +138,7 @@ class CpuSweep {
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
       // Built in place, since a copy would stall on the fields that have just been stored.
       pass_.prepare(*new (coefficients_ + channel) Coefficients<Real>(pass_.load(channel)));
+      repeat_coefficients(channel);
     }
   }
 
@@ -116,6 +149,7 @@ class CpuSweep {
       pass_.finish(c, total);
       pass_.record(channel, c, total);
       coefficients_[channel] = c;
+      repeat_coefficients(channel);
     }
   }
 
@@ -143,9 +177,11 @@ class CpuSweep {
       std::fill(tile.partials + tile.first_channel, tile.partials + tile.end_channel, Total{});
       specialized([&]<typename Vec>(const Pass& pass) {
         if (geometry_.is_nhwc()) {
-          const int64_t vector_end = end_of_full_vectors<Vec>(tile);
-          sum_nhwc<Vec>(pass, tile, tile.first_channel, vector_end);
-          sum_nhwc<Tail>(pass, tile, vector_end, tile.end_channel);
+          for_each_strip(tile, [&](const Strip& strip) {
+            const int64_t vector_end = end_of_full_vectors<Vec>(strip);
+            sum_nhwc<Vec>(pass, strip, strip.first_column, vector_end, tile.partials);
+            sum_nhwc<Tail>(pass, strip, vector_end, strip.end_column, tile.partials);
+          });
         } else {
           sum_nchw<Vec>(pass, tile);
         }
@@ -158,7 +194,7 @@ class CpuSweep {
       if (!pass_.maps) return;
       specialized([&]<typename Vec>(const Pass& pass) {
         if (geometry_.is_nhwc()) {
-          map_nhwc<Vec>(pass, tile);
+          for_each_strip(tile, [&](const Strip& strip) { map_nhwc<Vec>(pass, strip); });
         } else {
           map_nchw<Vec>(pass, tile);
         }
@@ -211,77 +247,92 @@ class CpuSweep {
     });
   }
 
+  // Calls visit(strip) for the folded rows, and then for those left over.
+  template <typename Visit>
+  void for_each_strip(const Tile& tile, const Visit& visit) const {
+    const int64_t channels = geometry_.channels;
+    for (int64_t row = tile.begin, fold = fold_; row < tile.end; fold = 1) {
+      const int64_t rows = (tile.end - row) / fold;
+      visit(Strip{row * channels, fold * channels, rows, tile.first_channel,
+                  (fold - 1) * channels + tile.end_channel});
+      row += rows * fold;
+    }
+  }
+
   // Calls visit(offset, rows) for a few NHWC rows at a time, which share each load of coefficients.
   template <typename Visit>
-  void for_each_row_batch(int64_t row, int64_t end, const Visit& visit) const {
+  static void for_each_row_batch(const Strip& strip, int64_t row, int64_t end, const Visit& visit) {
     // A batch is read column by column. If its rows are long but share a page, that looks like
     // random access to the hardware prefetcher, so such rows go one at a time.
-    const int64_t row_bytes = geometry_.channels * sizeof(typename Pass::Element);
+    const int64_t row_bytes = strip.pitch * sizeof(typename Pass::Element);
     const int64_t batch = row_bytes > kShortRowBytes && row_bytes < kMinRunBytes ? 1 : kBatchRows;
-    for (; row < end; row += batch) visit(row * geometry_.channels, std::min(batch, end - row));
+    for (; row < end; row += batch) {
+      visit(strip.offset + row * strip.pitch, std::min(batch, end - row));
+    }
   }
 
   template <typename Vec>
-  static int64_t end_of_full_vectors(const Tile& tile) {
-    return tile.end_channel - (tile.end_channel - tile.first_channel) % Vec::kLanes;
+  static int64_t end_of_full_vectors(const Strip& strip) {
+    return strip.end_column - (strip.end_column - strip.first_column) % Vec::kLanes;
   }
 
   template <typename Vec>
-  void sum_nhwc(const Pass& pass, const Tile& tile, int64_t first_channel,
-                int64_t end_channel) const {
-    const int64_t num_vectors = (end_channel - first_channel) / Vec::kLanes;
+  void sum_nhwc(const Pass& pass, const Strip& strip, int64_t first_column, int64_t end_column,
+                Total* partials) const {
+    const int64_t num_vectors = (end_column - first_column) / Vec::kLanes;
     if (num_vectors <= 0) return;
     Accumulator<Vec> sums[kMaxTileChannels / Vec::kLanes];
-    for (int64_t row = tile.begin; row < tile.end;) {
-      const int64_t chunk = std::min(kNhwcChunk, tile.end - row);
+    for (int64_t row = 0; row < strip.rows;) {
+      const int64_t chunk = std::min(kNhwcChunk, strip.rows - row);
       for (int64_t i = 0; i < num_vectors; ++i) {
-        const int64_t channel = first_channel + i * Vec::kLanes;
-        sums[i] = {vectorize<Vec>(coefficients_ + channel, 1), 0, 0};
+        const int64_t column = first_column + i * Vec::kLanes;
+        sums[i] = {vectorize<Vec>(coefficients_ + column, 1), 0, 0};
         if constexpr (Total::kNeedsPivot) {
           sums[i].coefficients.centre =
-              Vec::load(pass.inputs[0] + row * geometry_.channels + channel);
+              Vec::load(pass.inputs[0] + strip.offset + row * strip.pitch + column);
         }
       }
-      for_each_row_batch(row, row + chunk, [&](int64_t offset, int64_t rows) {
+      for_each_row_batch(strip, row, row + chunk, [&](int64_t offset, int64_t rows) {
         for (int64_t i = 0; i < num_vectors; ++i) {
           Accumulator<Vec> in_registers = sums[i];
           for (int j = 0; j < rows; ++j) {
             accumulate(pass, in_registers,
-                       offset + j * pass.geometry.channels + first_channel + i * Vec::kLanes);
+                       offset + j * strip.pitch + first_column + i * Vec::kLanes);
           }
           sums[i].sum_a = in_registers.sum_a;
           sums[i].sum_ab = in_registers.sum_ab;
         }
       });
       row += chunk;
-      for (int64_t i = 0; i < end_channel - first_channel; ++i) {
+      int64_t channel = first_column % geometry_.channels;
+      for (int64_t i = 0; i < end_column - first_column; ++i) {
         const auto& [c, sum_a, sum_ab] = sums[i / Vec::kLanes];
         const auto lane = static_cast<int>(i % Vec::kLanes);
-        Total& total = tile.partials[first_channel + i];
+        Total& total = partials[channel];
         total = merge(total, Total::of(static_cast<double>(chunk), c.centre.get(lane),
                                        sum_a.get(lane), sum_ab.get(lane)));
+        if (++channel == geometry_.channels) channel = 0;
       }
     }
   }
 
   template <typename Vec>
-  void map_nhwc(const Pass& pass, const Tile& tile) const {
-    const int64_t vector_end = end_of_full_vectors<Vec>(tile);
-    const int64_t num_vectors = (vector_end - tile.first_channel) / Vec::kLanes;
+  void map_nhwc(const Pass& pass, const Strip& strip) const {
+    const int64_t vector_end = end_of_full_vectors<Vec>(strip);
+    const int64_t num_vectors = (vector_end - strip.first_column) / Vec::kLanes;
     Coefficients<Vec> table[kMaxTileChannels / Vec::kLanes];
     for (int64_t i = 0; i < num_vectors; ++i) {
-      table[i] = vectorize<Vec>(coefficients_ + tile.first_channel + i * Vec::kLanes, 1);
+      table[i] = vectorize<Vec>(coefficients_ + strip.first_column + i * Vec::kLanes, 1);
     }
-    for_each_row_batch(tile.begin, tile.end, [&](int64_t offset, int64_t rows) {
+    for_each_row_batch(strip, 0, strip.rows, [&](int64_t offset, int64_t rows) {
       // NOLINTNEXTLINE(performance-unnecessary-value-param): a copy stays in registers
-      const auto map_column = [&](auto c, int64_t channel) {
-        for (int j = 0; j < rows; ++j)
-          map_vector(pass, c, offset + j * pass.geometry.channels + channel);
+      const auto map_column = [&](auto c, int64_t column) {
+        for (int j = 0; j < rows; ++j) map_vector(pass, c, offset + j * strip.pitch + column);
       };
       for (int64_t i = 0; i < num_vectors; ++i)
-        map_column(table[i], tile.first_channel + i * Vec::kLanes);
-      for (int64_t channel = vector_end; channel < tile.end_channel; ++channel) {
-        map_column(vectorize<Tail>(coefficients_ + channel, 0), channel);
+        map_column(table[i], strip.first_column + i * Vec::kLanes);
+      for (int64_t column = vector_end; column < strip.end_column; ++column) {
+        map_column(vectorize<Tail>(coefficients_ + column, 0), column);
       }
     });
   }
@@ -322,8 +373,9 @@ class CpuSweep {
   int64_t num_slices_;
   int64_t num_splits_;
   int64_t grain_;
-  Coefficients<Real>* coefficients_;
-  Total* partials_;  // (splits, channels)
+  int64_t fold_;
+  Coefficients<Real>* coefficients_;  // for each column of a folded row
+  Total* partials_;                   // (splits, channels)
 };
 
 template <typename Pass>
