@@ -9,17 +9,20 @@
 namespace encoding_ops::kernels::detection::cpu {
 
 // Calls visit(taps, the values of their first bin) for all of a window's bins.
-template <typename Real, typename Bins, typename Visit>
-void for_each_chunk_of(const RoiCrop<Real>& pooler, Bins& bins, const Visit& visit) {
-  CropTaps<Real>::for_each_chunk(bins.context(), pooler, bins.extent().batch_index,
-                                 bins.extent().rows, [&](const CropTaps<Real>& taps, int first) {
-                                   visit(taps, bins.data() + int64_t{first} * bins.block());
+template <typename Real, typename Visit>
+void for_each_run_of(const RoiCrop<Real>& pooler, const Window<Real>& bins, const Visit& visit) {
+  const CpuContext& context = bins.context();
+  const Extent& extent = bins.extent();
+  GridValues<Real>::for_each_run(context, pooler, extent.batch_index, extent.rows,
+                                 [&](const GridValues<Real>& grid, int64_t first) {
+                                   visit(CropTaps<Real>(context, pooler, grid),
+                                         bins.data() + first * bins.block());
                                  });
 }
 
 template <typename Real>
 void crop_forward(const RoiCrop<Real>& pooler, const Window<Real>& map, Window<Real>& bins) {
-  for_each_chunk_of(pooler, bins, [&](const CropTaps<Real>& taps, Real* first_bin) {
+  for_each_run_of(pooler, bins, [&](const CropTaps<Real>& taps, Real* first_bin) {
     with_access(map, [&]<typename Access>(const Access access) {
       const auto pixels = map.pixels();
       for (int64_t i = 0, end = taps.size(); i < end; ++i) {
@@ -41,7 +44,7 @@ void crop_backward(const RoiCrop<Real>& pooler, const Window<Real>& bins, Window
                    PartialSums<Real>& partial_sums) {
   constexpr uint32_t kProbeBelow = uint32_t{1} << 22;
   uint32_t phase = hash32(hash32(bins.extent().batch_index + 1) + bins.extent().rows.begin);
-  for_each_chunk_of(pooler, bins, [&](const CropTaps<Real>& taps, const Real* first_bin) {
+  for_each_run_of(pooler, bins, [&](const CropTaps<Real>& taps, const Real* first_bin) {
     with_access(map, [&]<typename Access>(const Access access) {
       const auto pixels = map.pixels();
       for (int64_t i = 0, end = taps.size(); i < end; ++i) {
@@ -72,8 +75,8 @@ void crop_grid_backward(const RoiCrop<Real>& pooler, const Window<Real>& map,
   const Extent extent = bins.extent();
   int row = extent.rows.begin;
   int column = 0;
-  for_each_chunk_of(pooler, bins, [&](const CropTaps<Real>& taps, const Real* first_bin) {
-    Real dots[4][CropTaps<Real>::kMaxPoints];
+  for_each_run_of(pooler, bins, [&](const CropTaps<Real>& taps, const Real* first_bin) {
+    Real dots[4][kMaxRunLength];
     with_access(map, [&]<typename Access>(const Access access) {
       const auto pixels = map.pixels();
       for (int64_t i = 0, end = taps.size(); i < end; ++i) {

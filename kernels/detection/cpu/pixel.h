@@ -93,8 +93,10 @@ void with_access(const Window<Real>& map, const Body& body) {
     using Narrow = Pixel<Simd<Real, kNarrowLanes>, kNarrowBlock / kNarrowLanes>;
     if (map.block() == 1) {
       body(DenseAccess<Pixel<Simd<Real, 1>, 1>>{});
-    } else if (map.block() > kNarrowBlock) {
+    } else if (map.block() == kWideBlock<Real>) {
       body(DenseAccess<Pixel<Vec, kWideBlock<Real> / Vec::kLanes>>{});
+    } else if (map.block() == kWideBlock<Real> / 2) {
+      body(DenseAccess<Pixel<Vec, kWideBlock<Real> / 2 / Vec::kLanes>>{});
     } else if (map.is_in_place()) {
       body(StridedAccess<Narrow>{map.channels(), map.channel_pitch()});
     } else {

@@ -21,18 +21,10 @@ struct Band {
   [[nodiscard]] Extent extent(int64_t channel) const { return {roi, channel, rows, {0, columns}}; }
 };
 
+// crop_taps.h has the overload for roi_crop.
 template <typename Pooler>
 Footprint footprint_of(const CpuContext& /*context*/, const Pooler& pooler, int roi, Span rows) {
   return pooler.footprint(roi, rows);
-}
-
-template <typename Real>
-Footprint footprint_of(const CpuContext& context, const RoiCrop<Real>& pooler, int roi, Span rows) {
-  Footprint bounds;
-  CropTaps<Real>::for_each_chunk(context, pooler, roi, rows, [&](const auto& taps, int /*first*/) {
-    bounds = bounds.hull(taps.footprint(pooler.image_of(roi)));
-  });
-  return bounds;
 }
 
 // All bands, sorted by plane, roi and row. Those that touch no plane come last.

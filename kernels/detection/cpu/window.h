@@ -19,7 +19,8 @@ inline constexpr int kWideBlock = 128 / sizeof(Real);
 template <typename Real>
 int block_size(int64_t channels) {
   if (channels == 1) return 1;
-  return channels < kWideBlock<Real> / 2 ? kNarrowBlock : kWideBlock<Real>;
+  if (channels <= kWideBlock<Real> / 4) return kNarrowBlock;
+  return channels <= kWideBlock<Real> / 2 ? kWideBlock<Real> / 2 : kWideBlock<Real>;
 }
 
 // A rectangle of one image or roi, for the channels from `channel` on.
@@ -83,7 +84,7 @@ class Window {
     data_ = memory_.get() + (kCacheLine - misalignment(memory_.get(), kCacheLine)) / sizeof(Value);
   }
 
-  // Not for a wide block. The window of a const tensor must not be written to.
+  // For at most a narrow block. The window of a const tensor must not be written to.
   template <typename T>
   void refer_to(const View<T, 4>& tensor, const Extent& extent) {
     set_extent(extent, tensor.sizes[1]);
