@@ -1,5 +1,7 @@
 // The CPU kernel, in two parallel passes. In the first a thread takes whole splits (splits.h), tile
 // by tile (cpu/tile.h), and writes their partial sums. The second adds those in a fixed order.
+// With few positions the partial sums would be most of the traffic. So an image that is one split
+// goes straight to `encoded`, and short splits share one partial sum of the codewords' gradient.
 #include <vector>
 
 #include "kernels/core/cpu/instruction_set.h"
@@ -29,23 +31,45 @@ class FlushToZero {
 };
 
 template <typename T>
+int64_t splits_per_partial(const Params<T>& p, const Splits<Compute<T>>& splits) {
+  constexpr int64_t kMinPartials = 8;
+  if (p.encoded) return 1;
+  return clamp(kMinSplitLength / p.sizes.positions, 1, ceil_div(splits.count, kMinPartials));
+}
+
+template <typename T>
+bool is_encoded_directly(const Params<T>& p, const Splits<Compute<T>>& splits) {
+  return p.encoded && splits.per_image == 1;
+}
+
+template <typename T>
 void process_splits(const CpuContext& context, const Params<T>& p,
                     const Splits<Compute<T>>& splits) {
-  const CentredCodewords<Compute<T>> codewords(p);
-  const int64_t matrix_size = p.sizes.codewords * p.sizes.features;
-  const int64_t grain = ceil_div(kOperationsPerThread, splits.length * matrix_size);
-  const bool pools = Steps::of(p).pools;
-  context.parallel_for(splits.count, grain, [&](int64_t first_split, int64_t last_split) {
+  using Real = Compute<T>;
+  const CentredCodewords<Real> codewords(p);
+  const int64_t features = p.sizes.features;
+  const int64_t matrix_size = p.sizes.codewords * features;
+  const int64_t group = splits_per_partial(p, splits);
+  const bool is_direct = is_encoded_directly(p, splits);
+  const int64_t positions = std::clamp<int64_t>(p.sizes.positions, kCpuTile, splits.length);
+  const int64_t grain = ceil_div(kOperationsPerThread, group * positions * matrix_size);
+  context.parallel_for(ceil_div(splits.count, group), grain, [&](int64_t first, int64_t last) {
     [[maybe_unused]] const FlushToZero flush;
-    for_best_instruction_set<Compute<T>>(context, [&]<typename Vec>(std::type_identity<Vec>) {
+    for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       CpuTile<T, Vec> tile(p, codewords);
-      for (int64_t split = first_split; split < last_split; ++split) {
+      for (int64_t split = first * group; split < std::min(last * group, splits.count); ++split) {
         tile.begin_split(splits.image(split));
         for (int64_t i = splits.begin(split); i < splits.end(split, p.sizes); i += kCpuTile) {
           tile.process(i);
         }
-        tile.end_split(pools ? splits.pooled + split * matrix_size : nullptr,
-                       splits.grad_scale + split * p.sizes.codewords);
+        const int64_t partial = split / group;
+        tile.end_split(splits.grad_scale + split * p.sizes.codewords,
+                       [&](int64_t k, const Real* row) {
+                         const auto write = [&](auto* to) { convert<Vec>(row, to, features); };
+                         if (is_direct) return p.encoded.with_pointer(write, split, k, 0);
+                         Real* const sum = splits.pooled + partial * matrix_size + k * features;
+                         split == partial* group ? write(sum) : add<Vec>(row, sum, features);
+                       });
       }
     });
   });
@@ -78,11 +102,13 @@ void reduce_splits(const CpuContext& context, const Params<T>& p,
         add_rows<Simd<Real, 1>>(splits.grad_scale, codewords, splits.count, codewords, Real{1}, to);
       },
       0);
-  if (!Steps::of(p).pools) return;
+  if (!Steps::of(p).pools || is_encoded_directly(p, splits)) return;
 
-  const int64_t terms = p.encoded ? splits.per_image : splits.count;
+  const int64_t terms =
+      p.encoded ? splits.per_image : ceil_div(splits.count, splits_per_partial(p, splits));
+  const int64_t rows = (p.encoded ? p.sizes.images : 1) * codewords;
   const int64_t grain = ceil_div(kOperationsPerThread / 16, terms * features);
-  context.parallel_for(splits.count / terms * codewords, grain, [&](int64_t first, int64_t last) {
+  context.parallel_for(rows, grain, [&](int64_t first, int64_t last) {
     for_best_instruction_set<Real>(context, [&]<typename Vec>(std::type_identity<Vec>) {
       for (int64_t row = first; row < last; ++row) {
         const int64_t image = row / codewords;

@@ -1,4 +1,4 @@
-// Small padded matrices for the CPU kernel's tiles, with a GEMM microkernel and a transpose.
+// Small padded matrices for the CPU kernel's tiles, with GEMM microkernels and a transpose.
 #pragma once
 
 #include <algorithm>
@@ -35,9 +35,9 @@ struct MatrixView {
 // Starts as zeros. Both sizes are padded, so that loops may run over whole micro-tiles and vectors.
 template <typename Real>
 class Matrix {
+ public:
   static constexpr int64_t kPadding = 16;
 
- public:
   Matrix(int64_t rows, int64_t columns)
       // Long rows get extra padding, or a whole column could map to one cache set.
       : pitch_(round_up(columns, kPadding) + (columns > 4 * kPadding ? kPadding : 0)),
@@ -96,11 +96,51 @@ struct MicroTile {
   }
 };
 
+// The dot products of two rows of one matrix with four of another, which has the same pitch. The
+// rows must be padded with zeros to whole vectors.
+template <typename Vec>
+struct DotTile {
+  using Real = Vec::Scalar;
+  static constexpr int kRows = 2;
+  static constexpr int kColumns = 4;
+  static constexpr int kLanes = Vec::kLanes;
+  static constexpr int kGroups = kRows * kColumns / kLanes;
+
+  Real dots[kRows * kColumns];
+
+  DotTile(const Real* left, const Real* right, int64_t pitch, int64_t depth) {
+    Vec sums[kGroups][kLanes];
+    unrolled<kRows * kColumns>([&](int i) { sums[i / kLanes][i % kLanes] = 0; });
+    for (int64_t d = 0; d < depth; d += kLanes) {
+      unrolled<kRows * kColumns>([&](int i) {
+        Vec& sum = sums[i / kLanes][i % kLanes];
+        sum = multiply_add(Vec::load(left + i / kColumns * pitch + d),
+                           Vec::load(right + i % kColumns * pitch + d), sum);
+      });
+    }
+    unrolled<kGroups>([&](int64_t i) { Vec::sum_each(sums[i]).store(dots + i * kLanes); });
+  }
+
+  void add_to(Matrix<Real>& matrix, int64_t first_row, int64_t first_column) const {
+    unrolled<kRows * kColumns>(
+        [&](int i) { matrix[first_row + i / kColumns][first_column + i % kColumns] += dots[i]; });
+  }
+};
+
 template <typename Vec, typename From, typename To>
 void convert(const From* from, To* to, int64_t count) {
   int64_t i = 0;
   for (; i + Vec::kLanes <= count; i += Vec::kLanes) Vec::load(from + i).store(to + i);
   for (; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
+}
+
+template <typename Vec, typename Real>
+void add(const Real* from, Real* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + Vec::kLanes <= count; i += Vec::kLanes) {
+    (Vec::load(to + i) + Vec::load(from + i)).store(to + i);
+  }
+  for (; i < count; ++i) to[i] += from[i];
 }
 
 // to[j][i] = from[i][j], minus subtrahends[j] if there are any.

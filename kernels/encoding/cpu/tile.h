@@ -8,6 +8,10 @@
 //   backproject  (D, 32) = deltasᵀ * weights + Gᵀ * assignments + (Σ weights) x
 //
 // In the (K, 32) tables a lane is a position, so the softmax never reduces across lanes.
+//
+// That layout suits NCHW. If the features are innermost, or the positions too few to fill the
+// lanes, the tile is (32, D) instead and its lanes are features. Pooling and backprojecting are
+// then the transposed GEMMs, and projecting is dot products.
 #pragma once
 
 #include <algorithm>
@@ -30,13 +34,20 @@ struct CentredCodewords {
 
   template <typename T>
   explicit CentredCodewords(const Params<T>& p)
-      : centre(p.sizes.features), deltas(p.sizes.codewords, p.sizes.features) {
+      : centre(round_up(p.sizes.features, Matrix<Real>::kPadding)),
+        deltas(p.sizes.codewords, p.sizes.features) {
     const auto [images, positions, features, codewords] = p.sizes;
+    std::vector<NearestValue<Real>> nearest(features);
     for (int64_t d = 0; d < features; ++d) {
-      NearestValue<Real> nearest{FeatureSamples<T>::of(p, d).common_offset()};
-      for (int64_t k = 0; k < codewords; ++k) nearest.update(deltas[k][d] = p.codewords.get(k, d));
-      centre[d] = nearest.value();
+      nearest[d].target = FeatureSamples<T>::of(p, d).common_offset();
     }
+    for (int64_t k = 0; k < codewords; ++k) {
+      const auto load = [&, count = features, to = deltas[k]](const auto* row) {
+        for (int64_t d = 0; d < count; ++d) nearest[d].update(to[d] = widen(row[d]));
+      };
+      p.codewords.with_pointer(load, k, 0);
+    }
+    for (int64_t d = 0; d < features; ++d) centre[d] = nearest[d].value();
     for (int64_t k = 0; k < codewords; ++k) {
       for (int64_t d = 0; d < features; ++d) deltas[k][d] = centre[d] - deltas[k][d];
     }
@@ -48,12 +59,16 @@ class CpuTile {
   using Real = Compute<T>;
   using Accumulators = MicroTile<Vec>;
   static constexpr int kLanes = Vec::kLanes;
+  static constexpr int64_t kDepth = 64;  // of a projection: it fits the L1 cache, and rounds little
   static constexpr int kPerCacheLine = 64 / sizeof(T);
 
  public:
   CpuTile(const Params<T>& params, const CentredCodewords<Real>& codewords)
       : p_(params), centre_(codewords.centre), deltas_(codewords.deltas) {
-    for (int64_t k = 0; k < codewords_; ++k) entries_[k].scale = p_.scale.get(k);
+    for (int64_t k = 0; k < codewords_; ++k) {
+      entries_[k].scale = p_.scale.get(k);
+      entries_[k].constant = dot<Vec>(deltas_[k], deltas_[k], features_);
+    }
   }
 
   // Starts a split (splits.h) of this image.
@@ -64,7 +79,7 @@ class CpuTile {
       p_.grad_encoded.with_pointer(
           [&](const auto* row) { convert<Vec>(row, gradient_[k], features_); }, image, k, 0);
       Entry& entry = entries_[k];
-      entry.constant = dot<Vec>(directions()[k], deltas_[k], features_);
+      if (steps_.has_gradient) entry.constant = dot<Vec>(gradient_[k], deltas_[k], features_);
       entry.assignment_total = entry.weight_total = entry.grad_scale_total = 0;
     }
   }
@@ -73,7 +88,7 @@ class CpuTile {
     first_ = first_position;
     size_ = std::min<int64_t>(kCpuTile, p_.sizes.positions - first_);
     if (!p_.is_nchw()) plan_prefetching();
-    if (steps_.reads_x()) load_x();
+    if (steps_.reads_x()) lanes_are_features_ ? load_rows_of_x() : load_x();
     if (steps_.projects) project();
     if (steps_.projects && !steps_.has_gradient) finish_distances();
     weigh_tile();
@@ -84,9 +99,11 @@ class CpuTile {
     }
   }
 
-  // Writes the split's partial sums: the pooled (K, D) matrix, and the scale's gradient.
-  void end_split(Real* pooled, Real* grad_scale) {
-    if (steps_.pools && steps_.has_weights) {
+  // Writes the split's part of the scale's gradient, and calls use(k, row) for each row of its
+  // pooled (K, D) matrix.
+  template <typename Use>
+  void end_split(Real* grad_scale, const Use& use) {
+    if (steps_.pools && steps_.has_weights && !lanes_are_features_) {
       transpose<Vec>(pooled_.view(), pooled_transposed_.view(), features_, codewords_);
     }
     for (int64_t k = 0; k < codewords_; ++k) {
@@ -94,15 +111,19 @@ class CpuTile {
       if (!steps_.pools) continue;
       const Vec weight = entries_[k].weight_total.sum();
       const Vec assignment = entries_[k].assignment_total.sum();
-      for (int64_t d = 0; d < features_; d += kLanes) {
+      const Real* const pooled = lanes_are_features_ ? pooled_[k] : pooled_transposed_[k];
+      const Real* const delta = deltas_[k];
+      const Real* const gradient = gradient_[k];
+      Real* const row = row_[0];
+      const Steps steps = steps_;
+      for (int64_t d = 0, end = features_; d < end; d += kLanes) {
         Vec sum = 0;
-        if (steps_.has_weights)
-          sum =
-              multiply_add(weight, Vec::load(deltas_[k] + d), Vec::load(pooled_transposed_[k] + d));
-        if (steps_.has_gradient) sum = multiply_add(assignment, Vec::load(gradient_[k] + d), sum);
-        sum.store(pooled_transposed_[k] + d);
+        if (steps.has_weights)
+          sum = multiply_add(weight, Vec::load(delta + d), Vec::load(pooled + d));
+        if (steps.has_gradient) sum = multiply_add(assignment, Vec::load(gradient + d), sum);
+        sum.store(row + d);
       }
-      std::copy_n(pooled_transposed_[k], features_, pooled + k * features_);
+      use(k, row);
     }
   }
 
@@ -158,6 +179,29 @@ class CpuTile {
     Vec& grad_scale(int64_t k) { return tile.entries_[k].grad_scale; }
   };
 
+  static bool wants_features_in_lanes(const Params<T>& p) {
+    const auto [images, positions, features, codewords] = p.sizes;
+    return features >= 2 * std::min<int64_t>(positions, kCpuTile) &&
+           (!p.is_nchw() || positions < kCpuTile);
+  }
+
+  // A matrix with the features along one side, and `size` along the other.
+  [[nodiscard]] Matrix<Real> features_by(int64_t size) const {
+    return lanes_are_features_ ? Matrix<Real>(size, features_) : Matrix<Real>(features_, size);
+  }
+
+  // Calls visit(row, column) for the micro-tiles of such a matrix.
+  template <typename Visit>
+  void for_each_micro_tile(int64_t size, const Visit& visit) {
+    const bool across = lanes_are_features_;
+    for (int64_t d = 0; d < features_; d += across ? Accumulators::kColumns : Accumulators::kRows) {
+      for (int64_t i = 0; i < size; i += across ? Accumulators::kRows : Accumulators::kColumns) {
+        prefetch_ahead();
+        visit(across ? i : d, across ? d : i);
+      }
+    }
+  }
+
   // The second operand of the projection (centre.h).
   [[nodiscard]] const Matrix<Real>& directions() const {
     return steps_.has_gradient ? gradient_ : deltas_;
@@ -174,6 +218,23 @@ class CpuTile {
       convert<Vec>(row, x_[d], size_);
       for (int i = 0; i < kCpuTile; i += kLanes) {
         (Vec::load(x_[d] + i) - centre_[d]).store(x_[d] + i);
+      }
+    }
+  }
+
+  void load_rows_of_x() {
+    const T* const first = &p_.x(image_, first_, 0);
+    if (p_.is_nchw()) {
+      transpose<Vec>(MatrixView<const T>{first, p_.x.strides[2]}, x_.view(), features_, size_);
+    }
+    const Real* const centre = centre_.data();
+    for (int64_t i = 0; i < size_; ++i) {
+      Real* const row = x_[i];
+      if (!p_.is_nchw()) convert<Vec>(first + i * features_, row, features_);
+      // The padding enters the dot products, and backprojecting may have left NaN in it.
+      std::fill(row + features_, row + round_up(features_, kLanes), Real{0});
+      for (int64_t d = 0, end = features_; d < end; d += kLanes) {
+        (Vec::load(row + d) - Vec::load(centre + d)).store(row + d);
       }
     }
   }
@@ -207,9 +268,27 @@ class CpuTile {
   }
 
   void project() {
-    constexpr int64_t kDepth = 64;  // fits the L1 cache, and short sums round less
     products_.clear();
     squared_norms_.clear();
+    lanes_are_features_ ? project_by_dots() : project_by_gemm();
+  }
+
+  void project_by_dots() {
+    for (int64_t d = 0; d < features_; d += kDepth * kLanes) {
+      const int64_t depth = std::min(kDepth * kLanes, features_ - d);
+      for (int64_t i = 0; i < size_; i += DotTile<Vec>::kColumns) {
+        for (int64_t k = 0; k < codewords_; k += DotTile<Vec>::kRows) {
+          prefetch_ahead();
+          DotTile<Vec>(directions()[k] + d, x_[i] + d, x_.pitch(), depth).add_to(products_, k, i);
+        }
+      }
+      for (int64_t i = 0; i < size_ && !steps_.has_gradient; ++i) {
+        squared_norms_[0][i] += dot<Vec>(x_[i] + d, x_[i] + d, depth);
+      }
+    }
+  }
+
+  void project_by_gemm() {
     for (int64_t d = 0; d < features_; d += kDepth) {
       const int64_t depth = std::min(kDepth, features_ - d);
       for (int i = 0; i < kCpuTile; i += Accumulators::kColumns) {
@@ -296,52 +375,56 @@ class CpuTile {
   }
 
   void pool() {
-    transpose<Vec>(weights_.view(), weights_transposed_.view(), codewords_, size_);
-    for (int64_t d = 0; d < features_; d += Accumulators::kRows) {
-      for (int64_t k = 0; k < codewords_; k += Accumulators::kColumns) {
-        prefetch_ahead();
-        Accumulators accumulators;
-        accumulators.add_product(x_[d], x_.pitch(), 1, weights_transposed_[0] + k,
-                                 weights_transposed_.pitch(), size_);
-        accumulators.add_to(pooled_, d, k);
-      }
+    if (!lanes_are_features_) {
+      transpose<Vec>(weights_.view(), weights_transposed_.view(), codewords_, size_);
     }
+    const auto left = (lanes_are_features_ ? weights_ : x_).view();
+    const auto right = (lanes_are_features_ ? x_ : weights_transposed_).view();
+    for_each_micro_tile(codewords_, [&](int64_t row, int64_t column) {
+      Accumulators accumulators;
+      accumulators.add_product(left[row], left.pitch, 1, right[0] + column, right.pitch, size_);
+      accumulators.add_to(pooled_, row, column);
+    });
   }
 
   // Overwrites x_ with its gradient.
   void backproject() {
-    for (int64_t d = 0; d < features_; d += Accumulators::kRows) {
-      for (int i = 0; i < size_; i += Accumulators::kColumns) {
-        prefetch_ahead();
-        Accumulators accumulators;
-        const auto add = [&](const Matrix<Real>& matrix, const Matrix<Real>& table) {
-          accumulators.add_product(matrix[0] + d, 1, matrix.pitch(), table[0] + i, table.pitch(),
-                                   codewords_);
-        };
-        if (steps_.has_gradient) add(gradient_, assignments_);
-        if (steps_.has_weights) add(deltas_, weights_);
-        accumulators.for_each([&](int row, int column, Vec& sum) {
-          Real* const x = x_[d + row] + i + column;
-          if (steps_.has_weights) {
-            sum = multiply_add(Vec::load(weight_sums_[0] + i + column), Vec::load(x), sum);
-          }
-          sum.store(x);
-        });
-      }
-    }
+    const bool across = lanes_are_features_;
+    const bool has_weights = steps_.has_weights;
+    const auto x = x_.view();
+    const Real* const weight_sums = weight_sums_[0];
+    for_each_micro_tile(size_, [&](int64_t first_row, int64_t first_column) {
+      Accumulators accumulators;
+      const auto add = [&](const Matrix<Real>& matrix, const Matrix<Real>& table) {
+        const Matrix<Real>& left = across ? table : matrix;
+        const Matrix<Real>& right = across ? matrix : table;
+        accumulators.add_product(left[0] + first_row, 1, left.pitch(), right[0] + first_column,
+                                 right.pitch(), codewords_);
+      };
+      if (steps_.has_gradient) add(gradient_, assignments_);
+      if (has_weights) add(deltas_, weights_);
+      accumulators.for_each([&](int row, int column, Vec& sum) {
+        Real* const to = x[first_row + row] + first_column + column;
+        if (has_weights) {
+          const Vec weight_sum = across ? Vec(weight_sums[first_row + row])
+                                        : Vec::load(weight_sums + first_column + column);
+          sum = multiply_add(weight_sum, Vec::load(to), sum);
+        }
+        sum.store(to);
+      });
+    });
   }
 
   void store_grad_x() {
-    if (p_.is_nchw()) {
-      for (int64_t d = 0; d < features_; ++d) {
-        T* const row = &p_.grad_x(image_, first_, d);
-        prefetch_next_tile(row);
-        convert<Vec>(x_[d], row, size_);
-      }
-      return;
+    const MatrixView<T> to{&p_.grad_x(image_, first_, 0),
+                           p_.is_nchw() ? p_.grad_x.strides[2] : features_};
+    const int64_t rows = lanes_are_features_ ? size_ : features_;
+    const int64_t columns = lanes_are_features_ ? features_ : size_;
+    if (p_.is_nchw() == lanes_are_features_) return transpose<Vec>(x_.view(), to, rows, columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      if (p_.is_nchw()) prefetch_next_tile(to[row]);
+      convert<Vec>(x_[row], to[row], columns);
     }
-    transpose<Vec>(x_.view(), MatrixView<T>{&p_.grad_x(image_, first_, 0), features_}, features_,
-                   size_);
   }
 
   const Params<T>& p_;
@@ -350,17 +433,19 @@ class CpuTile {
   Steps steps_ = Steps::of(p_);
   int64_t features_ = p_.sizes.features;
   int64_t codewords_ = p_.sizes.codewords;
+  bool lanes_are_features_ = wants_features_in_lanes(p_);
 
   int64_t image_ = 0;
   std::vector<Entry> entries_ = std::vector<Entry>(codewords_);
   Matrix<Real> gradient_{codewords_, features_};
-  Matrix<Real> pooled_{features_, codewords_};
+  Matrix<Real> pooled_ = features_by(codewords_);
 
-  // Of the current tile. The padding and columns from size_ on hold garbage that reaches no result.
+  // Of the current tile. The padding and positions from size_ on hold garbage that reaches no
+  // result.
   int64_t first_ = 0;
   int64_t size_ = 0;
   std::span<const T> to_prefetch_[2];
-  Matrix<Real> x_{features_, kCpuTile};  // centred
+  Matrix<Real> x_ = features_by(kCpuTile);  // centred
   Matrix<Real> squared_norms_{1, kCpuTile};
   Matrix<Real> weight_sums_{1, kCpuTile};
   Matrix<Real> products_{codewords_, kCpuTile};
@@ -370,7 +455,8 @@ class CpuTile {
   Matrix<Real> weights_{codewords_, kCpuTile};
   // Workspaces of pool() and end_split().
   Matrix<Real> weights_transposed_{kCpuTile, codewords_};
-  Matrix<Real> pooled_transposed_{codewords_, features_};
+  Matrix<Real> pooled_transposed_{lanes_are_features_ ? 0 : codewords_, features_};
+  Matrix<Real> row_{1, features_};
 };
 
 }  // namespace encoding_ops::kernels::encoding

@@ -1,5 +1,6 @@
 """encode, scaled_l2 and aggregate against float64, on every path through their kernels."""
 
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -22,7 +23,7 @@ from encoding_cases import (
     random_gradient,
     with_innermost,
 )
-from support import evaluate
+from support import evaluate, thread_count
 
 pytestmark = each_operator
 
@@ -52,6 +53,22 @@ def test_the_two_references_agree(name):
 @each_size_and_precision
 def test_sizes(name, device, size, precision):
     Problem(name, random_arguments(name, size, device, precision)).check_both_layouts()
+
+
+@pytest.mark.portable
+@each_precision("float32", "float64", "bfloat16")
+def test_few_positions_on_the_cpu(name, precision):
+    """Lanes are features in either layout, and several images share a partial sum."""
+    problem = Problem(name, random_arguments(name, Size(43, 6, 523, 5), "cpu", precision))
+    problem.check_both_layouts()
+
+
+def test_cpu_results_do_not_depend_on_the_threads(name):
+    arguments = random_arguments(name, Size(43, 6, 200, 32), "cpu", "float32")
+    step = partial(
+        evaluate, getattr(torch.ops.encoding, name), arguments, random_gradient(name, arguments)
+    )
+    assert_close(*(thread_count(count)(step)() for count in (1, 3)), rtol=0, atol=0)
 
 
 @each_kernel

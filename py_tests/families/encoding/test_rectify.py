@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import encoding_references
-from support import assert_values, compute_dtype, each_dtype, each_layout, in_layout
+from support import assert_values, compute_dtype, each_dtype, each_layout, in_layout, thread_count
 
 pytestmark = pytest.mark.portable
 
@@ -122,6 +122,14 @@ def test_sizes(device, planes, input_size, dtype, function):
     for average in (False, True):
         for layout in ("contiguous", "channels_last"):
             check_bit_for_bit(function, in_layout(output.detach(), layout), convolution, average)
+
+
+@each_layout
+def test_a_plane_with_more_rows_than_the_cpu_tabulates(layout):
+    convolution = Convolution((150, 70), (7, 5), padding=(3, 2))
+    output = in_layout(convolution.random_output("cpu", planes=(3, 3)), layout)
+    with thread_count(2):
+        check_bit_for_bit(out_of_place, output, convolution, average=False)
 
 
 @each_dtype
