@@ -15,16 +15,11 @@ namespace {
 
 using namespace cpu;
 
-template <typename T>
-Frames frames_of(const View<T, 4>& map) {
-  return {map.sizes[0], static_cast<int>(map.sizes[2]), static_cast<int>(map.sizes[3])};
-}
-
 // A run wraps over rows and images only while the values of all its channels stay in the cache.
 template <typename T>
 int64_t max_run_length(const View<T, 4>& input) {
   constexpr int64_t kMaxValues = 1 << 14;
-  const Frames frames = frames_of(input);
+  const Frames frames = Frames::of(input);
   const int64_t wanted = std::max<int64_t>(frames.width, kMaxValues / input.sizes[1]);
   return std::min({wanted, frames.count * frames.pixels(), RunTaps<Compute<T>>::kMaxLength});
 }
@@ -39,7 +34,7 @@ class Worker {
       : context_(context),
         inputs_(inputs),
         layout_(inputs.input),
-        frames_(frames_of(inputs.input)),
+        frames_(Frames::of(inputs.input)),
         max_run_(max_run_length(inputs.input)),
         taps_{.layout = layout_, .bilinear = inputs.bilinear},
         values_(layout_.lanes_are_channels ? Rows<Real>(1, max_run_ * layout_.channels)
@@ -170,7 +165,7 @@ class Worker {
 template <auto kPass, typename T, typename Results>
 void run_pass(const CpuContext& context, const ResampleInputs<T>& inputs, const Results& results) {
   constexpr int kCostToLocate = 2;
-  const Frames frames = frames_of(inputs.input);
+  const Frames frames = Frames::of(inputs.input);
   const int64_t stack = frames.images_per_run(max_run_length(inputs.input));
   const double cost =
       cost_of(4, inputs.input.sizes[1] + kCostToLocate, inputs.kernel_size, inputs.kernel_size);

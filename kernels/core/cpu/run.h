@@ -126,6 +126,11 @@ struct Frames {
     return {map.size(0), static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
   }
 
+  template <typename T>
+  static Frames of(const View<T, 4>& map) {
+    return {map.sizes[0], static_cast<int>(map.sizes[2]), static_cast<int>(map.sizes[3])};
+  }
+
   [[nodiscard]] int64_t pixels() const { return int64_t{height} * width; }
   [[nodiscard]] int64_t rows_per_run(int64_t max_length) const {
     return std::max<int64_t>(max_length / width, 1);

@@ -1,5 +1,6 @@
 // The hot loops of a Sampler, each over one run. They are vectorized along the channels: `image`
-// and the run's values are both NHWC, with kChannels per pixel.
+// and the run's values are both NHWC, with kChannels per pixel. With one channel, the two
+// gathers are vectorized along the pixels.
 #pragma once
 
 #include "kernels/core/cpu/stencil.h"
@@ -18,6 +19,7 @@ class TapLoops {
       : table_(table), taps_(taps), pixels_(pixels) {}
 
   void write_weighted_sums(const Real* image, Real* sums) const {
+    if constexpr (kChannels == 1) return write_sums_along_pixels(image, sums);
     for (int64_t x = 0; x < pixels_; ++x) {
       ChannelVec sum[kVectorsPerPixel];
       unrolled<kVectorsPerPixel>([&](int i) { sum[i] = 0; });
@@ -35,6 +37,7 @@ class TapLoops {
 
   // Takes kWidth pixels at a time, so that their horizontal sums share one transposing reduction.
   void add_dots(const Real* image, const Real* partner, Matrix<Real> dots) const {
+    if constexpr (kChannels == 1) return add_dots_along_pixels(image, partner, dots);
     for (int64_t x = 0; x < pixels_; x += kWidth) {
       for (int64_t tap = 0; tap < taps_; ++tap) {
         ChannelVec products[kWidth];
@@ -71,6 +74,27 @@ class TapLoops {
   }
 
  private:
+  void write_sums_along_pixels(const Real* image, Real* sums) const {
+    for (int64_t x = 0; x < pixels_; x += Vec::kLanes) {
+      Vec sum = 0;
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        sum = multiply_add(Vec::load(table_.weights[tap] + x),
+                           Vec::gather(image, table_.places[tap] + x), sum);
+      }
+      sum.store(sums + x);
+    }
+  }
+
+  void add_dots_along_pixels(const Real* image, const Real* partner, Matrix<Real> dots) const {
+    for (int64_t tap = 0; tap < taps_; ++tap) {
+      for (int64_t x = 0; x < pixels_; x += Vec::kLanes) {
+        multiply_add(Vec::gather(image, table_.places[tap] + x), Vec::load(partner + x),
+                     Vec::load(dots[tap] + x))
+            .store(dots[tap] + x);
+      }
+    }
+  }
+
   template <typename T>
   static T* vector_at(T* pixels, int64_t pixel, int index) {
     return pixels + pixel * kChannels + int64_t{index} * kWidth;

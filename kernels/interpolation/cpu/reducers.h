@@ -75,7 +75,8 @@ class MeanReducer {
         width_(output.sizes[3]),
         own_sums_(output, image, rows, 0),
         own_totals_(totals, image, rows, 0),
-        halo_(3, width_) {}
+        rows_per_run_(std::min(frames().rows_per_run(kMaxRunLength), rows.size())),
+        halo_(3, rows_per_run_ * width_) {}
 
   void add_run(const Run& run, const SourcePixels<Real>& sources) {
     const Matrix<Real> sums = own_sums_.values;
@@ -107,32 +108,45 @@ class MeanReducer {
 
   void finish() {
     partial_sums_.restore();
-    Rows<Real> row(3, width_);
-    for (int64_t y = rows_.begin; y < rows_.end; ++y) {
-      const Run run{image_, static_cast<int>(y), 0, width_};
-      run.load(context_, output_, {0, 2}, row.all());
-      run.load(context_, totals_, {0, 1}, row.from(2));
+    Rows<Real> own(3, rows_per_run_ * width_);
+    for (int64_t y = rows_.begin; y < rows_.end; y += rows_per_run_) {
+      const Span rows{y, std::min(y + rows_per_run_, rows_.end)};
+      const int64_t last = (rows.size() - 1) * width_;  // where the last row begins
+      const Run all{image_, static_cast<int>(y), 0, last + width_};
+      all.load(context_, output_, {0, 2}, own.all());
+      all.load(context_, totals_, {0, 1}, own.from(2));
       const Matrix<Real> sums = halo_.all();
+      if (last > 0) copy_matrix(context_, own.all(), sums.from(0, width_), 3, last);
+      add_matrix(context_, own.all(), sums, 3, all.size);
       // In the last row and column, the clamp puts two corners on one pixel, so those count twice.
-      for (int count = y + 1 == output_.sizes[2] ? 2 : 1; count > 0; --count) {
-        add_matrix(context_, row.all(), sums, 3, width_);
+      if (rows.end == output_.sizes[2]) {
+        add_matrix(context_, own.from(0, last), sums.from(0, last), 3, width_);
       }
-      unrolled<3>([&](int c) { sums[c][width_ - 1] *= 2; });
-      for_each_run(image_, {y, y + 1}, width_, kMaxRunLength,
-                   [&](const Run& part) { write_means(part, sums.from(0, part.x)); });
-      std::swap(halo_, row);
+      for (int64_t i = width_ - 1; i < all.size; i += width_) {
+        unrolled<3>([&](int c) { sums[c][i] *= 2; });
+      }
+      for_each_run(image_, rows, frames(), kMaxRunLength,
+                   [&](const Run& run) { write_means(run, sums.from(0, run.x)); });
+      if (last > 0) {
+        copy_matrix(context_, own.from(0, last), sums, 3, width_);
+      } else {
+        std::swap(halo_, own);
+      }
     }
   }
 
  private:
-  // Adds adjacent columns and divides. Holes become zero. `columns` is padded with zeros on the
-  // left of the frame.
+  [[nodiscard]] Frames frames() const { return Frames::of(output_); }
+
+  // Adds adjacent columns and divides. Holes become zero.
   void write_means(const Run& run, Matrix<Real> columns) const {
     RunValues<Real, 2> means;
     RunValues<Real, 1> totals;
-    for_each_vector<Real>(context_, run.size, [&, columns]<typename Vec>(int64_t i) {
+    for_each_vector<Real>(context_, run.size, [&, run, columns]<typename Vec>(int64_t i) {
+      const IntsOf<Vec> column = Coordinates<Vec>(run, i).column;
       const auto sum = [&](int c) {
-        return Vec::load(columns[c] + i - 1) + Vec::load(columns[c] + i);
+        return if_greater(column, 0, Vec::load(columns[c] + i - 1), Vec(0)) +
+               Vec::load(columns[c] + i);
       };
       const Vec total = sum(2);
       total.store(totals[0] + i);
@@ -150,7 +164,8 @@ class MeanReducer {
   int64_t width_;
   RowBand<Real> own_sums_;
   RowBand<Real> own_totals_;
-  Rows<Real> halo_;  // the three sums of the row above the band, then above the current row
+  int64_t rows_per_run_;
+  Rows<Real> halo_;  // the three sums of the row above the band, then above each current row
   PartialSums<Real> partial_sums_;
 };
 

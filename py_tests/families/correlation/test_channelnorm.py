@@ -22,6 +22,7 @@ SIZES = {
     "odd_channels": (2, 37, 9, 13),
     "many_channels": (2, 600, 5, 7),
     "one_pixel": (3, 20, 1, 1),
+    "one_pixel_in_many_images": (300, 2, 1, 1),
     "many_images": (66_001, 2, 1, 2),
 }
 WORKLOADS = {

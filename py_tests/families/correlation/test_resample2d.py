@@ -19,6 +19,7 @@ from support import (
     each_striding,
     in_layout,
     positive,
+    thread_count,
     whole,
 )
 
@@ -261,3 +262,24 @@ def test_each_replay_of_a_cuda_graph_starts_its_sums_afresh(dtype):
     for _ in range(2):
         graph.replay()
     assert_rounded_from(results["input"], problem.exact["input"])
+
+
+@each_dtype
+@pytest.mark.parametrize("channels", [1, 2, 4, 9])
+def test_cpu_runs_that_cover_several_rows_and_images(dtype, channels):
+    for images, height, width in [(70, 2, 2), (23, 4, 3), (2, 30, 23)]:
+        resample_problem((images, channels, height, width), "cpu", dtype).check_both_layouts()
+
+
+@each_striding
+@pytest.mark.parametrize("kernel_size", [1, 2])
+def test_strides_of_tiny_images_on_the_cpu(striding, kernel_size):
+    resample_problem((30, 3, 3, 4), "cpu", kernel_size=kernel_size).check_striding(striding)
+
+
+def test_cpu_results_do_not_depend_on_the_threads():
+    for shape in [(1, 3, 700, 23), (900, 3, 3, 5)]:
+        problem = resample_problem(shape, "cpu", motion="random")
+        problem.check()
+        first, *others = (thread_count(count)(problem.run)() for count in (1, 2, 5))
+        assert_close(others, [first] * len(others), rtol=0, atol=0)

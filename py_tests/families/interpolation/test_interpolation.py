@@ -77,6 +77,29 @@ def test_channels(device, make):
     make((1, 196, 4, 259), device).check_both_layouts()
 
 
+@pytest.mark.portable
+@each_of(PROBLEMS)
+def test_cpu_runs_that_cover_several_rows_and_images(make):
+    """The last shape has rows for several threads, which cut its runs short."""
+    for shape in [(70, 1, 2, 2), (23, 2, 4, 3), (9, 18, 5, 7), (1, 4, 700, 23)]:
+        with thread_count(3):
+            make(shape, "cpu").check_both_layouts()
+
+
+@pytest.mark.portable
+@each_of(WARPS)
+def test_16_bit_images_of_few_channels_on_the_cpu(make):
+    for channels in (1, 2, 4):
+        make((5, channels, 6, 11), "cpu", torch.float16).check_both_layouts()
+
+
+@each_of(PROBLEMS)
+@each_striding
+def test_strides_of_tiny_images_on_the_cpu(make, striding):
+    problem = make((30, 3, 3, 4), "cpu")
+    problem.check({key: striding(problem.tensor(key)) for key in [*problem.tensors, "grad_output"]})
+
+
 @each_of(PROBLEMS)
 def test_many_small_images(device, make):
     """More than a round of the CPU kernels, and than a dimension of a GPU's grid."""

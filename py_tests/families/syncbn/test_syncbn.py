@@ -52,6 +52,14 @@ def test_shapes(device, shape, dtype, layout, residual, training, activation):
         assert got["output"].is_contiguous(memory_format=expected)
 
 
+@pytest.mark.parametrize("channels", [2, 3, 8, 82])
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_rows_that_the_cpu_folds(channels, training):
+    """The number of rows is odd, so some are left over."""
+    arguments = random_arguments((3, channels, 19, 21), torch.float32, "cpu", "channels_last")
+    check_against_reference(syncbn_forward, arguments, training=training, activation="leaky_relu")
+
+
 @pytest.mark.parametrize(("activation", "slope"), ACTIVATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("residual", [False, True], ids=["plain", "residual"])
