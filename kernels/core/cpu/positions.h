@@ -34,8 +34,10 @@ struct Coordinates {
     const Ints index = min(column, static_cast<int>(run.size) - 1);
     const Ints down = divide(index, run.frame.x);
     column = index - down * run.frame.x;
+    row = row + down;
+    if (run.size <= int64_t{run.frame.y} * run.frame.x) return;
     image = divide(down, run.frame.y);
-    row = row + down - image * run.frame.y;
+    row = row - image * run.frame.y;
   }
 
  private:
@@ -61,10 +63,10 @@ struct SimdLinearTaps {
 
   // The position must be finite, and fit in an int.
   explicit SimdLinearTaps(const Vec& position) {
-    const Vec truncated = position.template cast<int32_t>().template cast<typename Vec::Scalar>();
-    const Vec whole = if_nonpositive(truncated - position, truncated, truncated - 1);
-    cell = whole.template cast<int32_t>();
-    fraction = position - whole;
+    const IntsOf<Vec> whole = position.template cast<int32_t>();
+    const Vec truncated = whole.template cast<typename Vec::Scalar>();
+    cell = if_greater(truncated, position, whole - 1, whole);
+    fraction = position - if_greater(truncated, position, truncated - 1, truncated);
   }
 
   [[nodiscard]] Vec weight(int tap) const { return tap == 0 ? 1 - fraction : fraction; }

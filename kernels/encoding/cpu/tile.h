@@ -94,7 +94,7 @@ class CpuTile {
     weigh_tile();
     if (steps_.pools && steps_.has_weights) pool();
     if (steps_.backprojects) {
-      backproject();
+      lanes_are_features_ ? backproject<true>() : backproject<false>();
       store_grad_x();
     }
   }
@@ -388,16 +388,16 @@ class CpuTile {
   }
 
   // Overwrites x_ with its gradient.
+  template <bool kLanesAreFeatures>
   void backproject() {
-    const bool across = lanes_are_features_;
     const bool has_weights = steps_.has_weights;
     const auto x = x_.view();
     const Real* const weight_sums = weight_sums_[0];
     for_each_micro_tile(size_, [&](int64_t first_row, int64_t first_column) {
       Accumulators accumulators;
       const auto add = [&](const Matrix<Real>& matrix, const Matrix<Real>& table) {
-        const Matrix<Real>& left = across ? table : matrix;
-        const Matrix<Real>& right = across ? matrix : table;
+        const Matrix<Real>& left = kLanesAreFeatures ? table : matrix;
+        const Matrix<Real>& right = kLanesAreFeatures ? matrix : table;
         accumulators.add_product(left[0] + first_row, 1, left.pitch(), right[0] + first_column,
                                  right.pitch(), codewords_);
       };
@@ -406,8 +406,8 @@ class CpuTile {
       accumulators.for_each([&](int row, int column, Vec& sum) {
         Real* const to = x[first_row + row] + first_column + column;
         if (has_weights) {
-          const Vec weight_sum = across ? Vec(weight_sums[first_row + row])
-                                        : Vec::load(weight_sums + first_column + column);
+          const Vec weight_sum = kLanesAreFeatures ? Vec(weight_sums[first_row + row])
+                                                   : Vec::load(weight_sums + first_column + column);
           sum = multiply_add(weight_sum, Vec::load(to), sum);
         }
         sum.store(to);
