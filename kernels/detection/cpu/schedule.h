@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "kernels/detection/cpu/crop_taps.h"
@@ -47,8 +48,10 @@ std::span<const Band> bands_of(const CpuContext& context, const Pooler& pooler, 
       }
     });
   });
-  const auto plane_of = [](const Band& band) { return band.footprint.planes.begin; };
-  if (!std::ranges::is_sorted(bands, {}, plane_of)) std::ranges::stable_sort(bands, {}, plane_of);
+  const auto key = [](const Band& band) {
+    return std::tuple(band.footprint.planes.begin, band.roi, band.rows.begin);
+  };
+  if (!std::ranges::is_sorted(bands, {}, key)) std::ranges::sort(bands, {}, key);
   return bands;
 }
 
