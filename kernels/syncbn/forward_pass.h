@@ -76,7 +76,9 @@ class ForwardPass : public Sweep<T, 2, 1, 1> {
     p_.statistics(kMeanRow, channel) = c.centre;
     p_.statistics(kInverseStdRow, channel) = c.inverse_std;
     p_.layer.exchange.remember_mismatch(Direction::kForward);
-    if (channel == 0 && p_.num_batches_tracked != nullptr) ++*p_.num_batches_tracked;
+    // Unsigned, so that no value of the count can overflow.
+    if (channel == 0 && p_.num_batches_tracked != nullptr)
+      ++*reinterpret_cast<uint64_t*>(p_.num_batches_tracked);
     // The count is NaN if the ranks are out of step.
     if (!p_.layer.training || !p_.running_mean || !(total.count > 0)) return;
 

@@ -24,7 +24,7 @@ struct SumOverRanks {
 
   template <typename Backend>
   static Tensor run(const Tensor& input, std::string_view group) {
-    kCheck("input", input).floating();
+    kCheck("input", input).floating().rank(1);
     Tensor sum = at::empty_symint(input.sym_sizes(), input.options());
     if constexpr (kComputes<Backend>) {
       const std::optional<ProcessGroup> ranks = find_group(kCheck, group);

@@ -26,6 +26,7 @@ struct Probe {
   }
 
   [[nodiscard]] bool is_far_from(int64_t place, int64_t width) const {
+    if (place < 0) return true;  // outside the frame, and perhaps too far to subtract
     return is_far(pixel, {static_cast<int>(place / width), static_cast<int>(place % width)});
   }
 };

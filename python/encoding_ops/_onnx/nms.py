@@ -20,6 +20,7 @@ def nms(
     offset: float = 0.0,
 ) -> Tensor:
     labels = None if labels is None else labels[None]
+    order: Tensor
     mask, order = torch.ops.encoding.nms_mask(
         boxes[None], scores[None], iou_threshold, labels, offset
     )
