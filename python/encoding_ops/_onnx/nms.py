@@ -20,13 +20,13 @@ def nms(
     offset: float = 0.0,
 ) -> Tensor:
     labels = None if labels is None else labels[None]
-    order: Tensor
     mask, order = torch.ops.encoding.nms_mask(
         boxes[None], scores[None], iou_threshold, labels, offset
     )
+    ranked: Tensor = order[0]
     if isinstance(count := boxes.size(0), int) and count == 1:
-        return order[0]  # nonzero() would promise less than the operator did: up to two
-    return take(order[0], 0, mask[0].nonzero()[:, 0])
+        return ranked  # nonzero() would promise less than the operator did: up to two
+    return take(ranked, 0, mask[0].nonzero()[:, 0])
 
 
 def nms_mask(
