@@ -1,6 +1,7 @@
 // What a kernel gets from its caller besides tensors: threads or a stream, and scratch memory.
 #pragma once
 
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -33,6 +34,10 @@ struct CpuContext : Context {
 struct CudaContext : Context {
   int device = 0;
   CUstream_st* stream = nullptr;
+  // A block gets no more shared memory than this, so that tests can take a smaller GPU's paths.
+  int max_shared_bytes = INT_MAX;
+  // Whether kernels of other streams, such as NCCL's, are expected to hold a part of the GPU.
+  bool (*shares_gpu)() = [] { return false; };
 };
 
 }  // namespace encoding_ops::kernels

@@ -2,6 +2,8 @@
 
 #include <ATen/Context.h>
 
+#include <charconv>
+#include <climits>
 #include <cstdlib>
 #include <string_view>
 
@@ -17,6 +19,21 @@ bool portable_paths_requested() {
     return value != nullptr && std::string_view(value) == "1";
   }();
   return kRequested;
+}
+
+int max_shared_bytes() {
+  static const int kBytes = [] {
+    const char* value = std::getenv("ENCODING_OPS_SHARED_KB");
+    if (value == nullptr) return INT_MAX;
+    const std::string_view text(value);
+    int kilobytes = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), kilobytes);
+    TORCH_CHECK_VALUE(
+        error == std::errc() && end == text.end() && 48 <= kilobytes && kilobytes <= 1024,
+        "ENCODING_OPS_SHARED_KB must be a number from 48 to 1024, got '", text, "'");
+    return kilobytes * 1024;
+  }();
+  return kBytes;
 }
 
 }  // namespace
@@ -39,6 +56,7 @@ Cuda::Cuda(const Tensor& tensor) : DeviceScope(tensor) {
   fill(context_);
   context_.device = static_cast<unsigned char>(tensor.get_device());
   context_.stream = current_cuda_stream(context_.device);
+  context_.max_shared_bytes = max_shared_bytes();
 }
 
 }  // namespace encoding_ops::ops

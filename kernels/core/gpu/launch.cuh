@@ -38,11 +38,11 @@ inline GpuLimits gpu_limits(const CudaContext& context) {
     check_cuda(context, cudaDeviceGetAttribute(&value, attribute, context.device), "query the GPU");
     return value;
   };
-  return {
-      .multiprocessors = query(cudaDevAttrMultiProcessorCount),
-      .shared_bytes_per_block = query(context.portable ? cudaDevAttrMaxSharedMemoryPerBlock
-                                                       : cudaDevAttrMaxSharedMemoryPerBlockOptin),
-      .cooperative_launch = !context.portable && query(cudaDevAttrCooperativeLaunch) != 0};
+  const int shared_bytes = query(context.portable ? cudaDevAttrMaxSharedMemoryPerBlock
+                                                  : cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  return {.multiprocessors = query(cudaDevAttrMultiProcessorCount),
+          .shared_bytes_per_block = std::min(shared_bytes, context.max_shared_bytes),
+          .cooperative_launch = !context.portable && query(cudaDevAttrCooperativeLaunch) != 0};
 }
 
 // In a call, write LaunchShape{.blocks = ...}: without the name, nvcc 12.1 and 12.2 fail.
