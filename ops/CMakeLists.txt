@@ -3,6 +3,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(encoding_ops SHARED ${sources})
 configure_file(include/encoding_ops/built_for.h.in include/encoding_ops/built_for.h @ONLY)
 target_include_directories(encoding_ops PUBLIC include "${CMAKE_CURRENT_BINARY_DIR}/include")
+target_include_directories(encoding_ops PRIVATE core/stand_ins)
 target_link_libraries(encoding_ops PUBLIC Libtorch::cpu PRIVATE encoding_kernels ${CMAKE_DL_LIBS})
 target_compile_definitions(encoding_ops PRIVATE
   AT_PER_OPERATOR_HEADERS
