@@ -18,7 +18,7 @@ constexpr int kThreads = 32;
 // Counts a visit to each element of a vector, which must belong to the thread's channels.
 template <typename Indexer>
 void visit_vector(const Geometry& geometry, const Indexer& indexer,
-                  const typename Indexer::Cursor& cursor, int64_t first_channel,
+                  const typename Indexer::Cursor& cursor, int64_t first_column,
                   std::vector<int>& visits) {
   const ElementMask mask = indexer.mask(cursor);
   ASSERT_TRUE(!indexer.aligned() || indexer.offset(cursor) % kVecSize == 0);
@@ -29,30 +29,35 @@ void visit_vector(const Geometry& geometry, const Indexer& indexer,
     const int64_t element = indexer.offset(cursor) + i;
     ++visits.at(element);
     ASSERT_EQ(element / geometry.length % geometry.channels,
-              first_channel + i % Indexer::kChannelsPerThread);
+              indexer.channel_of(first_column + i % Indexer::kChannelsPerThread));
   }
 }
 
-// Threads that go up and then back down must visit each element exactly twice.
+// Threads go up and then back down.
 template <typename Indexer>
-void expect_tiling(const Geometry& geometry, const Indexer& indexer) {
-  std::vector<int> visits(geometry.elements());
+void visit_twice(const Geometry& geometry, const Indexer& indexer, std::vector<int>& visits) {
   for (int64_t slice = 0; slice < indexer.num_slices(); ++slice) {
     for (int thread = 0; thread < kThreads; ++thread) {
-      const int64_t channel =
+      const int64_t column =
           (slice * indexer.width() + thread % indexer.width()) * Indexer::kChannelsPerThread;
       auto cursor = indexer.at(slice, thread);
       for (int64_t vector = thread; vector < indexer.num_vectors(); vector += kThreads) {
         ASSERT_EQ(indexer.offset(cursor), indexer.offset(indexer.at(slice, vector)));
-        visit_vector(geometry, indexer, cursor, channel, visits);
+        visit_vector(geometry, indexer, cursor, column, visits);
         indexer.advance(cursor, indexer.stride(kThreads));
       }
       for (int64_t vector = thread; vector < indexer.num_vectors(); vector += kThreads) {
         indexer.advance(cursor, indexer.stride(-kThreads));
-        visit_vector(geometry, indexer, cursor, channel, visits);
+        visit_vector(geometry, indexer, cursor, column, visits);
       }
     }
   }
+}
+
+template <typename... Indexers>
+void expect_tiling(const Geometry& geometry, const Indexers&... indexers) {
+  std::vector<int> visits(geometry.elements());
+  (visit_twice(geometry, indexers, visits), ...);
   EXPECT_EQ(std::ranges::count(visits, 2), geometry.elements());
 }
 
@@ -70,7 +75,22 @@ TEST(Indexer, NhwcVectorsTileTheTensor) {
     for (const int width : {1, 2, 4, 8}) {
       SCOPED_TRACE(testing::Message() << channels << " channels, width " << width);
       const Geometry geometry{.rows = 13, .channels = channels, .length = 1};
-      expect_tiling(geometry, NhwcIndexer<kVecSize>(geometry, width));
+      using Nhwc = NhwcIndexer<kVecSize>;
+      expect_tiling(geometry, Nhwc(channels, {0, 13}, /*fold=*/1, width));
+      expect_tiling(geometry, Nhwc(channels, {0, 12}, /*fold=*/4, width),
+                    Nhwc(channels, {12, 1}, /*fold=*/1, width));
+    }
+  }
+}
+
+TEST(Fold, MakesWholeVectorsOfALargeTensor) {
+  for (int64_t channels = 2; channels < 300; ++channels) {
+    EXPECT_EQ(choose_fold({.rows = 100, .channels = channels, .length = 1}, kVecSize), 1);
+    for (const int64_t rows : {1 << 22, (1 << 22) + 1}) {
+      const int fold = choose_fold({.rows = rows, .channels = channels, .length = 1}, kVecSize);
+      EXPECT_EQ(fold * channels % kVecSize, 0);
+      // Rows are left over only for the sake of whole vectors.
+      EXPECT_TRUE(rows % fold == 0 || fold / 2 * channels % kVecSize != 0);
     }
   }
 }
@@ -83,9 +103,7 @@ void expect_runnable(const Schedule& schedule, const Workload& work) {
   // A copy must never land on a stage that has not been read yet.
   EXPECT_GE(
       schedule.num_stages,
-      std::min<int64_t>(work.pipeline_depth, ceil_div(schedule.split_vectors, schedule.threads)));
-  EXPECT_GE(schedule.split_vectors * schedule.num_splits, work.num_vectors);
-  EXPECT_EQ(schedule.split_vectors % kVectorsPerCacheLine, 0);
+      std::min<int64_t>(work.pipeline_depth, ceil_div(work.num_vectors, schedule.step_vectors())));
   EXPECT_GE(schedule.num_groups, 1);
   EXPECT_LE(schedule.num_groups, work.num_slices);
   EXPECT_LE(schedule.num_groups * schedule.num_splits, INT32_MAX);
@@ -93,13 +111,14 @@ void expect_runnable(const Schedule& schedule, const Workload& work) {
 
 void expect_runnable_on(const GpuLimits& gpu, int64_t num_slices, int64_t num_vectors) {
   constexpr int kStaticBytes = 14 * 1024;
-  for (const auto& [inputs, pipeline_depth] : {std::pair{1, 8}, {2, 8}, {2, 4}, {3, 4}}) {
+  for (const auto& [inputs, pipeline_depth] : {std::pair{1, 8}, {2, 8}, {2, 4}, {3, 4}, {4, 4}}) {
     for (const int slice_channels : {1, 64}) {
       SCOPED_TRACE(testing::Message() << num_slices << " slices of " << num_vectors << " vectors");
       const Workload work{num_slices, num_vectors,    slice_channels,
                           inputs,     pipeline_depth, gpu.shared_bytes_per_block - kStaticBytes};
       const Schedule fused = schedule_fused(work, gpu);
       expect_runnable(fused, work);
+      expect_runnable(schedule_sums_of(fused, work), work);
       EXPECT_TRUE(fused.num_splits == 1 ||
                   fused.num_groups * fused.num_splits <= gpu.multiprocessors);
       expect_runnable(schedule_unfused(work, gpu), work);

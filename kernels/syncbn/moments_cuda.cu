@@ -1,5 +1,5 @@
 #include "kernels/syncbn/gpu/elementwise.cuh"
-#include "kernels/syncbn/gpu/sweep.cuh"
+#include "kernels/syncbn/gpu/launch.cuh"
 #include "kernels/syncbn/moments.h"
 
 namespace encoding_ops::kernels::syncbn {

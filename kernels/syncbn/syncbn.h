@@ -65,6 +65,10 @@ struct BackwardParams {
   View<T, 3> grad_residual;
   MixedView<T, 1> grad_weight;
   MixedView<T, 1> grad_bias;
+  // CUDA only, for training with a ReLU and `output`: grad_residual is stored while summing, and
+  // grad_input is computed from it (gpu/residual_pass.cuh). Both phases of an exchange must agree.
+  bool residual_first = false;
+  View<const T, 3> shortcut_gradient = {};  // optional with residual_first; added to grad_output
 };
 
 template <typename T>

@@ -1,6 +1,7 @@
 #include "kernels/syncbn/backward_pass.h"
 #include "kernels/syncbn/forward_pass.h"
-#include "kernels/syncbn/gpu/sweep.cuh"
+#include "kernels/syncbn/gpu/launch.cuh"
+#include "kernels/syncbn/gpu/residual_pass.cuh"
 
 namespace encoding_ops::kernels::syncbn {
 namespace {
@@ -27,7 +28,10 @@ void forward(const CudaContext& context, const ForwardParams<T>& params) {
 
 template <typename T>
 void backward(const CudaContext& context, const BackwardParams<T>& params) {
-  sweep(context, BackwardPass<T>(with_mismatch_table(context, params)));
+  const BackwardPass<T> pass(with_mismatch_table(
+      context, params.residual_first ? ResidualPass<T>::remainder(params) : params));
+  if (params.residual_first && pass.sums) return sweep(context, ResidualPass<T>(params), pass);
+  sweep(context, pass);
 }
 
 #define INSTANTIATE(T)                                                \

@@ -30,9 +30,6 @@ inline void announce_change(const OptionalTensor& tensor) {
 // Whether autograd will record a call with these tensors.
 template <TensorLike... Tensors>
 bool records_gradient(const Tensors&... tensors) {
-  const auto requires_grad = [](const OptionalTensor& tensor) {
-    return tensor && tensor->defined() && tensor->requires_grad();
-  };
   return c10::GradMode::is_enabled() && (requires_grad(tensors) || ...);
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "ops/core/allocation.h"
+#include "ops/core/process_group.h"
 #include "ops/core/torch_compat.h"
 
 namespace encoding_ops::ops {
@@ -57,6 +58,7 @@ Cuda::Cuda(const Tensor& tensor) : DeviceScope(tensor) {
   context_.device = static_cast<unsigned char>(tensor.get_device());
   context_.stream = current_cuda_stream(context_.device);
   context_.max_shared_bytes = max_shared_bytes();
+  context_.shares_gpu = &in_job_of_several_ranks;
 }
 
 }  // namespace encoding_ops::ops

@@ -20,13 +20,6 @@ using ArgumentSet = Gradients::ArgumentSet;
 using Backward = std::function<void(Gradients&, const Tensors& saved)>;
 
 bool is_defined(const Tensor& tensor) { return tensor.defined(); }
-bool requires_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
-
-ArgumentSet those_that(bool (*condition)(const Tensor&), const Tensors& tensors) {
-  ArgumentSet set;
-  for (size_t i = 0; i < tensors.size(); ++i) set[i] = condition(tensors[i]);
-  return set;
-}
 
 // torch::autograd::Function refuses torch.func and forward mode, which a plain node does not.
 class DerivativeNode : public torch::autograd::Node {
@@ -89,7 +82,7 @@ void attach(const BoxedCall& call, const Tensors& outputs, const Tensors& tangen
       outputs[i]._set_fw_grad(tangents[i], /*level=*/0, /*is_inplace_op=*/false);
   }
   const Tensors inputs = call.tensors();
-  if (!c10::GradMode::is_enabled() || std::ranges::none_of(inputs, requires_grad)) return;
+  if (!c10::GradMode::is_enabled() || std::ranges::none_of(inputs, [](const Tensor& x) { return requires_grad(x); })) return;
   const auto node =
       make_node<DerivativeNode>(call.name(), std::move(backward), recording.fills_in_zeros);
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
@@ -293,7 +286,9 @@ Tensors pull_back(const std::function<Tensors(const Tensors&)>& function, Tensor
   const bool creates_graph = c10::GradMode::is_enabled();
   const c10::AutoGradMode with_gradients(true);
   const WithoutAutocast as_given;
-  wanted &= those_that(is_defined, primals);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (i >= primals.size() || !primals[i].defined()) wanted.reset(i);
+  }
   // Copies make these partial derivatives, even if one argument was computed from another. Unlike
   // detach(), a copy keeps the graph and the tangent for the next order.
   Tensors variables;

@@ -1,5 +1,6 @@
 #include "ops/core/process_group.h"
 
+#include <chrono>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <unordered_map>
@@ -47,6 +48,15 @@ uint64_t id_of(const std::string& name, const GroupPointer& group) {
   return seen.id;
 }
 
+// torch numbers the groups, failed attempts included.
+std::optional<ProcessGroup> first_process_group() {
+  constexpr int kAttempts = 8;
+  for (int number = 0; number < kAttempts; ++number) {
+    if (auto group = find_process_group(std::to_string(number))) return group;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<ProcessGroup> find_process_group(const std::string& name) {
@@ -66,12 +76,21 @@ std::optional<ProcessGroup> default_process_group() {
     query->callBoxed(stack);
     return stack.back().isNone() ? std::nullopt : find_process_group(stack.back().toStringRef());
   }
-  // Without the package it is the first group. torch numbers them, failed attempts included.
-  constexpr int kAttempts = 8;
-  for (int number = 0; number < kAttempts; ++number) {
-    if (auto group = find_process_group(std::to_string(number))) return group;
+  return first_process_group();
+}
+
+bool in_job_of_several_ranks() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kInterval{100};
+  thread_local Clock::time_point next_look;
+  thread_local bool answer = false;
+  if (const Clock::time_point now = Clock::now(); now >= next_look) {
+    // Not through Python, whose lock the caller may be unable to get.
+    const std::optional<ProcessGroup> group = first_process_group();
+    answer = group && group->size > 1;
+    next_look = now + kInterval;
   }
-  return std::nullopt;
+  return answer;
 }
 
 }  // namespace encoding_ops::ops

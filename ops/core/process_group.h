@@ -17,4 +17,7 @@ struct ProcessGroup {
 std::optional<ProcessGroup> find_process_group(const std::string& name);
 std::optional<ProcessGroup> default_process_group();
 
+// Cheap, because the answer may be a tenth of a second old. So no result may depend on it.
+bool in_job_of_several_ranks();
+
 }  // namespace encoding_ops::ops

@@ -8,6 +8,17 @@
 
 namespace encoding_ops::ops::syncbn {
 
+// Whether it pays to store the residual's gradient first, as gpu/residual_pass.cuh does. That takes
+// a second launch. It saves an addition if there are two gradients, and else only rereading what
+// does not fit on the chip.
+inline bool suits_residual_first(const Tensor& input, bool has_two_gradients) {
+  constexpr size_t kMegabyte = 1 << 20;
+  constexpr int64_t kMinNchwLength = 128;  // shorter rows have a faster kernel of their own
+  if (getenv("X_NORES")) return false;
+  return input.is_cuda() && input.nbytes() >= (has_two_gradients ? 4 : 40) * kMegabyte &&
+         (input.stride(1) == 1 || input.stride(1) >= kMinNchwLength);
+}
+
 struct Backward {
   Layer layer;
   const Tensor& grad_output;
@@ -15,6 +26,7 @@ struct Backward {
   const OptionalTensor& output;
   const OptionalTensor& residual;
   std::array<bool, 4> wanted;
+  Tensor shortcut_gradient = {};  // if defined, a second term of grad_output (shortcut.h)
 
   // The gradients of input, weight, bias and residual; those not wanted are undefined.
   template <typename Backend>
@@ -78,8 +90,13 @@ struct Backward {
                      const std::optional<ProcessGroup>& group, const Body& body) const {
     const Backend backend(layer.input);
     const ChannelLayout layout(layer.input);
-    const Tensor dy = layout.dense(grad_output);
     const Tensor x = layout.dense(layer.input);
+    const bool residual_first =
+        layer.training && layer.activation == "relu" && !present(layer.totals) && present(output) &&
+        wanted[0] && wanted[3] && suits_residual_first(x, shortcut_gradient.defined());
+    const bool adds_here = shortcut_gradient.defined() && !residual_first;
+    const Tensor dy = layout.dense(adds_here ? grad_output.add(shortcut_gradient) : grad_output);
+    const Tensor shortcut = adds_here ? Tensor() : layout.dense(shortcut_gradient);
     const Tensor y = layout.dense(output);
     const Tensor r = layout.dense(residual);
     dispatch_floating(x, [&]<typename T>() {
@@ -93,7 +110,9 @@ struct Backward {
           .grad_input = layout.view<T>(results.input),
           .grad_residual = layout.view<T>(results.residual),
           .grad_weight = mixed_view<T, 1>(results.weight),
-          .grad_bias = mixed_view<T, 1>(results.bias)};
+          .grad_bias = mixed_view<T, 1>(results.bias),
+          .residual_first = residual_first,
+          .shortcut_gradient = layout.view<const T>(shortcut)};
       body([&](Phase phase) {
         set_phase(params.layer, phase, totals, group);
         kernels::syncbn::backward(backend.context(), params);

@@ -153,6 +153,30 @@ struct SyncbnBackward {
   }
 };
 
+// The same in training, after a residual and a ReLU, for a sum of two gradients (shortcut.h). It is
+// never called while a graph is recorded.
+struct ShortcutBackward {
+  static constexpr std::string_view kSchema =
+      "_syncbn_shortcut_backward(Tensor grad_output, Tensor shortcut_gradient, Tensor input, "
+      "Tensor? weight, Tensor? bias, Tensor statistics, Tensor output, str? group, "
+      "bool[4] output_mask) "
+      "-> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias, Tensor grad_residual)";
+
+  template <typename Backend>
+  static std::tuple<Tensor, Tensor, Tensor, Tensor> run(
+      const Tensor& grad_output, const Tensor& shortcut_gradient, const Tensor& input,
+      const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& statistics,
+      const Tensor& output, GroupName group, std::array<bool, 4> output_mask) {
+    const Checks check(kNameOf<ShortcutBackward>);
+    check("input", input).floating();
+    check("shortcut_gradient", shortcut_gradient).like(input);
+    check("output", output).like(input);
+    const Layer layer{check, input, weight, bias, /*training=*/true, "relu", {}, group};
+    return Backward{layer, grad_output, statistics, output, {}, output_mask, shortcut_gradient}
+        .run<Backend>();
+  }
+};
+
 struct Totals {
   static constexpr std::string_view kSchema = "_syncbn_totals(Tensor input) -> Tensor totals";
 

@@ -4,6 +4,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 
 #include "ops/syncbn/inner_operators.h"
+#include "ops/syncbn/shortcut.h"
 
 namespace encoding_ops::ops::syncbn {
 namespace {
@@ -24,6 +25,10 @@ OptionalTensor shown_totals(const Checks& check, const Tensor& input, GroupName 
 Fold fold_either_mode(VmapCall& call) {
   return call.stacked["training"].toBool() ? fold_training(call) : Fold::kIntoChannels;
 }
+
+struct SyncbnForward;
+struct SyncbnTrack;
+using ResidualShortcut = Shortcut<SyncbnTrack, SyncbnForward>;
 
 // The backward of all three operators.
 struct SyncbnGradient {
@@ -49,11 +54,8 @@ struct SyncbnGradient {
       }
     }
     // A frozen norm is a fixed scale, so it needs its input only to find the activation's slope.
-    const auto learns = [](const OptionalTensor& p) {
-      return p && p->defined() && p->requires_grad();
-    };
-    const bool needs_input =
-        training || learns(weight) || learns(bias) || (activation != "none" && !kept_output);
+    const bool needs_input = training || requires_grad(weight) || requires_grad(bias) ||
+                             (activation != "none" && !kept_output);
     tape.save(needs_input ? input : Tensor(), weight, bias, statistics, kept_output, kept_residual,
               training, std::string(activation), slope, std::optional<std::string>(group),
               /*in_place=*/false);
@@ -68,13 +70,22 @@ struct SyncbnGradient {
     const bool passes_through = gradients.wanted(kResidual) && activation == "none";
     std::array wanted{gradients.wanted(kInput), gradients.wanted(kWeight), gradients.wanted(kBias),
                       gradients.wanted(kResidual) && !passes_through};
-    const Tensor& dy = gradients.of_output();
+    Tensor dy = gradients.of_output();
+    Tensor shortcut = ResidualShortcut::take();
+    if (!dy.defined()) std::swap(dy, shortcut);
     if (!dy.defined()) return;
     // If the input was not kept, its values do not matter, and any tensor of its shape will do.
     const Tensor input = kept_input.defined() ? kept_input : output.value_or(dy);
     OptionalTensor totals;
     // The operators of a shown exchange have no derivatives.
     const bool is_last_order = !c10::GradMode::is_enabled() && !is_transformed(dy, input, weight);
+    const bool is_plain_relu = training && output && activation == "relu" && is_last_order &&
+                               !at::areAnyTensorSubclassLike({dy, input});
+    const bool adds_in_kernel = shortcut.defined() && is_plain_relu &&
+                                suits_residual_first(input, /*has_two_gradients=*/true);
+    if (shortcut.defined() && !adds_in_kernel) {
+      dy = is_plain_relu ? shortcut.add_(dy) : shortcut + dy;
+    }
     if (training && wanted[0] && shows_exchange(input, group) && is_last_order) {
       std::tie(totals, gradients[kWeight], gradients[kBias]) =
           call<BackwardTotals>(dy, input, weight, bias, statistics, output, residual, activation,
@@ -83,14 +94,17 @@ struct SyncbnGradient {
       wanted[1] = wanted[2] = false;
     }
     const auto [grad_input, grad_weight, grad_bias, grad_residual] =
-        call<SyncbnBackward>(dy, input, weight, bias, statistics, output, residual, training,
-                             activation, slope, group, totals, in_place, wanted);
+        adds_in_kernel
+            ? call<ShortcutBackward>(dy, shortcut, input, weight, bias, statistics,
+                                     output.value_or(Tensor()), group, wanted)
+            : call<SyncbnBackward>(dy, input, weight, bias, statistics, output, residual, training,
+                                   activation, slope, group, totals, in_place, wanted);
     gradients[kInput] = grad_input;
     if (wanted[1]) gradients[kWeight] = grad_weight;
     if (wanted[2]) gradients[kBias] = grad_bias;
-    if (gradients.wanted(kResidual)) {
-      gradients[kResidual] = passes_through ? dy : grad_residual;
-    }
+    if (!gradients.wanted(kResidual)) return;
+    if (is_plain_relu && ResidualShortcut::hand_over(grad_residual)) return;
+    gradients[kResidual] = passes_through ? dy : grad_residual;
   }
 };
 
@@ -230,7 +244,7 @@ struct SyncbnTrack : SyncbnGradient {
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<SyncbnForward, SyncbnForwardInPlace, SyncbnTrack, Train, Eval, TrainInPlace, EvalInPlace,
-         Overwrite, SyncbnBackward, Totals, BackwardTotals, SumOverRanks>(library);
+         Overwrite, SyncbnBackward, ShortcutBackward, Totals, BackwardTotals, SumOverRanks>(library);
 }
 
 }  // namespace encoding_ops::ops::syncbn

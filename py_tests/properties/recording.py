@@ -49,6 +49,15 @@ def _under_optimize(call):
     return []
 
 
+def _with_a_shortcut(call):
+    """What a large residual block calls on a GPU."""
+    if call.name != "_syncbn_backward" or not call.arguments["training"]:
+        return []
+    gradient = call.arguments["grad_output"]
+    keywords = call.arguments | {"shortcut_gradient": gradient.sin(), "output": gradient.cos()}
+    return [Call.of(torch.ops.encoding._syncbn_shortcut_backward.default, keywords=keywords)]
+
+
 def _in_a_second_derivative(call):
     """What a training call across ranks exchanges then."""
     if call.name != "_syncbn_train" or call.arguments["weight"] is None:
@@ -72,7 +81,7 @@ def calls_of(sample, dtype=torch.float32, **sizes):
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
                 sample.bind(sample.op)(**tensors)
     inner = [call for call in recorder.calls if call.name.startswith("_") and call.op != own.op]
-    relations = (_around_an_exchange, _under_optimize, _in_a_second_derivative)
+    relations = (_around_an_exchange, _under_optimize, _with_a_shortcut, _in_a_second_derivative)
     related = [each for call in inner for relation in relations for each in relation(call)]
     return [own, *inner, *related]
 

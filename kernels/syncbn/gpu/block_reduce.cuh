@@ -35,10 +35,10 @@ class ChannelReducer {
     return subwarp_lane() == 0 && channel() < channels_;
   }
 
-  // Gives each leader the total of its column of a (rows, channels) table. The lanes of a sub-warp
-  // take rows in turn, with kBatch loads in flight, and then merge by shuffles.
-  template <int kBatch, typename Total>
-  __device__ __forceinline__ Total merge_rows(const Total* table, int rows) const {
+  // Gives each leader the total of its sub-warp's column of a table. The lanes take rows in turn,
+  // with kBatch loads in flight, and then merge by shuffles.
+  template <int kBatch, typename Total, typename Pitch>
+  __device__ __forceinline__ Total merge_rows(const Total* column, Pitch pitch, int rows) const {
     Total total{};
     if (channel() >= channels_) return total;  // whole warps leave, so shuffles are safe
     const int subwarp_size = 1 << log2_subwarp_size_;
@@ -48,7 +48,7 @@ class ChannelReducer {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int row = first + i * subwarp_size;
-        if (row < rows) batch[i] = table[row * channels_ + channel()];
+        if (row < rows) batch[i] = column[row * pitch];
       }
 #pragma unroll
       for (const Total& partial : batch) total = merge(total, partial);
@@ -81,7 +81,7 @@ class ChannelReducer {
       }
     }
     __syncthreads();
-    return merge_rows<1>(shared, blockDim.x / kWarpSize);
+    return merge_rows<1>(shared + channel(), channels_, blockDim.x / kWarpSize);
   }
 
  private:

@@ -58,7 +58,7 @@ class NchwIndexer {
   // Both in elements. A stride has the same form.
   struct Cursor {
     Index row_start;
-    Index column;  // from the aligned address at or before row_start
+    Index position;  // from the aligned address at or before row_start
   };
 
   static bool fits(const Geometry& geometry) {
@@ -83,6 +83,10 @@ class NchwIndexer {
   [[nodiscard]] ENCODING_HOST_DEVICE int width() const { return 1; }
   // Whether every vector's offset is a multiple of kVecSize.
   [[nodiscard]] bool aligned() const { return true; }
+  // A *column* has one total in each block. Here it is a channel, but see NhwcIndexer.
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t num_columns() const { return channels_; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t channel_of(int64_t column) const { return column; }
+  [[nodiscard]] int fold() const { return 1; }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Cursor at(int64_t slice, int64_t vector) const {
     const auto row = static_cast<Index>(vector * kVecSize / by_row_span_);
@@ -94,15 +98,15 @@ class NchwIndexer {
   [[nodiscard]] Cursor stride(int64_t distance) const {
     if (distance >= 0) return at(0, distance);
     const Cursor ahead = at(0, -distance);
-    return {-ahead.row_start - row_pitch_, row_span_ - ahead.column};
+    return {-ahead.row_start - row_pitch_, row_span_ - ahead.position};
   }
 
   ENCODING_HOST_DEVICE void advance(Cursor& cursor, const Cursor& stride) const {
     cursor.row_start += stride.row_start;
-    cursor.column += stride.column;
-    if (cursor.column >= row_span_) {
+    cursor.position += stride.position;
+    if (cursor.position >= row_span_) {
       cursor.row_start += row_pitch_;
-      cursor.column -= row_span_;
+      cursor.position -= row_span_;
     }
   }
 
@@ -124,7 +128,7 @@ class NchwIndexer {
   // The offset of an element of the row that is in the vector or near it.
   [[nodiscard]] ENCODING_HOST_DEVICE Offset nearest_element(const Cursor& cursor) const {
     return static_cast<Offset>(cursor.row_start +
-                               (cursor.column < length_ ? cursor.column : length_ - 1));
+                               (cursor.position < length_ ? cursor.position : length_ - 1));
   }
 
  private:
@@ -137,7 +141,7 @@ class NchwIndexer {
 
   // Wraps around to a huge value before the row's start, so is_full() needs one comparison.
   [[nodiscard]] ENCODING_HOST_DEVICE Index position_in_row(const Cursor& cursor) const {
-    return cursor.column - (cursor.row_start & (alignment_ - 1));
+    return cursor.position - (cursor.row_start & (alignment_ - 1));
   }
 
   int64_t rows_;
@@ -150,12 +154,21 @@ class NchwIndexer {
   Divisor by_row_span_;
 };
 
+// Some consecutive rows of an NHWC tensor.
+struct RowRange {
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
 // NHWC and (N, C): a slice is `width` adjacent vectors of every row, numbered row by row. A
-// thread's stride is a whole number of rows, so it keeps the same channels throughout.
+// thread's stride is a whole number of rows, so it keeps the same columns throughout.
 //
 //              slice 0   slice 1
 //   pixel 0   | 0 | 1 | | 0 | 1 | ...      width = 2
 //   pixel 1   | 2 | 3 | | 2 | 3 | ...
+//
+// If the channels do not fill whole vectors or slices, `fold` rows are *folded* into one. Its
+// columns repeat the channels, and each channel's total is merged from `fold` columns.
 template <int kVecSize>
 class NhwcIndexer {
  public:
@@ -168,24 +181,41 @@ class NhwcIndexer {
     ElementMask mask;
   };
 
-  // `width` is a power of two, at most kVectorsPerCacheLine.
-  NhwcIndexer(const Geometry& geometry, int width)
-      : geometry_(geometry),
-        num_slices_(ceil_div(geometry.channels, int64_t{kVecSize} * width)),
+  // `width` is a power of two, at most kVectorsPerCacheLine. `fold` divides the number of rows.
+  NhwcIndexer(int64_t channels, RowRange rows, int fold, int width, bool reversed = false)
+      : channels_(channels),
+        num_columns_(channels * fold),
+        num_rows_(rows.count / fold),
+        first_offset_(rows.first * channels + (reversed ? (num_rows_ - 1) * num_columns_ : 0)),
+        row_pitch_(reversed ? -num_columns_ : num_columns_),
+        num_slices_(ceil_div(num_columns_, int64_t{kVecSize} * width)),
         log2_width_(std::countr_zero(static_cast<unsigned>(width))) {}
 
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t num_slices() const { return num_slices_; }
-  [[nodiscard]] int64_t num_vectors() const { return geometry_.rows << log2_width_; }
+  [[nodiscard]] int64_t num_vectors() const { return num_rows_ << log2_width_; }
   [[nodiscard]] ENCODING_HOST_DEVICE int width() const { return 1 << log2_width_; }
-  [[nodiscard]] bool aligned() const { return geometry_.channels % kVecSize == 0; }
+  [[nodiscard]] bool aligned() const {
+    return num_columns_ % kVecSize == 0 && first_offset_ % kVecSize == 0;
+  }
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t num_columns() const { return num_columns_; }
+  [[nodiscard]] int fold() const { return static_cast<int>(num_columns_ / channels_); }
 
-  [[nodiscard]] ENCODING_HOST_DEVICE Cursor at(int64_t slice, int64_t vector) const {
-    const int64_t channel = ((slice << log2_width_) + (vector & (width() - 1))) * kVecSize;
-    return {(vector >> log2_width_) * geometry_.channels + channel,
-            mask_without<kVecSize, int64_t>(0, channel + kVecSize - geometry_.channels)};
+  // The columns that pad the last slice get some channel too.
+  [[nodiscard]] ENCODING_HOST_DEVICE int64_t channel_of(int64_t column) const {
+    // The loop is cheaper than a 64-bit division, since it takes few turns.
+    while (column >= channels_) column -= channels_;
+    return column;
   }
 
-  [[nodiscard]] Cursor stride(int64_t distance) const { return at(0, distance); }
+  [[nodiscard]] ENCODING_HOST_DEVICE Cursor at(int64_t slice, int64_t vector) const {
+    const int64_t column = ((slice << log2_width_) + (vector & (width() - 1))) * kVecSize;
+    return {first_offset_ + (vector >> log2_width_) * row_pitch_ + column,
+            mask_without<kVecSize, int64_t>(0, column + kVecSize - num_columns_)};
+  }
+
+  [[nodiscard]] Cursor stride(int64_t distance) const {
+    return {(distance >> log2_width_) * row_pitch_, {}};
+  }
 
   ENCODING_HOST_DEVICE void advance(Cursor& cursor, const Cursor& stride) const {
     cursor.offset += stride.offset;
@@ -202,7 +232,11 @@ class NhwcIndexer {
   }
 
  private:
-  Geometry geometry_;
+  int64_t channels_;
+  int64_t num_columns_;
+  int64_t num_rows_;  // folded
+  int64_t first_offset_;
+  int64_t row_pitch_;
   int64_t num_slices_;
   int log2_width_;
 };

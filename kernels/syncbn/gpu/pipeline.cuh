@@ -1,6 +1,7 @@
 // The cp.async pipeline of sweep.cuh. It also serves as a cache between summing and mapping.
 //
-// At *step* s, thread t handles vector s * blockDim.x + t of its block's split. The buffer in
+// At each *step*, a block group takes the next vectors of its slice, one for each thread. The whole
+// GPU thus moves through the tensor in order, and L2 holds what lies just behind. The buffer in
 // shared memory is [stage][input][thread], in vectors. A thread reads only what it copied itself,
 // so the main loops have no barrier, and a warp reads consecutive vectors, so there are no bank
 // conflicts.
@@ -27,9 +28,15 @@ namespace encoding_ops::kernels::syncbn {
 // The parts of a sweep that one launch does.
 struct KernelMode {
   bool sums = false;          // each block reduces its split
-  int partials_to_merge = 0;  // per channel, from global memory
+  int first_partial = -1;     // the row of the table at which it writes partials, if it does
+  int partials_to_merge = 0;  // per channel, from that table
   bool maps = false;
-  bool records = false;  // false if the launch only writes partials
+  bool records = false;
+
+  // It then needs a cooperative launch.
+  [[nodiscard]] ENCODING_HOST_DEVICE bool has_grid_barrier() const {
+    return sums && partials_to_merge > 0;
+  }
 };
 
 // Constants of a launch, computed on the host to save every thread the work.
@@ -37,7 +44,9 @@ template <typename Indexer>
 struct LaunchPlan {
   Schedule schedule;
   KernelMode mode;
-  int64_t num_vectors;          // per slice
+  int step_vectors;
+  int full_steps;               // that every thread of a block group takes
+  int last_step_vectors;        // after those
   typename Indexer::Cursor up;  // moves a cursor by one step
   typename Indexer::Cursor down;
   // The last offset at which a whole vector is in the tensor. Negative if vectors are misaligned.
@@ -84,12 +93,8 @@ class VectorPipeline {
                                             const LaunchPlan<Indexer>& plan, int64_t slice,
                                             int split, SharedAddress buffer)
       : pass_(pass), indexer_(indexer), plan_(plan), slice_(slice) {
-    const int64_t split_vectors = plan.schedule.split_vectors;
-    const int64_t left =
-        clamp(plan.num_vectors - split * split_vectors, 0, split_vectors) - threadIdx.x;
-    first_vector_ = split * split_vectors + threadIdx.x;
-    // Divides by blockDim.x, which is a power of two, and rounds up.
-    steps_ = static_cast<int>((left + blockDim.x - 1) >> (31 - __clz(blockDim.x)));
+    first_vector_ = split * blockDim.x + threadIdx.x;
+    steps_ = plan.full_steps + (first_vector_ < plan.last_step_vectors ? 1 : 0);
     if (!plan.mode.sums && !plan.mode.maps) steps_ = 0;
     buffer_end_ = buffer + plan.buffer_bytes;
 
@@ -197,7 +202,7 @@ class VectorPipeline {
   __device__ bool has_input(int k) const { return k == 0 || pass_.inputs[k] != nullptr; }
 
   __device__ __forceinline__ Cursor at(int64_t slice, int step) const {
-    return indexer_.at(slice, first_vector_ + int64_t{max(step, 0)} * blockDim.x);
+    return indexer_.at(slice, first_vector_ + int64_t{max(step, 0)} * plan_.step_vectors);
   }
 
   __device__ __forceinline__ void move_up(Position& position) const {
@@ -257,7 +262,7 @@ class VectorPipeline {
   const Indexer& indexer_;
   const LaunchPlan<Indexer>& plan_;
   int64_t slice_;
-  int64_t first_vector_;
+  int first_vector_;
   int steps_;
   T pivot_{};
   SharedAddress buffer_end_;

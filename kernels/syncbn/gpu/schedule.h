@@ -30,7 +30,9 @@ struct Schedule {
   int num_stages = 0;         // each holds one vector per thread and input
   int num_splits = 1;         // of a slice, and so the blocks in a block group
   int64_t num_groups = 0;     // block groups; each takes every num_groups-th slice
-  int64_t split_vectors = 0;  // vectors in one split
+
+  // The vectors that a block group takes in one step, with one for each of its threads.
+  [[nodiscard]] int64_t step_vectors() const { return int64_t{num_splits} * threads; }
 };
 
 namespace detail {
@@ -48,8 +50,7 @@ inline Schedule make_schedule(const Workload& work, int64_t num_groups, int64_t 
                               int64_t max_threads, int64_t max_stages) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 30;
   constexpr int64_t kMinVectorsPerThread = 12;  // fewer do not repay a thread's reduction cost
-  const int64_t split_vectors =
-      round_up(ceil_div(work.num_vectors, num_splits), kVectorsPerCacheLine);
+  const int64_t split_vectors = ceil_div(work.num_vectors, num_splits);
   const int64_t wanted = std::min({split_vectors / kMinVectorsPerThread, max_threads,
                                    buffer_capacity(work) / work.pipeline_depth});
   const int threads = std::max({power_of_two_floor(wanted), kWarpSize, work.slice_channels});
@@ -58,8 +59,7 @@ inline Schedule make_schedule(const Workload& work, int64_t num_groups, int64_t 
   return {.threads = threads,
           .num_stages = static_cast<int>(std::max<int64_t>(num_stages, 1)),
           .num_splits = static_cast<int>(num_splits),
-          .num_groups = std::min(num_groups, kMaxBlocks / num_splits),
-          .split_vectors = split_vectors};
+          .num_groups = std::min(num_groups, kMaxBlocks / num_splits)};
 }
 
 // The smallest split that is worth a block, since its partial goes through global memory.
@@ -98,6 +98,37 @@ inline Schedule schedule_unfused(const Workload& work, const GpuLimits& gpu) {
   // Two smaller blocks on a multiprocessor hide each other's prologue and epilogue.
   const int threads = work.num_slices > gpu.multiprocessors ? kMaxThreads / 2 : kMaxThreads;
   return detail::make_schedule(work, work.num_slices, num_splits, threads, work.pipeline_depth);
+}
+
+// The same sums as `fused`, bit for bit, by blocks that keep nothing and never wait for each other.
+inline Schedule schedule_sums_of(const Schedule& fused, const Workload& work) {
+  Schedule schedule = fused;
+  schedule.num_stages = std::min(fused.num_stages, work.pipeline_depth);
+  return schedule;
+}
+
+// How many NHWC rows to fold into one (indexer.h). That costs more partials to merge, and perhaps
+// launches for the rows left over, so it is only for large tensors.
+inline int choose_fold(const Geometry& geometry, int vec_size) {
+  constexpr int64_t kMinElementsToAlign = 1 << 20;
+  constexpr int64_t kMinElementsToFill = 1 << 23;
+  constexpr int64_t kMinRows = 256;
+  constexpr int kMaxFold = 8;
+  if (geometry.elements() < kMinElementsToAlign || geometry.rows < kMinRows) return 1;
+  // Without whole vectors, each element is loaded and stored by itself.
+  int fold = vec_size / static_cast<int>(std::gcd(geometry.channels, vec_size));
+  // The blocks of a partly filled slice finish early, and the rest cannot keep memory busy.
+  const auto wastes_blocks = [&](int64_t vectors) {
+    const int64_t width =
+        std::min<int64_t>(detail::power_of_two_floor(2 * vectors - 1), kVectorsPerCacheLine);
+    return vectors * 8 < round_up(vectors, width) * 7;
+  };
+  while (geometry.elements() >= kMinElementsToFill && fold < kMaxFold &&
+         geometry.rows % (2 * int64_t{fold}) == 0 &&
+         wastes_blocks(geometry.channels * fold / vec_size)) {
+    fold *= 2;
+  }
+  return fold;
 }
 
 // The width of an NHWC slice, in vectors. A whole cache line is best, but a small tensor does

@@ -170,8 +170,12 @@ __device__ __forceinline__ Total merge_channel(const Total (*thread_totals)[2], 
   return total;
 }
 
+// Two blocks on a multiprocessor hide each other's latency. Wider vectors need the registers more.
 template <typename Pass>
-__global__ void __launch_bounds__(kMaxThreads)
+inline constexpr int kShortRowsBlocks = std::is_same_v<typename Pass::Element, float> ? 2 : 1;
+
+template <typename Pass>
+__global__ void __launch_bounds__(kMaxThreads, kShortRowsBlocks<Pass>)
     short_rows_kernel(const Pass pass, const Strip strip) {
   using Vec = ThreadVector<typename Pass::Element>;
   using Total = TotalOf<Pass>;

@@ -1,4 +1,4 @@
-// Runs a sweep (sweep.h) on the GPU. For each channel, with a, b and map() from the pass:
+// The main kernel of a sweep (sweep.h), which launch.cuh launches. For each channel, with a, b and map() from the pass:
 //
 //   total = (Σa, Σab) over the channel,   out = map(coefficients(total), in) for each element
 //
@@ -7,8 +7,8 @@
 // the data in shared memory as fits (pipeline.cuh).
 //
 //   block group   one *slice* of channels (indexer.h) per round; a group may be a single block
-//   block         one *split* of the slice: a contiguous range of its vectors
-//   thread        every blockDim.x-th vector of the split, always of the same channels
+//   block         one *split* of the slice: the blocks take blockDim.x vectors in turn
+//   thread        one vector in each turn of its block, always of the same channels
 //   sub-warp      one channel's reduction; its leader holds the channel's total and coefficients
 //
 // A round has these parts, of which KernelMode selects those that a launch does:
@@ -26,13 +26,11 @@
 
 #include <cooperative_groups.h>
 
-#include <algorithm>
 #include <cstdint>
 
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/syncbn/gpu/block_reduce.cuh"
 #include "kernels/syncbn/gpu/pipeline.cuh"
-#include "kernels/syncbn/gpu/short_rows.cuh"
 
 namespace encoding_ops::kernels::syncbn {
 
@@ -87,6 +85,9 @@ __device__ __forceinline__ TotalOf<Pass> sum_split(
   int count = pipeline.steps() * (kNchw ? Vec::kLanes : 1);
   const auto add = [&](const typename Indexer::Cursor& cursor, const Vec* in) {
     Factors<Vec> f = pass.factors(c, in);
+    if constexpr (requires { pass.first_factor; }) {
+      pipeline.store(pass.first_factor, cursor, f.a, /*evict_first=*/false);
+    }
     // In NCHW a vector's elements are added together, so those of other channels must be zeroed.
     if (kNchw && !indexer.is_full(cursor)) {
       const ElementMask mask = indexer.mask(cursor);
@@ -128,7 +129,7 @@ __device__ __forceinline__ void map_split(
   run_main_loop<Indexer>(pass, [&] { pipeline.map_loop(map); });
 }
 
-// `partials` is (slices, splits, channels of a slice). It is unused if slices are not split.
+// `partials` is a table with a column for each channel. A split writes indexer.fold() rows of it.
 template <typename Pass, typename Indexer>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     sweep_kernel(const Pass pass, const Indexer indexer, const LaunchPlan<Indexer> plan,
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int group = blockIdx.x / num_splits;
   const int split = blockIdx.x - group * num_splits;
   const ChannelReducer reducer(indexer.width() * Indexer::kChannelsPerThread);
-  const bool needs_grid_sync = mode.sums && mode.partials_to_merge > 0;
+  const bool needs_grid_sync = mode.has_grid_barrier();
 
   for (int64_t round_start = 0; round_start < indexer.num_slices();
        round_start += plan.schedule.num_groups) {
@@ -154,8 +155,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     // launch read may still be in L2.
     const int64_t slice = mode.sums ? work_index : indexer.num_slices() - 1 - work_index;
     const bool has_next_round = work_index + plan.schedule.num_groups < indexer.num_slices();
-    const int64_t channel = slice * reducer.channels() + reducer.channel();
-    const bool is_leader = reducer.is_leader() && channel < pass.geometry.channels;
+    const int64_t column = slice * reducer.channels() + reducer.channel();
+    const int64_t channel = indexer.channel_of(column);
+    const bool is_leader = reducer.is_leader() && column < indexer.num_columns();
 
     // 1. Prologue. Load the parameters first, or they would queue behind the pipeline's copies.
     Coefficients<typename Pass::Real> channel_coefficients{};
@@ -168,13 +170,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     }
 
     if constexpr (Pass::kSummedInputs > 0) {
-      TotalOf<Pass>* slice_partials =
-          partials + slice * max(num_splits, mode.partials_to_merge) * reducer.channels();
+      const int64_t channels = pass.geometry.channels;
       // 2. Sum.
       if (mode.sums) total = sum_split(pass, indexer, reducer, pipeline, channel_coefficients);
       // 3. Merge. Without a grid barrier, one launch writes the partials and the next reads them.
-      if (mode.sums && num_splits > 1 && reducer.is_leader()) {
-        slice_partials[split * reducer.channels() + reducer.channel()] = total;
+      if (mode.first_partial >= 0 && is_leader) {
+        partials[mode.first_partial * channels + split * indexer.num_columns() + column] = total;
       }
       if (needs_grid_sync) {
         if (has_next_round) pipeline.prefetch(slice + plan.schedule.num_groups);
@@ -184,10 +185,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       // its partials. Batching their loads hides the latency.
       constexpr int kBatch = Indexer::kChannelsPerThread == 1 ? 1 : 9;
       if (mode.partials_to_merge > 0) {
-        total = reducer.merge_rows<kBatch>(slice_partials, mode.partials_to_merge);
+        total = reducer.merge_rows<kBatch>(partials + channel, channels, mode.partials_to_merge);
       }
     }
-    if (!mode.records) continue;
+    if (!mode.maps && !mode.records) continue;
 
     // 4. Map.
     if (is_leader) pass.finish(channel_coefficients, total);
@@ -199,100 +200,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
     }
     // 5. Epilogue.
-    if (is_leader && split == 0) pass.record(channel, channel_coefficients, total);
-  }
-}
-
-template <typename Pass, typename Indexer>
-LaunchPlan<Indexer> plan_launch(const Pass& pass, const Indexer& indexer, int inputs,
-                                const Schedule& schedule, const KernelMode& mode) {
-  const bool vectorized = indexer.aligned() && pass.aligned_to(kVectorBytes);
-  const uint32_t input_bytes = schedule.threads * kVectorBytes;
-  const int circular_stages = std::min(schedule.num_stages, kPipelineDepth<Pass>);
-  return {.schedule = schedule,
-          .mode = mode,
-          .num_vectors = indexer.num_vectors(),
-          .up = indexer.stride(schedule.threads),
-          .down = indexer.stride(-schedule.threads),
-          .max_vector_offset = static_cast<Indexer::Offset>(
-              vectorized ? pass.geometry.elements() - ThreadVector<typename Pass::Element>::kLanes
-                         : -1),
-          .input_bytes = input_bytes,
-          .stage_bytes = input_bytes * inputs,
-          .buffer_bytes = input_bytes * inputs * schedule.num_stages,
-          .circular_bytes = input_bytes * inputs * circular_stages,
-          .resident_steps = schedule.num_stages - circular_stages};
-}
-
-// Runs the pass in one launch if it can, else in two.
-template <typename Pass, typename Indexer>
-void sweep_with(const CudaContext& context, const GpuLimits& gpu, const Pass& pass,
-                const Indexer& indexer) {
-  constexpr auto kKernel = sweep_kernel<Pass, Indexer>;
-  const Workload work{.num_slices = indexer.num_slices(),
-                      .num_vectors = indexer.num_vectors(),
-                      .slice_channels = indexer.width() * Indexer::kChannelsPerThread,
-                      .inputs = std::max(pass.inputs_to_read(), 1),
-                      .pipeline_depth = kPipelineDepth<Pass>,
-                      .buffer_bytes = prepare_kernel<kKernel>(context, gpu).dynamic_shared_bytes};
-
-  TotalOf<Pass>* partials = nullptr;
-  const auto run = [&](const Schedule& schedule, const KernelMode& mode) {
-    if (mode.sums && schedule.num_splits > 1) {
-      partials = context.scratch<TotalOf<Pass>>(work.num_slices * schedule.num_splits *
-                                                work.slice_channels);
+    if (mode.records && is_leader && split == 0 && column == channel) {
+      pass.record(channel, channel_coefficients, total);
     }
-    const LaunchPlan<Indexer> plan = plan_launch(pass, indexer, work.inputs, schedule, mode);
-    const LaunchShape shape{.blocks = schedule.num_groups * schedule.num_splits,
-                            .threads = schedule.threads,
-                            .shared_bytes = plan.buffer_bytes,
-                            .cooperative = mode.sums && mode.partials_to_merge > 0};
-    return launch(context, kKernel, shape, pass, indexer, plan, partials);
-  };
-
-  if (pass.sums && pass.maps) {
-    const Schedule fused = schedule_fused(work, gpu);
-    const int partials_to_merge = fused.num_splits > 1 ? fused.num_splits : 0;
-    if ((partials_to_merge == 0 || gpu.cooperative_launch) &&
-        run(fused, KernelMode{.sums = true,
-                              .partials_to_merge = partials_to_merge,
-                              .maps = true,
-                              .records = true})) {
-      return;
-    }
-  }
-  Schedule unfused = schedule_unfused(work, gpu);
-  if (!pass.sums || unfused.num_splits == 1) {
-    run(unfused, KernelMode{.sums = pass.sums, .maps = pass.maps, .records = true});
-    return;
-  }
-  const int num_splits = unfused.num_splits;
-  // A pass without outputs can still sum and merge in one cooperative launch. The sums before an
-  // all_reduce do not: a cooperative launch would wait for other collectives to leave the GPU.
-  if (Pass::kOutputs == 0 && gpu.cooperative_launch &&
-      run(unfused, KernelMode{.sums = true, .partials_to_merge = num_splits, .records = true})) {
-    return;
-  }
-  // Two launches: the end of the first takes the place of the grid barrier.
-  run(unfused, KernelMode{.sums = true});
-  if (!pass.maps) unfused.num_splits = 1;
-  run(unfused, KernelMode{.partials_to_merge = num_splits, .maps = pass.maps, .records = true});
-}
-
-template <typename Pass>
-void sweep(const CudaContext& context, const Pass& pass) {
-  constexpr int kVecSize = ThreadVector<typename Pass::Element>::kLanes;
-  const Geometry& geometry = pass.geometry;
-  if (geometry.channels == 0) return;
-  const GpuLimits gpu = gpu_limits(context);
-  if (try_sweep_short_rows(context, gpu, pass)) return;
-  if (geometry.is_nhwc()) {
-    const int width = choose_width(ceil_div(geometry.channels, kVecSize), geometry.rows, gpu);
-    sweep_with(context, gpu, pass, NhwcIndexer<kVecSize>(geometry, width));
-  } else if (NchwIndexer<kVecSize, uint32_t>::fits(geometry)) {
-    sweep_with(context, gpu, pass, NchwIndexer<kVecSize, uint32_t>(geometry));
-  } else {
-    sweep_with(context, gpu, pass, NchwIndexer<kVecSize, uint64_t>(geometry));
   }
 }
 

@@ -30,6 +30,9 @@ GPU_SHAPES = {
     "channel_overflows_shared_memory": (3, 2, 2049, 2049),
     "wide_and_tall": (8, 520, 63, 63),
     "block_per_channel": (2, 300, 97, 97),
+    "folded_with_rows_left_over": (7, 19, 101, 103),
+    "folded_to_fill_slices": (32, 96, 56, 56),
+    "folded_into_many_slices": (301, 4099),
 }
 each_shape = pytest.mark.parametrize(
     ("device", "shape"),

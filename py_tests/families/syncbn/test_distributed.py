@@ -6,6 +6,7 @@ import io
 import math
 import pickle
 import textwrap
+import time
 
 import pytest
 import torch
@@ -87,6 +88,43 @@ def test_two_ranks_equal_one_call(ranks, device, fractions):
 @pytest.mark.parametrize("fractions", [(0.5, 0, 0.5), (0.25, 0.25, 0, 0.5)], ids=["three", "four"])
 def test_more_ranks_equal_one_call(ranks, fractions):
     ranks.run(len(fractions), equals_one_call, "cpu", fractions)
+
+
+def large_residual_equals_one_call(rank):
+    for layout in LAYOUTS:
+        arguments = random_arguments((22, 64, 128, 128), torch.float32, "cuda", layout, True)
+        check_split(rank, syncbn_forward, arguments, [11, 11], activation="relu")
+
+
+@pytest.mark.cuda
+def test_ranks_that_store_the_residual_gradient_first(ranks):
+    ranks.run(2, large_residual_equals_one_call)
+
+
+def local_results_and_launches(layout):
+    torch.manual_seed(0)
+    arguments = random_arguments((16, 70, 112, 112), torch.float32, "cuda", layout)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        results = run(syncbn_forward, arguments, torch.randn_like(arguments["input"]))
+        torch.cuda.synchronize()
+    return results, sum("sweep_kernel" in event.name for event in profile.events())
+
+
+def local_norm_has_no_grid_barrier(rank):
+    time.sleep(0.2)  # the library looks for a group only now and then
+    in_job = [local_results_and_launches(layout) for layout in LAYOUTS]
+    dist.barrier()
+    dist.destroy_process_group()
+    time.sleep(0.2)
+    for layout, (results, launches) in zip(LAYOUTS, in_job, strict=True):
+        alone, launches_alone = local_results_and_launches(layout)
+        assert (launches, launches_alone) == (4, 2)
+        assert_close(results, alone, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_in_a_job_of_several_ranks_no_kernel_waits_for_the_whole_gpu(ranks):
+    ranks.run(2, local_norm_has_no_grid_barrier)
 
 
 def known_values(rank, device):
