@@ -76,22 +76,30 @@ struct ChunkNms {
   }
 
   // Iterates "kept = alive, and no earlier kept candidate suppresses it" in parallel to its fixed
-  // point, which is the greedy result. Each round settles at least the next candidate, and usually
-  // many more. The result is also left in shared.kept.
+  // point, which is the greedy result. Within a round each warp iterates on its own, with ballots
+  // and no barrier. So even where each box decides the next, a round settles a whole warp, and
+  // usually it settles many. The result is also left in shared.kept.
   __device__ __forceinline__ bool resolve_chunk() {
+    const unsigned in_warp = shared.mask_word(warp_index());
     bool kept = alive;
+    unsigned lanes = warp_ballot(kept);
     bool changed;
     do {
-      const unsigned lanes = warp_ballot(kept);
       if (lane_index() == 0) shared.kept[warp_index()] = lanes;
       __syncthreads();
       unsigned suppressors = 0;
 #pragma unroll 4
-      for (int word = 0; word <= warp_index(); ++word) {
+      for (int word = 0; word < warp_index(); ++word) {
         suppressors |= shared.mask_word(word) & shared.kept[word];
       }
-      changed = kept != (alive && suppressors == 0);
-      kept ^= changed;
+      const unsigned published = lanes;
+      unsigned previous;
+      do {
+        previous = lanes;
+        kept = alive && (suppressors | (in_warp & previous)) == 0;
+        lanes = warp_ballot(kept);
+      } while (lanes != previous);
+      changed = lanes != published;
     } while (__syncthreads_or(changed));
     return kept;
   }
