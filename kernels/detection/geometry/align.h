@@ -58,13 +58,19 @@ class SampledAxis {
     if (is_on_map(position)) use(taps_at(position));
   }
 
+  // A range of a bin's samples that includes all those that touch `pixels`. With an adaptive ratio
+  // a bin may hold a million samples, nearly all off the map.
+  [[nodiscard]] ENCODING_HOST_DEVICE Span samples_near(int bin, Span pixels) const {
+    return samples_ > 4 ? cells_near(pixels, start_of(bin), step_, samples_) : Span{0, samples_};
+  }
+  [[nodiscard]] ENCODING_HOST_DEVICE Span samples_near(int bin) const {
+    return samples_near(bin, {0, size_});
+  }
+
   // Calls use(Taps) for the samples of a bin that lie on the map and may touch `pixels`.
   template <typename Use>
   ENCODING_HOST_DEVICE void for_each_sample(int bin, Span pixels, const Use& use) const {
-    // With an adaptive ratio a bin may hold a million samples, nearly all off the map, so the range
-    // is narrowed first.
-    const Span samples =
-        samples_ > 4 ? cells_near(pixels, start_of(bin), step_, samples_) : Span{0, samples_};
+    const Span samples = samples_near(bin, pixels);
     ENCODING_UNROLL_BY(1)
     for (int sample = samples.begin; sample < samples.end; ++sample) if_on_map(bin, sample, use);
   }
@@ -172,7 +178,7 @@ struct RoiAlign {
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int roi, Span bin_rows) const {
-    return footprint_of_roi(*this, roi, bin_rows);
+    return footprint_of_roi(*this, roi, bin_rows, {0, columns});
   }
 };
 

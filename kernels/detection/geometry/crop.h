@@ -73,16 +73,6 @@ struct RoiCrop {
     return {CropAxis<Real>::at(grid(roi, row, column, 0), height),
             CropAxis<Real>::at(grid(roi, row, column, 1), width)};
   }
-
-  [[nodiscard]] Footprint footprint(int roi, Span bin_rows) const {
-    Footprint bounds;
-    for (int row = bin_rows.begin; row < bin_rows.end; ++row) {
-      for (int column = 0; column < columns; ++column) {
-        bounds = bounds.hull(point(roi, row, column).footprint(image_of(roi)));
-      }
-    }
-    return bounds;
-  }
 };
 
 }  // namespace encoding_ops::kernels::detection

@@ -73,7 +73,7 @@ struct RoiPool {
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Footprint footprint(int roi, Span bin_rows) const {
-    return footprint_of_roi(*this, roi, bin_rows);
+    return footprint_of_roi(*this, roi, bin_rows, {0, columns});
   }
 };
 

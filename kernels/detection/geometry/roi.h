@@ -54,12 +54,13 @@ struct RoiGeometry {
   Axis x;
 };
 
-// The footprint of the given rows of a roi's bins.
+// The footprint of a rectangle of a roi's bins.
 template <typename Pooler>
-ENCODING_HOST_DEVICE Footprint footprint_of_roi(const Pooler& pooler, int roi, Span rows) {
+ENCODING_HOST_DEVICE Footprint footprint_of_roi(const Pooler& pooler, int roi, Span rows,
+                                                Span columns) {
   const auto geometry = pooler.geometry(roi);
   return Footprint::of(geometry.image * pooler.level_count + geometry.level,
-                       geometry.y.pixels_of(rows), geometry.x.pixels_of({0, pooler.columns}));
+                       geometry.y.pixels_of(rows), geometry.x.pixels_of(columns));
 }
 
 }  // namespace encoding_ops::kernels::detection

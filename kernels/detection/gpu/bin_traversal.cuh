@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/detection/gpu/footprint_index.cuh"
+#include "kernels/detection/gpu/region_slice.h"
 #include "kernels/detection/gpu/regions.cuh"
 
 namespace encoding_ops::kernels::detection {
@@ -29,25 +30,29 @@ __device__ __forceinline__ int find_owner_lane(int item, int prefix_sum) {
   return lane;
 }
 
-// Lists the regions that may touch a warp's tile, in ascending order. Each lane looks up one group
-// of the index at a time.
+// Lists the regions of a slice that may touch a warp's tile, in ascending order. Each lane looks up
+// one group of the index at a time.
 class RegionIterator {
  public:
   // Writes up to 32 more regions to `found`, which is in shared memory, and returns how many.
-  __device__ __forceinline__ int next(const FootprintIndex& index, const Footprint& tile,
-                                      int* found) {
+  __device__ __forceinline__ int next(const FootprintIndex& index, const RegionSlice& slice,
+                                      const Footprint& tile, int* found) {
     int count = 0;
     while (count < kWarpSize) {
       if (warp_ballot(pending_ != 0) == 0) {
-        if (first_group_ + kWarpSize >= index.groups) break;
-        first_group_ += kWarpSize;
-        if (group() < index.groups) pending_ = index.regions_near(tile, group());
+        if (slice.first_group_at(first_step_ + kWarpSize) >= index.groups) break;
+        first_step_ += kWarpSize;
+        const int group = slice.group_at(first_step_ + lane_index());
+        if (group < index.groups) {
+          pending_ = index.regions_near(tile, group) & slice.regions_of(group);
+        }
         continue;
       }
+      const int group = slice.group_at(first_step_ + lane_index());
       const int end = count + warp_inclusive_sum(__popc(pending_));
 #pragma unroll 1
       for (int position = end - __popc(pending_); position < min(end, kWarpSize); ++position) {
-        found[position] = group() * kWarpSize + __ffs(pending_) - 1;
+        found[position] = group * kWarpSize + __ffs(pending_) - 1;
         pending_ &= pending_ - 1;
       }
       count = min(__shfl_sync(kAllLanes, end, kWarpSize - 1), kWarpSize);
@@ -57,9 +62,7 @@ class RegionIterator {
   }
 
  private:
-  [[nodiscard]] __device__ int group() const { return first_group_ + lane_index(); }
-
-  int first_group_ = -kWarpSize;
+  int first_step_ = -kWarpSize;
   unsigned pending_ = 0;  // the regions of this lane's group that are still to be returned
 };
 
@@ -67,11 +70,12 @@ class RegionIterator {
 struct RegionList {
   BinRect rects[kWarpSize];
   int regions[kWarpSize];
+  RegionSlice slice;  // seldom read, so not worth registers
 };
 
-// Calls use(WeightedBin) in all lanes together, with the next 32 bins in order, until every bin
-// that touches the tile has been passed. Some bins have no weight, and neither does the padding
-// that fills a call up to 32.
+// Calls use(WeightedBin) in all lanes together, with the next 32 bins in order, until every bin of
+// shared.slice that touches the tile has been passed. Some bins have no weight, and neither does
+// the padding that fills a call up to 32.
 template <typename Bin, typename Regions, typename Use>
 __device__ __forceinline__ void for_each_weighted_bin(const Regions& regions,
                                                       const FootprintIndex& index,
@@ -79,7 +83,7 @@ __device__ __forceinline__ void for_each_weighted_bin(const Regions& regions,
                                                       const Use& use) {
   const int lane = lane_index();
   RegionIterator iterator;
-  while (const int found = iterator.next(index, tile, shared.regions)) {
+  while (const int found = iterator.next(index, shared.slice, tile, shared.regions)) {
     const int region = shared.regions[min(lane, found - 1)];
     // Tested only after bins_near(), so that this load overlaps with that of the roi's geometry.
     const Footprint footprint = index.footprints[region];

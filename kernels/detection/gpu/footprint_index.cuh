@@ -58,13 +58,14 @@ struct FootprintIndex {
   }
 };
 
-// A block owns one group. Its first warp computes the footprints, one in each lane, and then each
-// thread builds the words of some stripes.
+// One whole block indexes a group. Its first warp computes the footprints, one in each lane, and
+// then each thread builds the words of some stripes.
 template <typename Regions>
-__global__ void build_index_kernel(const Regions regions, const FootprintIndex index) {
+__device__ __forceinline__ void index_group(const Regions& regions, const FootprintIndex& index,
+                                            unsigned group) {
   __shared__ int2 stripe_ranges[3][kWarpSize];
   if (warp_index() == 0) {
-    const unsigned region = blockIdx.x * kWarpSize + lane_index();
+    const unsigned region = group * kWarpSize + lane_index();
     Footprint footprint;
     if (region < regions.count) index.footprints[region] = footprint = regions.footprint(region);
     const auto record = [&](int axis, Span span) {
@@ -84,23 +85,20 @@ __global__ void build_index_kernel(const Regions regions, const FootprintIndex i
       const auto [begin, end] = stripe_ranges[axis][i];
       if (Span{begin, end}.contains(stripe)) word |= 1U << i;
     }
-    index.word(stripe, blockIdx.x) = word;
+    index.word(stripe, group) = word;
   }
 }
 
-// For tiles that start at multiples of their size, within `frame`.
-template <typename Regions>
-FootprintIndex build_footprint_index(const CudaContext& context, const Regions& regions,
-                                     int64_t planes, Point frame, Point tile) {
+// For tiles that start at multiples of their size, within `frame`. index_group() fills it.
+inline FootprintIndex allocate_footprint_index(const CudaContext& context, int regions,
+                                               int64_t planes, Point frame, Point tile) {
   FootprintIndex index{};
   index.planes = Stripes(0, planes, 1);
   index.rows = Stripes(index.planes.end(), frame.y, tile.y);
   index.columns = Stripes(index.rows.end(), frame.x, tile.x);
-  index.groups = static_cast<int>(ceil_div(regions.count, kWarpSize));
+  index.groups = static_cast<int>(ceil_div(regions, kWarpSize));
   index.bits = context.scratch<unsigned>(int64_t{index.columns.end()} * index.groups);
-  index.footprints = context.scratch<Footprint>(regions.count);
-  const LaunchShape shape{.blocks = index.groups, .threads = 8 * kWarpSize};
-  launch(context, build_index_kernel<Regions>, shape, regions, index);
+  index.footprints = context.scratch<Footprint>(regions);
   return index;
 }
 

@@ -164,11 +164,15 @@ void launch_forward(const CudaContext& context, const Functor& functor, const Vi
       ceil_div(job.bins, ceil_div(job.bins, std::min(kMaxChunkBins, kMaxStagingBytes / bin_bytes)));
   job.bin_chunks = ceil_div(job.bins, job.chunk_bins);
 
-  // Small chunks get half a block. The limit is lower for a strided map, because in a full block
-  // all lanes of a warp have the same vector, and so touch the fewest cache lines.
+  // Small chunks get half a block, or less if that still has a thread for each item. The limit is
+  // lower for a strided map, because in a full block all lanes of a warp have the same vector, and
+  // so touch the fewest cache lines.
+  const int items = job.chunk_bins * chunk_vectors;
   const int max_half_block_items = (functor.reads_strided() ? 1 : 2) * kForwardThreads;
   const int threads =
-      job.chunk_bins * chunk_vectors > max_half_block_items ? kForwardThreads : kForwardThreads / 2;
+      items > max_half_block_items
+          ? kForwardThreads
+          : std::clamp<int>(std::bit_ceil<unsigned>(items), kWarpSize, kForwardThreads / 2);
   const size_t shared_bytes = job.staged ? job.staged_values() * kValueBytes : 0;
   const LaunchShape shape{.blocks = output.sizes[0] * job.bin_chunks * job.vector_chunks,
                           .threads = threads,

@@ -1,4 +1,4 @@
-// The backward kernel of all poolers, written as a gather:
+// The backward kernel of all poolers for many channels, written as a gather:
 //
 //   grad_map[c, y, x] = sum over bins of weight_y(bin, y) * weight_x(bin, x) * grad_output[bin, c]
 //
@@ -14,6 +14,9 @@
 //   3. Copy those bins' gradients to shared memory with cp.async.  gradient_pipeline.cuh
 //   4. As each bin arrives, every lane accumulates its vector.     tile_accumulator.cuh
 //
+// Where many bins meet, several blocks divide the regions of the same tiles, and merge their sums
+// before the epilogue (strip_split.cuh).
+//
 // In the main loop, shared memory holds each warp's pipeline and list of regions. The epilogue
 // reuses it to transpose the block's tiles, unless grad_map is vectorized NHWC.
 //
@@ -25,6 +28,7 @@
 #include "kernels/core/drift.h"
 #include "kernels/detection/gpu/bin_traversal.cuh"
 #include "kernels/detection/gpu/gradient_pipeline.cuh"
+#include "kernels/detection/gpu/strip_split.cuh"
 #include "kernels/detection/gpu/tile_accumulator.cuh"
 
 namespace encoding_ops::kernels::detection {
@@ -34,18 +38,29 @@ struct GatherJob {
   struct Level {
     View<T, 4> map;
     bool vectorized;
-    unsigned first_block;  // coarse levels come first, since their tiles have the most work
-    unsigned blocks_down;
-    unsigned blocks_across;
   };
 
   GradOutput grad_output;
   FootprintIndex index;
+  StripGrid grid;
+  StripSplit split;
   int vectors;
-  unsigned vector_chunks;
-  int level_count;
   Level levels[kMaxLevels];
 };
+
+inline constexpr int kIndexThreads = 512;
+
+// Runs before the gather. Block 0 plans the slices, and each other block indexes 32 regions.
+template <typename Regions>
+__global__ void __launch_bounds__(kIndexThreads)
+    index_kernel(const Regions regions, const FootprintIndex index, const StripGrid grid,
+                 const StripSplit split) {
+  if (blockIdx.x > 0) {
+    index_group(regions, index, blockIdx.x - 1);
+  } else if (split.capacity > 0) {
+    plan_slices(regions, grid, split);
+  }
+}
 
 template <typename T, bool kHasArgmax, typename Regions>
 __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
@@ -65,24 +80,21 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
   __shared__ uint4 memory[sizeof(SharedStorage) / sizeof(uint4)];
   auto& shared = *reinterpret_cast<SharedStorage*>(memory);
 
-  int level_index = 0;
-  while (blockIdx.x < job.levels[level_index].first_block) ++level_index;
-  const auto& level = job.levels[level_index];
+  const unsigned task = blockIdx.x / job.split.chunks;
+  const int chunk = blockIdx.x % job.split.chunks;
+  const StripSlice slice = job.split.task(task);
+  if (slice.count == 0) return;
 
-  // From fastest to slowest, the block index holds the chunk of vectors, the column, the row and
-  // the image.
-  unsigned block = blockIdx.x - level.first_block;
-  const auto next_coordinate = [&](unsigned count) {
-    const unsigned coordinate = block % count;
-    block /= count;
-    return static_cast<int>(coordinate);
-  };
-  const int first_vector = next_coordinate(job.vector_chunks) * kWarpSize;
-  const int left = (next_coordinate(level.blocks_across) * kTilesPerBlock + warp_index()) *
-                   Accumulator::kColumns;
-  const int top = next_coordinate(level.blocks_down) * Accumulator::kRows;
-  const int image = block;
-  const int plane = image * job.level_count + level_index;
+  int level_index = 0;
+  while (slice.strip < job.grid.levels[level_index].first) ++level_index;
+  const auto& level = job.levels[level_index];
+  const auto& strips = job.grid.levels[level_index];
+  const unsigned strip = slice.strip - strips.first;
+  const int first_vector = chunk * kWarpSize;
+  const int left = (strip % strips.across * kTilesPerBlock + warp_index()) * Accumulator::kColumns;
+  const int top = strip / strips.across % strips.down * Accumulator::kRows;
+  const int image = strip / strips.across / strips.down;
+  const int plane = image * job.grid.level_count + level_index;
   const Footprint tile{
       {plane, plane + 1}, {top, top + Accumulator::kRows}, {left, left + Accumulator::kColumns}};
 
@@ -91,6 +103,10 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
   Accumulator accumulator(top, left, static_cast<int>(level.map.sizes[3]));
   const auto add = [&](const auto&... operands) { accumulator.add(operands...); };
   WarpStorage& storage = shared.per_warp[warp_index()];
+  if (lane_index() == 0) {
+    storage.regions.slice = slice.count > 1 ? RegionSlice(slice.index, slice.count) : RegionSlice();
+  }
+  __syncwarp();
   Pipeline pipeline(storage.pipeline, job.grad_output, vector);
   typename Accumulator::Totals totals;
   unsigned terms = 0;
@@ -102,43 +118,77 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
   pipeline.drain(add);
   if (terms >= kPlainTerms) totals.restore(accumulator.accumulators());
 
+  const bool owns_vector = vector == first_vector + lane_index();
+  if (task < job.split.capacity) {
+    const auto partials_of = [&](int other) {
+      const int64_t tile_index = other * kTilesPerBlock + warp_index();
+      return job.split.partials + tile_index * Accumulator::kSavedVectors * job.vectors + vector;
+    };
+    const auto save = [&](int as) {
+      if (owns_vector) accumulator.save(partials_of(as), job.vectors);
+    };
+    const auto load = [&](int first, int stride, int count) {
+      accumulator.clear();
+#pragma unroll 1
+      for (int i = 0; owns_vector && i < count; ++i) {
+        accumulator.add_saved(partials_of(first + i * stride), job.vectors);
+      }
+    };
+    if (!merge_slices(job.split, task, chunk, save, load)) return;
+  }
+
   if (!level.vectorized) {
     accumulator.store_transposed(level.map, image, first_vector, shared.buffer);
-  } else if (vector == first_vector + lane_index()) {
+  } else if (owns_vector) {
     accumulator.store_vectorized(level.map, image, vector);
   }
 }
 
 // `grad_output` is dense NHWC. So is `argmax`, which only roi_pool has.
 template <bool kHasArgmax, typename T, typename Regions>
-void gather(const CudaContext& context, const Regions& regions, const View<const T, 4>& grad_output,
+void gather(const CudaContext& context, Regions regions, const View<const T, 4>& grad_output,
             const Pyramid<T>& grad_maps, const View<const int32_t, 4>& argmax = {}) {
   using Accumulator = TileAccumulator<T, kHasArgmax>;
-  GatherJob<T> job{};
-  job.grad_output = {BinMatrix::of(grad_output), BinMatrix::of(argmax)};
-  job.vectors = vectors_per_pixel(grad_output);
-  job.vector_chunks = ceil_div(job.vectors, kWarpSize);
-  job.level_count = grad_maps.count;
-
-  int64_t blocks = 0;
+  StripGrid grid{};
+  grid.strip = {Accumulator::kRows, Accumulator::kWidth};
+  grid.level_count = grad_maps.count;
+  int64_t strips = 0;
   int64_t images = 0;  // a level whose gradient is not wanted has 0
   Point covered{};     // the extent of the tiles of the largest level
   for (int i = grad_maps.count - 1; i >= 0; --i) {
-    auto& level = job.levels[i];
-    level.map = grad_maps.levels[i];
-    level.vectorized = is_vectorized_nhwc(level.map);
-    level.first_block = static_cast<unsigned>(blocks);
-    level.blocks_down = ceil_div(level.map.sizes[2], Accumulator::kRows);
-    level.blocks_across = ceil_div(level.map.sizes[3], kTilesPerBlock * Accumulator::kColumns);
-    blocks += level.map.sizes[0] * level.blocks_down * level.blocks_across * job.vector_chunks;
-    images = std::max(images, level.map.sizes[0]);
-    covered.y = std::max<int>(covered.y, level.blocks_down * Accumulator::kRows);
-    covered.x =
-        std::max<int>(covered.x, level.blocks_across * kTilesPerBlock * Accumulator::kColumns);
+    const View<T, 4>& map = grad_maps.levels[i];
+    auto& level = grid.levels[i];
+    level.first = static_cast<unsigned>(strips);
+    level.down = ceil_div(map.sizes[2], grid.strip.y);
+    level.across = ceil_div(map.sizes[3], grid.strip.x);
+    strips += map.sizes[0] * level.down * level.across;
+    images = std::max(images, map.sizes[0]);
+    covered.y = std::max<int>(covered.y, level.down * grid.strip.y);
+    covered.x = std::max<int>(covered.x, level.across * grid.strip.x);
   }
-  job.index = build_footprint_index(context, regions, images * grad_maps.count, covered,
-                                    {Accumulator::kRows, Accumulator::kColumns});
-  const LaunchShape shape{.blocks = blocks, .threads = kTilesPerBlock * kWarpSize};
+  grid.count = static_cast<unsigned>(strips);
+
+  const int vectors = vectors_per_pixel(grad_output);
+  const int64_t bins = grad_output.sizes[0] * grad_output.sizes[2] * grad_output.sizes[3];
+  regions.allocate(context);
+  GatherJob<T> job{
+      .grad_output = {BinMatrix::of(grad_output), BinMatrix::of(argmax)},
+      .index = allocate_footprint_index(context, regions.count, images * grad_maps.count, covered,
+                                        {Accumulator::kRows, Accumulator::kColumns}),
+      .grid = grid,
+      .split = StripSplit(context, strips, bins, static_cast<int>(ceil_div(vectors, kWarpSize)),
+                          int64_t{kTilesPerBlock} * Accumulator::kSavedVectors * vectors),
+      .vectors = vectors,
+      .levels = {}};
+  for (int i = 0; i < grad_maps.count; ++i) {
+    job.levels[i] = {grad_maps.levels[i], is_vectorized_nhwc(grad_maps.levels[i])};
+  }
+
+  launch(context, index_kernel<Regions>,
+         LaunchShape{.blocks = 1 + job.index.groups, .threads = kIndexThreads}, regions, job.index,
+         grid, job.split);
+  const LaunchShape shape{.blocks = (job.split.capacity + strips) * job.split.chunks,
+                          .threads = kTilesPerBlock * kWarpSize};
   launch(context, gather_kernel<T, kHasArgmax, Regions>, shape, regions, job);
 }
 

@@ -15,17 +15,21 @@ struct InputMap {
   bool vectorized = false;  // vectorized NHWC, with offsets in an image that fit in 32 bits
 };
 
+// `is_nhwc` says that each pixel is made of whole, aligned vectors, whose padding is zeros.
+template <typename T>
+InputMap<T> input_in_place(const View<const T, 4>& map, bool is_nhwc) {
+  const int64_t last = (map.sizes[2] - 1) * map.strides[2] + (map.sizes[3] - 1) * map.strides[3];
+  return {map, is_nhwc && last / kVectorChannels<T> <= UINT32_MAX};
+}
+
 // Transposes the map to NHWC if that pays. Transposing a pixel costs about as much as eight strided
 // reads of it, and with few channels strided reads cost little.
 template <typename T>
-InputMap<T> prepare_input(const CudaContext& context, View<const T, 4> map,
+InputMap<T> prepare_input(const CudaContext& context, const View<const T, 4>& map,
                           double reads_per_pixel) {
-  if (!is_vectorized_nhwc(map)) {
-    if (reads_per_pixel < 8 || map.sizes[1] < 16) return {map, false};
-    map = dense_nhwc(context, map);
-  }
-  const int64_t last = (map.sizes[2] - 1) * map.strides[2] + (map.sizes[3] - 1) * map.strides[3];
-  return {map, last / kVectorChannels<T> <= UINT32_MAX};
+  if (is_vectorized_nhwc(map)) return input_in_place(map, true);
+  if (reads_per_pixel < 8 || map.sizes[1] < 16) return input_in_place(map, false);
+  return input_in_place(dense_nhwc(context, map), true);
 }
 
 // Loads one vector of channels, always the same, from any pixel of an image.

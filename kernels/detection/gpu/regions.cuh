@@ -1,11 +1,13 @@
 // The poolers as the gather kernel sees them. A *region* is a set of bins that is indexed as one. A
-// Regions type has `count` and:
+// Regions type has `count`, allocate(context) for its scratch memory, and:
 //
 //   footprint(region)        the pixels that the region may touch
+//   footprint_of_bin(bin)    the same for one of the bins of all rois
 //   bins_near(region, tile)  a rectangle of its bins, which includes all that touch the tile
 //   compute_weights(...)     one bin's weights on the rows and the columns of the tile
 #pragma once
 
+#include "kernels/detection/gpu/plan.h"
 #include "kernels/detection/pooling.h"
 
 namespace encoding_ops::kernels::detection {
@@ -36,40 +38,60 @@ struct alignas(16) WeightedBin {
   }
 };
 
-// For roi_align and roi_pool, a region is a roi. footprint() runs first, when the index is built,
-// and caches the roi's geometry so that the tiles need not recompute it.
+// For roi_align and roi_pool, a region is a roi, or a band of its rows if it has many bins: slices
+// cannot divide a region. footprint() runs first, when the index is built, and caches the region's
+// geometry so that the tiles need not recompute it.
 template <typename Pooler>
 struct RoiRegions {
-  struct alignas(16) Geometry : decltype(Pooler().geometry(0)){};
+  static constexpr int kMaxBins = 256;
+  using Axis = decltype(Pooler().geometry(0).y);
 
-  RoiRegions(const CudaContext& context, const Pooler& pooler)
-      : pooler(pooler),
-        count(static_cast<int>(pooler.rois.sizes[0])),
-        geometry(context.scratch<Geometry>(count)) {}
+  struct alignas(16) Geometry {
+    Axis y;
+    Axis x;
+    Span rows;
+    int roi;
+  };
 
   Pooler pooler;
-  int count;
-  Geometry* geometry;
+  RowBands bands{pooler.rows, std::max(kMaxBins / pooler.columns, 1)};
+  int count = static_cast<int>(pooler.rois.sizes[0]) * bands.count;
+  Geometry* geometry = nullptr;
 
-  [[nodiscard]] __device__ Footprint footprint(int roi) const {
-    geometry[roi] = {pooler.geometry(roi)};
-    return pooler.footprint(roi, {0, pooler.rows});
+  void allocate(const CudaContext& context) { geometry = context.scratch<Geometry>(count); }
+
+  [[nodiscard]] __device__ Footprint footprint(int region) const {
+    const int roi = region / bands.count;
+    const int top = region % bands.count * bands.height;
+    const Span rows{top, min(top + bands.height, pooler.rows)};
+    const auto axes = pooler.geometry(roi);
+    geometry[region] = {axes.y, axes.x, rows, roi};
+    return pooler.footprint(roi, rows);
   }
 
-  [[nodiscard]] __device__ __forceinline__ BinRect bins_near(int roi, const Footprint& tile) const {
-    const Geometry axes = geometry[roi];
-    const Span rows = axes.y.bins_near(tile.rows, pooler.rows);
+  [[nodiscard]] __device__ Footprint footprint_of_bin(unsigned bin) const {
+    const int column = bin % pooler.columns;
+    const int row = bin / pooler.columns % pooler.rows;
+    const int roi = bin / pooler.columns / pooler.rows;
+    return footprint_of_roi(pooler, roi, {row, row + 1}, {column, column + 1});
+  }
+
+  [[nodiscard]] __device__ __forceinline__ BinRect bins_near(int region,
+                                                             const Footprint& tile) const {
+    const Geometry axes = geometry[region];
+    const Span near = axes.y.bins_near(tile.rows, pooler.rows);
+    const Span rows{max(near.begin, axes.rows.begin), min(near.end, axes.rows.end)};
     const Span columns = axes.x.bins_near(tile.columns, pooler.columns);
     return {rows.begin, columns.begin, columns.size(), rows.size() * columns.size()};
   }
 
   template <typename Bin>
-  __device__ __forceinline__ void compute_weights(int roi, int row, int column,
+  __device__ __forceinline__ void compute_weights(int region, int row, int column,
                                                   const Footprint& tile, Bin& bin) const {
-    const Geometry axes = geometry[roi];
+    const Geometry axes = geometry[region];
     axes.y.add_weights(row, tile.rows.begin, bin.row_weights);
     axes.x.add_weights(column, tile.columns.begin, bin.column_weights);
-    bin.index = (roi * pooler.rows + row) * pooler.columns + column;
+    bin.index = (axes.roi * pooler.rows + row) * pooler.columns + column;
   }
 };
 
@@ -93,12 +115,18 @@ struct GridRegions {
     return {pooler.point(roi, row % pooler.rows, index % pooler.columns), pooler.image_of(roi)};
   }
 
+  void allocate(const CudaContext& /*context*/) {}
+
+  [[nodiscard]] __device__ __forceinline__ Footprint footprint_of_bin(unsigned bin) const {
+    const Point sample = point(bin);
+    return sample.footprint(sample.image);
+  }
+
   [[nodiscard]] __device__ Footprint footprint(int region) const {
     Footprint bounds;
 #pragma unroll 4
     for (int i = 0; i < kPoints; ++i) {
-      const Point sample = point(min(region * kPoints + i, points - 1));
-      bounds = bounds.hull(sample.footprint(sample.image));
+      bounds = bounds.hull(footprint_of_bin(min(region * kPoints + i, points - 1)));
     }
     return bounds;
   }

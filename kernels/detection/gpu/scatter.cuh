@@ -1,120 +1,143 @@
-// roi_pool's backward kernel for small NCHW maps, when the result need not be deterministic:
+// The backward kernel of all poolers for few channels, written as a scatter:
 //
-//   grad_map[image of roi, c, argmax[roi, c, bin]] += grad_output[roi, c, bin]
+//   grad_map[c, pixel] += weight(bin, pixel) * grad_output[bin, c]
 //
-// A block owns one channel of one image, and keeps it in shared memory as float[pixels]. It goes
-// through the rois 256 at a time and lists those of its image, also in shared memory. Each lane
-// then takes one of their bins at a time and adds it atomically. The epilogue writes the channel
-// to grad_map, which therefore needs no zeroing.
+// A thread owns one channel of a run of up to 8 bins down one column of a roi. Adjacent lanes take
+// adjacent channels, and then adjacent columns, so all lanes work however few channels there are.
+// Both tensors are used in place. There is no shared memory.
 //
-// A channel's bins are contiguous in NCHW, so the loads are coalesced as they are. The gather
-// kernel would first have to transpose both grad_output and argmax, which costs more.
+// Floating-point atomics would make the result depend on the order of the threads. So the terms are
+// added in 64-bit fixed point (fixed_point_map.cuh), which takes these launches:
+//
+//   1. scatter_kernel         Find the exponent of each segment of the map.
+//   2. clear_segments_kernel  Zero the segments that have one. A small map is zeroed beforehand.
+//   3. scatter_kernel         Compute the same terms again, and add them.
+//   4. round_sums_kernel      Write grad_map, so that a 16-bit gradient is rounded once.
+//
+// A Terms functor (term_functors.cuh) supplies the arithmetic. It has `pooler`, max_parts() and
+// for_each(BinRun, gradient_of, plane_of). gradient_of(row) loads a bin's gradient, and
+// plane_of(image, level) returns a function that takes each (pixel, term).
 #pragma once
 
-#include "kernels/core/gpu/launch.cuh"
-#include "kernels/core/gpu/memory_access.cuh"
-#include "kernels/core/gpu/unbiased_sum.cuh"
-#include "kernels/core/gpu/warp.cuh"
-#include "kernels/detection/pooling.h"
+#include "kernels/detection/gpu/fixed_point_map.cuh"
+#include "kernels/detection/gpu/plan.h"
+#include "kernels/detection/gpu/term_functors.cuh"
 
 namespace encoding_ops::kernels::detection {
 
-inline constexpr int kScatterThreads = 256;
-inline constexpr int kMaxScatterPixels = 11 << 10;  // with the list of rois, under 48 KB
+inline constexpr int kScatterThreads = 128;
+
+enum class ScatterPass : uint8_t { kFindExponents, kAdd };
 
 template <typename T>
 struct ScatterJob {
-  View<const float, 2> rois;
   View<const T, 4> grad_output;
-  View<const int32_t, 4> argmax;
-  View<T, 4> grad_map;
-  unsigned bins = static_cast<unsigned>(argmax.sizes[2] * argmax.sizes[3]);
-  unsigned pixels = static_cast<unsigned>(grad_map.sizes[2] * grad_map.sizes[3]);
-
-  [[nodiscard]] bool is_supported() const {
-    const auto has_dense_pixels = [](const auto& tensor) {
-      return tensor.strides[3] == 1 && tensor.strides[2] == tensor.sizes[3];
-    };
-    return pixels <= kMaxScatterPixels && has_dense_pixels(grad_output) &&
-           has_dense_pixels(argmax) && has_dense_pixels(grad_map);
-  }
+  int64_t runs;  // of one channel
+  int run_rows;
+  Divisor channels;
+  IntDivisor columns;
+  IntDivisor bands;  // the runs down one column
+  IntDivisor parts;
+  FixedPointMap<Compute<T>> maps[kMaxLevels];
 };
 
-// Adds `value` to sums[pixel], unless `pixel` is out of range. Adjacent bins of a small roi often
-// share their argmax, and their atomics would serialise. So a segmented reduction sums each run of
-// lanes with the same pixel, and only the run's head adds. The whole warp calls this.
-__device__ __forceinline__ void segmented_atomic_add(float* sums, unsigned pixels, unsigned pixel,
-                                                     float value) {
-  const bool is_head = __shfl_up_sync(kAllLanes, pixel, 1) != pixel || lane_index() == 0;
-  const unsigned later_heads = (warp_ballot(is_head) >> 1 | 1U << 31) >> lane_index();
-  const int lanes_to_end = __ffs(later_heads);
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const float later = __shfl_down_sync(kAllLanes, value, distance);
-    if (distance < lanes_to_end) value += later;
-  }
-  if (!is_head || pixel >= pixels) return;
-  const float before = atomicAdd(&sums[pixel], value);
-  // A sum that dwarfs its terms would drift (drift.h).
-  if (fabsf(before) > kPlainTerms * fabsf(value)) cancel_rounding(&sums[pixel], before, value);
+template <typename T, typename Terms>
+__global__ void __launch_bounds__(kScatterThreads)
+    scatter_kernel(const Terms terms, const ScatterJob<T> job, const ScatterPass pass) {
+  // A small roi needs only its first part, so parts go to different blocks, which exit as one.
+  const auto [block, part] = job.parts.divide(blockIdx.x);
+  const int64_t thread = int64_t{block} * kScatterThreads + threadIdx.x;
+  const int64_t run_index = thread / job.channels;
+  if (run_index >= job.runs) return;
+  const auto [band_index, column] = job.columns.divide(static_cast<uint32_t>(run_index));
+  const auto [roi, band] = job.bands.divide(band_index);
+  const BinRun run{.roi = roi,
+                   .channel = static_cast<int>(thread - run_index * job.grad_output.sizes[1]),
+                   .rows = {band * job.run_rows, min((band + 1) * job.run_rows, terms.pooler.rows)},
+                   .column = column,
+                   .part = part,
+                   .parts = job.parts.divisor()};
+
+  const T* const gradients = &job.grad_output(run.roi, run.channel, 0, run.column);
+  const auto gradient_of = [&](int row) {
+    return widen(gradients[row * job.grad_output.strides[2]]);
+  };
+  terms.for_each(run, gradient_of, [&](int image, int level) {
+    const auto plane = job.maps[level].plane(image).advanced(run.channel);
+    return [plane, pass](int pixel, Compute<T> term) {
+      pass == ScatterPass::kAdd ? plane.add(pixel, term) : plane.include(pixel, term);
+    };
+  });
 }
 
+// Gives each level its scratch memory, with zeroed exponents. Returns whether the sums are zeroed
+// too, which for small maps is cheaper than another launch.
 template <typename T>
-__global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThreads, 8))
-    scatter_kernel(const ScatterJob<T> job) {
-  constexpr int kInFlight = 4;
-  extern __shared__ float sums[];
-  __shared__ int image_rois[kScatterThreads];
-  __shared__ unsigned roi_count;
+bool allocate_sums(const CudaContext& context, const Pyramid<T>& grad_maps, ScatterJob<T>& job) {
+  using Sum = FixedPointSum<Compute<T>>;
+  constexpr int64_t kMaxZeroedBytes = 16 << 20;
+  // A bin adds to a pixel at most twice along each axis.
+  const int64_t* const sizes = job.grad_output.sizes;
+  const int log2_terms = std::bit_width(static_cast<uint64_t>(4 * sizes[0] * sizes[2] * sizes[3]));
 
-  const auto channels = static_cast<unsigned>(job.grad_map.sizes[1]);
-  const int image = blockIdx.x / channels;
-  const int channel = blockIdx.x % channels;
-  for (int pixel = threadIdx.x; pixel < job.pixels; pixel += kScatterThreads) sums[pixel] = 0;
-
-  for (int64_t first = 0; first < job.rois.sizes[0]; first += kScatterThreads) {
-    if (threadIdx.x == 0) roi_count = 0;
-    __syncthreads();
-    const int64_t candidate_roi = first + threadIdx.x;
-    if (candidate_roi < job.rois.sizes[0] &&
-        locate(job.rois(candidate_roi, 0), -1, image + 1).cell == image) {
-      image_rois[atomicAdd(&roi_count, 1)] = static_cast<int>(candidate_roi);
-    }
-    __syncthreads();
-
-    const unsigned items = roi_count * job.bins;
-    for (unsigned start = warp_index() * kWarpSize * kInFlight; start < items;
-         start += kInFlight * kScatterThreads) {
-      unsigned pixels[kInFlight];
-      T values[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const unsigned item = min(start + i * kWarpSize + lane_index(), items - 1);
-        const int roi = image_rois[item / job.bins];
-        pixels[i] = __ldg(&job.argmax(roi, channel, 0, 0) + item % job.bins);
-        values[i] = (&job.grad_output(roi, channel, 0, 0))[item % job.bins];
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const unsigned pixel = start + i * kWarpSize + lane_index() < items ? pixels[i] : ~0U;
-        segmented_atomic_add(sums, job.pixels, pixel, widen(values[i]));
-      }
-    }
-    __syncthreads();
+  int64_t sum_count = 0;
+  int64_t exponent_count = 0;
+  for (int level = 0; level < grad_maps.count; ++level) {
+    const auto [images, channels, height, width] = grad_maps.levels[level].sizes;
+    job.maps[level] = {{nullptr, nullptr, static_cast<unsigned>(channels), log2_terms},
+                       static_cast<unsigned>(height * width)};
+    sum_count += images * job.maps[level].sums_per_image();
+    exponent_count += images * job.maps[level].exponents_per_image();
   }
-
-  T* const grad_channel = &job.grad_map(image, channel, 0, 0);
-  for (int pixel = threadIdx.x; pixel < job.pixels; pixel += kScatterThreads) {
-    grad_channel[pixel] = narrow<T>(sums[pixel]);
+  const int64_t total = sum_count + ceil_div(exponent_count * sizeof(int), sizeof(Sum));
+  Sum* sums = context.scratch<Sum>(total);
+  auto* exponents = reinterpret_cast<int*>(sums + sum_count);
+  const bool zeroes_sums = total * sizeof(Sum) <= kMaxZeroedBytes;
+  if (zeroes_sums) {
+    zeroed(context, sums, total);
+  } else {
+    zeroed(context, exponents, exponent_count);
   }
+  for (int level = 0; level < grad_maps.count; ++level) {
+    auto& map = job.maps[level];
+    map.first.sums = sums;
+    map.first.exponents = exponents;
+    sums += grad_maps.levels[level].sizes[0] * map.sums_per_image();
+    exponents += grad_maps.levels[level].sizes[0] * map.exponents_per_image();
+  }
+  return zeroes_sums;
 }
 
-template <typename T>
-void scatter(const CudaContext& context, const ScatterJob<T>& job) {
-  const LaunchShape shape{.blocks = job.grad_map.sizes[0] * job.grad_map.sizes[1],
-                          .threads = kScatterThreads,
-                          .shared_bytes = job.pixels * sizeof(float)};
-  launch(context, scatter_kernel<T>, shape, job);
+template <typename T, typename Terms>
+void scatter(const CudaContext& context, const Terms& terms, const View<const T, 4>& grad_output,
+             const Pyramid<T>& grad_maps) {
+  const int kMaxRunRows = tuning("DET_RUN", 8);
+  const int64_t kBlocksToFillGpu = tuning("DET_FILL", 4096);
+  const auto [rois, channels, rows, columns] = grad_output.sizes;
+  const RowBands bands(static_cast<int>(rows), kMaxRunRows);
+  const int64_t runs = rois * bands.count * columns;
+  const int64_t blocks = ceil_div(runs * channels, kScatterThreads);
+  const int64_t parts = std::clamp<int64_t>(kBlocksToFillGpu / blocks, 1, terms.max_parts());
+  ScatterJob<T> job{.grad_output = grad_output,
+                    .runs = runs,
+                    .run_rows = bands.height,
+                    .channels = Divisor(channels),
+                    .columns = IntDivisor(columns),
+                    .bands = IntDivisor(bands.count),
+                    .parts = IntDivisor(parts),
+                    .maps = {}};
+  const bool sums_are_zeroed = allocate_sums(context, grad_maps, job);
+
+  const LaunchShape shape{.blocks = blocks * parts, .threads = kScatterThreads};
+  launch(context, scatter_kernel<T, Terms>, shape, terms, job, ScatterPass::kFindExponents);
+  for (int level = 0; level < grad_maps.count && !sums_are_zeroed; ++level) {
+    const View<T, 4>& grad_map = grad_maps.levels[level];
+    if (grad_map) clear_segments(context, job.maps[level], grad_map.sizes[0]);
+  }
+  launch(context, scatter_kernel<T, Terms>, shape, terms, job, ScatterPass::kAdd);
+  for (int level = 0; level < grad_maps.count; ++level) {
+    if (grad_maps.levels[level]) round_sums(context, job.maps[level], grad_maps.levels[level]);
+  }
 }
 
 }  // namespace encoding_ops::kernels::detection

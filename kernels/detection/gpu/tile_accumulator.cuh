@@ -18,6 +18,7 @@ template <typename T, bool kHasArgmax>
 class TileAccumulator {
   using Real = Compute<T>;
   static constexpr int kVecSize = kVectorChannels<T>;
+  static constexpr int kVectorsPerSum = sizeof(ThreadVector<T>) / sizeof(uint4);
 
  public:
   static constexpr int kRows = sizeof(T) == 2 ? 2 : 4;  // 64 registers either way
@@ -32,6 +33,10 @@ class TileAccumulator {
 
   __device__ TileAccumulator(int top, int left, int map_width)
       : top_(top), left_(left), map_width_(map_width) {
+    clear();
+  }
+
+  __device__ __forceinline__ void clear() {
     for_each_pixel([&](int y, int x) { sums_[y][x] = Real{0}; });
   }
 
@@ -63,6 +68,29 @@ class TileAccumulator {
 
   __device__ __forceinline__ auto accumulators() {
     return [this](int i) -> ThreadVector<T>& { return sums_[i / kColumns][i % kColumns]; };
+  }
+
+  // A lane's sums as 16-byte vectors, `pitch` apart in scratch memory that other blocks read.
+  static constexpr int kSavedVectors = sizeof(ThreadVector<T>[kRows][kColumns]) / sizeof(uint4);
+
+  __device__ __forceinline__ void save(uint4* to, int pitch) const {
+    for_each_pixel([&](int y, int x) {
+      uint4 vectors[kVectorsPerSum];
+      memcpy(vectors, &sums_[y][x], sizeof(vectors));
+#pragma unroll
+      for (int i = 0; i < kVectorsPerSum; ++i, to += pitch) __stcg(to, vectors[i]);
+    });
+  }
+
+  __device__ __forceinline__ void add_saved(const uint4* from, int pitch) {
+    for_each_pixel([&](int y, int x) {
+      uint4 vectors[kVectorsPerSum];
+#pragma unroll
+      for (int i = 0; i < kVectorsPerSum; ++i, from += pitch) vectors[i] = __ldcg(from);
+      ThreadVector<T> saved;
+      memcpy(&saved, vectors, sizeof(saved));
+      sums_[y][x] = sums_[y][x] + saved;
+    });
   }
 
   __device__ __forceinline__ void store_vectorized(const View<T, 4>& map, int image,

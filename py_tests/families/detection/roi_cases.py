@@ -249,6 +249,13 @@ def each_pooler(*excluded):
     return pytest.mark.parametrize("make", chosen.values(), ids=chosen)
 
 
+def each_backward(channels):
+    """The GPU scatters the gradient of up to 16 channels and gathers more, so it gets both."""
+    other = 40 if channels <= 16 else 3
+    on_gpu = [pytest.param("cuda", each, marks=pytest.mark.cuda) for each in (channels, other)]
+    return pytest.mark.parametrize(("device", "channels"), [("cpu", channels), *on_gpu])
+
+
 def ramp(height, width, device):
     """One plane whose value is the index of the pixel."""
     return torch.arange(height * width, dtype=torch.float32, device=device).view(

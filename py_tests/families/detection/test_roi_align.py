@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from roi_cases import SHAPE, align_problem, ramp, uniform
+from roi_cases import SHAPE, align_problem, each_backward, ramp, uniform
 from support import assert_values, each_dtype, positive
 
 roi_align = torch.ops.encoding.roi_align
@@ -32,9 +32,10 @@ def test_half_pixel_shift(device, aligned, expected):
 @each_convention
 @pytest.mark.parametrize("sampling_ratio", [-3, -1, 0, 1, 2, 3, 5, 16])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_sampling_ratios(device, aligned, sampling_ratio, dtype):
+@each_backward(8)
+def test_sampling_ratios(device, channels, aligned, sampling_ratio, dtype):
     options = {"sampling_ratio": sampling_ratio, "aligned": aligned}
-    align_problem(device, dtype, (2, 8, 29, 43), 30, **options).check_both_layouts()
+    align_problem(device, dtype, (2, channels, 29, 43), 30, **options).check_both_layouts()
 
 
 @pytest.mark.parametrize("bins", [(32, 32), (32, 33), (1, 63), (64, 1)], ids=str)
@@ -83,9 +84,13 @@ def test_samples_outside_count_in_the_mean(device):
 @each_convention
 @pytest.mark.parametrize("sampling_ratio", [-1, 2])
 @each_dtype
-def test_tiny_empty_and_inverted_rois(device, aligned, sampling_ratio, dtype):
+@each_backward(8)
+def test_tiny_empty_and_inverted_rois(device, channels, aligned, sampling_ratio, dtype):
     options = {"spatial_scale": 1.0, "sampling_ratio": sampling_ratio, "aligned": aligned}
-    align_problem(device, dtype, rois=DEGENERATE, bins=(2, 4), **options).check_both_layouts()
+    problem = align_problem(
+        device, dtype, (2, channels, 13, 19), rois=DEGENERATE, bins=(2, 4), **options
+    )
+    problem.check_both_layouts()
 
 
 def test_inverted_roi_is_mirrored_if_aligned_and_sampled_at_a_fixed_ratio(device):
@@ -102,13 +107,16 @@ def test_inverted_rois_that_overhang(device):
 
 @each_convention
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_huge_rois_with_adaptive_sampling(device, aligned, dtype):
+@each_backward(8)
+def test_huge_rois_with_adaptive_sampling(device, channels, aligned, dtype):
     """A side of 2^20 has samples exactly one pixel apart. The map meets one bin, or four."""
     half = 2.0**19
     for start in (-half + 5.25, -half + 1000.25):
         rois = [[1, start, start, start + 2 * half, start + 2 * half]]
         options = {"spatial_scale": 1.0, "aligned": aligned, "draw": positive}
-        problem = align_problem(device, dtype, rois=rois, bins=(4, 4), **options)
+        problem = align_problem(
+            device, dtype, (2, channels, 13, 19), rois=rois, bins=(4, 4), **options
+        )
         assert problem.exact["output"].any()
         problem.check_both_layouts()
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from roi_cases import crop_problem, off_the_pixels, ramp
+from roi_cases import crop_problem, each_backward, off_the_pixels, ramp
 from support import assert_values, each_16_bit_dtype, each_dtype
 
 roi_crop = torch.ops.encoding.roi_crop
@@ -33,8 +33,9 @@ def distorted_problem(distortion, device, dtype=torch.float32, **sizes):
 
 @pytest.mark.parametrize("distortion", DISTORTIONS)
 @each_dtype
-def test_irregular_grids(device, distortion, dtype):
-    distorted_problem(distortion, device, dtype, shape=(2, 20, 21, 35)).check_both_layouts()
+@each_backward(20)
+def test_irregular_grids(device, channels, distortion, dtype):
+    distorted_problem(distortion, device, dtype, shape=(2, channels, 21, 35)).check_both_layouts()
 
 
 @pytest.mark.parametrize("bins", [(14, 14), (17, 19), (40, 60)], ids=str)
@@ -90,8 +91,11 @@ def test_points_on_whole_pixels_and_on_the_border(device, dtype):
     "value", [torch.nan, torch.inf, -torch.inf, 1e30, -(2.0**31), 2.0**18], ids=str
 )
 @pytest.mark.parametrize("axis", [0, 1], ids=["y", "x"])
-def test_void_points_give_zeros_and_no_gradient(device, value, axis, unwritten_memory_is_nan):
-    problem = crop_problem(device, placement="interior")
+@each_backward(8)
+def test_void_points_give_zeros_and_no_gradient(
+    device, channels, value, axis, unwritten_memory_is_nan
+):
+    problem = crop_problem(device, shape=(2, channels, 13, 19), placement="interior")
     void = torch.rand(problem.regions.shape[:3]) < 0.2
     void[3] = True
     problem.regions[..., axis].masked_fill_(void, value)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from roi_cases import pool_problem, ramp
+from roi_cases import each_backward, pool_problem, ramp
 from support import (
     assert_values,
     each_dtype,
@@ -158,10 +158,11 @@ def test_largest_map_that_the_gpu_sums_in_shared_memory(device, width):
 
 
 @each_layout
-def test_backward_survives_any_argmax(device, layout):
+@each_backward(8)
+def test_backward_survives_any_argmax(device, channels, layout):
     rois = torch.tensor([[0.0, 0, 0, 3, 3]], device=device)
     argmax = torch.tensor([-2, 16, 2**31 - 1, -(2**31)], dtype=torch.int32, device=device)
-    argmax = in_layout(argmax.view(2, 2).repeat(1, 8, 1, 1), layout)
+    argmax = in_layout(argmax.view(2, 2).repeat(1, channels, 1, 1), layout)
     gradient = torch.ops.encoding._roi_pool_backward(
         torch.ones_like(argmax, dtype=torch.float32), rois, argmax, [1, 4, 4], False, 1.0
     )

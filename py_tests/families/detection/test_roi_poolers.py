@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from roi_cases import each_pooler
+from roi_cases import each_backward, each_pooler
 from support import (
     LAYOUTS,
     assert_matches,
@@ -49,8 +49,9 @@ def test_few_rois_and_many(device, make, dtype, density):
 @each_pooler()
 @each_width
 @pytest.mark.parametrize("bins", [(2, 2), (7, 7), (14, 14), (17, 19), (40, 60), (2, 300)], ids=str)
-def test_bins(device, make, dtype, bins):
-    make(device, dtype, shape=(2, 20, 13, 19), count=4, bins=bins).check_both_layouts()
+@each_backward(20)
+def test_bins(device, channels, make, dtype, bins):
+    make(device, dtype, shape=(2, channels, 13, 19), count=4, bins=bins).check_both_layouts()
 
 
 @each_pooler("roi_sample")
@@ -64,22 +65,25 @@ def test_one_bin_on_an_axis(device, make, dtype, bins):
 @pytest.mark.parametrize(
     "frame", [(2, 2), (16, 32), (17, 33), (50, 76), (3, 301), (301, 3)], ids=str
 )
-def test_frames(device, make, frame):
-    make(device, shape=(2, 16, *frame), bins=(7, 7)).check_both_layouts()
+@each_backward(16)
+def test_frames(device, channels, make, frame):
+    make(device, shape=(2, channels, *frame), bins=(7, 7)).check_both_layouts()
 
 
 @each_pooler("roi_sample")
 @pytest.mark.parametrize("frame", [(1, 1), (1, 21), (21, 1)], ids=str)
-def test_frames_of_one_pixel_on_an_axis(device, make, frame):
-    make(device, shape=(2, 16, *frame)).check_both_layouts()
+@each_backward(16)
+def test_frames_of_one_pixel_on_an_axis(device, channels, make, frame):
+    make(device, shape=(2, channels, *frame)).check_both_layouts()
 
 
 @each_pooler()
 @pytest.mark.parametrize("count", [1, 32, 33, 1024, 1100, 2100])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_counts(device, make, count, batch):
-    """The GPU's backward searches the rois in groups of 32 and 1024."""
-    make(device, shape=(batch, 4, 10, 18), count=count, bins=(2, 3)).check_both_layouts()
+@each_backward(4)
+def test_counts(device, channels, make, count, batch):
+    """The GPU's gather searches the rois in groups of 32 and 1024."""
+    make(device, shape=(batch, channels, 10, 18), count=count, bins=(2, 3)).check_both_layouts()
 
 
 @each_pooler()
@@ -89,16 +93,18 @@ def test_hundreds_of_rois_on_one_spot(device, make, dtype):
 
 
 @each_pooler()
-def test_many_images(device, make):
-    make(device, shape=(70, 4, 5, 6), count=100).check_both_layouts()
+@each_backward(4)
+def test_many_images(device, channels, make):
+    make(device, shape=(70, channels, 5, 6), count=100).check_both_layouts()
 
 
 @each_pooler()
 @each_width
-@pytest.mark.parametrize("shape", [(600, 4, 5, 6), (2, 4, 2100, 3), (2, 4, 3, 2100)], ids=str)
-def test_over_256_tiles_on_an_axis(device, make, dtype, shape):
-    """The GPU's backward then finds rois that are only near a tile."""
-    make(device, dtype, shape=shape, count=200).check_both_layouts()
+@pytest.mark.parametrize("sizes", [(600, 5, 6), (2, 2100, 3), (2, 3, 2100)], ids=str)
+@each_backward(4)
+def test_over_256_tiles_on_an_axis(device, channels, make, dtype, sizes):
+    """The GPU's gather then finds rois that are only near a tile."""
+    make(device, dtype, shape=(sizes[0], channels, *sizes[1:]), count=200).check_both_layouts()
 
 
 @each_pooler()
@@ -185,18 +191,22 @@ def test_coordinates_are_never_narrowed(device, make, dtype, autocast):
 
 @each_pooler()
 @each_16_bit_dtype
-def test_sums_are_not_kept_in_16_bits(device, make, dtype):
-    problem = make(device, dtype, (1, 4, 8, 8), 3000, (2, 2), "one_spot", positive)
+@each_backward(4)
+def test_sums_are_not_kept_in_16_bits(device, channels, make, dtype):
+    problem = make(device, dtype, (1, channels, 8, 8), 3000, (2, 2), "one_spot", positive)
     assert problem.exact[next(iter(problem.maps))].max() > 1024
     problem.check_both_layouts(wanted=list(problem.maps))
 
 
 @each_pooler("roi_crop")
 @each_dtype
-def test_void_rois_give_zeros_and_disturb_no_others(device, make, dtype, unwritten_memory_is_nan):
+@each_backward(8)
+def test_void_rois_give_zeros_and_disturb_no_others(
+    device, channels, make, dtype, unwritten_memory_is_nan
+):
     faults = [(0, image) for image in VOID_IMAGES]
     faults += [(column, value) for column in range(1, 5) for value in VOID_COORDINATES]
-    problem = make(device, dtype, count=2 * len(faults))
+    problem = make(device, dtype, (2, channels, 13, 19), count=2 * len(faults))
     for row, (column, value) in enumerate(faults):
         problem.regions[2 * row, column] = value
     assert not problem.exact["output"][::2].any()
@@ -213,8 +223,9 @@ def test_void_rois_give_zeros_and_disturb_no_others(device, make, dtype, unwritt
 
 
 @each_pooler("roi_crop")
-def test_long_runs_of_padding(device, make):
-    problem = make(device, count=2200, bins=(2, 2))
+@each_backward(8)
+def test_long_runs_of_padding(device, channels, make):
+    problem = make(device, shape=(2, channels, 13, 19), count=2200, bins=(2, 2))
     problem.regions[5:2190, 0] = -1
     problem.check_both_layouts()
 
@@ -269,8 +280,9 @@ def test_non_finite_pixel_reaches_only_the_outputs_that_weight_it(device, make, 
 @each_pooler()
 @each_width
 @each_non_finite
-def test_non_finite_gradient_reaches_only_its_taps(device, make, dtype, value):
-    problem = make(device, dtype, (1, 20, 13, 19), placement="interior")
+@each_backward(20)
+def test_non_finite_gradient_reaches_only_its_taps(device, channels, make, dtype, value):
+    problem = make(device, dtype, (1, channels, 13, 19), placement="interior")
     key, marker = next(iter(problem.maps)), one_in_the_middle(problem.grad_output)
     weights, clean = problem.reference(problem.maps, marker)[key], problem.exact[key]
     problem.grad_output.masked_fill_(marker.bool(), value)
@@ -296,8 +308,9 @@ def test_empty(device, make, batch, channels, count, unwritten_memory_is_nan):
 
 
 @each_pooler()
-def test_equal_rois_repeat_bit_for_bit(device, make):
-    problem = make(device, count=1000, placement="one_spot")
+@each_backward(8)
+def test_equal_rois_repeat_bit_for_bit(device, channels, make):
+    problem = make(device, shape=(2, channels, 13, 19), count=1000, placement="one_spot")
     problem.regions[1:] = problem.regions[0]
     with deterministic_algorithms(problem.may_scatter):
         first, *others = (problem.run() for _ in range(20))

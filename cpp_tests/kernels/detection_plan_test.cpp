@@ -1,0 +1,79 @@
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "kernels/detection/gpu/plan.h"
+#include "kernels/detection/gpu/region_slice.h"
+
+namespace encoding_ops::kernels::detection {
+namespace {
+
+// A box head on the finest level of a feature pyramid.
+constexpr BackwardSizes kBoxHead{.channels = 256,
+                                 .element_bytes = 4,
+                                 .pixels = int64_t{2} * 200 * 304,
+                                 .bins = int64_t{1024} * 49,
+                                 .regions = 1024,
+                                 .terms_per_bin = 16};
+
+TEST(ForwardPlan, SharesABinOnlyIfBinsAreFewAndMayBeLarge) {
+  EXPECT_EQ(lanes_per_value(1000, 10'000), 32U);
+  EXPECT_EQ(lanes_per_value(1000, 100), 4U);
+  EXPECT_EQ(lanes_per_value(1000, 4), 0U);
+  EXPECT_EQ(lanes_per_value(10'000'000, 10'000), 0U);
+}
+
+TEST(BackwardPlan, GathersManyChannelsAndScattersFew) {
+  BackwardSizes sizes = kBoxHead;
+  EXPECT_FALSE(prefers_scatter(sizes));
+  sizes.channels = 3;
+  EXPECT_TRUE(prefers_scatter(sizes));
+}
+
+TEST(BackwardPlan, ScattersIfEveryTileWouldSearchTooManyRegions) {
+  EXPECT_TRUE(prefers_scatter({.channels = 64,
+                               .element_bytes = 4,
+                               .pixels = 2'000'000,
+                               .bins = 2'000'000,
+                               .regions = 250'000,
+                               .terms_per_bin = 4}));
+}
+
+TEST(BackwardPlan, BoundsTheSlicesByTheBinsAndTheGpu) {
+  EXPECT_EQ(slice_capacity(int64_t{16} * 49, 1), 0);
+  EXPECT_EQ(slice_capacity(kBoxHead.bins, 2), 196);
+  EXPECT_EQ(slice_capacity(INT32_MAX, 1), kMaxSlices);
+  EXPECT_EQ(slice_capacity(INT32_MAX, 16), kMaxSlices / 16);
+}
+
+TEST(RowBands, CoverTheRowsAndAreNeverEmpty) {
+  for (int rows = 1; rows < 100; ++rows) {
+    for (const int max_rows : {1, 3, 8, 256}) {
+      const RowBands bands(rows, max_rows);
+      EXPECT_LE(bands.height, max_rows);
+      EXPECT_LT((bands.count - 1) * bands.height, rows);
+      EXPECT_GE(bands.count * bands.height, rows);
+    }
+  }
+}
+
+TEST(RegionSlice, EachRegionIsInExactlyOneSlice) {
+  constexpr int kGroups = 101;
+  for (const int wanted : {1, 2, 3, 17, 31, 32, 33, 64, 100, kMaxSlices}) {
+    const int count = RegionSlice::count_up_to(wanted);
+    std::vector<unsigned> seen(kGroups);
+    for (int index = 0; index < count; ++index) {
+      const RegionSlice slice(index, count);
+      for (int step = 0; slice.first_group_at(step) < kGroups; ++step) {
+        const int group = slice.group_at(step);
+        if (group >= kGroups) continue;
+        EXPECT_EQ(seen[group] & slice.regions_of(group), 0U) << count;
+        seen[group] |= slice.regions_of(group);
+      }
+    }
+    EXPECT_EQ(seen, std::vector<unsigned>(kGroups, ~0U)) << count;
+  }
+}
+
+}  // namespace
+}  // namespace encoding_ops::kernels::detection
