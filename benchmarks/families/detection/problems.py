@@ -1,6 +1,7 @@
 """Random problems for the detection family."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -59,18 +60,22 @@ def pooling(pooler: type[Pooling], draw: Draw) -> Problem:
         draw.form, workload.coordinates_of(arranged_rois(kind, count, frame, draw.device))
     )
     details = [f"{count:,} rois, {kind}", f"to {size}×{size}", *[f"ratio {ratio}"] * (ratio > 0)]
+    label = draw.describe((IMAGES, channels, height, width), *details)
+    return pooling_problem(label, workload, sample.inputs)
 
+
+def pooling_problem(label: str, workload: Pooling, inputs: Sequence[Tensor]) -> Problem:
     def rounding_alike(*inputs: Tensor) -> Tensor:
         """Where a bin's edge or a sample meets a pixel's, float32 decides on which side it is."""
         return workload.peer(*(x.float() for x in inputs)).double()
 
     return Problem(
-        draw.describe((IMAGES, channels, height, width), *details),
-        sample.inputs,
+        label,
+        inputs,
         workload.ours,
         workload.peer_name,
         in_float32(workload.peer),
-        exact=rounding_alike if pooler in (MaxPool, CornerSample) else None,
+        exact=rounding_alike if isinstance(workload, MaxPool | CornerSample) else None,
     )
 
 
@@ -91,15 +96,20 @@ def nms(draw: Draw) -> Problem:
     classes = draw.choice([1, 1, 5, 80])
     boxes, scores = arranged_boxes(kind, count, draw.device)
     labels = torch.randint(classes, (count,), device=draw.device)
-    check = partial(bench_nms.check_kept, expected=bench_nms.class_by_class(boxes, scores, labels))
-    inputs = [boxes, scores, *[labels] * (classes > 1)]
+    label = f"{count:,} boxes, {kind}" + f", {classes} classes" * (classes > 1)
+    return nms_problem(label, boxes, scores, *[labels] * (classes > 1))
+
+
+def nms_problem(label: str, boxes: Tensor, scores: Tensor, labels: Tensor | None = None) -> Problem:
+    classes = torch.zeros_like(scores) if labels is None else labels
+    check = partial(bench_nms.check_kept, expected=bench_nms.class_by_class(boxes, scores, classes))
+    inputs = [boxes, scores] if labels is None else [boxes, scores, labels]
     ours, theirs = (
         partial(
-            module.batched_nms if classes > 1 else module.nms, iou_threshold=bench_nms.THRESHOLD
+            module.nms if labels is None else module.batched_nms, iou_threshold=bench_nms.THRESHOLD
         )
         for module in (functional, torchvision.ops)
     )
-    label = f"{count:,} boxes, {kind}" + f", {classes} classes" * (classes > 1)
     return Problem(label, inputs, ours, bench_nms.TORCHVISION, theirs, check=check)
 
 
