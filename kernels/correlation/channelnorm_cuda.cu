@@ -1,11 +1,17 @@
 // channelnorm on the GPU. It is bound by memory bandwidth, so the aim is wide, coalesced accesses.
 //
-// A sub-warp owns a 16-byte vector of adjacent pixels, or one pixel if the degree is not 2 or the
-// layout has no such vectors. Its lanes take the channels round-robin and reduce with shuffles, so
-// there is no shared memory. With few channels, a sub-warp is a single thread.
+// A *group* of threads owns a 16-byte vector of adjacent pixels, or one pixel if the degree is not
+// 2 or the layout has no such vectors. Its threads take the channels round-robin, and reduce with
+// shuffles and then through shared memory. With few channels a group is a single thread, and with
+// few pixels it may be a whole block.
+//
+// A group's threads are adjacent only when forward reads NHWC. Otherwise adjacent threads belong to
+// adjacent pixels, which coalesces NCHW. The input's gradient is always NCHW.
 #include <algorithm>
+#include <limits>
 
 #include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/vectors.h"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/core/integer.h"
@@ -15,6 +21,10 @@ namespace encoding_ops::kernels::correlation {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMaxThreads = 512;
+
+// The largest group. Vectors of eight pixels take too many registers for a larger block.
+constexpr int max_group_size(int pixels) { return pixels == 8 ? kThreads : kMaxThreads; }
 
 template <typename T, int kPixels>
 struct alignas(sizeof(T) * kPixels) PixelVector {
@@ -32,17 +42,49 @@ struct alignas(sizeof(T) * kPixels) PixelVector {
   __device__ void store(T* to) const { *reinterpret_cast<PixelVector*>(to) = *this; }
 };
 
+// A thread's *rank* in its group is a field of the bits of its index, and the other bits number the
+// block's groups.
 struct NormGrid {
-  int log2_subwarp_size;
-  int64_t subwarps_per_image;
-  int64_t subwarps;
-  Divisor by_subwarps_per_image{subwarps_per_image};
+  int first_rank_bit;
+  int rank_bits;
+  int64_t groups_per_image;
+  int64_t groups;
+  Divisor by_groups_per_image{groups_per_image};
+
+  [[nodiscard]] __device__ int group_size() const { return 1 << rank_bits; }
+  [[nodiscard]] __device__ int rank() const {
+    return static_cast<int>(threadIdx.x >> first_rank_bit) & (group_size() - 1);
+  }
+  [[nodiscard]] __device__ int64_t group() const {
+    const unsigned in_block =
+        first_rank_bit == 0 ? threadIdx.x >> rank_bits : threadIdx.x & ((1 << first_rank_bit) - 1);
+    return int64_t{blockIdx.x} * (blockDim.x >> rank_bits) + in_block;
+  }
+
+  // An all-reduce over each group, in a fixed order. All threads of a block call it together.
+  template <typename Real>
+  [[nodiscard]] __device__ __forceinline__ Real sum(Real value) const {
+    const int end_bit = 1 << (first_rank_bit + rank_bits);
+    int bit = 1 << first_rank_bit;
+#pragma unroll 1
+    for (; bit < min(end_bit, kWarpSize); bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+    if (bit == end_bit) return value;
+    __shared__ Real partial_sums[kMaxThreads];
+    __syncthreads();
+    partial_sums[threadIdx.x] = value;
+    __syncthreads();
+    const Real* const first = partial_sums + (threadIdx.x & ~(end_bit - bit));
+    Real total = 0;
+#pragma unroll 2
+    for (int offset = 0; offset < end_bit; offset += bit) total += first[offset];
+    return total;
+  }
 };
 
-// Computes the norms of a sub-warp's pixels, in every lane. With kPixels > 1 the degree must be 2.
-// kGathers loads the pixels one by one, for an input in which they are not adjacent.
+// Computes the norms of a group's pixels, in each of its threads. With kPixels > 1 the degree must
+// be 2. kGathers loads the pixels one by one, for an input in which they are not adjacent.
 template <typename T, int kPixels, bool kGathers>
-class SubwarpNorms {
+class GroupNorms {
   using Real = Compute<T>;
 
  public:
@@ -52,35 +94,36 @@ class SubwarpNorms {
   bool has_pixels;
   Real norms[kPixels] = {};
 
-  __device__ __forceinline__ SubwarpNorms(const NormGrid& grid, const View<const T, 3>& input,
-                                          int64_t degree)
-      : input_(input),
-        subwarp_size_(1 << grid.log2_subwarp_size),
-        is_euclidean_(kPixels > 1 || degree == 2) {
-    const int64_t number = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> grid.log2_subwarp_size;
-    image = number / grid.by_subwarps_per_image;
-    pixel = (number - image * grid.subwarps_per_image) * kPixels;
-    rank = threadIdx.x & (subwarp_size_ - 1);
-    has_pixels = number < grid.subwarps;
+  __device__ __forceinline__ GroupNorms(const NormGrid& grid, const View<const T, 3>& input,
+                                        int64_t degree)
+      : input_(input), group_size_(grid.group_size()), is_euclidean_(kPixels > 1 || degree == 2) {
+    const int64_t number = grid.group();
+    image = number / grid.by_groups_per_image;
+    pixel = (number - image * grid.groups_per_image) * kPixels;
+    rank = grid.rank();
+    has_pixels = number < grid.groups;
 
     const Norm<Real> norm{static_cast<Real>(degree)};
+    // Pixels of zeros are common, as in padding. To spare them the slow path, no other pixel's sum
+    // may underflow all the way to zero.
     for_each_channel([&](int64_t /*channel*/, const PixelVector<T, kPixels>& values) {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
         const Real value = widen(values.at[i]);
         norms[i] += is_euclidean_ ? value * value : norm.term(value);
+        if (value != 0) norms[i] += kSmallest;
       }
     });
     unsigned out_of_range = 0;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
-      subwarp_sum(subwarp_size_, norms[i]);
-      out_of_range |= unsigned{norm.is_out_of_range(norms[i])} << i;
+      if (group_size_ > 1) norms[i] = grid.sum(norms[i]);
+      out_of_range |= unsigned{norms[i] != 0 && norm.is_out_of_range(norms[i])} << i;
       norms[i] = is_euclidean_ ? sqrt(norms[i]) : norm.of_sum(norms[i]);
     }
     // The slow path, for each pixel whose sum is out of range.
 #pragma unroll 1
-    for (; has_pixels && out_of_range != 0; out_of_range &= out_of_range - 1) {
+    for (; out_of_range != 0; out_of_range &= out_of_range - 1) {
       const int index = __ffs(static_cast<int>(out_of_range)) - 1;
       const Real rescaled = Norm<Real>{is_euclidean_ ? 2 : norm.degree}.rescaled(
           input.sizes[1], [&](int64_t c) { return widen(input(image, c, pixel + index)); });
@@ -91,71 +134,73 @@ class SubwarpNorms {
 
   [[nodiscard]] __device__ bool is_euclidean() const { return is_euclidean_; }
 
-  // Calls use(channel, values) for this lane's channels. All loads of a batch are issued before any
-  // is used.
+  // Calls use(channel, values) for this thread's channels. All loads of a batch are issued before
+  // any is used.
   template <typename Use>
   __device__ __forceinline__ void for_each_channel(const Use& use) const {
     constexpr int kBatch = 4;
     const int64_t channels = has_pixels ? input_.sizes[1] : 0;
     const T* from = &input_(image, rank, pixel);
 #pragma unroll 1
-    for (int64_t first = rank; first < channels; first += kBatch * subwarp_size_) {
+    for (int64_t first = rank; first < channels; first += kBatch * group_size_) {
       PixelVector<T, kPixels> values[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i, from += subwarp_size_ * input_.strides[1]) {
-        if (i * subwarp_size_ >= channels - first) continue;
+      for (int i = 0; i < kBatch; ++i, from += group_size_ * input_.strides[1]) {
+        if (i * group_size_ >= channels - first) continue;
         values[i] = kGathers ? PixelVector<T, kPixels>::gather(from, input_.strides[2])
                              : PixelVector<T, kPixels>::load(from);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i * subwarp_size_ < channels - first) use(first + i * subwarp_size_, values[i]);
+        if (i * group_size_ < channels - first) use(first + i * group_size_, values[i]);
       }
     }
   }
 
  private:
+  static constexpr Real kSmallest = std::numeric_limits<Real>::denorm_min();
+
   const View<const T, 3>& input_;
-  int subwarp_size_;
+  int group_size_;
   bool is_euclidean_;
 };
 
 template <typename T, int kPixels, bool kGathers>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(max_group_size(kPixels))
     norm_kernel(const NormGrid grid, const NormParams<T> p) {
-  const SubwarpNorms<T, kPixels, kGathers> subwarp(grid, p.input, p.degree);
-  if (!subwarp.has_pixels || subwarp.rank != 0) return;
+  const GroupNorms<T, kPixels, kGathers> group(grid, p.input, p.degree);
+  if (!group.has_pixels || group.rank != 0) return;
   PixelVector<T, kPixels> results;
 #pragma unroll
-  for (int i = 0; i < kPixels; ++i) results.at[i] = narrow<T>(subwarp.norms[i]);
-  results.store(&p.output(subwarp.image, subwarp.pixel));
+  for (int i = 0; i < kPixels; ++i) results.at[i] = narrow<T>(group.norms[i]);
+  results.store(&p.output(group.image, group.pixel));
 }
 
 // grad_input = grad_output * the norm's derivative. The input is read twice, the second time mostly
 // from the cache.
 template <typename T, int kPixels, bool kGathers>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(max_group_size(kPixels))
     norm_backward_kernel(const NormGrid grid, const NormBackwardParams<T> p) {
   using Real = Compute<T>;
-  const SubwarpNorms<T, kPixels, kGathers> subwarp(grid, p.input, p.degree);
-  if (!subwarp.has_pixels) return;
-  const auto grads = PixelVector<T, kPixels>::load(&p.grad_output(subwarp.image, subwarp.pixel));
+  const GroupNorms<T, kPixels, kGathers> group(grid, p.input, p.degree);
+  if (!group.has_pixels) return;
+  const auto grads = PixelVector<T, kPixels>::load(&p.grad_output(group.image, group.pixel));
   Real inverses[kPixels];
 #pragma unroll
   for (int i = 0; i < kPixels; ++i)
-    inverses[i] = subwarp.norms[i] < Norm<Real>::kMinNormal ? 0 : 1 / subwarp.norms[i];
+    inverses[i] = group.norms[i] < Norm<Real>::kMinNormal ? 0 : 1 / group.norms[i];
 
   const Norm<Real> norm{static_cast<Real>(p.degree)};
-  subwarp.for_each_channel([&](int64_t channel, const PixelVector<T, kPixels>& values) {
+  group.for_each_channel([&](int64_t channel, const PixelVector<T, kPixels>& values) {
     PixelVector<T, kPixels> results;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
       const Real value = widen(values.at[i]);
       const Real slope =
-          subwarp.is_euclidean() ? value * inverses[i] : norm.slope(value, subwarp.norms[i]);
+          group.is_euclidean() ? value * inverses[i] : norm.slope(value, group.norms[i]);
       results.at[i] = narrow<T>(widen(grads.at[i]) * slope);
     }
-    results.store(&p.grad_input(subwarp.image, channel, subwarp.pixel));
+    results.store(&p.grad_input(group.image, channel, group.pixel));
   });
 }
 
@@ -174,23 +219,28 @@ bool is_worth_gathering(const View<T, 3>& input) {
   return input.strides[2] <= 4;
 }
 
-template <typename Params>
-void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params),
-                 int pixels_per_subwarp, const Params& params) {
+template <typename T, template <typename> typename Params>
+void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params<T>),
+                 int pixels_per_group, const Params<T>& params) {
   constexpr int64_t kThreadsToFillGpu = 1 << 17;
+  const int kMinChannelsPerThread = TUNE("T_NORM", 8);
+  constexpr bool kIsForward = std::is_same_v<Params<T>, NormParams<T>>;
   const auto& input = params.input;
-  const int64_t per_image = input.sizes[2] / pixels_per_subwarp;
-  const int64_t subwarps = input.sizes[0] * per_image;
-  // In NHWC, more lanes for a pixel make its loads coalesced. In NCHW, they only help to fill the
-  // GPU. A sub-warp has at most one lane for every four channels.
-  const int64_t useful_lanes = input.strides[1] == 1 ? kWarpSize : kThreadsToFillGpu / subwarps;
-  const auto subwarp_size =
-      static_cast<uint64_t>(clamp(std::min(useful_lanes, input.sizes[1] / 4), 1, kWarpSize));
-  const NormGrid grid{static_cast<int>(std::bit_width(subwarp_size)) - 1, per_image, subwarps};
+  const int64_t per_image = input.sizes[2] / pixels_per_group;
+  const int64_t groups = input.sizes[0] * per_image;
+  // In NHWC, more threads for a pixel make its loads coalesced. In NCHW, they only help to fill the
+  // GPU.
+  const bool is_nhwc = input.strides[1] == 1;
+  const int64_t useful = std::max<int64_t>(kThreadsToFillGpu / groups, is_nhwc ? kWarpSize : 1);
+  const int group_size = subwarp_size_within(
+      std::min(useful, input.sizes[1] / kMinChannelsPerThread), max_group_size(pixels_per_group));
+  const int threads = group_size > kWarpSize ? max_group_size(pixels_per_group) : kThreads;
+  const auto log2 = [](int power) { return std::countr_zero(static_cast<unsigned>(power)); };
+  const NormGrid grid{is_nhwc && kIsForward ? 0 : log2(threads / group_size), log2(group_size),
+                      per_image, groups};
   launch(context, kernel,
-         LaunchShape{.blocks = ceil_div(subwarps << grid.log2_subwarp_size, kThreads),
-                     .threads = kThreads},
-         grid, params);
+         LaunchShape{.blocks = ceil_div(groups * group_size, threads), .threads = threads}, grid,
+         params);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // resample2d's kernels and their launches. gpu/resample/sampling.cuh says what a thread owns.
 #include "kernels/core/gpu/float_accumulator.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/correlation/gpu/resample/max_magnitudes.cuh"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
 
@@ -64,7 +65,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
     resample_backward_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                              const ResampleGradients<T> gradients, const Scatter scatter) {
   using Real = Compute<T>;
-  const SamplingThread thread(grid, frame_of(inputs.input));
+  using Sums = decltype(scatter.sums);
+  constexpr bool kIsPrivatized = std::is_same_v<Scatter, PrivatizedScatter<Sums>>;
+  const SamplingThread thread(grid, frame_of(inputs.input), !kIsPrivatized);
   const Point pixel = thread.pixel;
   const auto channels = static_cast<int>(inputs.input.sizes[1]);
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
@@ -111,13 +114,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   };
   const auto run = [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, pixel);
-    if constexpr (std::is_same_v<decltype(scatter.sums), View<float, 4>>) {
-      if (Scatter::may_drift(thread, sampler))
+    if constexpr (std::is_same_v<Sums, FloatingSums<float>>) {
+      if (scatter.may_drift(thread, sampler))
         return run_with(sampler, UnbiasedScatter<float>{scatter.sums});
     }
     run_with(sampler, scatter);
   };
-  if constexpr (std::is_same_v<Scatter, PrivatizedScatter<Real>>) {
+  if constexpr (kIsPrivatized) {
     run(std::integral_constant<Sampling, Sampling::kBilinear>{});
   } else {
     dispatch_sampling(inputs, run);
@@ -129,61 +132,43 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
   gradients.of_flow.set(grad_y, thread.image, 1, pixel.y, pixel.x);
 }
 
-// Calls visit(image, channel, y, x) for this thread's elements.
-template <typename T, typename Visit>
-__device__ __forceinline__ void for_each_element(const SamplingGrid& grid, const View<T, 4>& tensor,
-                                                 const Visit& visit) {
-  const SamplingThread thread(grid, frame_of(tensor));
-  if (!thread.has_pixel) return;
-#pragma unroll 4
-  for (int channel = thread.first_channel; channel < tensor.sizes[1];
-       channel += thread.subwarp_size) {
-    visit(thread.image, channel, thread.pixel.y, thread.pixel.x);
-  }
-}
-
 template <typename T>
-__global__ void max_magnitude_kernel(const SamplingGrid grid, const View<const T, 4> grads,
-                                     MaxMagnitude<Compute<T>>* max_magnitudes) {
-  for_each_element(grid, grads, [&](int64_t image, int channel, int y, int x) {
-    max_magnitudes[image * grads.sizes[1] + channel].include(widen(grads(image, channel, y, x)));
-  });
-}
-
-template <typename T>
-__global__ void round_sums_kernel(const SamplingGrid grid,
-                                  const FixedPointScatter<Compute<T>> scatter,
+__global__ void round_sums_kernel(const SamplingGrid grid, const FixedPointSums<Compute<T>> sums,
                                   const View<T, 4> result) {
-  for_each_element(grid, result, [&](int64_t image, int channel, int y, int x) {
-    result(image, channel, y, x) =
-        narrow<T>(scatter.sums(image, channel, y, x).value(scatter.format(image, channel)));
-  });
+  const SamplingThread thread(grid, frame_of(result));
+  if (!thread.has_pixel) return;
+  const auto [y, x] = thread.pixel;
+  for_each_batch(
+      thread, result.sizes[1], [&](int channel) { return sums(thread.image, channel, y, x); },
+      [&](int first, int count, const auto& values) {
+#pragma unroll
+        for (int i = 0; i < kBatchChannels; ++i) {
+          const int channel = first + i * thread.subwarp_size;
+          if (i < count)
+            result(thread.image, channel, y, x) =
+                narrow<T>(values[i].value(sums.format(thread.image, channel)));
+        }
+      });
 }
 
 LaunchShape shape_of(const SamplingGrid& grid) {
   return {.blocks = grid.blocks, .threads = kThreads};
 }
 
-template <typename T, typename Scatter>
+// `sums` is absent if only the flow's gradient is wanted.
+template <typename T, typename Sums>
 void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
-                     const ResampleGradients<T>& gradients, const Scatter& scatter) {
+                     const ResampleGradients<T>& gradients, const Sums& sums) {
   const auto grid = SamplingGrid::of(inputs.input);
-  launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs, gradients,
-         scatter);
-}
-
-template <typename T>
-void sum_in_floating_point(const CudaContext& context, const ResampleInputs<T>& inputs,
-                           const ResampleGradients<T>& gradients) {
-  using Real = Compute<T>;
-  sum_into(context, gradients.of_input, [&](const View<Real, 4>& sums) {
-    if (inputs.bilinear && inputs.kernel_size == 1 &&
-        SamplingGrid::of(sums).log2_subwarp_size == 0) {
-      launch_backward(context, inputs, gradients, PrivatizedScatter<Real>{sums});
-    } else {
-      launch_backward(context, inputs, gradients, GlobalScatter<Real>{sums});
-    }
-  });
+  const auto launch_with = [&]<typename Scatter>(const Scatter& scatter) {
+    launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs, gradients,
+           scatter);
+  };
+  if (sums && inputs.bilinear && inputs.kernel_size == 1 && grid.has_whole_warp_tiles()) {
+    launch_with(PrivatizedScatter<Sums>{sums});
+  } else {
+    launch_with(GlobalScatter<Sums>{sums});
+  }
 }
 
 // The deterministic path: find each plane's scale, scatter in fixed point, and round. A sum takes 8
@@ -199,9 +184,17 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
   const int64_t images = inputs.input.sizes[0];
   const int64_t channels = inputs.input.sizes[1];
   const int64_t chunk_channels = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
-  auto* const sums =
-      context.scratch<FixedPointSum<Real>>(images * chunk_channels * pixels_of(inputs.input));
-  auto* const max_magnitudes = context.scratch<MaxMagnitude<Real>>(images * chunk_channels);
+  // The maxima follow the sums, so that one memset clears both.
+  const int64_t planes = images * chunk_channels;
+  const int64_t sum_count = planes * pixels_of(inputs.input);
+  const int64_t words = sum_count + ceil_div(planes, 2);
+  static_assert(sizeof(FixedPointSum<Real>) == 2 * sizeof(MaxMagnitude<Real>));
+  auto* const memory = context.scratch<FixedPointSum<Real>>(words);
+  auto* const max_magnitudes = reinterpret_cast<MaxMagnitude<Real>*>(memory + sum_count);
+  // The flow's gradient sums over all channels, so it can join the scatter only if that does too.
+  const bool is_one_chunk = chunk_channels == channels;
+  if (gradients.of_flow && !is_one_chunk)
+    launch_backward(context, inputs, gradients, FloatingSums<Real>{});
 
   for (int64_t first = 0; first < channels; first += chunk_channels) {
     const auto chunk_of = [&](auto view) {
@@ -212,15 +205,14 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
     ResampleInputs<T> chunk_inputs = inputs;
     chunk_inputs.input = chunk_of(inputs.input);
     const ResampleGradients<T> chunk_gradients{
-        chunk_of(gradients.of_output), chunk_of(gradients.of_input), {}};
-    const FixedPointScatter<Real> scatter{zero_sums(context, sums, chunk_inputs.input),
-                                          zeroed(context, max_magnitudes, images * chunk_channels),
-                                          log2_terms};
+        chunk_of(gradients.of_output), chunk_of(gradients.of_input),
+        is_one_chunk ? gradients.of_flow : MixedView<T, 4>{}};
+    const FixedPointSums<Real> sums{dense_like(zeroed(context, memory, words), chunk_inputs.input),
+                                    max_magnitudes, log2_terms};
+    find_max_magnitudes(context, chunk_gradients.of_output, max_magnitudes);
+    launch_backward(context, chunk_inputs, chunk_gradients, sums);
     const auto grid = SamplingGrid::of(chunk_inputs.input);
-    launch(context, max_magnitude_kernel<T>, shape_of(grid), grid, chunk_gradients.of_output,
-           max_magnitudes);
-    launch_backward(context, chunk_inputs, chunk_gradients, scatter);
-    launch(context, round_sums_kernel<T>, shape_of(grid), grid, scatter, chunk_gradients.of_input);
+    launch(context, round_sums_kernel<T>, shape_of(grid), grid, sums, chunk_gradients.of_input);
   }
 }
 
@@ -236,11 +228,12 @@ void resample(const CudaContext& context, const ResampleInputs<T>& inputs,
 template <typename T>
 void resample_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
                        const ResampleGradients<T>& gradients) {
-  if (gradients.of_input && !context.deterministic) {
-    return sum_in_floating_point(context, inputs, gradients);
-  }
-  if (gradients.of_flow) launch_backward(context, inputs, gradients, GlobalScatter<Compute<T>>{});
-  if (gradients.of_input) sum_in_fixed_point(context, inputs, gradients);
+  const auto add_to = [&](const View<Compute<T>, 4>& sums) {
+    launch_backward(context, inputs, gradients, FloatingSums<Compute<T>>{sums});
+  };
+  if (!gradients.of_input) return add_to({});
+  if (context.deterministic) return sum_in_fixed_point(context, inputs, gradients);
+  sum_into(context, gradients.of_input, add_to);
 }
 
 #define INSTANTIATE(T)                                                                     \

@@ -21,11 +21,12 @@ using namespace gpu;
 // Adds each source pixel's weights to its four corners. All threads of a block call this together.
 // The planes of `sums` are contiguous.
 template <typename Real>
-__device__ __forceinline__ void add_weights(const TileThread& thread, const Landing<Real>& landing,
+__device__ __forceinline__ void add_weights(const PixelTiles& tiles, const TileThread& thread,
+                                            const Landing<Real>& landing,
                                             const Real (&weights)[2][2],
                                             const View<Real, 4>& sums) {
   TileScatter<Real, 2, 1> scatter(thread.pixel, landing.corner(),
-                                  landing.is_active && thread.leads_subwarp);
+                                  landing.is_active && thread.leads_subwarp, tiles.is_linear());
   scatter.set_weights(BilinearStencil<Real>::whole(), weights);
   const Point frame = frame_of(sums);
   scatter.add({1}, [&](Point at, const ChannelPack<Real, 1>& sum, bool from_far) {
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kTileThreads)
     weights[j][i] =
         stencil.mass(metric, stencil.target(thread.image, landing, {j, i})) * landing.weight(j, i);
   });
-  add_weights(thread, landing, weights, totals);
+  add_weights(tiles, thread, landing, weights, totals);
 }
 
 // What backward knows about one source pixel and its four targets.
@@ -140,7 +141,7 @@ struct SavedDots {
   }
 };
 
-// Multiplies each weight by its corner's dot product, so that a deterministic scatter of ones gives
+// Multiplies each weight by its corner's dot product, so that sum_weights() gives
 // `output_dots`.
 template <typename Real>
 struct DotStencil : SplatStencil<Real> {
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
     weights[j][i] *= dot;
     store_if(thread.leads_subwarp, &saved.at_corner(thread.image, thread.pixel, j, i), dot);
   });
-  if (saved.output_dots) add_weights(thread, splat.landing, weights, saved.output_dots);
+  if (saved.output_dots) add_weights(tiles, thread, splat.landing, weights, saved.output_dots);
 }
 
 template <typename Real>
@@ -281,8 +282,7 @@ void splat(const CudaContext& context, const SplatInputs<Real>& inputs, const An
     if (context.deterministic) {
       with_inverse_index(context, unnormalized, input.sizes[0], frame_of(input),
                          [&](const InverseIndex& index) {
-                           if (totals)
-                             deterministic_scatter(context, unnormalized, index, {}, total_masses);
+                           if (totals) sum_weights(context, unnormalized, index, total_masses);
                            deterministic_scatter(context, normalized, index, input, result);
                          });
       return;
@@ -312,8 +312,7 @@ void splat_backward(const CudaContext& context, const SplatInputs<Real>& inputs,
   if (context.deterministic) {
     gather_into({saved.per_corner, {}});
     with_inverse_index(context, normalized, images, frame, [&](const InverseIndex& index) {
-      deterministic_scatter(context, DotStencil<Real>{normalized, saved}, index, {},
-                            saved.output_dots);
+      sum_weights(context, DotStencil<Real>{normalized, saved}, index, saved.output_dots);
     });
   } else {
     gather_into({saved.per_corner, zero_sums(context, saved.output_dots.data, saved.output_dots)});

@@ -14,27 +14,72 @@ FlowField<Real> bilinear_flow(const WarpInputs<Real>& inputs) {
   return FlowField<Real>::starting_at(0, inputs.flow);
 }
 
+// Calls run<mapping>() with kOneChannel if it applies, and otherwise with kOther. Only float has a
+// kernel for it, since masks and depth maps mostly come in that type.
+template <WarpMapping kOther, typename T, typename Run>
+void for_channels(const View<const T, 4>& input, const PixelTiles& tiles, const Run& run) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (input.sizes[1] == 1 && !tiles.is_linear())
+      return run.template operator()<WarpMapping::kOneChannel>();
+  }
+  run.template operator()<kOther>();
+}
+
 template <bool kVectorized, typename T, typename Real>
 void bilinear_forward(const CudaContext& context, const WarpInputs<Real>& inputs,
                       const View<const T, 4>& input, const View<T, 4>& output) {
-  const auto tiles = PixelTiles::for_occupancy(context, input, kSubwarpSize<kVectorized>);
-  launch(context, warp_kernel<T, kVectorized>, tiles.shape(), tiles, bilinear_flow(inputs), input,
-         output);
+  const int lanes = kVectorized ? kSubwarpSize<true> : interleaved_lanes(input);
+  const auto tiles = PixelTiles::for_occupancy(context, input, lanes, kMinFillOtherwise);
+  const auto run = [&]<WarpMapping kMapping>() {
+    launch(context, warp_kernel<T, kMapping>, tiles.shape(), tiles, bilinear_flow(inputs),
+           {input, lanes}, {output, lanes});
+  };
+  if constexpr (kVectorized) {
+    run.template operator()<WarpMapping::kVectors>();
+  } else {
+    for_channels<WarpMapping::kInterleaved>(input, tiles, run);
+  }
+}
+
+// The lanes for a pixel in warp_backward_kernel, without vectors.
+template <typename T>
+int backward_lanes(const CudaContext& context, const View<const T, 4>& input, bool scatters) {
+  // Atomics cost by the 32-byte sector. If a sub-warp's cover less than one, sorting saves more.
+  const int kLanesPerSector = TUNE("T_SECTOR", 8);
+  const int coalescing = interleaved_lanes(input);
+  // The lanes decide the order of the flow's sums, which then must not depend on the batch.
+  const int filling = context.deterministic ? 1 : subwarp_size_for_occupancy(input);
+  return std::max(scatters && coalescing < kLanesPerSector ? 1 : coalescing, filling);
 }
 
 template <bool kVectorized, typename T, typename Real>
 void bilinear_backward(const CudaContext& context, const WarpInputs<Real>& inputs,
                        const View<const T, 4>& input, const WarpGradients<Real>& gradients) {
+  // Sorting nearly halves the time of a full tile.
+  const double kMinFillToSort = TUNE("T_FILL", 0.6);
   const FlowField<Real> flow = bilinear_flow(inputs);
   const auto grad_output = gradients.of_output.template as<const T>();
   const auto grad_input = gradients.of_input.template as<T>();
-  const auto run = [&](const View<Real, 4>& sums) {
-    const auto tiles = PixelTiles::with_all_channels(input, kSubwarpSize<kVectorized>);
-    launch(context, warp_backward_kernel<T, kVectorized>, tiles.shape(), tiles, flow, input,
-           grad_output, sums, gradients.of_flow);
+  const auto add_to = [&](const View<Real, 4>& sums) {
+    const int lanes =
+        kVectorized ? kSubwarpSize<true> : backward_lanes(context, input, static_cast<bool>(sums));
+    const bool may_sort = sums && lanes == 1;
+    const auto tiles =
+        PixelTiles::with_all_channels(input, lanes, may_sort ? kMinFillToSort : kMinFillOtherwise);
+    const auto run = [&]<WarpMapping kMapping>() {
+      launch(context, warp_backward_kernel<T, kMapping>, tiles.shape(), tiles, flow, {input, lanes},
+             {grad_output, lanes}, {sums, lanes}, gradients.of_flow);
+    };
+    if constexpr (kVectorized) {
+      run.template operator()<WarpMapping::kVectors>();
+    } else if (may_sort && !tiles.is_linear()) {
+      for_channels<WarpMapping::kSorted>(input, tiles, run);
+    } else {
+      run.template operator()<WarpMapping::kInterleaved>();
+    }
   };
-  if (grad_input && !context.deterministic) return sum_into(context, grad_input, run);
-  if (gradients.of_flow) run({});
+  if (grad_input && !context.deterministic) return sum_into(context, grad_input, add_to);
+  if (gradients.of_flow) add_to({});
   if (grad_input)
     deterministic_scatter(context, BilinearStencil<Real>{flow}, grad_output, grad_input);
 }

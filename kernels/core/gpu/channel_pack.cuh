@@ -4,6 +4,7 @@
 
 #include "kernels/core/gpu/maps.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
+#include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/unbiased_sum.cuh"
 #include "kernels/core/gpu/vectors.h"
 
@@ -27,6 +28,15 @@ struct alignas(kVecSize * sizeof(T)) ChannelPack {
     return result;
   }
 
+  // Cut short, or padded with zeros.
+  template <int kNewSize>
+  [[nodiscard]] __device__ __forceinline__ ChannelPack<T, kNewSize> resized() const {
+    ChannelPack<T, kNewSize> result{};
+#pragma unroll
+    for (int i = 0; i < kNewSize && i < kVecSize; ++i) result.at[i] = at[i];
+    return result;
+  }
+
   // this += weight * other
   __device__ __forceinline__ void add(Real weight, const ChannelPack& other) {
 #pragma unroll
@@ -45,6 +55,16 @@ template <typename T>
 __device__ __forceinline__ T* plus_bytes(T* pointer, uint64_t bytes) {
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + bytes);
+}
+
+// How many lanes should take a pixel's channels round-robin, when they have no vectors. In NHWC
+// that makes the accesses coalesced.
+template <typename T>
+int interleaved_lanes(const View<T, 4>& map) {
+  const int64_t channels = map.sizes[1];
+  if (map.strides[1] != 1) return 1;
+  return subwarp_size_within(std::max(std::min<int64_t>(channels / 4, 8), channels / 16),
+                             kWarpSize);
 }
 
 // Calls body.operator()<kVectorized>(), with true if a pack is one aligned access in every map that
@@ -73,17 +93,20 @@ class PackMap {
   using Stored = ChannelPack<std::remove_const_t<T>>;
   static constexpr int kVecSize = kPackSize<T>;
 
+  // For PixelTiles::own_interleaved(), a pack's channels are `interleave` apart.
   // NOLINTNEXTLINE(misc-explicit-constructor): it only changes the unit of the strides
-  PackMap(const View<T, 4>& view) : data_(view.data) {
+  PackMap(const View<T, 4>& view, int interleave = 1)
+      : data_(view.data), element_bytes_(interleave * view.strides[1] * sizeof(T)) {
     for (int dim = 0; dim < 4; ++dim) byte_strides_[dim] = view.strides[dim] * sizeof(T);
   }
 
   __device__ explicit operator bool() const { return data_ != nullptr; }
 
   [[nodiscard]] __device__ __forceinline__ T* address(int image, int channel, Point at) const {
-    return plus_bytes(data_,
-                      as_index(image) * byte_strides_[0] + as_index(channel) * channel_bytes() +
-                          as_index(at.y) * byte_strides_[2] + as_index(at.x) * byte_strides_[3]);
+    return plus_bytes(data_, as_index(image) * byte_strides_[0] +
+                                 as_index(channel) * (kVectorized ? sizeof(T) : byte_strides_[1]) +
+                                 as_index(at.y) * byte_strides_[2] +
+                                 as_index(at.x) * byte_strides_[3]);
   }
   [[nodiscard]] __device__ T* after_packs(T* from, int count) const {
     return plus_bytes(from, count * kVecSize * channel_bytes());
@@ -144,11 +167,13 @@ class PackMap {
   }
 
  private:
+  // From one of a pack's channels to the next.
   [[nodiscard]] __device__ uint64_t channel_bytes() const {
-    return kVectorized ? sizeof(T) : byte_strides_[1];
+    return kVectorized ? sizeof(T) : element_bytes_;
   }
 
   T* data_;
+  uint64_t element_bytes_;
   uint64_t byte_strides_[4];
 };
 

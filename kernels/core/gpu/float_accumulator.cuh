@@ -27,15 +27,23 @@ __global__ void narrow_kernel(const float* sums, T* result, int64_t count) {
 
 }  // namespace detail
 
-// Zeroes `memory` and views it as a dense map with the sizes and layout (NHWC or NCHW) of `like`.
+// Views `memory` as a dense map with the sizes and layout (NHWC or NCHW) of `like`.
 template <typename Sum, typename T>
-View<Sum, 4> zero_sums(const CudaContext& context, Sum* memory, const View<T, 4>& like) {
+View<Sum, 4> dense_like(Sum* memory, const View<T, 4>& like) {
   const auto [images, channels, height, width] = like.sizes;
   const int64_t pixel_stride = like.strides[1] == 1 ? channels : 1;
-  return {zeroed(context, memory, images * channels * height * width),
+  return {memory,
           {images, channels, height, width},
           {channels * height * width, like.strides[1] == 1 ? 1 : height * width,
            width * pixel_stride, pixel_stride}};
+}
+
+// The same, zeroed.
+template <typename Sum, typename T>
+View<Sum, 4> zero_sums(const CudaContext& context, Sum* memory, const View<T, 4>& like) {
+  const View<Sum, 4> sums = dense_like(memory, like);
+  zeroed(context, memory, sums.sizes[0] * sums.strides[0]);
+  return sums;
 }
 
 // Calls add_to(a zeroed map of the compute type), and leaves its sums in `result`, which must be a

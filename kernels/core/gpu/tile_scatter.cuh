@@ -16,8 +16,8 @@
 //   cells            . . A B C T . .
 //   sorted sources       [ starts[A], starts[T + 1] )
 //
-// The sort serves every pack of channels. If the box has too many cells for shared memory, each
-// thread emits its own taps instead.
+// The sort serves every pack of channels. If the box has too many cells for shared memory, or the
+// block has the linear mapping and so no single image, each thread emits its own taps instead.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -50,11 +50,11 @@ class TileScatter {
 
   // Sorts the tile. `origin` is the top left corner of this thread's window. An inactive thread
   // adds nothing.
-  __device__ __forceinline__ TileScatter(Point pixel, Point origin, bool is_active)
+  __device__ __forceinline__ TileScatter(Point pixel, Point origin, bool is_active, bool is_linear)
       : is_active_(is_active) {
     thread_starts() = {};
     box_ = BoundingBox::in_tile(origin, kSide, is_active);
-    is_sorted_ = int64_t{box_.size.y} * box_.size.x < kMaxCells;
+    is_sorted_ = !is_linear && int64_t{box_.size.y} * box_.size.x < kMaxCells;
     if (!is_sorted_) {
       box_.corner = origin;
       from_far_ = is_far(pixel, origin);
@@ -174,7 +174,7 @@ class TileScatter {
 
   bool is_active_;
   bool from_far_;
-  bool is_sorted_;   // false if the box has too many cells
+  bool is_sorted_;
   BoundingBox box_;  // when not sorted, its corner is this thread's origin
   Panel panel_{};
   int cell_ = 0;

@@ -6,6 +6,7 @@
 
 #include "kernels/core/frame.h"
 #include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/warp.cuh"
 
 namespace encoding_ops::kernels {
@@ -47,7 +48,8 @@ class BlockTiles {
 };
 
 // PixelTiles gives each pixel a thread, in tiles of 8 rows by 32 columns. If a sub-warp shares each
-// pixel instead, the tile has proportionally fewer rows.
+// pixel instead, the tile has proportionally fewer rows. A frame that fills too little of its tiles
+// gets the linear mapping of pixel_order.cuh, in which a block may span several images.
 inline constexpr int kTileWidth = kWarpSize;
 inline constexpr int kTileThreads = 256;
 inline constexpr int kTileWarps = kTileThreads / kWarpSize;
@@ -67,61 +69,114 @@ struct TileThread {
   int end_channel;
 };
 
+// The least tile_fill() for which tiles beat the linear mapping. A kernel that shares work through
+// shared memory can do so only in a tile, so it tolerates more idle threads.
+inline constexpr double kMinFillWhenSharing = 0.3;
+inline constexpr double kMinFillOtherwise = 0.8;
+inline constexpr double kAlwaysLinear = 2;
+
 class PixelTiles {
  public:
   PixelTiles(int64_t images, Point frame, int64_t channels, int64_t channels_per_block,
-             int subwarp_size = 1)
-      : tiles_(images, frame, {kTileThreads / kTileWidth / subwarp_size, kTileWidth},
-               ceil_div(channels, channels_per_block)),
+             int subwarp_size = 1, double min_fill = kMinFillWhenSharing)
+      : frame_(frame),
+        order_(images, frame),
+        is_linear_(subwarp_size > kTileWarps || tile_fill(frame, tile_of(subwarp_size)) < min_fill),
+        tiles_(is_linear_ ? BlockTiles(ceil_div(order_.count() * subwarp_size, kTileThreads),
+                                       {1, 1}, {1, 1}, ceil_div(channels, channels_per_block))
+                          : BlockTiles(images, frame, tile_of(subwarp_size),
+                                       ceil_div(channels, channels_per_block))),
+        log2_subwarp_size_(std::countr_zero(static_cast<unsigned>(subwarp_size))),
         channels_(static_cast<int>(channels)),
         channels_per_block_(static_cast<int>(channels_per_block)) {}
 
   template <typename T>
-  static PixelTiles with_all_channels(const View<T, 4>& map, int subwarp_size = 1) {
-    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1], subwarp_size};
+  static PixelTiles with_all_channels(const View<T, 4>& map, int subwarp_size = 1,
+                                      double min_fill = kMinFillWhenSharing) {
+    return {map.sizes[0], frame_of(map), map.sizes[1], map.sizes[1], subwarp_size, min_fill};
   }
 
   // Splits the channels across blocks too, if the tiles alone are too few to keep the GPU full.
   template <typename T>
   static PixelTiles for_occupancy(const CudaContext& context, const View<T, 4>& map,
-                                  int subwarp_size = 1) {
+                                  int subwarp_size = 1, double min_fill = kMinFillWhenSharing) {
     constexpr int kBlocksPerMultiprocessor = 32;
     constexpr int kMinChannels = 32;
     const int64_t channels = map.sizes[1];
-    if (channels <= kMinChannels) return with_all_channels(map, subwarp_size);
+    const PixelTiles whole = with_all_channels(map, subwarp_size, min_fill);
+    if (channels <= kMinChannels) return whole;
     const int64_t splits = ceil_div(kBlocksPerMultiprocessor * gpu_limits(context).multiprocessors,
-                                    with_all_channels(map, subwarp_size).tiles_.blocks());
+                                    whole.tiles_.blocks());
     const int64_t per_block = std::max<int64_t>(ceil_div(channels, splits), kMinChannels);
     return {map.sizes[0], frame_of(map), channels, round_up(per_block, 8 * subwarp_size),
-            subwarp_size};
+            subwarp_size, min_fill};
   }
 
   [[nodiscard]] LaunchShape shape() const {
     return {.blocks = tiles_.blocks(), .threads = kTileThreads};
   }
-  [[nodiscard]] __device__ Point frame() const { return tiles_.frame(); }
+  [[nodiscard]] __device__ Point frame() const { return frame_; }
+  [[nodiscard]] ENCODING_HOST_DEVICE bool is_linear() const { return is_linear_; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int subwarp_size() const { return 1 << log2_subwarp_size_; }
 
   // This thread's pixel and channels. Each lane of a sub-warp starts kVecSize channels after the
   // previous one.
   template <int kSubwarpSize = 1, int kVecSize = 0>
   [[nodiscard]] __device__ __forceinline__ TileThread own() const {
-    const BlockTile tile = tiles_.own();
-    const unsigned pixel_in_tile = threadIdx.x / kSubwarpSize;
-    const int subwarp_lane = threadIdx.x % kSubwarpSize;
-    const Point at = tile.corner + Point{static_cast<int>(pixel_in_tile / kTileWidth),
-                                         static_cast<int>(pixel_in_tile % kTileWidth)};
-    const bool has_pixel = at.y < frame().y && at.x < frame().x;
-    const int first = tile.part * channels_per_block_;
-    return {tile.image,
-            {min(at.y, frame().y - 1), min(at.x, frame().x - 1)},
-            has_pixel,
-            has_pixel && subwarp_lane == 0,
-            first + subwarp_lane * kVecSize,
-            min(first + channels_per_block_, channels_)};
+    TileThread thread = subwarp(kLog2<kSubwarpSize>, is_linear_);
+    thread.first_channel += static_cast<int>(threadIdx.x % kSubwarpSize) * kVecSize;
+    return thread;
+  }
+
+  // For a kernel that is never launched with sub-warps or with the linear mapping.
+  [[nodiscard]] __device__ __forceinline__ TileThread own_in_tile() const {
+    return subwarp(0, false);
+  }
+
+  // For sub-warps of a size chosen at run time, whose lanes take the channels round-robin. The
+  // thread has end_channel - first_channel of them, which are subwarp_size() apart.
+  [[nodiscard]] __device__ __forceinline__ TileThread own_interleaved() const {
+    TileThread thread = subwarp(log2_subwarp_size_, is_linear_);
+    thread.first_channel += static_cast<int>(threadIdx.x) & (subwarp_size() - 1);
+    const int span = thread.end_channel - thread.first_channel;
+    thread.end_channel = thread.first_channel + ((span + subwarp_size() - 1) >> log2_subwarp_size_);
+    return thread;
   }
 
  private:
-  BlockTiles tiles_;
+  template <unsigned kValue>
+  static constexpr int kLog2 = std::countr_zero(kValue);
+
+  static Point tile_of(int subwarp_size) { return {kTileWarps / subwarp_size, kTileWidth}; }
+
+  // The pixel and the channels of this thread's whole sub-warp.
+  [[nodiscard]] __device__ __forceinline__ TileThread subwarp(int log2_size, bool linear) const {
+    const BlockTile tile = tiles_.own();
+    const unsigned in_block = threadIdx.x >> log2_size;
+    PixelPlace place;
+    if (linear) {
+      place = order_.place_of(int64_t{tile.image} * (kTileThreads >> log2_size) + in_block);
+    } else {
+      const Point at = tile.corner + Point{static_cast<int>(in_block / kTileWidth),
+                                           static_cast<int>(in_block % kTileWidth)};
+      place = {tile.image,
+               {min(at.y, frame_.y - 1), min(at.x, frame_.x - 1)},
+               at.y < frame_.y && at.x < frame_.x};
+    }
+    const int first = tile.part * channels_per_block_;
+    return {static_cast<int>(place.image),
+            place.pixel,
+            place.has_pixel,
+            place.has_pixel && in_block << log2_size == threadIdx.x,
+            first,
+            min(first + channels_per_block_, channels_)};
+  }
+
+  Point frame_;
+  PixelOrder order_;
+  bool is_linear_;
+  BlockTiles tiles_;  // if linear, each "image" is one block's run of pixels
+  int log2_subwarp_size_;
   int channels_;
   int channels_per_block_;
 };

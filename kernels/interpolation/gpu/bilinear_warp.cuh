@@ -1,6 +1,5 @@
-// The kernels of `flow_warp`. With any strides, a block owns 8 x 32 pixels and a thread one pixel.
-// In NHWC, a block owns 2 x 32 pixels and a sub-warp one pixel. The corners are read straight from
-// global memory.
+// The kernels of `flow_warp`. A block owns a tile of pixels, and a thread or a sub-warp one pixel.
+// The corners are read straight from global memory.
 #pragma once
 
 #include "kernels/interpolation/gpu/corners.cuh"
@@ -8,14 +7,38 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+// How threads divide a pixel's channels.
+enum class WarpMapping : uint8_t {
+  kVectors,      // four lanes take its packs round-robin, in vectorized NHWC
+  kInterleaved,  // any number of lanes take its channels round-robin
+  kSorted,       // one thread takes them all, in a tile that TileScatter sorts; backward only
+  kOneChannel,   // the same, without the instructions for a pack's other channels
+};
+
+template <typename T, WarpMapping kMapping>
+using WarpMap = PackMap<T, kMapping == WarpMapping::kVectors>;
+
+template <typename T, WarpMapping kMapping>
+__device__ __forceinline__ TileThread warp_thread(const PixelTiles& tiles) {
+  if (kMapping == WarpMapping::kVectors) return tiles.own<kSubwarpSize<true>, kPackSize<T>>();
+  if (kMapping == WarpMapping::kInterleaved) return tiles.own_interleaved();
+  TileThread thread = tiles.own_in_tile();
+  if (kMapping == WarpMapping::kOneChannel) {
+    thread.first_channel = 0;
+    thread.end_channel = 1;
+  }
+  return thread;
+}
+
 // output[c](p) = sum over corners q of b(q) * input[c](q). A block owns a chunk of the channels,
 // and a thread computes its weights once for all of them.
-template <typename T, bool kVectorized>
+template <typename T, WarpMapping kMapping>
 __global__ void __launch_bounds__(kTileThreads)
     warp_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
-                const PackMap<const T, kVectorized> input, const PackMap<T, kVectorized> output) {
+                const WarpMap<const T, kMapping> input, const WarpMap<T, kMapping> output) {
+  constexpr bool kVectorized = kMapping == WarpMapping::kVectors;
   constexpr int kStep = kSubwarpSize<kVectorized> * kPackSize<T>;
-  const TileThread thread = tiles.own<kSubwarpSize<kVectorized>, kPackSize<T>>();
+  const TileThread thread = warp_thread<T, kMapping>(tiles);
   if (!thread.has_pixel) return;
   const auto landing = flow.land(thread.image, thread.pixel, true);
   CornerIterator corners(input, thread, landing.corner(), tiles.frame());
@@ -32,21 +55,24 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
-// Computes both gradients in one pass over grad_output. Either may be absent.
+// Computes both gradients in one pass over grad_output. Either may be absent, except that the
+// mappings that sort need grad_input.
 //
 //   grad_input[c](q) += b(q) * grad_output[c](p), atomically, so it must start at zero
 //   grad_flow(p)      = the bilinear gradient of dot(q) = sum_c grad_output[c](p) * input[c](q)
-template <typename T, bool kVectorized>
-__global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
+template <typename T, WarpMapping kMapping>
+__global__ void __launch_bounds__(kTileThreads,
+                                  kTileBlocks<T, kMapping == WarpMapping::kOneChannel ? 6 : 4>)
     warp_backward_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
-                         const PackMap<const T, kVectorized> input,
-                         const PackMap<const T, kVectorized> grad_output,
-                         const PackMap<Compute<T>, kVectorized> grad_input,
+                         const WarpMap<const T, kMapping> input,
+                         const WarpMap<const T, kMapping> grad_output,
+                         const WarpMap<Compute<T>, kMapping> grad_input,
                          const AnyMap<Compute<T>> grad_flow) {
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
+  constexpr bool kVectorized = kMapping == WarpMapping::kVectors;
   constexpr int kStep = kSubwarpSize<kVectorized> * kPackSize<T>;
-  const TileThread thread = tiles.own<kSubwarpSize<kVectorized>, kPackSize<T>>();
+  const TileThread thread = warp_thread<T, kMapping>(tiles);
   const T* from = grad_output.address(thread.image, thread.first_channel, thread.pixel);
   ChannelPack<T> next = grad_output.load(from, thread.end_channel - thread.first_channel);
   const auto landing = flow.land(thread.image, thread.pixel, thread.has_pixel);
@@ -70,31 +96,32 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, 4>)
       taps = corners.load(thread.end_channel - channel, needs_input);
     }
   };
-  if constexpr (kVectorized) {
-    // A sub-warp's atomics already cover whole sectors, so TileScatter has less to save here.
+  if constexpr (kVectorized || kMapping == WarpMapping::kInterleaved) {
     CornerIterator targets(grad_input, thread, landing.corner(), tiles.frame());
-    const bool from_far = is_far(thread.pixel, landing.corner());
-    for_each_pack([&](int, const Pack& grad) {
+    const bool from_far = can_drift(tiles.frame()) && is_far(thread.pixel, landing.corner());
+    for_each_pack([&](int channel, const Pack& grad) {
       if (!grad_input || !landing.is_active) return;
+      const int remaining = kVectorized ? kPackSize<T> : thread.end_channel - channel;
       for_each_corner([&](int j, int i) {
         Pack term{};
         term.add(landing.weight(j, i), grad);
-        grad_input.add(targets.address(j, i), kPackSize<T>, term, from_far);
+        grad_input.add(targets.address(j, i), remaining, term, from_far);
       });
       targets.advance();
     });
-    for_each_corner(
-        [&](int j, int i) { dots[j][i] = sum_lanes<1, kSubwarpSize<kVectorized>>(dots[j][i]); });
-  } else if (grad_input) {
-    TileScatter<Real, 2> scatter(thread.pixel, landing.corner(), landing.is_active);
+    subwarp_sum(kVectorized ? kSubwarpSize<true> : tiles.subwarp_size(), dots[0][0], dots[0][1],
+                dots[1][0], dots[1][1]);
+  } else {
+    constexpr int kChannels = kMapping == WarpMapping::kOneChannel ? 1 : kPackSize<T>;
+    TileScatter<Real, 2, kChannels> scatter(thread.pixel, landing.corner(), landing.is_active,
+                                            /*is_linear=*/false);
     Real weights[2][2];
     for_each_corner([&](int j, int i) { weights[j][i] = landing.weight(j, i); });
     scatter.set_weights(BilinearStencil<Real>::whole(), weights);
     for_each_pack([&](int channel, const Pack& grad) {
-      scatter.add(grad, pack_sink<BilinearStencil<Real>>(grad_input, tiles, thread, channel));
+      scatter.add(grad.template resized<kChannels>(),
+                  pack_sink<BilinearStencil<Real>>(grad_input, tiles, thread, channel));
     });
-  } else {
-    for_each_pack([](int, const Pack&) {});
   }
 
   Real flow_gradient[2];

@@ -1,25 +1,12 @@
-// The scatter of scatter.cuh as a gather, which gives the same bits on every run.
-//
-// A block owns a tile of 8 x 32 target pixels and four packs of channels, and a thread owns one
-// pixel. It looks up in the inverse index the sources whose windows cover that pixel, recomputes
-// their weights, and sums their terms in registers. Each result is written once, with no atomics.
+// The scatter of scatter.cuh as a gather, which gives the same bits on every run. These are its
+// terms; ordered_gather.cuh has the kernels. A thread owns up to four packs of a target pixel's
+// channels, and recomputes the weight of each source that reaches it.
 #pragma once
 
-#include "kernels/interpolation/gpu/inverse_index.cuh"
+#include "kernels/interpolation/gpu/ordered_gather.cuh"
 #include "kernels/interpolation/gpu/stencils.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
-
-// The tap positions that go to `target`. With clamping, a pixel on the border also gets those
-// beyond it.
-template <typename Stencil>
-__device__ __forceinline__ Rectangle clamp_preimage(const Stencil& stencil, Point target,
-                                                    Point frame) {
-  const int beyond = Stencil::kClampsToFrame ? stencil.side() : 0;
-  return {
-      target - Point{target.y == 0 ? beyond : 0, target.x == 0 ? beyond : 0},
-      target + Point{target.y == frame.y - 1 ? beyond : 0, target.x == frame.x - 1 ? beyond : 0}};
-}
 
 // The total weight of the taps of `source` that lie in `preimage`.
 template <typename Stencil>
@@ -44,69 +31,105 @@ __device__ __forceinline__ auto weight_between(const Stencil& stencil, int image
   return sum;
 }
 
-inline constexpr int kPacksPerThread = 4;
+// Bilinear weights are separable, so they need no loop.
+template <typename Real>
+__device__ __forceinline__ Real weight_between(const BilinearStencil<Real>& stencil, int image,
+                                               Point source, Rectangle preimage) {
+  const auto landing = stencil.flow.land(image, source, true);
+  const auto along = [](const LinearTaps<Real>& taps, int first, int last) {
+    return (taps.cell >= first ? taps.weight(0) : 0) + (taps.cell < last ? taps.weight(1) : 0);
+  };
+  return along(landing.y, preimage.first.y, preimage.last.y) *
+         along(landing.x, preimage.first.x, preimage.last.x);
+}
 
-// If `values` is absent, it counts as one channel of ones, which sums the weights.
-template <typename Stencil, typename T>
-__global__ void __launch_bounds__(kTileThreads)
-    deterministic_scatter_kernel(const PixelTiles tiles, const Stencil stencil,
-                                 const InverseIndex index, const PackMap<const T, false> values,
-                                 const PackMap<T, false> result) {
+template <typename Stencil, typename T, int kPacks>
+struct StencilTerms {
   using Real = Compute<T>;
-  constexpr int kVecSize = kPackSize<T>;
-  using Sums = Real[kPacksPerThread * kVecSize];
-  const TileThread thread = tiles.own();
-  const int image = index.first_image + thread.image;
-  const int channels = thread.end_channel - thread.first_channel;
-  const auto add_pixel = [&](Sums& to, Real weight, Point pixel) {
+  static constexpr int kVecSize = kPackSize<T>;
+  static constexpr int kChannels = kPacks * kVecSize;
+
+  Stencil stencil;
+  PackMap<const T, false> values;  // if absent, one channel of ones, which sums the weights
+  PackMap<T, false> result;
+
+  __device__ __forceinline__ void add(Real (&sums)[kChannels], const TileThread& target,
+                                      Point source) const {
+    add_pixel(sums, target, source, [&] {
+      return weight_between(stencil, target.image, source, clamp_preimage(stencil, target.pixel));
+    });
+  }
+
+  __device__ __forceinline__ void finish(Real (&sums)[kChannels], const TileThread& target) const {
+    if (Stencil::kCopiesInactive &&
+        !stencil.land(target.pixel, stencil.flow.load(target.image, target.pixel), true).is_active)
+      add_pixel(sums, target, target.pixel, [] { return Real{1}; });
+    T* const to = result.address(target.image, target.first_channel, target.pixel);
+    for_each_pack(target, [&](int n, int remaining) {
+      ChannelPack<Real> pack;
+#pragma unroll
+      for (int i = 0; i < kVecSize; ++i) pack.at[i] = sums[n * kVecSize + i];
+      result.store(result.after_packs(to, n), remaining, pack);
+    });
+  }
+
+ private:
+  // Calls visit(n, the channels that remain from there) for each of the thread's packs.
+  template <typename Visit>
+  __device__ __forceinline__ static void for_each_pack(const TileThread& target,
+                                                       const Visit& visit) {
+#pragma unroll
+    for (int n = 0; n < kPacks; ++n) {
+      const int remaining = target.end_channel - target.first_channel - n * kVecSize;
+      if (n > 0 && remaining <= 0) break;
+      visit(n, remaining);
+    }
+  }
+
+  // The values' loads are issued before weigh() waits for the flow's.
+  template <typename Weigh>
+  __device__ __forceinline__ void add_pixel(Real (&sums)[kChannels], const TileThread& target,
+                                            Point source, const Weigh& weigh) const {
+    const T* const from = values.address(target.image, target.first_channel, source);
+    ChannelPack<T> packs[kPacks];
+    for_each_pack(target, [&](int n, int remaining) {
+      packs[n] = values.load(values.after_packs(from, n), remaining, static_cast<bool>(values));
+    });
+    const Real weight = weigh();
     if (!values) {
-      to[0] += weight;
+      sums[0] += weight;
       return;
     }
-    const T* const from = values.address(image, thread.first_channel, pixel);
-    ChannelPack<T> packs[kPacksPerThread];
+    for_each_pack(target, [&](int n, int /*remaining*/) {
 #pragma unroll
-    for (int n = 0; n < kPacksPerThread; ++n)
-      packs[n] = values.load(values.after_packs(from, n), channels - n * kVecSize);
-#pragma unroll
-    for (int i = 0; i < kPacksPerThread * kVecSize; ++i)
-      to[i] += weight * widen(packs[i / kVecSize].at[i % kVecSize]);
-  };
-
-  Sums sums = {};
-  const Rectangle preimage = clamp_preimage(stencil, thread.pixel, tiles.frame());
-  // A window reaches the preimage if its landing's first corner is in `cells`.
-  const int halo_after = stencil.side() - 1 - stencil.halo_before();
-  const Rectangle cells{preimage.first - Point{halo_after, halo_after},
-                        preimage.last + Point{stencil.halo_before(), stencil.halo_before()}};
-  index.gather(thread.image, thread.pixel, thread.has_pixel, cells, sums,
-               [&](Sums& to, Point target, Point source) {
-                 const Rectangle reached = clamp_preimage(stencil, target, tiles.frame());
-                 add_pixel(to, weight_between(stencil, image, source, reached), source);
-               });
-  if (!thread.has_pixel) return;
-  if (Stencil::kCopiesInactive &&
-      !stencil.land(thread.pixel, stencil.flow.load(image, thread.pixel), true).is_active)
-    add_pixel(sums, 1, thread.pixel);
-
-  T* const to = result.address(image, thread.first_channel, thread.pixel);
-#pragma unroll
-  for (int n = 0; n < kPacksPerThread; ++n) {
-    ChannelPack<Real> pack;
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) pack.at[i] = sums[n * kVecSize + i];
-    result.store(result.after_packs(to, n), channels - n * kVecSize, pack);
+      for (int i = 0; i < kVecSize; ++i) sums[n * kVecSize + i] += weight * widen(packs[n].at[i]);
+    });
   }
+};
+
+// The total weight that lands on each pixel.
+template <typename Stencil, typename Real>
+void sum_weights(const CudaContext& context, const Stencil& stencil, const InverseIndex& index,
+                 const View<Real, 4>& result) {
+  ordered_gather(context, index,
+                 StencilTerms<Stencil, Real, 1>{stencil, View<const Real, 4>{}, result}, 1);
 }
 
 template <typename Stencil, typename T>
 void deterministic_scatter(const CudaContext& context, const Stencil& stencil,
                            const InverseIndex& index, const View<const T, 4>& values,
                            const View<T, 4>& result) {
-  const PixelTiles tiles(index.images, index.frame, result.sizes[1],
-                         kPacksPerThread * kPackSize<T>);
-  launch(context, deterministic_scatter_kernel<Stencil, T>, tiles.shape(), tiles, stencil, index,
-         values, result);
+  const int64_t channels = result.sizes[1];
+  // An RGB image needs only one pack, which raises the occupancy.
+  if constexpr (std::is_same_v<T, float>) {
+    if (channels <= kPackSize<T>)
+      return ordered_gather(context, index, StencilTerms<Stencil, T, 1>{stencil, values, result},
+                            channels);
+  }
+  const int lanes = interleaved_lanes(result);
+  ordered_gather(context, index,
+                 StencilTerms<Stencil, T, 4>{stencil, {values, lanes}, {result, lanes}}, channels,
+                 lanes);
 }
 
 template <typename Stencil, typename T>

@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   if (is_one_panel)
     stencil.load_weights(thread.image, thread.pixel, panel_at(stencil, {0, 0}), weights);
   const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
-  FilterReader<T, kVectorized> reader(input, thread.image, tiles.frame(),
-                                      window_origin(stencil, landing), landing.is_active);
+  FilterReader<T, kVectorized> reader(input, thread.image, tiles, window_origin(stencil, landing),
+                                      landing.is_active);
 
   // If the window is one panel, its weights stay in registers and the reader covers all channels in
   // one trip of this loop. Otherwise each trip takes one pack through all the panels.
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(kTileThreads, kFilterBlocks<Stencil, T, kVecto
   const int channels = thread.end_channel;
   const auto landing =
       stencil.land(thread.pixel, stencil.flow.load(thread.image, thread.pixel), thread.has_pixel);
-  FilterReader<T, kVectorized> reader(input, thread.image, tiles.frame(),
-                                      window_origin(stencil, landing), landing.is_active);
+  FilterReader<T, kVectorized> reader(input, thread.image, tiles, window_origin(stencil, landing),
+                                      landing.is_active);
 
   Real quadrants[2][2] = {};
   for_each_panel(stencil, [&](Panel panel) {

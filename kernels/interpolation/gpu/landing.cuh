@@ -60,6 +60,13 @@ struct Landing {
   }
 };
 
+// The first tap of a stencil's window (stencils.cuh).
+template <typename Stencil, typename Real>
+__device__ __forceinline__ Point window_origin(const Stencil& stencil,
+                                               const Landing<Real>& landing) {
+  return landing.corner() - Point{stencil.halo_before(), stencil.halo_before()};
+}
+
 // A flow map, and the domain in which a pixel must land to be active.
 template <typename Real>
 struct FlowField {

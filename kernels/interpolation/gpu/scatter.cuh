@@ -20,10 +20,11 @@ template <typename Stencil, typename Real, bool kVectorized>
 __device__ __forceinline__ auto pack_sink(const PackMap<Real, kVectorized>& sums,
                                           const PixelTiles& tiles, const TileThread& thread,
                                           int channel) {
-  return [&sums, &tiles, &thread, channel](Point at, const ChannelPack<Real>& sum, bool from_far) {
+  return [&sums, &tiles, &thread, channel](Point at, const auto& sum, bool from_far) {
     if (!Stencil::kClampsToFrame && !is_in_frame(at, tiles.frame())) return;
     if (Stencil::kClampsToFrame) at = nearest_in_frame(at, tiles.frame());
-    sums.add(sums.address(thread.image, channel, at), thread.end_channel - channel, sum, from_far);
+    sums.add(sums.address(thread.image, channel, at), thread.end_channel - channel,
+             sum.template resized<kPackSize<Real>>(), from_far);
   };
 }
 
@@ -49,8 +50,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks<T, Stencil::kSide ==
 
   const auto landing = stencil.land(thread.pixel, motion, thread.has_pixel);
   stencil.finish_weights(thread.image, landing, panel, first_weights);
-  TileScatter<Real, kSide> scatter(thread.pixel, window_origin(stencil, landing),
-                                   landing.is_active);
+  TileScatter<Real, kSide> scatter(thread.pixel, window_origin(stencil, landing), landing.is_active,
+                                   tiles.is_linear());
   scatter.set_weights(panel, first_weights);
 
   // One trip for each panel. An inactive pixel adds itself during the first only.

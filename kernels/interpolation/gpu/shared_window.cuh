@@ -8,7 +8,8 @@
 //   shared memory   boxes[2][21 rows][48 columns] of packs, double-buffered
 //   for each pack   registers -> box; prefetch the next pack into registers; barrier; read the taps
 //
-// A block whose bounding box does not fit reads global memory directly.
+// A block whose bounding box does not fit, or that has the linear mapping, reads global memory
+// directly.
 #pragma once
 
 #include "kernels/core/gpu/bounding_box.cuh"
@@ -30,10 +31,12 @@ class SharedWindowReader {
 
  public:
   __device__ __forceinline__ SharedWindowReader(const PackMap<const T, false>& map, int image,
-                                                Point frame, Point origin, bool is_active)
+                                                const PixelTiles& tiles, Point origin,
+                                                bool is_active)
       : map_(map),
         image_(image),
-        frame_(frame),
+        frame_(tiles.frame()),
+        is_linear_(tiles.is_linear()),
         origin_(origin),
         is_active_(is_active),
         box_(BoundingBox::in_tile(origin, kSide, is_active)) {}
@@ -43,7 +46,7 @@ class SharedWindowReader {
   // the frame.
   template <typename Use>
   __device__ __forceinline__ void for_each_pack(Panel panel, int first, int end, const Use& use) {
-    if (box_.size.y <= kBoxHeight && box_.size.x <= kBoxWidth) {
+    if (!is_linear_ && box_.size.y <= kBoxHeight && box_.size.x <= kBoxWidth) {
       for_each_pack_shared(panel, first, end, use);
     } else {
       for_each_pack_global(panel, first, end, use);
@@ -144,6 +147,7 @@ class SharedWindowReader {
   const PackMap<const T, false>& map_;
   int image_;
   Point frame_;
+  bool is_linear_;
   Point origin_;
   bool is_active_;
   BoundingBox box_;

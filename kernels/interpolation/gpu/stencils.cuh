@@ -23,12 +23,6 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
-template <typename Stencil, typename Real>
-__device__ __forceinline__ Point window_origin(const Stencil& stencil,
-                                               const Landing<Real>& landing) {
-  return landing.corner() - Point{stencil.halo_before(), stencil.halo_before()};
-}
-
 template <typename Stencil>
 __device__ __forceinline__ Panel panel_at(const Stencil& stencil, Point first) {
   constexpr int kSide = Stencil::kSide;
@@ -64,7 +58,7 @@ struct BilinearStencil {
 
   FlowField<Real> flow;
 
-  [[nodiscard]] __device__ static constexpr int side() { return kSide; }
+  [[nodiscard]] ENCODING_HOST_DEVICE static constexpr int side() { return kSide; }
   [[nodiscard]] __device__ static constexpr int halo_before() { return 0; }
   [[nodiscard]] __device__ static constexpr Panel whole() { return {{0, 0}, {kSide, kSide}}; }
 
@@ -109,7 +103,7 @@ struct FilterStencil {
         filter(filter),
         runtime_side(static_cast<int>(std::sqrt(static_cast<double>(filter.size(1))))) {}
 
-  [[nodiscard]] __device__ int side() const { return kIsOnePanel ? kSide : runtime_side; }
+  [[nodiscard]] ENCODING_HOST_DEVICE int side() const { return kIsOnePanel ? kSide : runtime_side; }
   [[nodiscard]] __device__ int halo_before() const { return side() / 2 - 1; }
   // Whether a row or column of taps takes the weight of corner 0 or corner 1 on its axis.
   [[nodiscard]] __device__ int corner_of(int tap) const { return tap > halo_before() ? 1 : 0; }

@@ -14,8 +14,9 @@ class SubwarpWindowReader {
 
  public:
   __device__ __forceinline__ SubwarpWindowReader(const PackMap<const T, true>& map, int image,
-                                                 Point frame, Point origin, bool is_active)
-      : map_(map), image_(image), frame_(frame), origin_(origin), is_active_(is_active) {}
+                                                 const PixelTiles& tiles, Point origin,
+                                                 bool is_active)
+      : map_(map), image_(image), frame_(tiles.frame()), origin_(origin), is_active_(is_active) {}
 
   // Visits only this lane's packs, the first of which starts at channel `first`.
   template <typename Use>

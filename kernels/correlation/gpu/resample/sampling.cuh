@@ -4,6 +4,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/correlation/gpu/block_sizes.h"
 #include "kernels/correlation/resample.h"
@@ -11,47 +12,67 @@
 namespace encoding_ops::kernels::correlation {
 
 // A thread owns one pixel. In NHWC a sub-warp does, and its lanes take the channels round-robin, so
-// that their accesses are coalesced. A warp's tile is about square (4 x 8 pixels at most), which
-// keeps its taps close together. A block has 2 x 4 warp tiles.
+// that their accesses are coalesced. So it does in NCHW if the pixels are too few to fill the GPU.
+//
+// A warp's tile is about square (4 x 8 pixels at most), which keeps its taps close together. A
+// block has 2 x 4 warp tiles. Small frames and NCHW sub-warps get the linear mapping instead.
 struct SamplingGrid {
   int log2_subwarp_size;
   int log2_warp_height;
   int log2_warp_width;
+  bool is_linear;
   TileGrid tiles;
+  PixelOrder order;
   int64_t blocks;
 
   template <typename T>
   static SamplingGrid of(const View<T, 4>& image) {
-    const auto max_lanes = static_cast<uint64_t>(clamp(image.sizes[1] / 2, 1, kWarpSize));
-    const int log2_subwarp_size = image.strides[1] == 1 ? std::bit_width(max_lanes) - 1 : 0;
-    const int log2_height = (5 - log2_subwarp_size) / 2;
-    const int log2_width = 5 - log2_subwarp_size - log2_height;
-    const TileGrid tiles(ceil_div(image.sizes[2], 2 << log2_height),
-                         ceil_div(image.sizes[3], 4 << log2_width));
-    return {log2_subwarp_size, log2_height, log2_width, tiles, image.sizes[0] * tiles.per_image()};
+    const double kMinFill = TUNE("T_FILL", 0.6);
+    const bool is_nhwc = image.strides[1] == 1;
+    const int lanes = is_nhwc ? subwarp_size_within(image.sizes[1] / 2, kWarpSize)
+                              : subwarp_size_for_occupancy(image);
+    const int log2_lanes = std::countr_zero(static_cast<unsigned>(lanes));
+    const int log2_height = (5 - log2_lanes) / 2;
+    const int log2_width = 5 - log2_lanes - log2_height;
+    const Point frame = frame_of(image);
+    const Point tile{2 << log2_height, 4 << log2_width};
+    const bool is_linear = (!is_nhwc && lanes > 1) || tile_fill(frame, tile) < kMinFill;
+    const TileGrid tiles(ceil_div(frame.y, tile.y), ceil_div(frame.x, tile.x));
+    const PixelOrder order(image.sizes[0], frame);
+    const int64_t blocks =
+        is_linear ? ceil_div(order.count() * lanes, kThreads) : image.sizes[0] * tiles.per_image();
+    return {log2_lanes, log2_height, log2_width, is_linear, tiles, order, blocks};
+  }
+
+  // Whether a warp has 32 adjacent pixels of one image.
+  [[nodiscard]] bool has_whole_warp_tiles() const { return !is_linear && log2_subwarp_size == 0; }
+
+  [[nodiscard]] __device__ __forceinline__ PixelPlace place_in_line() const {
+    return order.place_of((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> log2_subwarp_size);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ PixelPlace place_in_tile(Point frame) const {
+    const auto [image, tile] = tiles.place_of(blockIdx.x);
+    const Point warp_tile{2 * tile.y + warp_index() / 4, 4 * tile.x + warp_index() % 4};
+    const int within = lane_index() >> log2_subwarp_size;
+    const Point at{(warp_tile.y << log2_warp_height) + (within >> log2_warp_width),
+                   (warp_tile.x << log2_warp_width) + (within & ((1 << log2_warp_width) - 1))};
+    return {
+        image, {min(at.y, frame.y - 1), min(at.x, frame.x - 1)}, at.y < frame.y && at.x < frame.x};
   }
 };
 
-struct SamplingThread {
-  int64_t image;
-  Point pixel;  // clamped to the frame, so that it is safe to read even without has_pixel
-  bool has_pixel;
-  int first_channel;
+struct SamplingThread : PixelPlace {
   int subwarp_size;
+  int first_channel;
 
-  __device__ SamplingThread(const SamplingGrid& grid, Point frame) {
-    const auto place = grid.tiles.place_of(blockIdx.x);
-    const Point warp_tile{2 * place.tile.y + warp_index() / 4, 4 * place.tile.x + warp_index() % 4};
-    const int within = lane_index() >> grid.log2_subwarp_size;
-    const Point at{
-        (warp_tile.y << grid.log2_warp_height) + (within >> grid.log2_warp_width),
-        (warp_tile.x << grid.log2_warp_width) + (within & ((1 << grid.log2_warp_width) - 1))};
-    image = place.image;
-    pixel = {min(at.y, frame.y - 1), min(at.x, frame.x - 1)};
-    has_pixel = at.y < frame.y && at.x < frame.x;
-    subwarp_size = 1 << grid.log2_subwarp_size;
-    first_channel = threadIdx.x & (subwarp_size - 1);
-  }
+  // A kernel that is never launched with the linear mapping passes false, and so keeps `image` in
+  // uniform registers.
+  __device__ SamplingThread(const SamplingGrid& grid, Point frame, bool may_be_linear = true)
+      : PixelPlace(may_be_linear && grid.is_linear ? grid.place_in_line()
+                                                   : grid.place_in_tile(frame)),
+        subwarp_size(1 << grid.log2_subwarp_size),
+        first_channel(static_cast<int>(threadIdx.x) & (subwarp_size - 1)) {}
 };
 
 enum class Sampling : uint8_t { kNearest, kBilinear, kBoxSum };

@@ -2,7 +2,8 @@
 //
 // Each has a start() that returns add(first channel, count, their output gradients), which all
 // lanes of a warp must call together. If may_drift() says that a warp's float32 sums could drift
-// (drift.h), the warp uses UnbiasedScatter instead.
+// (drift.h), the warp uses UnbiasedScatter instead. GlobalScatter and PrivatizedScatter add to
+// FloatingSums, or in deterministic mode to FixedPointSums.
 #pragma once
 
 #include "kernels/core/gpu/fixed_point_sum.cuh"
@@ -23,23 +24,32 @@ __device__ Sum* sum_at(const View<Sum, 4>& sums, int64_t image, int64_t channel,
   return &sums(image, channel, 0, at.y * frame_of(sums).x + at.x);
 }
 
-// Calls add(channel, pixel, term) with each of a thread's terms.
-template <typename SamplerType, typename Real, typename Add>
-__device__ __forceinline__ void for_each_term(const SamplingThread& thread,
-                                              const SamplerType& sampler, int first, int count,
-                                              const ChannelBatch<Real>& grads, const Add& add) {
-  if (!thread.has_pixel) return;
-#pragma unroll
-  for (int i = 0; i < kBatchChannels; ++i) {
-    if (i >= count) break;
-#pragma unroll
-    for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
-      sampler.for_each_pixel(tap, [&](Point at) {
-        add(first + i * thread.subwarp_size, at, grads.at[i] * sampler.weight(tap));
-      });
-    }
+template <typename Scalar>
+struct FloatingSums : View<Scalar, 4> {
+  using Real = Scalar;
+  struct Format {};
+
+  [[nodiscard]] __device__ static Format format(int64_t /*image*/, int /*channel*/) { return {}; }
+  __device__ static void add(Real* sum, Real term, Format /*format*/) { atomic_add(sum, term); }
+};
+
+// Integer atomics are associative. Each plane has its own scale, set by the max magnitude of its
+// output gradient.
+template <typename Scalar>
+struct FixedPointSums : View<FixedPointSum<Scalar>, 4> {
+  using Real = Scalar;
+  using Format = FixedPointSum<Real>::Format;
+
+  MaxMagnitude<Real>* max_magnitudes;
+  int log2_terms;
+
+  [[nodiscard]] __device__ Format format(int64_t image, int channel) const {
+    return {max_magnitudes[image * this->sizes[1] + channel].exponent(), log2_terms};
   }
-}
+  __device__ static void add(FixedPointSum<Real>* sum, Real term, Format format) {
+    sum->add(term, format);
+  }
+};
 
 // Atomics whose rounding errors cancel on average (unbiased_sum.cuh).
 template <typename Real>
@@ -65,22 +75,36 @@ struct UnbiasedScatter {
 };
 
 // One global atomic for each term.
-template <typename Real>
+template <typename Sums>
 struct GlobalScatter {
-  View<Real, 4> sums;
+  using Real = Sums::Real;
+
+  Sums sums;
 
   // With a kernel_size above 1, even nearby pixels add too many terms to one sum.
   template <typename SamplerType>
-  __device__ static bool may_drift(const SamplingThread& thread, const SamplerType& sampler) {
-    return SamplerType::kSumsBoxes || warp_ballot(is_far(thread.pixel, sampler.pixel(0))) != 0;
+  __device__ bool may_drift(const SamplingThread& thread, const SamplerType& sampler) const {
+    return SamplerType::kSumsBoxes ||
+           (can_drift(frame_of(sums)) && warp_ballot(is_far(thread.pixel, sampler.pixel(0))) != 0);
   }
 
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
     return [&](int first, int count, const ChannelBatch<Real>& grads) {
-      for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
-        atomic_add(sum_at(sums, thread.image, channel, at), term);
-      });
+      if (!thread.has_pixel) return;
+#pragma unroll
+      for (int i = 0; i < kBatchChannels; ++i) {
+        if (i >= count) break;
+        const int channel = first + i * thread.subwarp_size;
+        const auto format = sums.format(thread.image, channel);
+#pragma unroll
+        for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
+          sampler.for_each_pixel(tap, [&](Point at) {
+            Sums::add(sum_at(sums, thread.image, channel, at), grads.at[i] * sampler.weight(tap),
+                      format);
+          });
+        }
+      }
     };
   }
 };
@@ -88,13 +112,15 @@ struct GlobalScatter {
 // Global atomics cost by the 32-byte sector, and the four taps of a warp touch mostly the same
 // sectors. So each warp first sums its terms in a private buffer of 10 x 16 pixels in shared
 // memory, and then flushes it with one atomic for each pixel and channel. A lane whose taps fall
-// outside the buffer uses GlobalScatter. This needs bilinear sampling, and one lane for each pixel.
-template <typename Real>
+// outside the buffer uses GlobalScatter. This needs bilinear sampling, and whole warp tiles.
+// The buffer's sums have a fixed order, so they suit the deterministic mode too.
+template <typename Sums>
 struct PrivatizedScatter {
+  using Real = Sums::Real;
   static constexpr int kHeight = 10;
   static constexpr int kWidth = 16;
 
-  View<Real, 4> sums;
+  Sums sums;
 
   // The buffer turns a warp's terms for one pixel into a single term, and pixels that converge
   // mostly fit in it. So pixels may come from farther away before drift is a risk.
@@ -136,7 +162,11 @@ struct PrivatizedScatter {
         }
       }
       __syncwarp();
-      Real* to = sum_at(sums, thread.image, first,
+      typename Sums::Format formats[kBatchChannels];
+#pragma unroll
+      for (int i = 0; i < kBatchChannels; ++i)
+        formats[i] = sums.format(thread.image, i < count ? first + i : first);
+      auto* to = sum_at(sums, thread.image, first,
                         corner + Point{lane_index() / kWidth, lane_index() % kWidth});
 #pragma unroll 1
       for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
@@ -145,11 +175,12 @@ struct PrivatizedScatter {
 #pragma unroll
         for (int i = 0; i < kBatchChannels; ++i) {
           // Cells beyond the frame are still zero, so this test also keeps the atomic in bounds.
-          if (i < count && sum.at[i] != 0) atomic_add(to + i * sums.strides[1], sum.at[i]);
+          if (i < count && sum.at[i] != 0)
+            Sums::add(to + i * sums.strides[1], sum.at[i], formats[i]);
         }
         to += kWarpSize / kWidth * sums.strides[2];
       }
-      if (!in_buffer) GlobalScatter<Real>{sums}.start(thread, sampler)(first, count, grads);
+      if (!in_buffer) GlobalScatter<Sums>{sums}.start(thread, sampler)(first, count, grads);
     };
   }
 
@@ -171,29 +202,6 @@ struct PrivatizedScatter {
     }
     return rank;
 #endif
-  }
-};
-
-// Deterministic, since integer atomics are associative. Each plane has its own scale, set by the
-// max magnitude of its output gradient.
-template <typename Real>
-struct FixedPointScatter {
-  View<FixedPointSum<Real>, 4> sums;
-  MaxMagnitude<Real>* max_magnitudes;
-  int log2_terms;
-
-  [[nodiscard]] __device__ FixedPointSum<Real>::Format format(int64_t image,
-                                                              int64_t channel) const {
-    return {max_magnitudes[image * sums.sizes[1] + channel].exponent(), log2_terms};
-  }
-
-  template <typename SamplerType>
-  __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
-    return [&](int first, int count, const ChannelBatch<Real>& grads) {
-      for_each_term(thread, sampler, first, count, grads, [&](int channel, Point at, Real term) {
-        sum_at(sums, thread.image, channel, at)->add(term, format(thread.image, channel));
-      });
-    };
   }
 };
 

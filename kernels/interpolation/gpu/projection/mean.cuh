@@ -8,7 +8,7 @@
 #pragma once
 
 #include "kernels/core/gpu/float_accumulator.cuh"
-#include "kernels/interpolation/gpu/inverse_index.cuh"
+#include "kernels/interpolation/gpu/ordered_gather.cuh"
 #include "kernels/interpolation/gpu/projection/fill.cuh"
 #include "kernels/interpolation/gpu/projection/source_pixels.cuh"
 
@@ -40,27 +40,30 @@ __global__ void __launch_bounds__(kProjectionThreads)
   });
 }
 
-// The same sums as a gather. A thread owns one cell.
-template <typename Real>
-__global__ void __launch_bounds__(kTileThreads)
-    deterministic_accumulate_kernel(const PixelTiles tiles, const SourceMaps<Real> sources,
-                                    const InverseIndex index, const View<Real, 4> cell_sums) {
-  const TileThread thread = tiles.own();
-  const int image = index.first_image + thread.image;
-  Real sums[kSumPlanes] = {};
-  index.gather(thread.image, thread.pixel, thread.has_pixel, {thread.pixel, thread.pixel}, sums,
-               [&](Real(&to)[kSumPlanes], Point, Point source) {
-                 const Motion<Real> motion = sources.flow.load(image, source);
-                 Real weight[1] = {1};
-                 load_pixel(sources.weights, image, source, weight);
+// The same sums, as the terms of ordered_gather().
+template <typename Scalar>
+struct CellTerms {
+  using Real = Scalar;
+  static constexpr int kChannels = kSumPlanes;
+
+  SourceMaps<Real> stencil;
+  View<Real, 4> cell_sums;
+
+  __device__ __forceinline__ void add(Real (&sums)[kChannels], const TileThread& target,
+                                      Point source) const {
+    const Motion<Real> motion = stencil.flow.load(target.image, source);
+    Real weight[1] = {1};
+    load_pixel(stencil.weights, target.image, source, weight);
 #pragma unroll
-                 for (int c = 0; c < kSumPlanes; ++c) to[c] += term_of(motion, weight[0], c);
-               });
-  if (!thread.has_pixel) return;
+    for (int c = 0; c < kChannels; ++c) sums[c] += term_of(motion, weight[0], c);
+  }
+
+  __device__ __forceinline__ void finish(Real (&sums)[kChannels], const TileThread& target) const {
 #pragma unroll
-  for (int c = 0; c < kSumPlanes; ++c)
-    cell_sums(image, c, thread.pixel.y, thread.pixel.x) = sums[c];
-}
+    for (int c = 0; c < kChannels; ++c)
+      cell_sums(target.image, c, target.pixel.y, target.pixel.x) = sums[c];
+  }
+};
 
 // Applies the box filter and divides. A thread owns four target pixels of a column, which share
 // five rows of horizontal sums. `donors` is absent unless holes are to be filled.
@@ -171,9 +174,7 @@ void launch_projection(const CudaContext& context, const SourceMaps<Real>& sourc
   const auto cell_sums = scratch_map<Real>(context, images, kSumPlanes, frame);
   if (context.deterministic) {
     with_inverse_index(context, sources, images, frame, [&](const InverseIndex& index) {
-      const PixelTiles targets(index.images, frame, 1, 1);
-      launch(context, deterministic_accumulate_kernel<Real>, targets.shape(), targets, sources,
-             index, cell_sums);
+      ordered_gather(context, index, CellTerms<Real>{sources, cell_sums}, kSumPlanes);
     });
   } else {
     zeroed(context, cell_sums.data, images * cell_sums.strides[0]);

@@ -6,10 +6,16 @@
 
 namespace encoding_ops::kernels::interpolation::gpu {
 
+// To ordered_gather.cuh, this is a stencil whose one tap is the landing's first corner.
 template <typename Real>
 struct SourceMaps {
+  static constexpr bool kClampsToFrame = false;
+
   FlowField<Real> flow;
   AnyMap<const Real> weights;  // ones, if absent
+
+  [[nodiscard]] ENCODING_HOST_DEVICE static constexpr int side() { return 1; }
+  [[nodiscard]] __device__ static constexpr int halo_before() { return 0; }
 
   [[nodiscard]] __device__ __forceinline__ Landing<Real> land(Point pixel, Motion<Real> motion,
                                                               bool has_pixel) const {
