@@ -30,6 +30,9 @@ WORKLOADS = {
     "flow_magnitude": (8, 2, 384, 512),
     "1080p_odd": (1, 3, 1087, 1919),
     "features": (4, 256, 48, 64),
+    "a_block_for_each_pixel": (2, 65_536, 2, 2),
+    "several_warps_for_each_pixel": (3, 1100, 7, 9),
+    "crops": (473, 128, 11, 14),
 }
 each_shape = pytest.mark.parametrize("shape", [(2, 3, 12, 16), (2, 40, 5, 7)], ids=str)
 each_degree = pytest.mark.parametrize("norm_deg", [1, 2, 3, 6])
@@ -91,6 +94,16 @@ def test_powers_may_be_beyond_float32(device, norm_deg, scale, shape):
     assert_close(*norms, rtol=1e-5, atol=0, check_dtype=False)
     torch.autograd.backward([norm.sum() for norm in norms])
     assert_close(x.grad, exact.grad, rtol=0, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("channels", [40, 5000])
+def test_zeros_and_tiny_values_in_threads_that_share_a_pixel(channels):
+    problem = norm_problem((2, channels, 4, 6), "cuda")
+    problem.features[0, :, 1] = 0
+    problem.features[0, -1, 1, 2] = 1e-30
+    problem.check_both_layouts()
+    assert_values(problem.run()["output"][0, 0, 1] * 1e30, [0, 0, 1, 0, 0, 0], atol=1e-6)
 
 
 def test_squares_may_be_beyond_float16(device):

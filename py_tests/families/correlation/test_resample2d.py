@@ -51,7 +51,7 @@ MODES = {
     "kernel_2": {"kernel_size": 2},
     "kernel_3": {"kernel_size": 3},
 }
-SHAPE = (2, 8, 21, 34)
+SHAPE = (2, 8, 15, 53)  # It fills most of its tiles on the GPU.
 
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
@@ -98,6 +98,14 @@ def test_kernel_larger_than_the_frame(device, dtype, each_order):
 @pytest.mark.parametrize("shape", [(1, 2, 270_001, 2), (1, 2, 1, 1_100_001), (1, 66_001, 2, 2)])
 def test_sizes_beyond_a_grid_dimension(shape):
     resample_problem(shape, "cuda", draw=whole, motion="half_pixels").check_both_layouts()
+
+
+@pytest.mark.cuda
+@each_mode
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gpu_blocks_that_span_images(mode, dtype, each_order):
+    for shape in [(70, 3, 2, 2), (9, 18, 5, 7), (1, 1024, 17, 23), (2, 5, 1500, 3)]:
+        resample_problem(shape, "cuda", dtype, **mode).check_both_layouts()
 
 
 @each_striding
