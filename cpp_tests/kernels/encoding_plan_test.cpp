@@ -1,9 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "kernels/encoding/gpu/direct/plan.h"
 #include "kernels/encoding/gpu/fused/plan.h"
 #include "kernels/encoding/rectify.h"
 
@@ -12,6 +15,7 @@ namespace {
 
 constexpr GpuLimits kH100{132, 227 * 1024, true};
 constexpr GpuLimits kA100{108, 163 * 1024, true};
+constexpr GpuLimits kRtx3090{82, 99 * 1024, true};
 using Forward = FusedTraits<BFloat16, Task::kEncode, true, 64>;
 using Backward = FusedTraits<BFloat16, Task::kEncodeBackward, true, 64>;
 
@@ -44,20 +48,66 @@ void expect_tiling(const FusedPlan& plan, int images) {
   }
 }
 
-TEST(FusedPlan, GivesEveryTileToOneBlock) {
-  for (const GpuLimits gpu : {kH100, kA100, GpuLimits{5, 227 * 1024, true}}) {
+template <typename Traits>
+void expect_every_tile_in_one_block() {
+  for (const GpuLimits gpu : {kH100, kA100, kRtx3090, GpuLimits{5, 227 * 1024, true}}) {
     for (const int images : {1, 2, 3, 16, 67, 133, 1000}) {
       for (const int positions : {1, 32, 33, 121, 250, 3600, 9409}) {
         SCOPED_TRACE(testing::Message() << images << " images of " << positions);
         const auto plan =
-            plan_fused<Backward>({images, positions, 512, 32}, gpu).value_or(FusedPlan{});
+            plan_fused<Traits>({images, positions, 512, 32}, gpu).value_or(FusedPlan{});
         EXPECT_LE(plan.blocks, gpu.multiprocessors);
-        EXPECT_LE(plan.shared_bytes, gpu.shared_bytes_per_block);
-        ASSERT_GE(plan.stages, 1);
+        EXPECT_LE(plan.shared.bytes, gpu.shared_bytes_per_block);
+        ASSERT_GE(plan.shared.stages, 1);
         expect_tiling(plan, images);
       }
     }
   }
+}
+
+TEST(FusedPlan, GivesEveryTileToOneBlock) {
+  expect_every_tile_in_one_block<Forward>();
+  expect_every_tile_in_one_block<Backward>();
+}
+
+template <typename Traits>
+void expect_to_fit(const GpuLimits& gpu, int positions) {
+  const Sizes sizes{300, positions, int64_t{kFusedWarps} * Traits::kSlice, 32};
+  const SharedPlan shared = plan_fused<Traits>(sizes, gpu).value_or(FusedPlan{}).shared;
+  ASSERT_GE(shared.stages, 1);
+  const int stages_end = Traits::kStagesOffset + shared.stages * Traits::kStageBytes;
+  const int staging_end = shared.staging_offset + kFusedWarps * Traits::kStagingBytes;
+  EXPECT_GE(shared.staging_offset, Traits::kProjectionsOffset);
+  EXPECT_EQ(shared.staging_offset % 16, 0);
+  EXPECT_EQ(shared.staging_overlaps_stages, shared.staging_offset < stages_end);
+  const int end = std::max(stages_end, staging_end);
+  EXPECT_TRUE(shared.stash_offset == 0 || shared.stash_offset == end);
+  EXPECT_EQ(shared.bytes, end + (shared.stash_offset > 0 ? Traits::kStashBytes : 0));
+  EXPECT_LE(shared.bytes, gpu.shared_bytes_per_block);
+}
+
+template <typename T, bool kExact, Task... kTasks>
+void expect_tasks_to_fit() {
+  for (const GpuLimits gpu : {kH100, kA100, kRtx3090}) {
+    for (const int positions : {1, 33, 3600}) {
+      (expect_to_fit<FusedTraits<T, kTasks, true, 16, kExact>>(gpu, positions), ...);
+      (expect_to_fit<FusedTraits<T, kTasks, true, 64, kExact>>(gpu, positions), ...);
+      (expect_to_fit<FusedTraits<T, kTasks, false, 64, kExact>>(gpu, positions), ...);
+    }
+  }
+}
+
+TEST(FusedPlan, FitsEveryTaskInto99Kilobytes) {
+  using enum Task;
+  expect_tasks_to_fit<float, false, kEncode, kEncodeBackward, kAggregate, kAggregateBackward>();
+  expect_tasks_to_fit<Half, false, kScaledL2, kScaledL2Backward, kEncodeBackward, kAggregate>();
+  expect_tasks_to_fit<BFloat16, true, kEncodeBackward, kAggregate, kAggregateBackward>();
+}
+
+TEST(FusedPlan, KeepsSmallImagesWhole) {
+  EXPECT_FALSE(
+      plan_fused<Forward>({300, 20, 512, 32}, kH100).value_or(FusedPlan{}).splits_images());
+  EXPECT_TRUE(plan_fused<Forward>({2, 3600, 512, 32}, kH100).value_or(FusedPlan{}).splits_images());
 }
 
 TEST(FusedPlan, GivesEachSplitImageItsOwnPartials) {
@@ -100,8 +150,21 @@ TEST(FusedPlan, FillsTheGpuWithOneImage) {
 }
 
 TEST(FusedPlan, DeclinesWhatDoesNotFit) {
-  EXPECT_FALSE(plan_fused<Forward>({2, 100, 512, 32}, {82, 99 * 1024, true}));
+  EXPECT_FALSE(plan_fused<Forward>({2, 100, 512, 32}, {82, 64 * 1024, true}));
   EXPECT_FALSE(plan_fused<Forward>({1, int64_t{1} << 31, 512, 32}, kH100));
+}
+
+TEST(DirectPlan, GivesEveryValueOfTheCodewordsALane) {
+  for (int codewords = 1; codewords <= 33; ++codewords) {
+    for (int features = 1; features <= 65; ++features) {
+      const std::optional<DirectPlan> plan = plan_direct({1, 1, features, codewords});
+      EXPECT_TRUE(plan || codewords > 32 || features > 16);
+      if (!plan) continue;
+      EXPECT_GE(plan->codeword_lanes, std::max(codewords, plan->lane_features));
+      EXPECT_GE(plan->subwarp_size / plan->codeword_lanes * plan->lane_features, features);
+      EXPECT_EQ(plan->subwarp_size * plan->positions_per_pass(), kWarpSize);
+    }
+  }
 }
 
 void expect_border_holds_every_other_factor(const Axis& rows, const Axis& columns) {

@@ -1,4 +1,4 @@
-// Split reduction over positions, as in split-K, for the CPU kernel and the general GPU kernels. A
+// Split reduction over positions, as in split-K, for all kernels but the fused one. A
 // *split* is a range of one image's positions. Each writes its own partial sums, which a second
 // pass adds in a fixed order.
 #pragma once
@@ -38,6 +38,11 @@ struct Splits {
     return clamp(begin(split) + length, 0, sizes.positions);
   }
 };
+
+// The GPU's second pass, which writes E or dc, and the scale's gradient.
+template <typename T>
+void reduce_splits(const CudaContext& context, const Params<T>& p,
+                   const Splits<Compute<T>>& splits);
 
 // Σ term(i) for i below `count`, in two levels. `count` can be as large as the batch, and one long
 // sum would round far more than a sum of short ones.

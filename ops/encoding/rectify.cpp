@@ -102,17 +102,17 @@ void scale_everything(const Convolution& convolution, const Tensor& source, cons
 
 // The gradient of both forms is the rectified incoming gradient.
 struct RectifyGradient {
-  using List = std::vector<int64_t>;
-  using Saved = Tape<c10::SymInt, c10::SymInt, List, List, List, List, bool>;
+  // The input's size, and all other settings in one list: each saved value costs host time.
+  using Saved = Tape<c10::SymInt, c10::SymInt, std::vector<int64_t>>;
 
   static void save(const Saved& tape, const Convolution& c) {
-    tape.save(c.input_size[0], c.input_size[1], c.kernel_size.vec(), c.stride.vec(),
-              c.padding.vec(), c.dilation.vec(), c.average);
+    tape.save(c.input_size[0], c.input_size[1],
+              {c.kernel_size[0], c.kernel_size[1], c.stride[0], c.stride[1], c.padding[0],
+               c.padding[1], c.dilation[0], c.dilation[1], c.average ? 1 : 0});
   }
 
   static void backward(Gradients& gradients, const c10::SymInt& height, const c10::SymInt& width,
-                       const List& kernel_size, const List& stride, const List& padding,
-                       const List& dilation, bool average);
+                       Ints settings);
 };
 
 struct Rectify : RectifyGradient {
@@ -150,11 +150,10 @@ struct Rectify : RectifyGradient {
 };
 
 void RectifyGradient::backward(Gradients& gradients, const c10::SymInt& height,
-                               const c10::SymInt& width, const List& kernel_size,
-                               const List& stride, const List& padding, const List& dilation,
-                               bool average) {
-  gradients[0] = call<Rectify>(gradients.of_output(), std::array{height, width}, kernel_size,
-                               stride, padding, dilation, average);
+                               const c10::SymInt& width, Ints settings) {
+  gradients[0] = call<Rectify>(gradients.of_output(), std::array{height, width},
+                               settings.slice(0, 2), settings.slice(2, 2), settings.slice(4, 2),
+                               settings.slice(6, 2), settings.back() != 0);
 }
 
 // It returns nothing: torch.compile cannot functionalize an operator that returns its input.

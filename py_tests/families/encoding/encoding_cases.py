@@ -26,9 +26,11 @@ class Size(NamedTuple):
     codewords: int
 
 
-# The fused GPU kernel takes up to 32 codewords, in variants for 128 and 512 features, if x and the
-# codewords are multiples of 16 bytes. It spreads tiles of 16 or 32 positions over at least 132
-# blocks. The general path takes everything else.
+# On the GPU, the direct kernel takes codewords of up to 256 values, with both of their sizes
+# rounded up to 8, 16 or 32. It takes up to 512 values if images are tiny or sizes odd. The fused
+# kernel takes up to 32 codewords, in variants for 128 and 512 features, if x and the codewords are
+# multiples of 16 bytes. It spreads tiles of 16 or 32 positions over at least 132 blocks. The
+# general path takes everything else.
 SIZES = {
     "one_of_each": Size(1, 1, 1, 1),
     "full_128": Size(2, 64, 128, 32),
@@ -37,7 +39,7 @@ SIZES = {
     "aligned_padded_128": Size(2, 40, 72, 24),
     "aligned_padded_256": Size(2, 72, 200, 8),
     "aligned_padded_512": Size(2, 24, 392, 16),
-    "odd_128": Size(8, 37, 19, 8),
+    "odd_128": Size(8, 37, 35, 8),
     "odd_256": Size(8, 33, 129, 16),
     "odd_512": Size(8, 31, 257, 24),
     "odd_codewords": Size(2, 31, 264, 31),
@@ -47,9 +49,9 @@ SIZES = {
     "runs_cross_images": Size(37, 250, 16, 6),
     "over_65535_positions": Size(1, 66001, 8, 5),
     "over_65535_images": Size(66002, 2, 2, 4),
-    "general_odd": Size(3, 37, 19, 5),
-    "general_over_65535_positions": Size(1, 66001, 3, 5),
-    "general_over_65535_images": Size(66001, 2, 3, 2),
+    "general_odd": Size(3, 37, 19, 17),
+    "odd_over_65535_positions": Size(1, 66001, 3, 5),
+    "odd_over_65535_images": Size(66001, 2, 3, 2),
     "general_33_codewords": Size(2, 45, 40, 33),
     "general_513_features": Size(2, 35, 513, 6),
     "general_several_tiles": Size(2, 70, 70, 130),
@@ -64,11 +66,23 @@ GPU_SIZES = {
     "long_runs_128": Size(8, 3501, 127, 24),
     "long_runs_256": Size(9, 2504, 256, 20),
     "several_images_per_block": Size(450, 49, 250, 32),
+    "several_tiles_of_several_images_per_block": Size(333, 70, 512, 32),
+    "fused_tiny_images": Size(2100, 3, 24, 20),
+    "fused_runs_cross_images": Size(37, 250, 16, 18),
+    "fused_over_65535_positions": Size(1, 66001, 16, 17),
+    "direct_32_codewords": Size(5, 301, 7, 32),
+    "direct_two_slices": Size(5, 301, 13, 11),
+    "direct_wide_tiny_images": Size(2100, 12, 11, 32),
+    "direct_wide_odd": Size(3, 301, 29, 11),
+    "direct_longest_splits": Size(2, 600_001, 2, 17),
+    "general_over_65535_positions": Size(1, 66001, 3, 33),
+    "general_over_65535_images": Size(66001, 2, 3, 33),
     "general_large": Size(3, 2001, 1030, 70),
     "general_large_whole_quads": Size(3, 2000, 1028, 72),
 }
 # One for each kernel, with partial tiles, and rows that are aligned unless the tensor is not.
 KERNEL_SIZES = {
+    "direct": Size(3, 72, 12, 7),
     "128": Size(3, 72, 120, 20),
     "512": Size(3, 40, 504, 12),
     "general": Size(3, 72, 40, 35),
@@ -91,7 +105,14 @@ ARGUMENTS = {
 INNERMOST = ["positions", "features"]
 
 each_operator = pytest.mark.parametrize("name", ARGUMENTS)
-each_kernel = pytest.mark.parametrize("size", KERNEL_SIZES.values(), ids=KERNEL_SIZES)
+each_kernel = pytest.mark.parametrize(
+    "size",
+    [
+        # The direct kernel's size takes no other path on the CPU.
+        pytest.param(size, id=label, marks=[pytest.mark.cuda] * (label == "direct"))
+        for label, size in KERNEL_SIZES.items()
+    ],
+)
 each_innermost = pytest.mark.parametrize("innermost", INNERMOST)
 each_size_and_precision = pytest.mark.parametrize(
     ("device", "size", "precision"),

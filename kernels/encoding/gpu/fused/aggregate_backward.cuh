@@ -7,47 +7,61 @@
 #pragma once
 
 #include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/encoding/gpu/fused/plan.h"
 
 namespace encoding_ops::kernels::encoding {
 
 inline constexpr int kFeaturesPerBlock = 4 * kWarpSize;
+inline constexpr int kMaxImageThreads = 1024;
 
-// A block owns kFeaturesPerBlock features of one codeword, and its warps stride over the images.
-// From sm_90 on it starts while the fused kernel runs, and loads G before it waits for the totals.
+// A block owns kFeaturesPerBlock features of one codeword, and takes the images in rounds. First a
+// sub-warp for each image adds up the blocks' totals, and then the warps stride over the images.
 template <typename T>
-__global__ void __launch_bounds__(kWarpSize* kWarpSize)
-    aggregate_grad_codewords_kernel(const Params<T> p, const FusedPlan plan, const float* totals) {
+__global__ void __launch_bounds__(kMaxImageThreads, 1)
+    aggregate_grad_codewords_kernel(const Params<T> p, const FusedPlan plan, const float* totals,
+                                    int log2_lanes_per_image) {
   constexpr int kPerLane = kFeaturesPerBlock / kWarpSize;
-  __shared__ float warp_sums[kWarpSize][kFeaturesPerBlock];
+  __shared__ float image_totals[kMaxImageThreads];
+  __shared__ float warp_sums[kMaxImageThreads / kWarpSize][kFeaturesPerBlock];
   const int warps = blockDim.x / kWarpSize;
   const int k = blockIdx.x % kFusedCodewords;
   const int first_d = blockIdx.x / kFusedCodewords * kFeaturesPerBlock;
   const int features = static_cast<int>(p.sizes.features) - first_d;
+  const auto images = static_cast<int>(p.sizes.images);
+  const int lanes = 1 << log2_lanes_per_image;
+  const int images_per_round = blockDim.x >> log2_lanes_per_image;
   if (k >= p.sizes.codewords) return;
 
   float sums[kPerLane] = {};
-  for (int image = warp_index(); image < p.sizes.images; image += warps) {
-    float gradient[kPerLane] = {};
-    const auto read = [&](const auto* row) {
-#pragma unroll
-      for (int n = 0; n < kPerLane; ++n) {
-        const int d = n * kWarpSize + lane_index();
-        if (d < features) gradient[n] = widen(row[d]);
-      }
-    };
-    p.grad_encoded.with_pointer(read, image, k, first_d);
-    const int last = plan.last_block(image);
-    int block = plan.first_block(image) + lane_index();
+  for (int first = 0; first < images; first += images_per_round) {
+    const int count = min(images - first, images_per_round);
+    const int own = threadIdx.x >> log2_lanes_per_image;
+    const int last = own < count ? plan.last_block(first + own) : -1;
+    int block = plan.first_block(first + own) + (threadIdx.x & (lanes - 1));
     wait_for_previous_kernel();
     float total = 0;
-    for (; block <= last; block += kWarpSize) {
-      total += __ldcg(totals + FusedPlan::assignment_totals_offset(image, block) + k);
+    for (; block <= last; block += lanes) {
+      total += __ldcg(totals + FusedPlan::assignment_totals_offset(first + own, block) + k);
     }
-    total = sum_lanes<1, kWarpSize>(total);
+    subwarp_sum(lanes, total);
+    if ((threadIdx.x & (lanes - 1)) == 0) image_totals[own] = total;
+    __syncthreads();
+
+    const auto add = [&]<typename Stored>(const Stored* rows) {
+#pragma unroll 4
+      for (int image = warp_index(); image < count; image += warps) {
+        const Stored* const row = rows + image * p.grad_encoded.stride(0);
 #pragma unroll
-    for (int n = 0; n < kPerLane; ++n) sums[n] = fmaf(total, gradient[n], sums[n]);
+        for (int n = 0; n < kPerLane; ++n) {
+          const int d = n * kWarpSize + lane_index();
+          sums[n] = fmaf(image_totals[image], widen(load_or_zero(d < features, row + d)), sums[n]);
+        }
+      }
+    };
+    p.grad_encoded.with_pointer(add, first, k, first_d);
+    __syncthreads();
   }
 #pragma unroll
   for (int n = 0; n < kPerLane; ++n)
@@ -64,12 +78,14 @@ template <typename T>
 void launch_aggregate_grad_codewords(const CudaContext& context, const Params<T>& p,
                                      const FusedPlan& plan, const float* totals,
                                      bool starts_early) {
+  const auto lanes_per_image =
+      static_cast<unsigned>(clamp(kMaxImageThreads / p.sizes.images, 1, kWarpSize));
   launch(context, aggregate_grad_codewords_kernel<T>,
          LaunchShape{
              .blocks = kFusedCodewords * ceil_div(p.sizes.features, kFeaturesPerBlock),
              .threads = static_cast<int>(std::min<int64_t>(p.sizes.images, kWarpSize)) * kWarpSize,
              .starts_early = starts_early},
-         p, plan, totals);
+         p, plan, totals, static_cast<int>(std::bit_width(lanes_per_image)) - 1);
 }
 
 }  // namespace encoding_ops::kernels::encoding

@@ -90,6 +90,20 @@ class GlobalTile {
     }
   }
 
+  // Prefetches the rows into L2, by the two ends of each 64-byte segment.
+  __device__ __forceinline__ void prefetch() const {
+    constexpr int kSegment = 64 / sizeof(T);
+    constexpr int kRowSegments = ceil_div(Layout::kColumns, kSegment);
+#pragma unroll 1
+    for (int index = lane_index(); index < rows_ * kRowSegments; index += kWarpSize) {
+      const int column = index % kRowSegments * kSegment;
+      if (column >= columns_) break;
+      const Element* const row = start_ + index / kRowSegments * pitch_;
+      prefetch_to_l2(row + column);
+      prefetch_to_l2(row + min(column + kSegment, columns_) - 1);
+    }
+  }
+
   // Once the copy has arrived, shifts each unaligned row to the start of its row in shared memory.
   __device__ __forceinline__ void align(const Tile& tile) const {
     if (aligned_) return;

@@ -1,17 +1,21 @@
 // Reduces the partial sums of the fused kernel's blocks to the results, in a fixed order. A partial
 // (plan.h) holds vectors of four sums in the order of WarpSlice's registers, so that accesses to it
 // are coalesced. Only write_pooled() converts to the (K, D) layout.
+//
+// A second kernel adds up the partials. A grid barrier would save its launch, but the blocks would
+// all have to be resident, and so wait for any kernel of another stream, such as NCCL's, to end.
 #pragma once
 
-#include <cooperative_groups.h>
-
+#include "kernels/core/gpu/launch.cuh"
 #include "kernels/encoding/gpu/fused/warp_slice.cuh"
 
 namespace encoding_ops::kernels::encoding {
 
 struct FusedScratch {
   float4* partials;
-  float* totals;  // each block's grad_scale, or its assignment totals of each image
+  float* totals;    // each block's grad_scale, or its assignment totals of each image
+  int* semaphores;  // for each block group and warp, how many blocks have had their turn
+  void* stash;
 };
 
 __device__ __forceinline__ float4 operator+(const float4& a, const float4& b) {
@@ -60,31 +64,45 @@ __device__ __forceinline__ void write_unsplit_image(const Params<typename Traits
   }
 }
 
-// The blocks of a group add into one partial in rounds, with a grid barrier between rounds. The
-// order is staggered by warp, so that every block has work in every round.
+// The blocks of a group take turns to add into one partial, as in serial split-K. A warp waits only
+// for the same warp of the block before it, which was scheduled first.
 template <typename Traits>
 __device__ __forceinline__ void accumulate_in_block_group(const WarpSlice<Traits>& slice,
-                                                          const FusedPlan& plan, float4* partials) {
-  const int group = blockIdx.x / plan.blocks_per_group;
-  const int group_size = min(plan.blocks_per_group, plan.blocks - group * plan.blocks_per_group);
-  const int my_round = (blockIdx.x + warp_index()) % group_size;
-  float4* const partial = partials + group * plan.vectors_per_partial;
-#pragma unroll 1
-  for (int round = 0; round < plan.blocks_per_group; ++round) {
-    if (round > 0) cooperative_groups::this_grid().sync();
-    if (round != my_round) continue;
-    float4 earlier[WarpSlice<Traits>::kVectors] = {};
-    if (round > 0) {
-      slice.for_each_vector(
-          [&](int n, int vector, float4) { earlier[n] = __ldcg(partial + vector); });
-    }
+                                                          const FusedPlan& plan,
+                                                          const FusedScratch& scratch) {
+  const int group_size = Traits::kTask == Task::kEncodeBackward ? plan.blocks_per_group : 1;
+  const int group = blockIdx.x / group_size;
+  const int turn = blockIdx.x % group_size;
+  float4* const partial = scratch.partials + group * plan.vectors_per_partial;
+  int* const semaphore = scratch.semaphores + group * kFusedWarps + warp_index();
+  if (group_size > 1) wait_for_previous_kernel();  // which clears the semaphores
+
+  float4 earlier[WarpSlice<Traits>::kVectors] = {};
+  if (turn > 0) {
+    int done = 0;
+    do {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(done) : "l"(semaphore) : "memory");
+    } while (done < turn);
     slice.for_each_vector(
-        [&](int n, int vector, float4 sums) { partial[vector] = earlier[n] + sums; });
+        [&](int n, int vector, float4) { earlier[n] = __ldcg(partial + vector); });
+  }
+  slice.for_each_vector(
+      [&](int n, int vector, float4 sums) { partial[vector] = earlier[n] + sums; });
+  __syncwarp();
+  if (turn + 1 < group_size && lane_index() == 0) {
+    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(semaphore), "r"(turn + 1) : "memory");
   }
 }
 
-// Adds up the partials of each image with kPerImage, and otherwise all of them. The whole grid
-// calls it, after a grid barrier. Lanes that are `width` apart share a vector.
+// One block. Unlike a memset, it lets the fused kernel start meanwhile.
+template <typename Value>
+__global__ void __launch_bounds__(kFusedThreads) clear_kernel(Value* values, int count) {
+  admit_next_kernel();
+  for (int n = threadIdx.x; n < count; n += kFusedThreads) values[n] = 0;
+}
+
+// Adds up the partials of each image with kPerImage, and otherwise all of them. Lanes that are
+// `width` apart share a vector.
 template <bool kPerImage, typename T>
 __device__ __forceinline__ void reduce_partials(const Params<T>& p, const FusedPlan& plan,
                                                 const float4* partials) {
@@ -128,7 +146,7 @@ __device__ __forceinline__ void reduce_partials(const Params<T>& p, const FusedP
   }
 }
 
-// A warp adds up one codeword's sums from all blocks. The whole grid calls it, after a barrier.
+// A warp adds up one codeword's sums from all blocks.
 template <typename T>
 __device__ __forceinline__ void reduce_grad_scale(const Params<T>& p, const FusedPlan& plan,
                                                   const float* block_sums) {
@@ -148,6 +166,17 @@ __device__ __forceinline__ void reduce_grad_scale(const Params<T>& p, const Fuse
     sum = sum_lanes<1, kWarpSize>(sum);
     if (lane_index() == 0) p.grad_scale.set(sum, k);
   }
+}
+
+// It has as many blocks as the fused kernel.
+template <bool kPerImage, typename T>
+__global__ void __launch_bounds__(kFusedThreads, 2)
+    reduce_blocks_kernel(const Params<T> p, const FusedPlan plan, const FusedScratch scratch) {
+#if __CUDA_ARCH__ >= 800
+  wait_for_previous_kernel();
+  if (!kPerImage && p.grad_scale) reduce_grad_scale(p, plan, scratch.totals);
+  if (kPerImage || p.grad_codewords) reduce_partials<kPerImage>(p, plan, scratch.partials);
+#endif
 }
 
 }  // namespace encoding_ops::kernels::encoding

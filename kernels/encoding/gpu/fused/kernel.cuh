@@ -24,8 +24,8 @@
 //                |        |              |        pool: MMAs into registers
 //   dx       | slice  | slice  | ... | slice  |   backproject: MMAs, over x in its stage
 //
-// In the epilogue the blocks' partial sums meet in global memory, and are added in a fixed order
-// after a grid barrier (grid_reduction.cuh). That needs a cooperative launch, but no atomic sums.
+// The blocks leave their partial sums in global memory, and a second kernel adds them in a fixed
+// order (grid_reduction.cuh). No sum is atomic, and the blocks need not all be resident.
 #pragma once
 
 #include "kernels/core/gpu/launch.cuh"
@@ -50,9 +50,9 @@ struct FusedSteps : Steps {
 
 // Starts the pipeline and sets up the codewords. On return the first image's G has arrived.
 template <typename Traits, typename T>
-__device__ __forceinline__ void prologue(const Params<T>& p, const FusedSteps& steps,
-                                         WarpSlice<Traits>& slice, TilePipeline<Traits>& pipeline,
-                                         FusedRow<Traits>& row) {
+__device__ __forceinline__ void prologue(const Params<T>& p, const FusedPlan& plan,
+                                         const FusedSteps& steps, WarpSlice<Traits>& slice,
+                                         TilePipeline<Traits>& pipeline, FusedRow<Traits>& row) {
   constexpr bool kMemoryBound =
       !Steps::of(Traits::kTask).has_weights || !Steps::of(Traits::kTask).projects;
   // Issue the small loads before the tiles of x: cp.async groups complete in order.
@@ -63,7 +63,7 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedSteps& s
   const bool gradient_waits = steps.has_gradient && !Traits::kExact;
   if (steps.has_gradient && !gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   if (gradient_waits) slice.prefetch_gradient(pipeline.coord().image);
-  pipeline.fetch_next();
+  pipeline.fetch_first();
   row.fetch_scales();
   row.fetch(pipeline.coord());
 
@@ -72,19 +72,24 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedSteps& s
   if (gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   // Copies in flight slow down the setup's accesses to shared memory. So only memory-bound tasks
   // fill the pipeline now, and the others in begin_image().
-  if (kMemoryBound && !gradient_waits) pipeline.fill();
+  if (kMemoryBound && !gradient_waits && !plan.shared.staging_overlaps_stages) pipeline.fill();
   slice.set_codewords(codewords, samples);
   if (gradient_waits) cp_async_wait<0>();
-  if (steps.only_sums_assignments) admit_next_kernel();
+  if (steps.only_sums_assignments || plan.admit == 2) admit_next_kernel();
 }
 
 // Makes the image's G, which must have arrived, the directions.
 template <typename Traits, typename T>
-__device__ __forceinline__ void begin_image(const Params<T>& p, const FusedSteps& steps, int image,
+__device__ __forceinline__ void begin_image(const Params<T>& p, const FusedPlan& plan,
+                                            const FusedSteps& steps, int image,
                                             WarpSlice<Traits>& slice,
                                             TilePipeline<Traits>& pipeline) {
   if (steps.has_gradient) slice.set_gradient(slice.read(p.grad_encoded, image));
+  if (plan.shared.staging_overlaps_stages) __syncthreads();
   pipeline.fill();
+  const bool has_next_image =
+      image + 1 < p.sizes.images && plan.first_block(image + 1) == blockIdx.x;
+  if (steps.has_gradient && has_next_image) slice.prefetch_gradient(image + 1);
 }
 
 // The body of the main loop: all steps on the current tile, and then the refill of its stage.
@@ -146,21 +151,17 @@ __device__ __forceinline__ void end_image(const Params<T>& p, const FusedPlan& p
   }
 }
 
-// Drains the pipeline, and reduces the blocks' sums across the grid.
-template <typename Traits, typename T>
-__device__ __forceinline__ void epilogue(const Params<T>& p, const FusedPlan& plan,
-                                         const FusedScratch& scratch, const FusedSteps& steps,
-                                         const WarpSlice<Traits>& slice, float grad_scale) {
-  constexpr bool kBackward = is_backward(Traits::kTask);
+// Drains the pipeline, and stores the sums that run over the whole batch.
+template <typename Traits>
+__device__ __forceinline__ void epilogue(const FusedPlan& plan, const FusedScratch& scratch,
+                                         const FusedSteps& steps, const WarpSlice<Traits>& slice,
+                                         float grad_scale) {
   cp_async_wait<0>();
-  if (!steps.pools_x && !steps.has_grad_scale) return;
+  if (plan.admit == 1) admit_next_kernel();
   if (steps.has_grad_scale && warp_index() == 0) {
     scratch.totals[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;
   }
-  if (steps.pools_x && kBackward) accumulate_in_block_group(slice, plan, scratch.partials);
-  cooperative_groups::this_grid().sync();
-  if (steps.has_grad_scale) reduce_grad_scale(p, plan, scratch.totals);
-  if (steps.pools_x) reduce_partials<!kBackward>(p, plan, scratch.partials);
+  if (steps.pools_x && is_backward(Traits::kTask)) accumulate_in_block_group(slice, plan, scratch);
 }
 
 template <typename Traits>
@@ -168,26 +169,28 @@ __device__ __forceinline__ void run_block(const Params<typename Traits::Element>
                                           const FusedPlan& plan, const FusedScratch& scratch,
                                           SharedAddress shared) {
   const FusedSteps steps(p, Traits::kTask);
-  WarpSlice<Traits> slice(p, plan, shared);
+  WarpSlice<Traits> slice(p, plan, shared, scratch.stash);
   TilePipeline<Traits> pipeline(p, plan, shared);
   FusedRow<Traits> row(p, shared);
 
-  prologue(p, steps, slice, pipeline, row);
+  if (scratch.semaphores == nullptr) wait_for_previous_kernel();
+  prologue(p, plan, steps, slice, pipeline, row);
   float grad_scale = 0;  // of the codeword with this lane's number
   while (true) {
     const TileCoord start = pipeline.coord();
-    begin_image(p, steps, start.image, slice, pipeline);
+    begin_image(p, plan, steps, start.image, slice, pipeline);
     do {
       process_tile(p, steps, slice, pipeline, row);
     } while (!pipeline.done() && pipeline.coord().image == start.image);
     end_image(p, plan, scratch, steps, start, slice, row, grad_scale);
     if (pipeline.done()) break;
     if (steps.has_gradient) {
+      if (plan.shared.staging_overlaps_stages) pipeline.flush();
       slice.fetch(p.grad_encoded, pipeline.coord().image);
       cp_async_wait<0>();
     }
   }
-  epilogue(p, plan, scratch, steps, slice, grad_scale);
+  epilogue(plan, scratch, steps, slice, grad_scale);
 }
 
 template <typename Traits>

@@ -7,34 +7,72 @@
 
 namespace encoding_ops::kernels::encoding {
 
+// All in one allocation, since each costs the host as much as half a launch.
+template <typename Traits>
+FusedScratch allocate_fused(const CudaContext& context, const Params<typename Traits::Element>& p,
+                            const FusedPlan& plan) {
+  const bool pools = Steps::of(p).pools;
+  const bool pools_x = pools && Steps::of(p).has_weights;
+  const int64_t stash = plan.shared.stash_offset == 0 ? Traits::kStashBytes / 4 : 0;
+  const int64_t partials = pools_x ? int64_t{4} * plan.partials * plan.vectors_per_partial : 0;
+  const int64_t totals = pools && !pools_x
+                             ? FusedPlan::assignment_totals_offset(p.sizes.images, plan.blocks)
+                         : p.grad_scale ? plan.blocks * kFusedCodewords
+                                        : 0;
+  const int64_t semaphores = pools_x && plan.blocks_per_group > 1 ? plan.partials * kFusedWarps : 0;
+  const int64_t words = stash + partials + totals + semaphores;
+  if (words == 0) return {};
+  float* const start = context.scratch<float>(words);
+  return {
+      .partials = reinterpret_cast<float4*>(start + stash),
+      .totals = start + stash + partials,
+      .semaphores = semaphores > 0 ? reinterpret_cast<int*>(start + words - semaphores) : nullptr,
+      .stash = start};
+}
+
 template <typename Traits>
 bool launch_fused(const CudaContext& context, const GpuLimits& gpu,
                   const Params<typename Traits::Element>& params) {
   constexpr auto kKernel = fused_kernel<Traits>;
+  constexpr bool kPerImage = !is_backward(Traits::kTask);
   const int capability = prepare_kernel<kKernel>(context, gpu).capability;
   if (capability < 80) return false;
-  const std::optional<FusedPlan> plan = plan_fused<Traits>(params.sizes, gpu);
+  std::optional<FusedPlan> plan = plan_fused<Traits>(params.sizes, gpu);
   if (!plan) return false;
+  plan->admit = knob("ENC_ADMIT", 1);
+  const FusedScratch scratch = allocate_fused<Traits>(context, params, *plan);
+  const bool starts_early = capability >= 90;
 
-  LaunchShape shape{.blocks = plan->blocks,
-                    .threads = kFusedThreads,
-                    .shared_bytes = static_cast<size_t>(plan->shared_bytes)};
-  FusedScratch scratch{};
-  const bool pools = Steps::of(params).pools;
-  const bool has_second_kernel = pools && Traits::kTask == Task::kAggregateBackward;
-  if (has_second_kernel) {
-    scratch.totals = context.scratch<float>(
-        FusedPlan::assignment_totals_offset(params.sizes.images, plan->blocks));
-  } else if (pools || params.grad_scale) {
-    const int64_t vectors = pools ? int64_t{plan->partials} * plan->vectors_per_partial : 0;
-    scratch.partials = context.scratch<float4>(vectors + plan->blocks * kFusedCodewords / 4);
-    scratch.totals = reinterpret_cast<float*>(scratch.partials + vectors);
-    shape.cooperative = true;
+  bool early = starts_early && knob("ENC_EARLY", 0);
+  if (scratch.semaphores != nullptr) {
+    early = starts_early && knob("ENC_CLEAR", 1);
+    if (early)
+      launch(context, clear_kernel<int>, LaunchShape{.blocks = 1, .threads = kFusedThreads},
+             scratch.semaphores, plan->partials * kFusedWarps);
+    else
+      zeroed(context, scratch.semaphores, plan->partials * kFusedWarps);
   }
-  if (!launch(context, kKernel, shape, params, *plan, scratch)) return false;
-  if (has_second_kernel) {
-    launch_aggregate_grad_codewords(context, params, *plan, scratch.totals,
-                                    /*starts_early=*/capability >= 90);
+  launch(context, kKernel,
+         LaunchShape{.blocks = plan->blocks,
+                     .threads = kFusedThreads,
+                     .shared_bytes = static_cast<size_t>(plan->shared.bytes),
+                     .starts_early = early},
+         params, *plan, scratch);
+
+  const bool pools = Steps::of(params).pools;
+  if constexpr (Traits::kTask == Task::kAggregateBackward) {
+    if (pools)
+      launch_aggregate_grad_codewords(context, params, *plan, scratch.totals, starts_early);
+  } else if (kPerImage ? pools && plan->splits_images() : pools || params.grad_scale) {
+    constexpr auto kReduce = reduce_blocks_kernel<kPerImage, typename Traits::Element>;
+    const bool hog = knob("ENC_HOG", 0);
+    if (hog) prepare_kernel<kReduce>(context, gpu);
+    launch(context, kReduce,
+           LaunchShape{.blocks = plan->blocks,
+                       .threads = kFusedThreads,
+                       .shared_bytes = hog ? static_cast<size_t>(plan->shared.bytes) : 0,
+                       .starts_early = starts_early && knob("ENC_PDL", 1)},
+           params, *plan, scratch);
   }
   return true;
 }
@@ -70,8 +108,7 @@ bool has_whole_vectors(const Params<T>& p) {
 
 template <typename T>
 bool run_fused(const CudaContext& context, const GpuLimits& gpu, const Params<T>& params) {
-  if (!gpu.cooperative_launch || params.sizes.codewords > kFusedCodewords ||
-      !has_whole_vectors(params))
+  if (context.portable || params.sizes.codewords > kFusedCodewords || !has_whole_vectors(params))
     return false;
   switch (params.task) {
     case Task::kEncode:

@@ -34,6 +34,17 @@ class TilePipeline {
   [[nodiscard]] __device__ Tile tile() const { return tile(consumer_); }
   __device__ void advance() { advance(consumer_); }
 
+  // Starts copying the first tile, unless c is still in its stage. Either way it commits a group.
+  __device__ __forceinline__ void fetch_first() {
+    if (plan_.shared.staging_overlaps_first_stage) {
+      prefetch_next();
+      cp_async_commit();
+    } else {
+      fetch_next();
+      filled_ = 1;
+    }
+  }
+
   // Starts copying the next tile into the oldest stage. It commits a group even if there is nothing
   // to copy, so that wait_for_tile() can count groups.
   __device__ __forceinline__ void fetch_next() {
@@ -59,17 +70,29 @@ class TilePipeline {
     cp_async_commit();
   }
 
-  // Starts the copies into all stages after the first. Later calls do nothing.
+  // Starts the copies into all stages that are still empty.
   __device__ __forceinline__ void fill() {
 #pragma unroll 1
-    for (; filled_ < plan_.stages; ++filled_) fetch_next();
+    for (; filled_ < plan_.shared.stages; ++filled_) fetch_next();
+  }
+
+  // Empties the stages of all warps, for other use. fill() then fetches their tiles again.
+  __device__ __forceinline__ void flush() {
+    cp_async_wait<0>();
+    __syncthreads();
+    producer_ = consumer_;
+    filled_ = 0;
   }
 
   // Waits for the current tile, and aligns its rows.
   __device__ __forceinline__ void wait_for_tile() const {
     static_assert(kMaxStages == 3);
-    if (plan_.stages == 1) cp_async_wait<0>();
-    if (plan_.stages == 2) cp_async_wait<1>();
+    if (plan_.shared.stages == 1) {
+      // The next copy cannot start until this tile is done, so at least let it hit in L2.
+      prefetch_next();
+      cp_async_wait<0>();
+    }
+    if (plan_.shared.stages == 2) cp_async_wait<1>();
     cp_async_wait<2>();
     __syncwarp();
     if (reads_x()) GlobalTile<Traits, const T>(p_.x, coord()).align(tile());
@@ -77,6 +100,11 @@ class TilePipeline {
 
  private:
   __device__ bool reads_x() const { return Steps::of(p_, Traits::kTask).reads_x(); }
+
+  __device__ __forceinline__ void prefetch_next() const {
+    if (producer_.remaining > 0 && reads_x())
+      GlobalTile<Traits, const T>(p_.x, producer_.coord).prefetch();
+  }
 
   struct Cursor {
     TileCoord coord;
@@ -91,7 +119,7 @@ class TilePipeline {
 
   __device__ void advance(Cursor& cursor) const {
     --cursor.remaining;
-    if (++cursor.stage == plan_.stages) cursor.stage = 0;
+    if (++cursor.stage == plan_.shared.stages) cursor.stage = 0;
     cursor.coord.position += step_;
     if (cursor.coord.position >= static_cast<int>(p_.sizes.positions))
       cursor.coord = {cursor.coord.image + 1, 0};
@@ -101,7 +129,7 @@ class TilePipeline {
   const FusedPlan& plan_;
   SharedAddress shared_;
   int step_;  // in positions
-  int filled_ = 1;
+  int filled_ = 0;
   Cursor consumer_;  // the tile to compute on
   Cursor producer_;  // the tile to fetch next
 };

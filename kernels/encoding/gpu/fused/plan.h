@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <optional>
 
@@ -17,6 +18,11 @@ namespace encoding_ops::kernels::encoding {
 // Returns false, having queued nothing, if the sizes or the GPU do not suit the kernel.
 template <typename T>
 bool run_fused(const CudaContext& context, const GpuLimits& gpu, const Params<T>& params);
+
+inline int knob(const char* name, int otherwise) {  // TEMPORARY
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::atoi(value) : otherwise;
+}
 
 inline constexpr int kFusedWarps = 8;
 inline constexpr int kFusedThreads = kFusedWarps * kWarpSize;
@@ -56,11 +62,14 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   static constexpr bool kExactWeights = kExact && kTask != Task::kEncodeBackward;
   static constexpr int kBlocksPerMultiprocessor = kSlice == 16 ? 2 : 1;
   static constexpr int kStageBytes = kFusedWarps * kBytes;
-  // One warp's buffer for its directions. c and G are also staged there on their way in: side by
-  // side with kExact, and otherwise one after the other.
-  static constexpr int kDirectionBytes =
-      std::max(kSlice * kTablePitch, kExact ? 2 * CodewordLayout<T, kSlice>::kBytes
-                                            : CodewordLayout<float, kSlice>::kBytes);
+  // c and G pass through one warp's *staging buffer* on their way into its registers: side by side
+  // with kExact, and otherwise one after the other.
+  static constexpr int kStagingBytes =
+      kExact ? 2 * CodewordLayout<T, kSlice>::kBytes : CodewordLayout<float, kSlice>::kBytes;
+  // The registers hold two (K, D) matrices of 32-bit values. A task that needs a third keeps it in
+  // memory, as the *stash* (warp_slice.cuh).
+  static constexpr bool kHasStash = is_backward(kTask) && Steps::of(kTask).has_weights && !kExact;
+  static constexpr int kStashBytes = kHasStash ? kFusedWarps * kSlice * kFusedCodewords * 4 : 0;
 
   static constexpr int kRowBytes = kFusedCodewords * 4;  // 32 floats, without padding
 
@@ -71,9 +80,12 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   //   warp totals, totals   (warps, 3, K), (3, K)  the sums over positions of weighing.cuh
   //   weight sums           (positions)            the tile's weights, summed over codewords
   //   weights, assignments  (positions, K) each    the tile's, as MMA operands
-  //   directions            (D, K)                 the deltas or G, as MMA operands
   //   projections           (warps, positions, K)  each slice's partial sums of them
-  //   stages                (stages, warps) slices of x, last because their number varies
+  //   stages                (stages, warps)        slices of x
+  //   staging buffers       (warps, K, slice)      over the two above, if there is no other room
+  //   stash                 (K, D)                 in global memory, if there is no room
+  //
+  // SharedPlan places the last three.
   static constexpr int kCentreOffset = 0;
   static constexpr int kConstantsOffset = kCentreOffset + kFusedWarps * kSlice * 4;
   static constexpr int kWarpTotalsOffset = kConstantsOffset + kFusedWarps * kRowBytes;
@@ -81,8 +93,7 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   static constexpr int kWeightSumsOffset = kTotalsOffset + 3 * kRowBytes;
   static constexpr int kWeightsOffset = kWeightSumsOffset + kPositions * 4;
   static constexpr int kAssignmentsOffset = kWeightsOffset + kPositions * kTablePitch;
-  static constexpr int kDirectionsOffset = kAssignmentsOffset + kPositions * kTablePitch;
-  static constexpr int kProjectionsOffset = kDirectionsOffset + kFusedWarps * kDirectionBytes;
+  static constexpr int kProjectionsOffset = kAssignmentsOffset + kPositions * kTablePitch;
   static constexpr int kStagesOffset =
       kProjectionsOffset + (Steps::of(kTask).projects ? kFusedWarps * kPositions * kRowBytes : 0);
 };
@@ -96,6 +107,16 @@ struct TileRange {
   int count;
 };
 
+// The part of the layout of shared memory that depends on how much the GPU has.
+struct SharedPlan {
+  int stages = 0;
+  int staging_offset = 0;
+  bool staging_overlaps_stages = false;
+  bool staging_overlaps_first_stage = false;
+  int stash_offset = 0;  // 0 if the stash is in global memory
+  int bytes = 0;
+};
+
 struct FusedPlan {
   int tiles_per_image = 0;
   // Each block gets an equal range of work *units*. An image has a unit for each tile, and perhaps
@@ -107,19 +128,21 @@ struct FusedPlan {
   Divisor by_units_per_image{1};
   Divisor by_units_per_block{1};
 
-  int stages = 0;  // tiles of x in shared memory
-  int shared_bytes = 0;
+  SharedPlan shared{};
+  int admit = 0;  // TEMPORARY
 
   // A *partial* is a (K, D) partial sum in global memory. Forward, a block has two, for the images
   // that it shares with the blocks before and after it. Backward, a block group has one.
   int vectors_per_partial = 0;  // of four floats
   int partials = 0;
-  int partials_per_block = 2;  // or one, if no block has two images
+  int partials_per_block = 2;  // or one, if no block has parts of two images
   int blocks_per_group = 1;
   // In the final reduction a warp takes a *chunk* of adjacent vectors, and this many of its lanes
   // share the partials of each vector.
   int log2_lanes_per_vector = 0;
   Divisor by_chunks_per_partial{1};
+
+  [[nodiscard]] bool splits_images() const { return units_per_block % units_per_image != 0; }
 
   [[nodiscard]] ENCODING_HOST_DEVICE int blocks_in(int count) const {
     return static_cast<int>(static_cast<unsigned>(count) / by_units_per_block);
@@ -168,12 +191,45 @@ struct FusedPlan {
 namespace detail {
 
 // With a partial for each block, encode's backward pass could need much more memory than dx alone.
-// Block groups bring the partials down towards a twelfth of x. Each further block in a group costs
-// a grid barrier, so their size is limited.
+// Block groups bring the partials down towards a twelfth of x. The blocks of a group take turns, so
+// their number is limited.
 inline int blocks_per_group_for(int64_t ungrouped_bytes, int64_t x_bytes) {
   constexpr int64_t kNegligibleBytes = int64_t{4} << 20;
   if (ungrouped_bytes <= kNegligibleBytes) return 1;
   return static_cast<int>(std::min<int64_t>(ceil_div(12 * ungrouped_bytes, x_bytes), 5));
+}
+
+// Fits a block that can use `wanted_stages` into `budget` bytes. Two stages come first, then the
+// stash, then staging buffers of their own, and then a third stage.
+template <typename Traits>
+std::optional<SharedPlan> plan_shared(int budget, int wanted_stages) {
+  constexpr int kStagingBytes = kFusedWarps * Traits::kStagingBytes;
+  const auto stages_in = [](int bytes) {
+    return (bytes - Traits::kStagesOffset) / Traits::kStageBytes;
+  };
+  const auto suffices = [&](int bytes, int stages) {
+    return stages_in(bytes) >= stages && bytes - kStagingBytes >= Traits::kProjectionsOffset;
+  };
+  if (!suffices(budget, 1)) return {};
+
+  const int enough = std::min(wanted_stages, 2);
+  const int stash_bytes = suffices(budget - Traits::kStashBytes, enough) && knob("ENC_STASH", 1)
+                              ? Traits::kStashBytes
+                              : 0;
+  const int room = budget - stash_bytes;
+  const int beside_staging = stages_in(room - kStagingBytes);
+  const int stages =
+      std::min(beside_staging >= enough ? beside_staging : stages_in(room), wanted_stages);
+  const int stages_end = Traits::kStagesOffset + stages * Traits::kStageBytes;
+  const int staging_offset = std::min(stages_end, room - kStagingBytes);
+  const int end = staging_offset + kStagingBytes;
+  return SharedPlan{
+      .stages = stages,
+      .staging_offset = staging_offset,
+      .staging_overlaps_stages = staging_offset < stages_end,
+      .staging_overlaps_first_stage = staging_offset < Traits::kStagesOffset + Traits::kStageBytes,
+      .stash_offset = stash_bytes > 0 ? end : 0,
+      .bytes = end + stash_bytes};
 }
 
 }  // namespace detail
@@ -189,29 +245,45 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
   }
 
   // The driver reserves 1 KB for each resident block, and the limit accounts for only the first.
-  const auto stages_with = [&](int resident) {
-    const int budget = (gpu.shared_bytes_per_block - (resident - 1) * 1024) / resident;
-    return (budget - Traits::kStagesOffset) / Traits::kStageBytes;
+  const auto budget_with = [&](int resident) {
+    return ((gpu.shared_bytes_per_block - (resident - 1) * 1024) / resident) / 16 * 16;
   };
+  const std::optional<SharedPlan> at_full_occupancy =
+      detail::plan_shared<Traits>(budget_with(Traits::kBlocksPerMultiprocessor), 2);
   const int resident =
-      stages_with(Traits::kBlocksPerMultiprocessor) >= 2 ? Traits::kBlocksPerMultiprocessor : 1;
-  if (stages_with(resident) < 1) return {};
+      at_full_occupancy && at_full_occupancy->stages == 2 ? Traits::kBlocksPerMultiprocessor : 1;
   const int64_t max_blocks = int64_t{resident} * gpu.multiprocessors;
 
   FusedPlan plan{.tiles_per_image = static_cast<int>(tiles_per_image)};
   plan.units_per_block = static_cast<int>(ceil_div(tiles, max_blocks));
-  const bool has_slack =
-      plan.units_per_block > 1 && tiles + sizes.images - 1 <= plan.units_per_block * max_blocks;
+  // Blocks that take whole images need no second kernel to add up E, which is worth a few tiles.
+  const bool per_image = !is_backward(Traits::kTask);
+  const int64_t in_whole_images = round_up(plan.units_per_block, tiles_per_image);
+  const bool takes_whole_images =
+      per_image && Steps::of(Traits::kTask).pools &&
+      in_whole_images - plan.units_per_block <= knob("ENC_WHOLE", Traits::kSlice == 16 ? 3 : 1);
+  if (takes_whole_images) plan.units_per_block = static_cast<int>(in_whole_images);
+  const bool has_slack = !takes_whole_images && plan.units_per_block > 1 &&
+                         tiles + sizes.images - 1 <= plan.units_per_block * max_blocks;
   const int padding_units = has_slack && tiles_per_image % plan.units_per_block != 0 ? 1 : 0;
   plan.units_per_image = plan.tiles_per_image + padding_units;
   plan.units = static_cast<int>(sizes.images) * plan.units_per_image - padding_units;
   plan.blocks = static_cast<int>(ceil_div(plan.units, plan.units_per_block));
   plan.by_units_per_image = Divisor(plan.units_per_image);
   plan.by_units_per_block = Divisor(plan.units_per_block);
-  plan.stages = std::min({stages_with(resident), plan.units_per_block, kMaxStages});
-  plan.shared_bytes = Traits::kStagesOffset + plan.stages * Traits::kStageBytes;
 
-  const bool per_image = !is_backward(Traits::kTask);
+  const int wanted_stages = std::min(plan.units_per_block, knob("ENC_STAGES", kMaxStages));
+  std::optional<SharedPlan> shared =
+      detail::plan_shared<Traits>(budget_with(resident), wanted_stages);
+  if (!shared) return {};
+  // Each image's G would overwrite the tiles that were fetched ahead, so fetch no more than one
+  // image.
+  if (shared->staging_overlaps_stages && Steps::of(Traits::kTask).has_gradient &&
+      plan.tiles_per_image < shared->stages) {
+    shared = detail::plan_shared<Traits>(budget_with(resident), plan.tiles_per_image);
+  }
+  plan.shared = shared.value_or(SharedPlan{});
+
   plan.vectors_per_partial = static_cast<int>(round_up(sizes.features, 16) * kFusedCodewords / 4);
   if (Traits::kTask == Task::kEncodeBackward) {
     const int64_t elements = sizes.images * sizes.positions * sizes.features;
@@ -219,7 +291,8 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
         detail::blocks_per_group_for(int64_t{16} * plan.vectors_per_partial * plan.blocks,
                                      elements * sizeof(typename Traits::Element));
   }
-  if (plan.units_per_image % plan.units_per_block == 0) plan.partials_per_block = 1;
+  if (takes_whole_images || plan.units_per_image % plan.units_per_block == 0)
+    plan.partials_per_block = 1;
   plan.partials = per_image ? plan.partials_per_block * plan.blocks
                             : static_cast<int>(ceil_div(plan.blocks, plan.blocks_per_group));
   const int64_t vectors = (per_image ? sizes.images : 1) * plan.vectors_per_partial;

@@ -41,6 +41,82 @@ __device__ __forceinline__ Fragment rematerialize(Compact compact) {
   return compact.values();
 }
 
+// Transposes an 8x8 matrix of 16-bit values, of which each lane holds a pair. The asm is volatile
+// so that it is not hoisted out of the main loop, where the result would occupy registers.
+__device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+// Transposes a fragment across the warp's registers. Floats go as their two 16-bit halves.
+template <typename T>
+__device__ __forceinline__ RawFragment<T> transposed(const RawFragment<T>& fragment) {
+  constexpr unsigned kLowHalves = 0x5410;
+  constexpr unsigned kHighHalves = 0x7632;
+  RawFragment<T> result;
+#pragma unroll
+  for (int quadrant = 0; quadrant < 4; ++quadrant) {
+    const int mirrored = quadrant % 2 * 2 + quadrant / 2;
+    if constexpr (sizeof(T) == 2) {
+      result.words[mirrored] = movmatrix(fragment.words[quadrant]);
+    } else {
+      const uint32_t first = fragment.words[2 * quadrant];
+      const uint32_t second = fragment.words[2 * quadrant + 1];
+      const uint32_t low = movmatrix(__byte_perm(first, second, kLowHalves));
+      const uint32_t high = movmatrix(__byte_perm(first, second, kHighHalves));
+      result.words[2 * mirrored] = __byte_perm(low, high, kLowHalves);
+      result.words[2 * mirrored + 1] = __byte_perm(low, high, kHighHalves);
+    }
+  }
+  return result;
+}
+
+template <typename Part>
+__device__ __forceinline__ SplitFragment<Part> transposed(const SplitFragment<Part>& fragment) {
+  return {transposed(fragment.high), transposed(fragment.low)};
+}
+
+// Compact fragments for which the registers have no room. Each thread reads back only what it has
+// stored, as coalesced vectors. The addresses are generic, so this may be shared or global memory.
+template <typename Compact>
+class Stash {
+  static constexpr int kVectors = sizeof(Compact) / sizeof(uint4);
+
+ public:
+  __device__ explicit Stash(void* start) : first_(static_cast<uint4*>(start) + threadIdx.x) {}
+
+  __device__ __forceinline__ void store(int index, const Compact& fragment) const {
+    uint4 vectors[kVectors];
+    memcpy(vectors, &fragment, sizeof(vectors));
+#pragma unroll
+    for (int n = 0; n < kVectors; ++n) {
+      asm volatile("st.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address(index, n)), "r"(vectors[n].x),
+                   "r"(vectors[n].y), "r"(vectors[n].z), "r"(vectors[n].w));
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Compact load(int index) const {
+    uint4 vectors[kVectors];
+#pragma unroll
+    for (int n = 0; n < kVectors; ++n) {
+      asm volatile("ld.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(vectors[n].x), "=r"(vectors[n].y), "=r"(vectors[n].z), "=r"(vectors[n].w)
+                   : "l"(address(index, n)));
+    }
+    Compact fragment;
+    memcpy(&fragment, vectors, sizeof(vectors));
+    return fragment;
+  }
+
+ private:
+  __device__ uint4* address(int index, int vector) const {
+    return first_ + (index * kVectors + vector) * kFusedThreads;
+  }
+
+  uint4* first_;
+};
+
 // A matrix of compact fragments in shared memory. If they are split, a row holds its K high parts
 // and then its K low parts.
 template <typename T, bool kExact = false>
@@ -59,15 +135,6 @@ class SharedTable {
               low_parts().template load<kTransposed, kSide>(row, column)};
     } else {
       return matrix_.template load<kTransposed, kSide>(row, column);
-    }
-  }
-
-  __device__ __forceinline__ void store(int row, int column, const Compact& fragment) const {
-    if constexpr (kSplit) {
-      matrix_.store(row, column, fragment.high);
-      low_parts().store(row, column, fragment.low);
-    } else {
-      matrix_.store(row, column, fragment);
     }
   }
 
@@ -108,28 +175,6 @@ struct PartialProjections {
     return start + (warp * Traits::kPositions + position) * Traits::kRowBytes +
            4 * (k ^ permutation);
   }
-};
-
-// A value of a MixedView, as loaded. It is widened at its use, since widening it at once would
-// stall on the load.
-template <typename T>
-class RawValue {
- public:
-  __device__ void set(float value) { bits_ = __float_as_uint(value); }
-  template <typename Narrow>
-  __device__ void set(Narrow value) {
-    bits_ = value.bits;
-  }
-
-  [[nodiscard]] __device__ float get(bool is_narrow) const {
-    if constexpr (sizeof(T) == 2) {
-      if (is_narrow) return widen_from_pair<T>(bits_, 0);
-    }
-    return __uint_as_float(bits_);
-  }
-
- private:
-  uint32_t bits_ = 0;
 };
 
 }  // namespace encoding_ops::kernels::encoding

@@ -7,6 +7,19 @@
 //
 // Operands are split into a high and a low part (fragment.cuh): 3xTF32 for float32 data, and
 // bfloat16 parts for 16-bit data. An operand that is bfloat16 already stays whole.
+//
+// At 512 features a (K, D) matrix takes 64 KB, which many GPUs cannot spare of their shared memory.
+// So these matrices live in registers. project() needs its directions as (K, slice), and the other
+// steps need (slice, K), marked * below:
+//
+//   task                 in registers         stashed   project() gets its directions
+//   forward              deltas, pooled*      -         as they are
+//   aggregate backward   deltas*, G*          -         by transposing G*
+//   scaled_l2 backward   deltas*, pooled*     deltas    from the stash
+//   encode backward      G*, pooled*          deltas*   by transposing G*
+//
+// With kExact the deltas and G take half the room, and nothing is stashed. The deltas are the same
+// in every block, so in global memory all blocks share one stash, which stays in the caches.
 #pragma once
 
 #include "kernels/encoding/gpu/fused/weighing.cuh"
@@ -39,6 +52,7 @@ class WarpSlice {
   static constexpr bool kBackward = is_backward(Traits::kTask);
   static constexpr bool kHasGradient = Steps::of(Traits::kTask).has_gradient;
   static constexpr bool kHasWeights = Steps::of(Traits::kTask).has_weights;
+  static constexpr bool kProjects = Steps::of(Traits::kTask).projects;
   static constexpr bool kNchw = Traits::kNchw;
   static constexpr int kFeatureFragments = Traits::kSlice / Fragment::kSide;
   static constexpr int kPositionFragments = Traits::kPositions / Fragment::kSide;
@@ -59,10 +73,16 @@ class WarpSlice {
     Fragment at[kFeatureFragments][kCodewordFragments];
   };
 
-  __device__ WarpSlice(const Params<T>& params, const FusedPlan& plan, SharedAddress shared)
-      : p_(params), plan_(plan), shared_(shared) {}
+  __device__ WarpSlice(const Params<T>& params, const FusedPlan& plan, SharedAddress shared,
+                       void* global_stash)
+      : p_(params),
+        plan_(plan),
+        shared_(shared),
+        stash_(plan.shared.stash_offset > 0
+                   ? __cvta_shared_to_generic(shared + plan.shared.stash_offset)
+                   : global_stash) {}
 
-  // Starts copying c or an image's G into the directions' buffer, which it overwrites.
+  // Starts copying c or an image's G into the staging buffer.
   template <int kRank, typename... Image>
   __device__ __forceinline__ void fetch(const MixedView<const T, kRank>& tensor,
                                         Image... image) const {
@@ -71,7 +91,7 @@ class WarpSlice {
     cp_async_commit();
   }
 
-  // Prefetches G into L2, for when its copy must wait until c has left the buffer.
+  // Prefetches G into L2, for when its copy must wait.
   __device__ __forceinline__ void prefetch_gradient(int image) const {
     const int feature = first_feature();
     if (lane_index() >= p_.sizes.codewords || feature >= p_.sizes.features) return;
@@ -136,15 +156,19 @@ class WarpSlice {
       }
     }
     __syncwarp();
-    if constexpr (!kHasGradient) set_directions([&](int d, int k) { return deltas_[d][k]; });
-    if constexpr (!kBackward && Traits::kTask != Task::kAggregate) {
-      // Forward, the registers hold the deltas as project()'s operand instead of backproject()'s.
-      for_each_fragment([&](int d, int k) { deltas_[d][k] = direction_to_project(d, k); });
-    }
+    if constexpr (kProjects && !kHasGradient) set_constants(deltas_);
+    for_each_fragment([&](int d, int k) {
+      if constexpr (Traits::kHasStash) {
+        stash_.store(stash_index(d, k), kHasGradient ? deltas_[d][k] : transposed(deltas_[d][k]));
+      } else if constexpr (kProjects && !kBackward) {
+        deltas_[d][k] = transposed(deltas_[d][k]);
+      }
+    });
   }
 
   __device__ __forceinline__ void set_gradient(const Matrix& gradient) {
-    set_directions([&](int d, int k) { return Compact::of(gradient.at[d][k]); });
+    for_each_fragment([&](int d, int k) { gradient_[d][k] = Compact::of(gradient.at[d][k]); });
+    set_constants(gradient_);
   }
 
   // Writes this slice's partial sums of the tile's projections to shared memory.
@@ -157,7 +181,7 @@ class WarpSlice {
       MmaOperand<T, Traits::kExact> directions[kCodewordFragments];
 #pragma unroll
       for (int k = 0; k < kCodewordFragments; ++k) {
-        directions[k] = mma_operand(kBackward ? direction_to_project(d, k) : deltas_[d][k]);
+        directions[k] = mma_operand(direction_to_project(d, k));
       }
 #pragma unroll
       for (int i = 0; i < kPositionFragments; ++i) {
@@ -237,7 +261,6 @@ class WarpSlice {
   template <typename Access>
   __device__ __forceinline__ void backproject(const Tile& tile,
                                               const GlobalTile<Traits, T>& grad_x) const {
-    constexpr Side kFeatureSide = kNchw ? Side::kLeft : Side::kRight;
     constexpr Side kPositionSide = kNchw ? Side::kRight : Side::kLeft;
     const auto add = [](Fragment& sum, const auto& by_feature, const Weights& by_position) {
       kNchw ? mma_fragments(sum, by_feature, by_position)
@@ -264,12 +287,12 @@ class WarpSlice {
         Fragment sums[2] = {};  // independent accumulators hide the latency of the MMAs
 #pragma unroll
         for (int k = 0; k < kCodewordFragments; ++k) {
+          // The MMAs with G hide the latency of the stash.
+          const Compact deltas = kHasWeights ? delta(d, k) : Compact{};
+          if constexpr (kHasGradient)
+            add(sums[kHasWeights ? 1 : k], mma_operand(gradient_[d][k]), assignments[k]);
           if constexpr (kHasWeights)
-            add(sums[kHasGradient ? 0 : k], mma_operand(deltas_[d][k]), weights[k]);
-          if constexpr (kHasGradient) {
-            const Compact gradient = direction_table().template load<false, kFeatureSide>(d, k);
-            add(sums[kHasWeights ? 1 : k], mma_operand(gradient), assignments[k]);
-          }
+            add(sums[kHasGradient ? 0 : k], mma_operand(deltas), weights[k]);
         }
         if constexpr (kHasWeights) {
           const Fragment centred = tile.load(row, column).values() - centre_along<kNchw>(d);
@@ -289,15 +312,13 @@ class WarpSlice {
       return broadcast<false>(shared_ + Traits::kTotalsOffset + which * Traits::kRowBytes, k);
     };
     for_each_fragment([&](int d, int k) {
-      const Fragment delta =
-          kBackward ? rematerialize(deltas_[d][k]) : direction_table().load(d, k).values();
-      pooled_[d][k] =
-          multiply_add(total(kWeightTotal, k), delta - centre_left_in_x(d), pooled_[d][k]);
+      pooled_[d][k] = multiply_add(total(kWeightTotal, k),
+                                   rematerialize(delta(d, k)) - centre_left_in_x(d), pooled_[d][k]);
     });
     if constexpr (kHasGradient) {
       for_each_fragment([&](int d, int k) {
-        const Fragment gradient = direction_table().load(d, k).values();
-        pooled_[d][k] = multiply_add(total(kAssignmentTotal, k), gradient, pooled_[d][k]);
+        pooled_[d][k] =
+            multiply_add(total(kAssignmentTotal, k), rematerialize(gradient_[d][k]), pooled_[d][k]);
       });
     }
   }
@@ -321,6 +342,8 @@ class WarpSlice {
   }
 
  private:
+  using CompactMatrix = Compact[kFeatureFragments][kCodewordFragments];
+
   template <typename Visit>
   __device__ __forceinline__ static void for_each_fragment(const Visit& visit) {
 #pragma unroll
@@ -353,13 +376,20 @@ class WarpSlice {
   __device__ auto table(int byte_offset) const {
     return SharedTable<T, Traits::kExactWeights>(shared_ + byte_offset);
   }
-  // The deltas or G, as (slice, K).
-  __device__ SharedAddress directions() const {
-    return shared_ + Traits::kDirectionsOffset + warp_index() * Traits::kDirectionBytes;
+  __device__ SharedAddress staging() const {
+    return shared_ + plan_.shared.staging_offset + warp_index() * Traits::kStagingBytes;
   }
-  __device__ auto direction_table() const { return SharedTable<T, Traits::kExact>(directions()); }
-  __device__ Compact direction_to_project(int d, int k) const {
-    return direction_table().template load<true, Side::kRight>(k, d);
+  __device__ static int stash_index(int d, int k) { return d * kCodewordFragments + k; }
+
+  // As (slice, K).
+  __device__ __forceinline__ Compact delta(int d, int k) const {
+    if (Traits::kHasStash && kHasGradient) return stash_.load(stash_index(d, k));
+    return kProjects && !kBackward ? transposed(deltas_[d][k]) : deltas_[d][k];
+  }
+  // As (K, slice).
+  __device__ __forceinline__ Compact direction_to_project(int d, int k) const {
+    if (kHasGradient) return transposed(gradient_[d][k]);
+    return Traits::kHasStash ? stash_.load(stash_index(d, k)) : deltas_[d][k];
   }
 
   // Calls use(the matrix's slice in global memory, its buffer in shared memory).
@@ -373,7 +403,7 @@ class WarpSlice {
         const int byte_offset = Traits::kExact && kRank == 3 ? Layout::kBytes : 0;
         const View<const Stored, 3> matrix{data, {1, p_.sizes.codewords, p_.sizes.features}};
         use(GlobalTile<Layout, const Stored>(matrix, {}),
-            SharedMatrix<Stored, Layout::kPitch>{directions() + byte_offset});
+            SharedMatrix<Stored, Layout::kPitch>{staging() + byte_offset});
       }
     };
     tensor.with_pointer(use_matrix, image..., 0, 0);
@@ -401,22 +431,20 @@ class WarpSlice {
     }
   }
 
-  // Stores the directions in shared memory, with this slice's partial sums of the constants.
-  template <typename Direction>
-  __device__ __forceinline__ void set_directions(const Direction& direction) const {
+  // Stores this slice's partial sums of the constants in shared memory.
+  __device__ __forceinline__ void set_constants(const CompactMatrix& directions) const {
     Fragment sums[kCodewordFragments] = {};
     for_each_fragment([&](int d, int k) {
-      const Compact fragment = direction(d, k);
-      direction_table().store(d, k, fragment);
-      const Fragment delta = rematerialize(deltas_[d][k]);
+      const Fragment direction = rematerialize(directions[d][k]);
+      const Fragment deltas = kHasGradient ? rematerialize(delta(d, k)) : direction;
       const Fragment uncentred = centre_left_in_x(d);
-      sums[k] = multiply_add(fragment.values(), Fragment::generate([&](int j) {
-                               return fmaf(-kProductScale, uncentred.at[j], delta.at[j]);
+      sums[k] = multiply_add(direction, Fragment::generate([&](int j) {
+                               return fmaf(-kProductScale, uncentred.at[j], deltas.at[j]);
                              }),
                              sums[k]);
     });
 #pragma unroll
-    for (int n = 0; n < kCodewordFragments * 4 && Traits::kTask != Task::kAggregate; ++n) {
+    for (int n = 0; n < kCodewordFragments * 4; ++n) {
       const int j = n % 2 + n / 2 % 2 * 4;
       store_shared(constants() + 4 * (n / 4 * Fragment::kSide + Fragment::column(j)),
                    sum_lanes<4, kWarpSize>(sums[n / 4].at[j] + sums[n / 4].at[j + 2]));
@@ -427,7 +455,9 @@ class WarpSlice {
   const Params<T>& p_;
   const FusedPlan& plan_;
   SharedAddress shared_;
-  Compact deltas_[kFeatureFragments][kCodewordFragments];
+  Stash<Compact> stash_;
+  CompactMatrix deltas_;
+  CompactMatrix gradient_;
   Fragment pooled_[kFeatureFragments][kCodewordFragments] = {};
 };
 

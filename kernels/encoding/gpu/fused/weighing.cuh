@@ -5,6 +5,7 @@
 #include "kernels/encoding/gpu/centre.cuh"
 #include "kernels/encoding/gpu/fused/global_tile.cuh"
 #include "kernels/encoding/gpu/fused/tables.cuh"
+#include "kernels/encoding/gpu/raw_value.cuh"
 #include "kernels/encoding/weights.h"
 
 namespace encoding_ops::kernels::encoding {

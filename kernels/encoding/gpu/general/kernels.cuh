@@ -8,7 +8,7 @@
 //   backproject_kernel    GEMM over the codewords
 //   totals_kernel         the tables' sums over each split (weighing.cuh)
 //   pool_kernel           GEMM over each split's positions (splits.h)
-//   reduce_splits_kernel  E or dc, and the scale's gradient
+//   reduce_splits_kernel  E or dc, and the scale's gradient (splits_cuda.cu)
 //
 // gemm.cuh says what a block, a warp and a thread own in the GEMMs.
 #pragma once
@@ -172,30 +172,6 @@ __global__ void __launch_bounds__(kGeneralThreads, 8 / sizeof(Compute<T>))
   }
   const GlobalMatrix<T> grad_x(&g.p.grad_x(image, 0, 0), g.pitch(), width);
   gemm.for_each_vec4([&](auto... vec) { grad_x.store(vec...); });
-}
-
-// A thread for each pooled result, and then one for each codeword's scale.
-template <typename T>
-__global__ void __launch_bounds__(kGeneralThreads)
-    reduce_splits_kernel(const GeneralParams<T> g, int64_t pooled_results) {
-  using Real = Compute<T>;
-  const auto add = [](const Real* first, int64_t count, int64_t pitch) {
-    return chunked_sum<Real>(count, [&](int64_t split) { return first[split * pitch]; });
-  };
-  const int64_t features = g.p.sizes.features;
-  const int64_t codewords = g.p.sizes.codewords;
-  const int64_t index = thread_in_grid();
-  if (index < pooled_results) {
-    const int64_t terms = g.p.encoded ? g.splits.per_image : g.splits.count;
-    const int64_t image = index / (codewords * features);
-    const int64_t element = index % (codewords * features);
-    const Real sum = add(g.splits.pooled + image * terms * codewords * features + element, terms,
-                         codewords * features);
-    g.p.encoded.set(sum, image, element / features, element % features);
-    g.p.grad_codewords.set(-sum, element / features, element % features);
-  } else if (const int64_t k = index - pooled_results; g.p.grad_scale && k < codewords) {
-    g.p.grad_scale.set(add(g.splits.grad_scale + k, g.splits.count, codewords), k);
-  }
 }
 
 }  // namespace encoding_ops::kernels::encoding

@@ -76,8 +76,7 @@ void run_general(const CudaContext& context, const GpuLimits& gpu, const Params<
          {g.splits.count * ceil_div(codewords, kWarpSize), kTotalsWarps * kWarpSize}, g);
   if (steps.pools)
     with_tiles(pool_kernel<T, kNchw>, g.splits.count * gemm_tiles(features, codewords));
-  const int64_t pooled = steps.pools ? (p.encoded ? images : 1) * codewords * features : 0;
-  with_threads(reduce_splits_kernel<T>, pooled + codewords, pooled);
+  reduce_splits(context, p, g.splits);
 }
 
 }  // namespace encoding_ops::kernels::encoding
