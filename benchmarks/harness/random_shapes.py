@@ -75,10 +75,11 @@ def tables(device: str, operators: Sequence[str] = ()) -> Iterator[Table]:
 
 def row_of(problem: Problem, device: str) -> Row:
     steps = checked_steps(problem)
+    deterministic = [OURS] * problem.deterministic
     start = time.perf_counter()
-    timing.wall_times(steps, device, calls=1, rounds=1)
+    timing.wall_times(steps, device, calls=1, rounds=1, deterministic=deterministic)
     calls = min(int(ROUND_SECONDS[device] / (time.perf_counter() - start) * 4) + 1, 50)
-    times = timing.wall_times(steps, device, calls, rounds=5)
+    times = timing.wall_times(steps, device, calls, rounds=5, deterministic=deterministic)
     label = problem.label + ", deterministic" * problem.deterministic
     row = Row(label, {name: each / 1000 for name, each in times.items()})
     return row.mark_references(REFERENCE)
@@ -95,12 +96,9 @@ def checked_steps(problem: Problem) -> Steps:
         }
     output = problem.ours(*inputs)
     sample = Sample(inputs, torch.randn_like(output))
-
-    def our_step() -> tuple[Tensor, ...]:
-        with timing.deterministic_algorithms() if problem.deterministic else nullcontext():
-            return sample.step(problem.ours)
-
+    with timing.deterministic_algorithms() if problem.deterministic else nullcontext():
+        results = sample.step(problem.ours)
     exact = sample.in_float64().step(problem.exact or problem.baseline)
-    timing.check_against(OURS, our_step(), exact, inputs[0].dtype)
+    timing.check_against(OURS, results, exact, inputs[0].dtype)
     theirs = Sample(their_inputs, sample.grad_output)
-    return {OURS: our_step, name: partial(theirs.step, problem.baseline)}
+    return {OURS: partial(sample.step, problem.ours), name: partial(theirs.step, problem.baseline)}

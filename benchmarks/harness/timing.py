@@ -3,8 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -128,17 +128,23 @@ def _time_per_sample(
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1000 / len(samples)
 
 
-def wall_times(steps: Steps, device: str, calls: int, rounds: int) -> dict[str, float]:
-    """Eager time per call. The contenders take turns, so that drift affects them alike."""
+def wall_times(
+    steps: Steps, device: str, calls: int, rounds: int, deterministic: Container[str] = ()
+) -> dict[str, float]:
+    """Eager time per call. The contenders take turns, so that drift affects them alike.
+
+    A program turns deterministic algorithms on once, so the switch itself is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
         for name, step in steps.items():
-            start = time.perf_counter()
-            for _ in range(calls):
-                step()
-            if device == "cuda":
-                torch.cuda.synchronize()
-            times[name].append((time.perf_counter() - start) * 1e6 / calls)
+            with deterministic_algorithms() if name in deterministic else nullcontext():
+                start = time.perf_counter()
+                for _ in range(calls):
+                    step()
+                if device == "cuda":
+                    torch.cuda.synchronize()
+                times[name].append((time.perf_counter() - start) * 1e6 / calls)
     return {name: statistics.median(after_warm_up) for name, (_, *after_warm_up) in times.items()}
 
 
