@@ -82,7 +82,9 @@ void attach(const BoxedCall& call, const Tensors& outputs, const Tensors& tangen
       outputs[i]._set_fw_grad(tangents[i], /*level=*/0, /*is_inplace_op=*/false);
   }
   const Tensors inputs = call.tensors();
-  if (!c10::GradMode::is_enabled() || std::ranges::none_of(inputs, [](const Tensor& x) { return requires_grad(x); })) return;
+  if (!c10::GradMode::is_enabled() ||
+      std::ranges::none_of(inputs, [](const Tensor& x) { return requires_grad(x); }))
+    return;
   const auto node =
       make_node<DerivativeNode>(call.name(), std::move(backward), recording.fills_in_zeros);
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));

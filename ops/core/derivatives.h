@@ -23,7 +23,9 @@ inline bool under_torch_func() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
 }
 
-inline bool requires_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+inline bool requires_grad(const Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad();
+}
 inline bool requires_grad(const OptionalTensor& tensor) { return tensor && requires_grad(*tensor); }
 
 template <typename Value>

@@ -35,6 +35,10 @@ class Tape {
 
   void save(const Values&... values) const {
     if (recording_ == nullptr) return;
+    // Growing them step by step would cost as much as filling them. autograd.h adds one value.
+    constexpr size_t kTensors = (size_t{TensorLike<Values>} + ... + 0);
+    recording_->tensors.reserve(kTensors);
+    recording_->values.reserve(sizeof...(Values) - kTensors + 1);
     char key = kFirstKey;
     (save_one(values, key), ...);
   }

@@ -14,7 +14,6 @@ namespace encoding_ops::ops::syncbn {
 inline bool suits_residual_first(const Tensor& input, bool has_two_gradients) {
   constexpr size_t kMegabyte = 1 << 20;
   constexpr int64_t kMinNchwLength = 128;  // shorter rows have a faster kernel of their own
-  if (getenv("X_NORES")) return false;
   return input.is_cuda() && input.nbytes() >= (has_two_gradients ? 4 : 40) * kMegabyte &&
          (input.stride(1) == 1 || input.stride(1) >= kMinNchwLength);
 }
@@ -91,9 +90,9 @@ struct Backward {
     const Backend backend(layer.input);
     const ChannelLayout layout(layer.input);
     const Tensor x = layout.dense(layer.input);
-    const bool residual_first =
-        layer.training && layer.activation == "relu" && !present(layer.totals) && present(output) &&
-        wanted[0] && wanted[3] && suits_residual_first(x, shortcut_gradient.defined());
+    const bool residual_first = layer.training && layer.activation == "relu" &&
+                                !present(layer.totals) && present(output) && wanted[0] &&
+                                wanted[3] && suits_residual_first(x, shortcut_gradient.defined());
     const bool adds_here = shortcut_gradient.defined() && !residual_first;
     const Tensor dy = layout.dense(adds_here ? grad_output.add(shortcut_gradient) : grad_output);
     const Tensor shortcut = adds_here ? Tensor() : layout.dense(shortcut_gradient);

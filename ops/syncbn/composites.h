@@ -48,13 +48,7 @@ struct SumOverRanks {
 
 namespace composite {
 
-using ops::composite::Dims;
 using ops::composite::widened;
-
-// (N, C, L) in the compute dtype, against which a (C, 1) tensor broadcasts.
-inline Tensor as_rows(const Tensor& tensor) { return widened(tensor).unsqueeze(-1).flatten(2); }
-
-inline Tensor channel_sums(const Tensor& rows) { return rows.sum(Dims{0, 2}); }
 
 // The mean of each channel over all ranks, as (C, 1).
 class BatchMean {

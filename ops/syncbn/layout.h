@@ -1,7 +1,9 @@
-// Brings (N, C, *) tensors into one of the two dense layouts that this family's kernels read.
+// Brings (N, C, *) tensors into one of the two dense layouts that this family's kernels read,
+// or into the rows of its composites.
 #pragma once
 
 #include "ops/core/allocation.h"
+#include "ops/core/composite.h"
 #include "ops/core/views.h"
 
 namespace encoding_ops::ops {
@@ -35,6 +37,13 @@ class ChannelLayout {
  private:
   at::MemoryFormat format_;
 };
+
+// For composites: (N, C, L) in the compute dtype, against which a (C, 1) tensor broadcasts.
+inline Tensor as_rows(const Tensor& tensor) {
+  return composite::widened(tensor).unsqueeze(-1).flatten(2);
+}
+
+inline Tensor channel_sums(const Tensor& rows) { return rows.sum(composite::Dims{0, 2}); }
 
 // An uninitialised tensor of the dtype in which `input` is computed.
 inline Tensor empty_statistics(c10::SymIntArrayRef sizes, const Tensor& input) {

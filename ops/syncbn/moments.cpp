@@ -13,10 +13,9 @@ namespace {
 namespace syncbn = kernels::syncbn;
 
 std::tuple<Tensor, Tensor> composite_moments(const Tensor& input) {
-  const Tensor rows = composite::widened(input).unsqueeze(-1).flatten(2);
-  const std::array<int64_t, 2> dims{0, 2};
+  const Tensor rows = as_rows(input);
   const c10::SymInt count = (rows.sym_size(0) * rows.sym_size(2)).max(1);
-  return {rows.sum(dims) / count, (rows * rows).sum(dims) / count};
+  return {channel_sums(rows) / count, channel_sums(rows * rows) / count};
 }
 
 struct MomentsBackward {

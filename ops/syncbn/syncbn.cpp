@@ -244,7 +244,8 @@ struct SyncbnTrack : SyncbnGradient {
 
 TORCH_LIBRARY_FRAGMENT(encoding, library) {
   define<SyncbnForward, SyncbnForwardInPlace, SyncbnTrack, Train, Eval, TrainInPlace, EvalInPlace,
-         Overwrite, SyncbnBackward, ShortcutBackward, Totals, BackwardTotals, SumOverRanks>(library);
+         Overwrite, SyncbnBackward, ShortcutBackward, Totals, BackwardTotals, SumOverRanks>(
+      library);
 }
 
 }  // namespace encoding_ops::ops::syncbn

@@ -125,6 +125,48 @@ def test_a_batch_count_of_any_kind_and_place_goes_up(pair, count):
     assert assert_same_step(optimized, stock, x)["1"] == "norm + relu"
 
 
+def weight_by_property(layer):
+    doubled = property(lambda self: 2 * self._parameters["weight"])
+    layer.__class__ = type("Doubled", (type(layer),), {"weight": doubled})
+
+
+def weight_by_attribute(layer):
+    doubled = 2 * layer.weight.detach()
+    del layer.weight
+    layer.weight = doubled
+
+
+@pytest.mark.parametrize("change", [weight_by_property, weight_by_attribute])
+@pytest.mark.parametrize("index", [0, 1], ids=["convolution", "norm"])
+def test_a_weight_is_read_as_the_layer_reads_it(pair, change, index):
+    optimized, stock, x = pair
+    change(optimized[index])
+    change(stock[index])
+    assert assert_same_step(optimized, stock, x) == ALL_FUSED
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("pool", "is_ours"),
+    [
+        (nn.MaxPool2d(3, 2, 1), True),
+        (nn.MaxPool2d((2, 2)), True),
+        (nn.MaxPool2d((3, 2)), False),
+        (nn.MaxPool2d(2, 3), False),
+        (nn.MaxPool2d(3, 2, ceil_mode=True), False),
+        (nn.MaxPool2d(3, 2, dilation=2), False),
+        (nn.MaxPool2d(3, 2, return_indices=True), False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_max_pooling(pool, is_ours, layout):
+    stock = with_random_norms(nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), pool)).cuda().double()
+    x = torch.randn(4, 16, 128, 130, dtype=torch.float64, device="cuda").to(memory_format=layout)
+    report = assert_same_step(optimize(copy.deepcopy(stock)), stock, x)
+    assert ("max_pool2d" in report) == (is_ours and layout is torch.channels_last)
+
+
 @pytest.mark.parametrize("shared", ["norm", "mean"])
 def test_what_is_shared_later_is_updated_in_order(shared):
     stock = BasicBlock(

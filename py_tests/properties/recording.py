@@ -46,6 +46,14 @@ def _under_optimize(call):
         return [Call.of(torch.ops.encoding._syncbn_track.default, keywords=keywords)]
     if call.name == "_syncbn_eval":
         return [Call.of(torch.ops.encoding._syncbn_overwrite.default, keywords=call.arguments)]
+    if call.name == "_moments_backward" and (x := call.arguments["input"]).dim() == 4:
+        window = {"input": x, "input_size": list(x.shape[2:]), "size": 3, "stride": 2, "padding": 1}
+        pool = Call.of(torch.ops.encoding._max_pool.default, keywords=window)
+        results = dict(zip(("grad_output", "argmax"), pool.run("cpu"), strict=True))
+        return [
+            pool,
+            Call.of(torch.ops.encoding._max_pool_backward.default, keywords=window | results),
+        ]
     return []
 
 

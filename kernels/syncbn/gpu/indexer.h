@@ -182,12 +182,11 @@ class NhwcIndexer {
   };
 
   // `width` is a power of two, at most kVectorsPerCacheLine. `fold` divides the number of rows.
-  NhwcIndexer(int64_t channels, RowRange rows, int fold, int width, bool reversed = false)
+  NhwcIndexer(int64_t channels, RowRange rows, int fold, int width)
       : channels_(channels),
         num_columns_(channels * fold),
         num_rows_(rows.count / fold),
-        first_offset_(rows.first * channels + (reversed ? (num_rows_ - 1) * num_columns_ : 0)),
-        row_pitch_(reversed ? -num_columns_ : num_columns_),
+        first_offset_(rows.first * channels),
         num_slices_(ceil_div(num_columns_, int64_t{kVecSize} * width)),
         log2_width_(std::countr_zero(static_cast<unsigned>(width))) {}
 
@@ -209,12 +208,12 @@ class NhwcIndexer {
 
   [[nodiscard]] ENCODING_HOST_DEVICE Cursor at(int64_t slice, int64_t vector) const {
     const int64_t column = ((slice << log2_width_) + (vector & (width() - 1))) * kVecSize;
-    return {first_offset_ + (vector >> log2_width_) * row_pitch_ + column,
+    return {first_offset_ + (vector >> log2_width_) * num_columns_ + column,
             mask_without<kVecSize, int64_t>(0, column + kVecSize - num_columns_)};
   }
 
   [[nodiscard]] Cursor stride(int64_t distance) const {
-    return {(distance >> log2_width_) * row_pitch_, {}};
+    return {(distance >> log2_width_) * num_columns_, {}};
   }
 
   ENCODING_HOST_DEVICE void advance(Cursor& cursor, const Cursor& stride) const {
@@ -236,7 +235,6 @@ class NhwcIndexer {
   int64_t num_columns_;
   int64_t num_rows_;  // folded
   int64_t first_offset_;
-  int64_t row_pitch_;
   int64_t num_slices_;
   int log2_width_;
 };

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
 #include <optional>
 
 #include "kernels/core/gpu/launch.cuh"
@@ -101,9 +100,9 @@ void visit_parts(const Geometry& geometry, const GpuLimits& gpu, const Visit& vi
   const auto indexer_of = [&](RowRange rows, int fold) {
     const int64_t vectors_per_row = ceil_div(geometry.channels * fold, kVecSize);
     return Nhwc(geometry.channels, rows, fold,
-                choose_width(vectors_per_row, rows.count / fold, gpu), getenv("X_REVERSE") != nullptr);
+                choose_width(vectors_per_row, rows.count / fold, gpu));
   };
-  const int fold = getenv("X_NOFOLD") ? 1 : choose_fold(geometry, kVecSize);
+  const int fold = choose_fold(geometry, kVecSize);
   const int64_t left_over = geometry.rows % fold;
   Parts<Nhwc> parts{indexer_of({.count = geometry.rows - left_over}, fold)};
   if (left_over > 0) parts.tail = indexer_of({geometry.rows - left_over, left_over}, 1);
@@ -122,7 +121,8 @@ Partials<TotalOf<Pass>> sum_parts(const CudaContext& context, const GpuLimits& g
                                   const Pass& pass, const Parts<Indexer>& parts) {
   const SweepLauncher body(context, gpu, pass, parts.body);
   // So the result does not depend on whether a cooperative launch was possible.
-  const Schedule schedule = pass.maps ? schedule_sums_of(body.fused(), body.work()) : body.unfused();
+  const Schedule schedule =
+      pass.maps ? schedule_sums_of(body.fused(), body.work()) : body.unfused();
   const int body_rows = body.partials_per_channel(schedule);
   const int rows = body_rows + (parts.tail ? 1 : 0);
   auto* const table = context.scratch<TotalOf<Pass>>(rows * pass.geometry.channels);
@@ -165,7 +165,8 @@ bool try_one_launch(const CudaContext& context, const GpuLimits& gpu, const Pass
                     (indexer.fold() == 1 || schedule.num_groups == indexer.num_slices());
   // A cooperative launch waits until other kernels, such as collectives, have left the whole GPU.
   const bool may_precede_exchange = Pass::kOutputs > 0 && !pass.maps;
-  if (!fits || !gpu.cooperative_launch || may_precede_exchange || context.shares_gpu()) return false;
+  if (!fits || !gpu.cooperative_launch || may_precede_exchange || context.shares_gpu())
+    return false;
   mode.first_partial = 0;
   mode.partials_to_merge = rows;
   return launcher.run(schedule, mode,

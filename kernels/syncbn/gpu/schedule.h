@@ -27,9 +27,9 @@ struct Workload {
 
 struct Schedule {
   int threads = 0;
-  int num_stages = 0;         // each holds one vector per thread and input
-  int num_splits = 1;         // of a slice, and so the blocks in a block group
-  int64_t num_groups = 0;     // block groups; each takes every num_groups-th slice
+  int num_stages = 0;      // each holds one vector per thread and input
+  int num_splits = 1;      // of a slice, and so the blocks in a block group
+  int64_t num_groups = 0;  // block groups; each takes every num_groups-th slice
 
   // The vectors that a block group takes in one step, with one for each of its threads.
   [[nodiscard]] int64_t step_vectors() const { return int64_t{num_splits} * threads; }

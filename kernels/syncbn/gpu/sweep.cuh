@@ -1,4 +1,5 @@
-// The main kernel of a sweep (sweep.h), which launch.cuh launches. For each channel, with a, b and map() from the pass:
+// The main kernel of a sweep (sweep.h), which launch.cuh launches. For each channel, with a, b and
+// map() from the pass:
 //
 //   total = (Σa, Σab) over the channel,   out = map(coefficients(total), in) for each element
 //

@@ -1,19 +1,30 @@
-"""Runs each kind of norm as one fused operator. All have the signature of ``deferred.Kernel``."""
+"""Runs layers as our operators. Those for norms have the signature of ``deferred.Kernel``."""
 
 # ruff: noqa: ANN401 (the norms are other libraries' classes)
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from encoding_ops._optimize import report
 from encoding_ops.nn.fusion import fuse_into_torch_layer
 
 _SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default
 _SYNCBN_TRACK = torch.ops.encoding._syncbn_track.default
 _SYNCBN_OVERWRITE = torch.ops.encoding._syncbn_overwrite.default
+_MAX_POOL = torch.ops.encoding._max_pool.default
+_MIN_POOLED_ELEMENTS = 1 << 20  # for fewer, the host's time decides
 # Such a mode sees the result of every torch function, and may keep even a private one.
 _has_function_mode = torch._C._is_torch_function_mode_enabled
+
+
+@functools.lru_cache(maxsize=1024)
+def _reads_own_registries(kind: Any) -> bool:
+    """Whether a layer's tensors can be taken from its dictionaries, which is much faster."""
+    names = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+    return kind.__getattr__ is nn.Module.__getattr__ and not any(hasattr(kind, n) for n in names)
 
 
 def torch_norm(
@@ -35,7 +46,7 @@ def torch_norm(
     if is_usual and training:
         counts_here = count.dtype is torch.int64 and count.is_cuda == x.is_cuda and not count.dim()
         is_usual = counts_here and not isinstance(norm, nn.SyncBatchNorm)
-    if not is_usual:
+    if not is_usual or not _reads_own_registries(type(norm)):
         return fuse_into_torch_layer(norm, x, activation, slope, residual)
     norm._check_input_dim(x)
     weight, bias, eps = parameters["weight"], parameters["bias"], norm.eps
@@ -85,3 +96,30 @@ def frozen_norm(
         x, weight, bias, mean, var, False, 0.0, norm.eps, activation, slope, None, residual
     )
     return output
+
+
+def max_pool(layer: Any, x: Tensor) -> Tensor | None:
+    """Ours for ``MaxPool2d``, where it is faster: on a GPU, for a large channels-last input."""
+    if not x.is_cuda or x.numel() < _MIN_POOLED_ELEMENTS or not x.is_floating_point():
+        return None
+    if x.layout is not torch.strided or x.dim() != 4 or x.size(1) % 8 or x.is_contiguous():
+        return None
+    options = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+    size, stride, padding, dilation = map(_on_both_axes, options)
+    is_plain = dilation == 1 and not layer.ceil_mode and not layer.return_indices
+    fits = 0 < stride <= size <= min(15, *x.shape[2:]) and 0 <= padding <= size // 2
+    if not (is_plain and fits and x.is_contiguous(memory_format=torch.channels_last)):
+        return None
+    report.note_substitute("max_pool2d")
+    output: Tensor = _MAX_POOL(x, size, stride, padding)[0]
+    return output
+
+
+def _on_both_axes(option: object) -> int:
+    """-1 if they differ."""
+    match option:
+        case int(value) | [int(value)]:
+            return value
+        case [int(value), other] if value == other:
+            return value
+    return -1

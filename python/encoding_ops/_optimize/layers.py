@@ -66,8 +66,15 @@ def may_fuse() -> bool:
 
 def is_unobserved(module: nn.Module) -> bool:
     """Whether calling it would do nothing but run its class's ``forward``."""
-    is_patched = "forward" in module.__dict__ or module._compiled_call_impl is not None
-    return not is_patched and not has_hooks(module)
+    state = module.__dict__  # this runs for every layer, and a module's attributes are slow
+    return not (
+        "forward" in state
+        or state.get("_compiled_call_impl")
+        or state["_forward_pre_hooks"]
+        or state["_forward_hooks"]
+        or state["_backward_pre_hooks"]
+        or state["_backward_hooks"]
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,7 +88,8 @@ def step_of(kind: Any, forward: Callable[..., Any]) -> Step | None:
     convolve = getattr(kind, "_conv_forward", None)
     if convolve is not None and not qualified_name(convolve).startswith(_TORCH):
         return None  # it may keep its result, which would then not be private
-    return _STEPS.get(_name_of(forward))
+    step = _STEPS.get(_name_of(forward))
+    return _convolve if step is _fresh and kind is nn.Conv2d else step
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -174,6 +182,22 @@ def _fresh(layer: nn.Module, value: Any) -> Any:
     return Deferred(result, is_private=True) if type(result) is Tensor else result
 
 
+def _convolve(layer: Any, value: Any) -> Any:
+    """``_fresh`` for the commonest layer, without the slow lookups of its ``forward``."""
+    state = layer.__dict__
+    parameters = state["_parameters"]
+    if parameters.keys() != {"weight", "bias"} or "weight" in state or "bias" in state:
+        return _fresh(layer, value)
+    result = layer._conv_forward(force(value, layer), parameters["weight"], parameters["bias"])
+    return Deferred(result, True) if type(result) is Tensor else result
+
+
+def _max_pool(layer: nn.Module, value: Any) -> Any:
+    x = force(value, then=layer)
+    output = kernels.max_pool(layer, x)
+    return layer.forward(x) if output is None else output
+
+
 def _idle_unless(rate: str) -> Step:
     def step(layer: nn.Module, value: Any) -> Any:
         if not layer.training or getattr(layer, rate) == 0:
@@ -229,6 +253,7 @@ _STEPS: dict[str, Step] = {
     **_ACTIVATIONS,
     **{f"{_TORCH}.conv.Conv{kind}{n}d": _fresh for kind in ("", "Transpose") for n in (1, 2, 3)},
     f"{_TORCH}.linear.Linear": _fresh,
+    f"{_TORCH}.pooling.MaxPool2d": _max_pool,
     f"{_TORCH}.linear.Identity": lambda _, value: value,
     f"{_TORCH}.dropout.Dropout": _idle_unless("p"),
     "torchvision.ops.stochastic_depth.StochasticDepth": _idle_unless("p"),
