@@ -17,10 +17,20 @@ constexpr BackwardSizes kBoxHead{.channels = 256,
                                  .terms_per_bin = 16};
 
 TEST(ForwardPlan, SharesABinOnlyIfBinsAreFewAndMayBeLarge) {
-  EXPECT_EQ(lanes_per_value(1000, 10'000), 32U);
-  EXPECT_EQ(lanes_per_value(1000, 100), 4U);
-  EXPECT_EQ(lanes_per_value(1000, 4), 0U);
-  EXPECT_EQ(lanes_per_value(10'000'000, 10'000), 0U);
+  const auto lanes = [](int64_t values, int64_t max_points) {
+    return lanes_per_value(
+        {.channels = 8, .values = values, .max_points = max_points, .vectorized = true});
+  };
+  EXPECT_EQ(lanes(1000, 10'000), 32U);
+  EXPECT_EQ(lanes(1000, 100), 4U);
+  EXPECT_EQ(lanes(1000, 4), 0U);
+  EXPECT_EQ(lanes(10'000'000, 10'000), 0U);
+}
+
+TEST(ForwardPlan, GivesALaneOneValueIfVectorsWouldNotHelp) {
+  EXPECT_EQ(lanes_per_value({1, 10'000'000, 4, false}), 1U);
+  EXPECT_EQ(lanes_per_value({64, 10'000'000, 1000, false}), 1U);
+  EXPECT_EQ(lanes_per_value({64, int64_t{1} << 31, 1000, false}), 0U);
 }
 
 TEST(BackwardPlan, GathersManyChannelsAndScattersFew) {
@@ -44,6 +54,12 @@ TEST(BackwardPlan, BoundsTheSlicesByTheBinsAndTheGpu) {
   EXPECT_EQ(slice_capacity(kBoxHead.bins, 2), 196);
   EXPECT_EQ(slice_capacity(INT32_MAX, 1), kMaxSlices);
   EXPECT_EQ(slice_capacity(INT32_MAX, 16), kMaxSlices / 16);
+}
+
+TEST(BackwardPlan, CopiesOnlySumsThatAreZeroedWhole) {
+  EXPECT_EQ(copies_of_sums(100, 8, 1'000'000), 8);
+  EXPECT_EQ(copies_of_sums(100, 8, 10), 1);
+  EXPECT_EQ(copies_of_sums(kMaxZeroedBytes / 8 + 1, 8, INT32_MAX), 1);
 }
 
 TEST(RowBands, CoverTheRowsAndAreNeverEmpty) {

@@ -27,15 +27,16 @@ double pixels_in_batch(const View<T, 4>& tensor) {
   return static_cast<double>(count_pixels(tensor));
 }
 
+// `max_samples` is 0 if a bin reads all its pixels.
 template <typename T>
-int64_t count_values(const View<T, 4>& tensor) {
-  return count_pixels(tensor) * tensor.sizes[1];
-}
-
-// For a roi that covers the whole map.
-template <typename T>
-int64_t pixels_per_bin(const View<const T, 4>& map, const View<T, 4>& output) {
-  return ceil_div(map.sizes[2], output.sizes[2]) * ceil_div(map.sizes[3], output.sizes[3]);
+unsigned subwarp_lanes(const View<const T, 4>& map, const View<T, 4>& output, double reads,
+                       int64_t max_samples = 0) {
+  const int64_t max_pixels =
+      ceil_div(map.sizes[2], output.sizes[2]) * ceil_div(map.sizes[3], output.sizes[3]);
+  return lanes_per_value({.channels = output.sizes[1],
+                          .values = count_pixels(output) * output.sizes[1],
+                          .max_points = max_samples > 0 ? max_samples : max_pixels,
+                          .vectorized = will_be_vectorized(map, reads / pixels_in_batch(map))});
 }
 
 template <typename Real>
@@ -64,13 +65,12 @@ bool should_scatter(const View<const T, 4>& grad_output, const Pyramid<T>& grad_
 template <typename T>
 void roi_align(const CudaContext& context, const RoiAlign<Compute<T>>& pooler,
                const Pyramid<const T>& maps, const View<T, 4>& output) {
-  const int64_t max_samples = pooler.sampling_ratio > 0
-                                  ? pooler.sampling_ratio * pooler.sampling_ratio
-                                  : pixels_per_bin(maps.levels[maps.count - 1], output);
-  if (const unsigned lanes = lanes_per_value(count_values(output), max_samples)) {
+  const double reads_per_level = pixels_in_batch(output) * taps_per_bin(pooler) / maps.count;
+  // The largest rois go to the coarsest level.
+  if (const unsigned lanes = subwarp_lanes(maps.levels[maps.count - 1], output, reads_per_level,
+                                           pooler.sampling_ratio * pooler.sampling_ratio)) {
     return subwarp_forward(context, SubwarpMean<T>{pooler, maps}, lanes, output);
   }
-  const double reads_per_level = pixels_in_batch(output) * taps_per_bin(pooler) / maps.count;
   RoiAlignFunctor<T> functor{pooler, {}};
   for (int level = 0; level < maps.count; ++level) {
     const View<const T, 4>& map = maps.levels[level];
@@ -92,10 +92,10 @@ void roi_align_backward(const CudaContext& context, const RoiAlign<Compute<T>>& 
 template <typename T>
 void roi_pool(const CudaContext& context, const RoiPool& pooler, const View<const T, 4>& map,
               const View<T, 4>& output, const View<int32_t, 4>& argmax) {
-  if (const unsigned lanes = lanes_per_value(count_values(output), pixels_per_bin(map, output))) {
+  const double reads = pixels_in_batch(output) * kTypicalPixelsPerBin;
+  if (const unsigned lanes = subwarp_lanes(map, output, reads)) {
     return subwarp_forward(context, SubwarpMax<T>{pooler, map}, lanes, output, argmax.data);
   }
-  const double reads = pixels_in_batch(output) * kTypicalPixelsPerBin;
   const RoiPoolFunctor<T> functor{pooler,
                                   prepare_input(context, map, reads / pixels_in_batch(map))};
   launch_forward(context, functor, output, argmax.data);

@@ -23,6 +23,9 @@ struct Span {
   [[nodiscard]] ENCODING_HOST_DEVICE bool intersects(Span other) const {
     return begin < other.end && other.begin < end;
   }
+  [[nodiscard]] ENCODING_HOST_DEVICE Span intersection(Span other) const {
+    return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
+  }
   [[nodiscard]] ENCODING_HOST_DEVICE Span hull(Span other) const {
     return {begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};
   }

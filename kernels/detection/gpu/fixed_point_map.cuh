@@ -4,6 +4,9 @@
 // This is block floating point. A *segment* is 32 consecutive pixels of one image and channel, and
 // has the exponent of its largest term. A segment without terms has none, and its sums are neither
 // cleared nor read, so a few rois on a large map cost little more than writing the result.
+//
+// Atomics on one cache line serialise. So a small map with many terms has several copies of its
+// sums, to which the blocks add in turn.
 #pragma once
 
 #include <bit>
@@ -39,16 +42,33 @@ struct FixedPointPlane {
     const int exponent = isfinite(term) ? biased + 1 : 1;
     if (exponent > *exponent_of(pixel)) atomicMax(exponent_of(pixel), exponent);
   }
-  __device__ __forceinline__ void add(unsigned pixel, Real term) const {
-    sum_of(pixel).add(term, {__ldg(exponent_of(pixel)) - kBias, log2_terms});
+  [[nodiscard]] __device__ int exponent(unsigned pixel) const { return __ldg(exponent_of(pixel)); }
+  __device__ __forceinline__ void add(unsigned pixel, Real term, int exponent) const {
+    sum_of(pixel).add(term, {exponent - kBias, log2_terms});
   }
 
   __device__ __forceinline__ void clear(unsigned pixel) const {
-    if (__ldg(exponent_of(pixel)) != 0) sum_of(pixel) = {};
+    if (exponent(pixel) != 0) sum_of(pixel) = {};
   }
-  [[nodiscard]] __device__ __forceinline__ Real value(unsigned pixel) const {
-    const int exponent = __ldg(exponent_of(pixel));
-    return exponent == 0 ? 0 : sum_of(pixel).value({exponent - kBias, log2_terms});
+  [[nodiscard]] __device__ __forceinline__ Real value(unsigned pixel, int copies,
+                                                      int64_t copy_stride) const {
+    const int stored = exponent(pixel);
+    Real total = 0;
+    for (int copy = 0; stored != 0 && copy < copies; ++copy) {
+      total += (&sum_of(pixel))[copy * copy_stride].value({stored - kBias, log2_terms});
+    }
+    return total;
+  }
+
+  // Whether any channel has terms in the segments of those pixels. The whole block calls this, at
+  // channel 0.
+  [[nodiscard]] __device__ __forceinline__ bool has_terms(unsigned first, unsigned last) const {
+    bool found = false;
+    const int* const end = exponent_of(last) + channels;
+    for (const int* at = exponent_of(first) + threadIdx.x; at < end; at += blockDim.x) {
+      found |= __ldg(at) != 0;
+    }
+    return __syncthreads_or(found);
   }
 
   [[nodiscard]] __device__ FixedPointPlane advanced(unsigned channel) const {
@@ -68,6 +88,8 @@ template <typename Real>
 struct FixedPointMap {
   FixedPointPlane<Real> first;
   unsigned pixels;  // of one image
+  int copies = 1;
+  int64_t copy_stride = 0;
 
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t sums_per_image() const {
     return int64_t{pixels} * first.channels;
@@ -92,8 +114,7 @@ class ElementGrid {
   ElementGrid(int64_t images, unsigned pixels, unsigned channels, bool channels_last)
       : pixels_(pixels),
         channels_last_(channels_last),
-        log2_block_pixels_(
-            std::bit_width(std::clamp(kBlockElements / channels, 1U, std::bit_ceil(pixels)) / 2)),
+        log2_block_pixels_(log2_block_pixels(images, pixels, channels)),
         blocks_per_image_(ceil_div(pixels, int64_t{1} << log2_block_pixels_)),
         channels_(channels),
         images_(images) {}
@@ -106,10 +127,17 @@ class ElementGrid {
     return blocks_per_image_.divide(blockIdx.x).quotient;
   }
 
+  [[nodiscard]] __device__ unsigned first_pixel() const {
+    return blocks_per_image_.divide(blockIdx.x).remainder << log2_block_pixels_;
+  }
+  [[nodiscard]] __device__ unsigned last_pixel() const {
+    return min(first_pixel() + (1U << log2_block_pixels_), pixels_) - 1;
+  }
+
   // Calls use(pixel, channel) for this thread's elements of image().
   template <typename Use>
   __device__ __forceinline__ void for_each(const Use& use) const {
-    const unsigned first = blocks_per_image_.divide(blockIdx.x).remainder << log2_block_pixels_;
+    const unsigned first = first_pixel();
     const unsigned elements = channels_.divisor() << log2_block_pixels_;
 #pragma unroll 2
     for (unsigned i = threadIdx.x; i < elements; i += kThreads) {
@@ -120,7 +148,13 @@ class ElementGrid {
   }
 
  private:
-  static constexpr unsigned kBlockElements = 4096;
+  // A thread takes up to 16 elements, or fewer if the blocks would then be few.
+  static int log2_block_pixels(int64_t images, unsigned pixels, unsigned channels) {
+    constexpr int kEnoughBlocks = 1024;
+    const auto elements = static_cast<unsigned>(
+        std::clamp<int64_t>(images * pixels * channels / kEnoughBlocks, kThreads, 16 * kThreads));
+    return std::bit_width(std::clamp(elements / channels, 1U, std::bit_ceil(pixels))) - 1;
+  }
 
   unsigned pixels_;
   bool channels_last_;
@@ -134,6 +168,7 @@ template <typename Real>
 __global__ void __launch_bounds__(ElementGrid::kThreads)
     clear_segments_kernel(const FixedPointMap<Real> map, const ElementGrid grid) {
   const FixedPointPlane<Real> plane = map.plane(grid.image());
+  if (!plane.has_terms(grid.first_pixel(), grid.last_pixel())) return;
   grid.for_each([&](unsigned pixel, unsigned channel) { plane.advanced(channel).clear(pixel); });
 }
 
@@ -143,10 +178,17 @@ __global__ void __launch_bounds__(ElementGrid::kThreads)
                       unsigned pixel_stride, unsigned channel_stride) {
   const FixedPointPlane<Compute<T>> plane = map.plane(grid.image());
   T* const image = result + grid.image() * map.sums_per_image();
-  grid.for_each([&](unsigned pixel, unsigned channel) {
-    image[uint64_t{pixel} * pixel_stride + uint64_t{channel} * channel_stride] =
-        narrow<T>(plane.advanced(channel).value(pixel));
-  });
+  const auto element = [&](unsigned pixel, unsigned channel) -> T& {
+    return image[uint64_t{pixel} * pixel_stride + uint64_t{channel} * channel_stride];
+  };
+  if (plane.has_terms(grid.first_pixel(), grid.last_pixel())) {
+    grid.for_each([&](unsigned pixel, unsigned channel) {
+      element(pixel, channel) =
+          narrow<T>(plane.advanced(channel).value(pixel, map.copies, map.copy_stride));
+    });
+  } else {
+    grid.for_each([&](unsigned pixel, unsigned channel) { element(pixel, channel) = T{}; });
+  }
 }
 
 // Zeroes the sums of the segments that have an exponent.

@@ -1,4 +1,4 @@
-// The forward kernel of all poolers:
+// The main forward kernel of all poolers (subwarp_forward.cuh has the other):
 //
 //   output[roi, c, bin] = a weighted sum, or the maximum, of input[image of roi, c, pixels of bin]
 //
@@ -7,11 +7,11 @@
 // bin's geometry, so it is computed once per vector. The obvious kernel, with a thread for each
 // output value, recomputes it for every channel.
 //
-// On a vectorized NHWC map, adjacent lanes take adjacent vectors, so their loads are coalesced. On
+// On an NHWC map, adjacent lanes take adjacent vectors, so their loads are coalesced. On
 // any other map they take adjacent bins, whose pixels are close in memory.
 //
 // A vectorized NHWC output is stored from registers. Any other is staged in shared memory, and the
-// epilogue writes it with adjacent threads on adjacent bins, which is coalesced for NCHW:
+// epilogue writes it in the order of its memory:
 //
 //   T       output[channels of the chunk][pitch]
 //   int32_t argmax[channels of the chunk][pitch]   (roi_pool only)
@@ -61,22 +61,31 @@ struct ForwardJob {
   }
 };
 
-// The epilogue. Copies `channels` staged rows of `bins` values, with adjacent threads on adjacent
-// bins.
+// The epilogue. Copies `channels` staged rows of `bins` values. Adjacent threads go along a *line*
+// of the output's memory: the bins of a channel for NCHW, and the channels of a bin for NHWC.
 template <typename T, typename Value>
 __device__ __forceinline__ void write_staged(const ForwardJob<T>& job, const Value* staged,
                                              int channels, int bins, Value* to) {
-  const unsigned threads_per_row = min(bins, blockDim.x);
-  const int rows_per_pass = blockDim.x / threads_per_row;
-  const int first_channel = threadIdx.x / threads_per_row;
-  if (first_channel >= rows_per_pass) return;
-  for (int bin = threadIdx.x % threads_per_row; bin < bins; bin += threads_per_row) {
-    Value* out = to + first_channel * job.channel_stride + bin * job.bin_stride;
+  const auto copy = [&](int lines, int length, int64_t line_stride, const auto& staged_at) {
+    const unsigned threads_per_line = min(length, blockDim.x);
+    const int lines_per_pass = blockDim.x / threads_per_line;
+    const int first_line = threadIdx.x / threads_per_line;
+    if (first_line >= lines_per_pass) return;
+    for (int i = threadIdx.x % threads_per_line; i < length; i += threads_per_line) {
+      Value* out = to + first_line * line_stride + i;
 #pragma unroll 4
-    for (int channel = first_channel; channel < channels; channel += rows_per_pass) {
-      *out = staged[channel * job.pitch() + bin];
-      out += rows_per_pass * job.channel_stride;
+      for (int line = first_line; line < lines; line += lines_per_pass) {
+        *out = staged_at(line, i);
+        out += lines_per_pass * line_stride;
+      }
     }
+  };
+  if (job.channel_stride == 1) {
+    copy(bins, channels, job.bin_stride,
+         [&](int bin, int channel) { return staged[channel * job.pitch() + bin]; });
+  } else {
+    copy(channels, bins, job.channel_stride,
+         [&](int channel, int bin) { return staged[channel * job.pitch() + bin]; });
   }
 }
 
@@ -98,10 +107,10 @@ __global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm<T>)
   functor.for_roi(roi, [&]<typename Loader>(const Loader& image_loader, const auto& pool_bin) {
     // Adjacent lanes vary along the dimension that is closest in memory.
     const unsigned step = blockDim.x >> job.log2_chunk_vectors;
-    const int vector = Loader::kIsVectorized ? threadIdx.x & ((1 << job.log2_chunk_vectors) - 1)
-                                             : threadIdx.x / step;
-    const int thread_bin =
-        Loader::kIsVectorized ? threadIdx.x >> job.log2_chunk_vectors : threadIdx.x % step;
+    const bool is_nhwc = Loader::kIsVectorized || job.channel_stride == 1;
+    const int vector =
+        is_nhwc ? threadIdx.x & ((1 << job.log2_chunk_vectors) - 1) : threadIdx.x / step;
+    const int thread_bin = is_nhwc ? threadIdx.x >> job.log2_chunk_vectors : threadIdx.x % step;
     if (first_vector + vector >= job.vectors) return;
     const Loader loader = image_loader.advanced(first_vector + vector);
     const unsigned columns = functor.pooler.columns;

@@ -48,18 +48,35 @@ struct GatherJob {
   Level levels[kMaxLevels];
 };
 
-inline constexpr int kIndexThreads = 512;
+inline constexpr int kMaxIndexThreads = 1024;
 
 // Runs before the gather. Block 0 plans the slices, and each other block indexes 32 regions.
 template <typename Regions>
-__global__ void __launch_bounds__(kIndexThreads)
+__global__ void __launch_bounds__(kMaxIndexThreads)
     index_kernel(const Regions regions, const FootprintIndex index, const StripGrid grid,
                  const StripSplit split) {
+  admit_next_kernel();
   if (blockIdx.x > 0) {
     index_group(regions, index, blockIdx.x - 1);
   } else if (split.capacity > 0) {
     plan_slices(regions, grid, split);
   }
+}
+
+// Returns whether the gather may start before it ends.
+template <typename Regions>
+bool launch_index(const CudaContext& context, const Regions& regions, const FootprintIndex& index,
+                  const StripGrid& grid, const StripSplit& split) {
+  // The plan is the longer task, so it gets a thread for each sample if the GPU has them to spare.
+  constexpr int kMinThreads = 256;
+  const GpuLimits limits = gpu_limits(context);
+  const int max_threads = kMaxIndexThreads / (index.groups < limits.multiprocessors ? 1 : 2);
+  const int threads = std::clamp<int>(round_up(split.capacity * kSamplesPerSlice, kWarpSize),
+                                      kMinThreads, max_threads);
+  const int capability = prepare_kernel<index_kernel<Regions>>(context, limits).capability;
+  launch(context, index_kernel<Regions>,
+         LaunchShape{.blocks = 1 + index.groups, .threads = threads}, regions, index, grid, split);
+  return capability >= 90 && !context.portable && tuning("DET_PDL", 1) != 0;
 }
 
 template <typename T, bool kHasArgmax, typename Regions>
@@ -82,6 +99,7 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
 
   const unsigned task = blockIdx.x / job.split.chunks;
   const int chunk = blockIdx.x % job.split.chunks;
+  wait_for_previous_kernel();
   const StripSlice slice = job.split.task(task);
   if (slice.count == 0) return;
 
@@ -89,11 +107,11 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
   while (slice.strip < job.grid.levels[level_index].first) ++level_index;
   const auto& level = job.levels[level_index];
   const auto& strips = job.grid.levels[level_index];
-  const unsigned strip = slice.strip - strips.first;
+  const auto [strip_row, strip_column] = strips.across.divide(slice.strip - strips.first);
+  const auto [image, row] = strips.down.divide(strip_row);
   const int first_vector = chunk * kWarpSize;
-  const int left = (strip % strips.across * kTilesPerBlock + warp_index()) * Accumulator::kColumns;
-  const int top = strip / strips.across % strips.down * Accumulator::kRows;
-  const int image = strip / strips.across / strips.down;
+  const int left = (strip_column * kTilesPerBlock + warp_index()) * Accumulator::kColumns;
+  const int top = row * Accumulator::kRows;
   const int plane = image * job.grid.level_count + level_index;
   const Footprint tile{
       {plane, plane + 1}, {top, top + Accumulator::kRows}, {left, left + Accumulator::kColumns}};
@@ -150,21 +168,25 @@ void gather(const CudaContext& context, Regions regions, const View<const T, 4>&
             const Pyramid<T>& grad_maps, const View<const int32_t, 4>& argmax = {}) {
   using Accumulator = TileAccumulator<T, kHasArgmax>;
   StripGrid grid{};
-  grid.strip = {Accumulator::kRows, Accumulator::kWidth};
+  grid.log2_strip = {std::countr_zero(unsigned{Accumulator::kRows}),
+                     std::countr_zero(unsigned{Accumulator::kWidth})};
   grid.level_count = grad_maps.count;
   int64_t strips = 0;
-  int64_t images = 0;  // a level whose gradient is not wanted has 0
-  Point covered{};     // the extent of the tiles of the largest level
+  int64_t images = 0;
+  Point covered{};  // the extent of the tiles of the largest level
   for (int i = grad_maps.count - 1; i >= 0; --i) {
     const View<T, 4>& map = grad_maps.levels[i];
     auto& level = grid.levels[i];
     level.first = static_cast<unsigned>(strips);
-    level.down = ceil_div(map.sizes[2], grid.strip.y);
-    level.across = ceil_div(map.sizes[3], grid.strip.x);
-    strips += map.sizes[0] * level.down * level.across;
-    images = std::max(images, map.sizes[0]);
-    covered.y = std::max<int>(covered.y, level.down * grid.strip.y);
-    covered.x = std::max<int>(covered.x, level.across * grid.strip.x);
+    if (!map) continue;
+    const auto down = static_cast<int>(ceil_div(map.sizes[2], Accumulator::kRows));
+    const auto across = static_cast<int>(ceil_div(map.sizes[3], Accumulator::kWidth));
+    level.down = IntDivisor(down);
+    level.across = IntDivisor(across);
+    strips += map.sizes[0] * down * across;
+    images = map.sizes[0];
+    covered.y = std::max(covered.y, down * Accumulator::kRows);
+    covered.x = std::max(covered.x, across * Accumulator::kWidth);
   }
   grid.count = static_cast<unsigned>(strips);
 
@@ -184,11 +206,10 @@ void gather(const CudaContext& context, Regions regions, const View<const T, 4>&
     job.levels[i] = {grad_maps.levels[i], is_vectorized_nhwc(grad_maps.levels[i])};
   }
 
-  launch(context, index_kernel<Regions>,
-         LaunchShape{.blocks = 1 + job.index.groups, .threads = kIndexThreads}, regions, job.index,
-         grid, job.split);
+  const bool starts_early = launch_index(context, regions, job.index, grid, job.split);
   const LaunchShape shape{.blocks = (job.split.capacity + strips) * job.split.chunks,
-                          .threads = kTilesPerBlock * kWarpSize};
+                          .threads = kTilesPerBlock * kWarpSize,
+                          .starts_early = starts_early};
   launch(context, gather_kernel<T, kHasArgmax, Regions>, shape, regions, job);
 }
 

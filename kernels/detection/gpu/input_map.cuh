@@ -22,14 +22,19 @@ InputMap<T> input_in_place(const View<const T, 4>& map, bool is_nhwc) {
   return {map, is_nhwc && last / kVectorChannels<T> <= UINT32_MAX};
 }
 
-// Transposes the map to NHWC if that pays. Transposing a pixel costs about as much as eight strided
-// reads of it, and with few channels strided reads cost little.
+// Whether the map is vectorized NHWC, or transposing it pays. Transposing a pixel costs about as
+// much as eight strided reads of it, and with few channels strided reads cost little.
+template <typename T>
+bool will_be_vectorized(const View<const T, 4>& map, double reads_per_pixel) {
+  return is_vectorized_nhwc(map) || (reads_per_pixel >= 8 && map.sizes[1] >= 16);
+}
+
 template <typename T>
 InputMap<T> prepare_input(const CudaContext& context, const View<const T, 4>& map,
                           double reads_per_pixel) {
-  if (is_vectorized_nhwc(map)) return input_in_place(map, true);
-  if (reads_per_pixel < 8 || map.sizes[1] < 16) return input_in_place(map, false);
-  return input_in_place(dense_nhwc(context, map), true);
+  const bool vectorized = will_be_vectorized(map, reads_per_pixel);
+  const bool transposes = vectorized && !is_vectorized_nhwc(map);
+  return input_in_place(transposes ? dense_nhwc(context, map) : map, vectorized);
 }
 
 // Loads one vector of channels, always the same, from any pixel of an image.

@@ -16,15 +16,26 @@ inline int tuning(const char* name, int fallback) {
   return value != nullptr ? std::atoi(value) : fallback;
 }
 
-// How many lanes should share each of `values` outputs, whose bins have at most `max_points`
-// samples or pixels. Returns 0 if forward.cuh should run instead of subwarp_forward.cuh.
-inline unsigned lanes_per_value(int64_t values, int64_t max_points) {
+struct ForwardSizes {
+  int64_t channels;
+  int64_t values;      // of the output
+  int64_t max_points;  // the samples or pixels of a bin, if its roi covers the map
+  bool vectorized;     // forward.cuh would read the map in vectors
+};
+
+// How many lanes of subwarp_forward.cuh should share each value, or 0 if forward.cuh should run.
+inline unsigned lanes_per_value(const ForwardSizes& sizes) {
   if (const int forced = tuning("DET_LANES", 0)) return std::max(forced, 0);
   constexpr int64_t kMaxThreads = 1 << 21;  // cheap even if the rois turn out to be small
   constexpr int64_t kMinPointsPerLane = 16;
-  const auto lanes = static_cast<unsigned>(
-      std::min({kMaxThreads / values, max_points / kMinPointsPerLane, int64_t{kWarpSize}}));
-  return lanes < 2 ? 0 : std::bit_floor(lanes);
+  const auto lanes = static_cast<unsigned>(std::min(
+      {kMaxThreads / sizes.values, sizes.max_points / kMinPointsPerLane, int64_t{kWarpSize}}));
+  if (lanes > 1) return std::bit_floor(lanes);
+  // A vector saves arithmetic only if it holds several channels. And if they lie in different
+  // planes, large bins of them overflow the L1 cache.
+  constexpr int64_t kLargeBin = 256;
+  const bool by_value = sizes.channels == 1 || (!sizes.vectorized && sizes.max_points >= kLargeBin);
+  return by_value && sizes.values <= INT32_MAX ? 1 : 0;
 }
 
 struct BackwardSizes {
@@ -60,15 +71,37 @@ inline bool prefers_scatter(const BackwardSizes& sizes) {
   return scatter < gather;
 }
 
+// Up to this size, the scatter's sums stay in the L2 cache, and zeroing them all is cheap.
+inline constexpr int64_t kMaxZeroedBytes = 20 << 20;
+
+// How many copies the scatter keeps of its `sums`, for a gradient of so many `values`. Zeroing and
+// reading the copies must cost little beside the terms.
+inline int copies_of_sums(int64_t sums, int64_t sum_bytes, int64_t values) {
+  const int64_t kMaxCopies = tuning("DET_COPIES", 8);
+  return static_cast<int>(std::clamp<int64_t>(
+      std::min(kMaxZeroedBytes / (sums * sum_bytes), 2 * values / sums), 1, kMaxCopies));
+}
+
 // How many slices the gather's crowded strips may have in all (strip_split.cuh). Each slice costs a
 // block for each chunk of channels, and scratch memory the size of 64 bins' gradients.
 inline constexpr int kMaxSlices = 1024;  // twice the blocks that an H100 holds
+
+inline constexpr int kSamplesPerSlice = 4;
 
 inline int slice_capacity(int64_t bins, int64_t chunks) {
   const int kMinBinsPerSlice = tuning("DET_SLICE", 256);
   constexpr int kMinCapacity = 4;
   const int64_t capacity = std::min(bins / kMinBinsPerSlice, kMaxSlices / chunks);
   return capacity < kMinCapacity ? 0 : static_cast<int>(capacity);
+}
+
+// A strip with this many samples is crowded. If whole strips already fill the GPU, splitting them
+// all would only add work, so it must also stand out from the others.
+inline int crowded_samples(int capacity, int64_t strips, int64_t chunks) {
+  constexpr int kBlocksToFillGpu = 384;
+  const int64_t samples = int64_t{capacity} * kSamplesPerSlice;
+  const int64_t margin = strips * chunks < kBlocksToFillGpu ? 0 : 3 * samples / (2 * strips);
+  return 2 * kSamplesPerSlice + static_cast<int>(margin);
 }
 
 // `rows` cut into as few bands as have at most `max_rows` each, all but the last of equal height.

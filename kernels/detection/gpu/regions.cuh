@@ -79,8 +79,7 @@ struct RoiRegions {
   [[nodiscard]] __device__ __forceinline__ BinRect bins_near(int region,
                                                              const Footprint& tile) const {
     const Geometry axes = geometry[region];
-    const Span near = axes.y.bins_near(tile.rows, pooler.rows);
-    const Span rows{max(near.begin, axes.rows.begin), min(near.end, axes.rows.end)};
+    const Span rows = axes.y.bins_near(tile.rows, pooler.rows).intersection(axes.rows);
     const Span columns = axes.x.bins_near(tile.columns, pooler.columns);
     return {rows.begin, columns.begin, columns.size(), rows.size() * columns.size()};
   }

@@ -16,7 +16,7 @@
 //
 // A Terms functor (term_functors.cuh) supplies the arithmetic. It has `pooler`, max_parts() and
 // for_each(BinRun, gradient_of, plane_of). gradient_of(row) loads a bin's gradient, and
-// plane_of(image, level) returns a function that takes each (pixel, term).
+// plane_of(image, level) returns the TermSink that takes the terms.
 #pragma once
 
 #include "kernels/detection/gpu/fixed_point_map.cuh"
@@ -29,6 +29,49 @@ inline constexpr int kScatterThreads = 128;
 
 enum class ScatterPass : uint8_t { kFindExponents, kAdd };
 
+// Where a thread's terms go, in either pass.
+template <typename Real>
+struct TermSink {
+  FixedPointPlane<Real> plane;
+  ScatterPass pass;
+
+  __device__ __forceinline__ void add(int pixel, Real term) const {
+    if (pass == ScatterPass::kAdd) {
+      plane.add(pixel, term, plane.exponent(pixel));
+    } else {
+      plane.include(pixel, term);
+    }
+  }
+
+  // Adds `value` times each weight, in the row that starts at pixel `origin`. The pixels lie in at
+  // most two segments.
+  __device__ __forceinline__ void add_row(int origin, const RowWeights<Real>& row,
+                                          Real value) const {
+    const unsigned first = origin + row.pixels.begin;
+    const unsigned last = origin + row.pixels.end - 1;
+    const unsigned in_first_segment = kSegmentPixels - first % kSegmentPixels;
+    if (pass == ScatterPass::kAdd) {
+      const int exponents[] = {plane.exponent(first), plane.exponent(last)};
+#pragma unroll
+      for (int i = 0; i < row.kCount; ++i) {
+        if (row.weights[i] == 0) continue;
+        plane.add(first + i, row.weights[i] * value,
+                  i < in_first_segment ? exponents[0] : exponents[1]);
+      }
+    } else {
+      Real weight = 0;
+#pragma unroll
+      for (const Real each : row.weights) weight = fmax(weight, fabs(each));
+      // If the largest term overflows, the others still need room.
+      const Real bound = isfinite(value) ? fmin(weight * fabs(value), kLargest) : value;
+      plane.include(first, bound);
+      if (last - first >= in_first_segment) plane.include(last, bound);
+    }
+  }
+
+  static constexpr Real kLargest = std::numeric_limits<Real>::max();
+};
+
 template <typename T>
 struct ScatterJob {
   View<const T, 4> grad_output;
@@ -38,6 +81,7 @@ struct ScatterJob {
   IntDivisor columns;
   IntDivisor bands;  // the runs down one column
   IntDivisor parts;
+  IntDivisor copies{1};
   FixedPointMap<Compute<T>> maps[kMaxLevels];
 };
 
@@ -63,10 +107,10 @@ __global__ void __launch_bounds__(kScatterThreads)
     return widen(gradients[row * job.grad_output.strides[2]]);
   };
   terms.for_each(run, gradient_of, [&](int image, int level) {
-    const auto plane = job.maps[level].plane(image).advanced(run.channel);
-    return [plane, pass](int pixel, Compute<T> term) {
-      pass == ScatterPass::kAdd ? plane.add(pixel, term) : plane.include(pixel, term);
-    };
+    const FixedPointMap<Compute<T>>& map = job.maps[level];
+    auto plane = map.plane(image).advanced(run.channel);
+    plane.sums += job.copies.divide(block).remainder * map.copy_stride;
+    return TermSink<Compute<T>>{plane, pass};
   });
 }
 
@@ -75,7 +119,6 @@ __global__ void __launch_bounds__(kScatterThreads)
 template <typename T>
 bool allocate_sums(const CudaContext& context, const Pyramid<T>& grad_maps, ScatterJob<T>& job) {
   using Sum = FixedPointSum<Compute<T>>;
-  constexpr int64_t kMaxZeroedBytes = 16 << 20;
   // A bin adds to a pixel at most twice along each axis.
   const int64_t* const sizes = job.grad_output.sizes;
   const int log2_terms = std::bit_width(static_cast<uint64_t>(4 * sizes[0] * sizes[2] * sizes[3]));
@@ -89,10 +132,13 @@ bool allocate_sums(const CudaContext& context, const Pyramid<T>& grad_maps, Scat
     sum_count += images * job.maps[level].sums_per_image();
     exponent_count += images * job.maps[level].exponents_per_image();
   }
-  const int64_t total = sum_count + ceil_div(exponent_count * sizeof(int), sizeof(Sum));
+  const int copies =
+      copies_of_sums(sum_count, sizeof(Sum), sizes[0] * sizes[1] * sizes[2] * sizes[3]);
+  job.copies = IntDivisor(copies);
+  const int64_t total = copies * sum_count + ceil_div(exponent_count * sizeof(int), sizeof(Sum));
   Sum* sums = context.scratch<Sum>(total);
-  auto* exponents = reinterpret_cast<int*>(sums + sum_count);
-  const bool zeroes_sums = total * sizeof(Sum) <= kMaxZeroedBytes;
+  auto* exponents = reinterpret_cast<int*>(sums + copies * sum_count);
+  const bool zeroes_sums = sum_count * int64_t{sizeof(Sum)} <= kMaxZeroedBytes;
   if (zeroes_sums) {
     zeroed(context, sums, total);
   } else {
@@ -100,6 +146,8 @@ bool allocate_sums(const CudaContext& context, const Pyramid<T>& grad_maps, Scat
   }
   for (int level = 0; level < grad_maps.count; ++level) {
     auto& map = job.maps[level];
+    map.copies = copies;
+    map.copy_stride = sum_count;
     map.first.sums = sums;
     map.first.exponents = exponents;
     sums += grad_maps.levels[level].sizes[0] * map.sums_per_image();

@@ -24,24 +24,25 @@ namespace encoding_ops::kernels::detection {
 struct StripGrid {
   struct Level {
     unsigned first;  // coarse levels come first, since their tiles have the most work
-    unsigned down;
-    unsigned across;
+    IntDivisor down{1};
+    IntDivisor across{1};
   };
 
-  Point strip;  // its size in pixels
+  Point log2_strip;  // of its size in pixels
   unsigned count;
   int level_count;
   Level levels[kMaxLevels];
 
-  [[nodiscard]] __device__ unsigned strip_at(int plane, int y, int x) const {
+  [[nodiscard]] __device__ unsigned strip_at(unsigned plane, int y, int x) const {
+    const unsigned image = plane / level_count;
     // Indexing by a variable would copy the array to local memory.
     Level level = levels[0];
 #pragma unroll
     for (int i = 1; i < kMaxLevels; ++i) {
-      if (i == plane % level_count) level = levels[i];
+      if (plane == image * level_count + i) level = levels[i];
     }
-    return level.first + (plane / level_count * level.down + y / strip.y) * level.across +
-           x / strip.x;
+    const unsigned row = image * level.down.divisor() + (y >> log2_strip.y);
+    return level.first + row * level.across.divisor() + (x >> log2_strip.x);
   }
 };
 
@@ -52,13 +53,13 @@ struct alignas(16) StripSlice {
 };
 
 struct StripSplit {
-  static constexpr int kSamplesPerSlice = 4;
-  static constexpr int kCrowdedSamples = 2 * kSamplesPerSlice;
-
   // `partial_vectors` is the size of one slice's sums, for all chunks of channels.
   StripSplit(const CudaContext& context, int64_t strips, int64_t bins, int chunks,
              int64_t partial_vectors)
-      : bins(static_cast<unsigned>(bins)), chunks(chunks), capacity(slice_capacity(bins, chunks)) {
+      : bins(static_cast<unsigned>(bins)),
+        chunks(chunks),
+        capacity(slice_capacity(bins, chunks)),
+        threshold(crowded_samples(capacity, strips, chunks)) {
     if (capacity == 0) return;
     slices = context.scratch<StripSlice>(capacity);
     arrivals = context.scratch<int>(capacity * chunks + strips);
@@ -70,12 +71,13 @@ struct StripSplit {
   [[nodiscard]] __device__ StripSlice task(unsigned index) const {
     if (index < capacity) return slices[index];
     const unsigned strip = index - capacity;
-    return {strip, 0, capacity > 0 && samples[strip] >= kCrowdedSamples ? 0 : 1};
+    return {strip, 0, capacity > 0 && samples[strip] >= threshold ? 0 : 1};
   }
 
   unsigned bins;
   int chunks;
   int capacity;
+  int threshold;                 // of a crowded strip's samples
   StripSlice* slices = nullptr;  // those of a strip are consecutive
   int* arrivals = nullptr;       // (capacity, chunks)
   int* samples = nullptr;        // of each strip
@@ -98,7 +100,7 @@ __device__ __forceinline__ void plan_slices(const Regions& regions, const StripG
   __syncthreads();
 
   // Stratified sampling: a random pixel of a random bin, in each run of `spacing` bins.
-  const unsigned samples = split.capacity * StripSplit::kSamplesPerSlice;
+  const unsigned samples = split.capacity * kSamplesPerSlice;
   const unsigned spacing = (split.bins + samples - 1) / samples;
   for (unsigned sample = threadIdx.x; sample < samples; sample += blockDim.x) {
     const auto random_below = [&](unsigned draw, unsigned end) {
@@ -111,7 +113,7 @@ __device__ __forceinline__ void plan_slices(const Regions& regions, const StripG
     const unsigned strip =
         grid.strip_at(pixels.planes.begin, pixels.rows.begin + random_below(1, pixels.rows.size()),
                       pixels.columns.begin + random_below(2, pixels.columns.size()));
-    if (atomicAdd(&split.samples[strip], 1) + 1 == StripSplit::kCrowdedSamples) {
+    if (atomicAdd(&split.samples[strip], 1) + 1 == split.threshold) {
       crowded[atomicAdd(&crowded_count, 1)] = strip;
     }
   }
@@ -119,7 +121,7 @@ __device__ __forceinline__ void plan_slices(const Regions& regions, const StripG
 
   for (int i = threadIdx.x; i < crowded_count; i += blockDim.x) {
     const int count =
-        RegionSlice::count_up_to(__ldcg(&split.samples[crowded[i]]) / StripSplit::kSamplesPerSlice);
+        RegionSlice::count_up_to(__ldcg(&split.samples[crowded[i]]) / kSamplesPerSlice);
     StripSlice* const slices = split.slices + atomicAdd(&slice_count, count);
 #pragma unroll 1
     for (int index = 0; index < count; ++index) slices[index] = {crowded[i], index, count};

@@ -1,9 +1,9 @@
-// The forward kernel of roi_align and roi_pool for few, large bins, of which forward.cuh would give
-// each to one thread and leave most of the GPU idle.
+// The forward kernel of roi_align and roi_pool for large bins or a single channel. forward.cuh
+// gives a thread a whole bin and a vector of channels, which would leave most of the GPU idle.
 //
-// A sub-warp owns one output value. Its lanes form a small grid that strides over the bin's samples
-// or pixels, with adjacent lanes along x, which is coalesced for NCHW. They then reduce with
-// shuffles, in a fixed order. The map is read in place, and there is no shared memory.
+// A sub-warp of 1 to 32 lanes owns one output value. Its lanes form a small grid that strides over
+// the bin's samples or pixels, with adjacent lanes along x, which is coalesced for NCHW. They then
+// reduce with shuffles, in a fixed order. The map is read in place, and there is no shared memory.
 #pragma once
 
 #include <bit>

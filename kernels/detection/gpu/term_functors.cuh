@@ -18,6 +18,15 @@ struct BinRun {
   int parts;
 };
 
+// The weights of a few adjacent pixels of a row.
+template <typename Real>
+struct RowWeights {
+  static constexpr int kCount = 4;
+
+  Span pixels;
+  Real weights[kCount] = {};  // zero beyond `pixels`
+};
+
 // The sums of two adjacent pixels, which slide along an axis with the samples. use(pixel, sum) is
 // called for each pixel that leaves the window with a sum other than zero.
 template <typename Real>
@@ -55,8 +64,9 @@ class TapWindow {
   Real sums_[2] = {};
 };
 
-// The weights are separable, so the run is first summed along y, and each row of pixels is then
-// spread along x. A bin of n x n samples a pixel apart has about n^2 terms, for its 4 n^2 taps.
+// The weights are separable. So the thread takes the weights of four adjacent columns of pixels at
+// a time, and slides down them, summing the run along y. A bin of n x n samples a pixel apart has
+// little more than n^2 terms, for its 4 n^2 taps.
 template <typename Real>
 struct RoiAlignTerms {
   static constexpr int kMinRowsPerPart = 4;
@@ -80,24 +90,49 @@ struct RoiAlignTerms {
     const Span rows{top, min(top + height, all_rows.end)};
     if (rows.size() == 0) return;
 
-    const auto add = plane_of(geometry.image, geometry.level);
+    Span bins = run.rows;
+    if (run.parts > 1) bins = bins.intersection(geometry.y.bins_near(rows, pooler.rows));
+
+    const auto plane = plane_of(geometry.image, geometry.level);
     const int width = pooler.levels[geometry.level].width;
-    const auto add_row = [&](int y, Real value) {
-      if (!rows.contains(y)) return;
-      const auto add_pixel = [&](int x, Real term) { add(y * width + x, term); };
-      TapWindow<Real> along_x;
-      geometry.x.for_each_sample(
-          run.column, [&](const Taps<Real>& taps) { along_x.add(taps, value, add_pixel); });
-      along_x.flush(add_pixel);
-    };
-    TapWindow<Real> along_y;
+    Span samples = geometry.x.samples_near(run.column);
+    while (samples.size() > 0) {
+      const RowWeights<Real> along_x = take_samples(geometry.x, run.column, samples);
+      if (along_x.pixels.size() == 0) break;
+      const auto add_row = [&](int y, Real value) {
+        if (rows.contains(y)) plane.add_row(y * width, along_x, value);
+      };
+      TapWindow<Real> along_y;
 #pragma unroll 1
-    for (int row = run.rows.begin; row < run.rows.end; ++row) {
-      const Real gradient = gradient_of(row);
-      geometry.y.for_each_sample(
-          row, rows, [&](const Taps<Real>& taps) { along_y.add(taps, gradient, add_row); });
+      for (int row = bins.begin; row < bins.end; ++row) {
+        const Real gradient = gradient_of(row);
+        geometry.y.for_each_sample(
+            row, rows, [&](const Taps<Real>& taps) { along_y.add(taps, gradient, add_row); });
+      }
+      along_y.flush(add_row);
     }
-    along_y.flush(add_row);
+  }
+
+ private:
+  // Takes samples of a bin from the front of `samples`, for as long as their taps fit in the
+  // result.
+  __device__ __forceinline__ static RowWeights<Real> take_samples(const SampledAxis<Real>& axis,
+                                                                  int bin, Span& samples) {
+    RowWeights<Real> row;
+    Span& pixels = row.pixels;
+#pragma unroll 1
+    for (; samples.begin < samples.end; ++samples.begin) {
+      bool fits = true;
+      axis.if_on_map(bin, samples.begin, [&](const Taps<Real>& taps) {
+        if (pixels.size() == 0) pixels.begin = taps.pixel[0];
+        fits = taps.pixel[0] >= pixels.begin && taps.pixel[1] < pixels.begin + row.kCount;
+        if (!fits) return;
+        taps.add_to(row.weights, pixels.begin);
+        pixels.end = max(pixels.end, taps.pixel[1] + 1);
+      });
+      if (!fits) break;
+    }
+    return row;
   }
 };
 
@@ -111,11 +146,11 @@ struct RoiCropTerms {
   template <typename GradientOf, typename PlaneOf>
   __device__ __forceinline__ void for_each(const BinRun& run, const GradientOf& gradient_of,
                                            const PlaneOf& plane_of) const {
-    const auto add = plane_of(pooler.image_of(run.roi), 0);
+    const auto plane = plane_of(pooler.image_of(run.roi), 0);
     int left = 0;
     TapWindow<Real> columns[2];
     const auto add_to_column = [&](int i) {
-      return [&, i](int y, Real term) { add(y * pooler.width + left + i, term); };
+      return [&, i](int y, Real term) { plane.add(y * pooler.width + left + i, term); };
     };
     const auto flush = [&] {
       columns[0].flush(add_to_column(0));
@@ -148,11 +183,11 @@ struct RoiPoolTerms {
   template <typename GradientOf, typename PlaneOf>
   __device__ __forceinline__ void for_each(const BinRun& run, const GradientOf& gradient_of,
                                            const PlaneOf& plane_of) const {
-    const auto add = plane_of(pooler.geometry(run.roi).image, 0);
+    const auto plane = plane_of(pooler.geometry(run.roi).image, 0);
     int pixel = -1;
     decltype(gradient_of(0)) sum = 0;
     const auto flush = [&] {
-      if (pixel >= 0 && pixel < pooler.height * pooler.width && sum != 0) add(pixel, sum);
+      if (pixel >= 0 && pixel < pooler.height * pooler.width && sum != 0) plane.add(pixel, sum);
       sum = 0;
     };
 #pragma unroll 1

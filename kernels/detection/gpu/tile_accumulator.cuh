@@ -104,7 +104,7 @@ class TileAccumulator {
   }
 
   // The whole block calls this. It transposes the tiles through shared memory, so that adjacent
-  // lanes write adjacent pixels, which is coalesced for NCHW.
+  // lanes write adjacent pixels for NCHW, and otherwise adjacent channels.
   __device__ __forceinline__ void store_transposed(const View<T, 4>& map, int image,
                                                    int first_vector,
                                                    TransposeBuffer& buffer) const {
@@ -118,12 +118,26 @@ class TileAccumulator {
     });
     __syncthreads();
 
+    const unsigned channels =
+        min(kWarpSize * kVecSize, static_cast<int>(map.sizes[1]) - first_vector * kVecSize);
+    if (map.strides[1] == 1) {
+#pragma unroll 1
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        const int y = top_ + i / kColumns;
+        const int x = left_ + i % kColumns;
+        if (y >= map.sizes[2] || x >= map.sizes[3]) continue;
+        const int pixel = i / kColumns * kWidth + warp_column + i % kColumns;
+        T* const to = &map(image, first_vector * kVecSize, y, x);
+        for (unsigned channel = lane_index(); channel < channels; channel += kWarpSize) {
+          to[channel] = buffer[channel % kVecSize][channel / kVecSize][pixel];
+        }
+      }
+      return;
+    }
     const int pixel = threadIdx.x % kPixels;
     const int y = top_ + pixel / kWidth;
     const int x = left_ - warp_column + pixel % kWidth;
     if (y >= map.sizes[2] || x >= map.sizes[3]) return;
-    const unsigned channels =
-        min(kWarpSize * kVecSize, static_cast<int>(map.sizes[1]) - first_vector * kVecSize);
     T* const to = &map(image, first_vector * kVecSize, y, x);
     const int64_t stride = map.strides[1];
 #pragma unroll 8
