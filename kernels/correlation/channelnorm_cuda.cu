@@ -23,8 +23,26 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMaxThreads = 512;
 
-// The largest group. Vectors of eight pixels take too many registers for a larger block.
-constexpr int max_group_size(int pixels) { return pixels == 8 ? kThreads : kMaxThreads; }
+// A *thin* map, such as an image or a flow, has too few channels to share. Its kernels leave that
+// out.
+constexpr int kMinChannelsPerThread = 8;
+constexpr int kMaxThinChannels = 2 * kMinChannelsPerThread - 1;
+
+// How a group reads its pixels. All but kOnePixel need degree 2.
+enum class Access : uint8_t {
+  kOnePixel,
+  kVectors,
+  kThinVectors,
+  kThinGathered,  // a vector's pixels are not adjacent in the input, and are loaded one by one
+};
+
+template <typename T>
+constexpr int kVecSize = 16 / sizeof(T);
+template <typename T, Access kAccess>
+constexpr int kGroupPixels = kAccess == Access::kOnePixel ? 1 : kVecSize<T>;
+// Vectors of eight pixels take too many registers for the larger block.
+template <typename T, Access kAccess>
+constexpr int kMaxGroupSize = kGroupPixels<T, kAccess> == 8 ? kThreads : kMaxThreads;
 
 template <typename T, int kPixels>
 struct alignas(sizeof(T) * kPixels) PixelVector {
@@ -81,10 +99,12 @@ struct NormGrid {
   }
 };
 
-// Computes the norms of a group's pixels, in each of its threads. With kPixels > 1 the degree must
-// be 2. kGathers loads the pixels one by one, for an input in which they are not adjacent.
-template <typename T, int kPixels, bool kGathers>
+// Computes the norms of a group's pixels, in each of its threads.
+template <typename T, Access kAccess>
 class GroupNorms {
+  static constexpr int kPixels = kGroupPixels<T, kAccess>;
+  static constexpr bool kIsThin =
+      kAccess == Access::kThinVectors || kAccess == Access::kThinGathered;
   using Real = Compute<T>;
 
  public:
@@ -96,34 +116,37 @@ class GroupNorms {
 
   __device__ __forceinline__ GroupNorms(const NormGrid& grid, const View<const T, 3>& input,
                                         int64_t degree)
-      : input_(input), group_size_(grid.group_size()), is_euclidean_(kPixels > 1 || degree == 2) {
-    const int64_t number = grid.group();
+      : input_(input),
+        group_size_(kIsThin ? 1 : grid.group_size()),
+        is_euclidean_(kPixels > 1 || degree == 2) {
+    const int64_t number = kIsThin ? int64_t{blockIdx.x} * kThreads + threadIdx.x : grid.group();
     image = number / grid.by_groups_per_image;
     pixel = (number - image * grid.groups_per_image) * kPixels;
-    rank = grid.rank();
+    rank = kIsThin ? 0 : grid.rank();
     has_pixels = number < grid.groups;
 
     const Norm<Real> norm{static_cast<Real>(degree)};
     // Pixels of zeros are common, as in padding. To spare them the slow path, no other pixel's sum
-    // may underflow all the way to zero.
+    // may underflow all the way to zero. In a thin map that path is short anyway.
     for_each_channel([&](int64_t /*channel*/, const PixelVector<T, kPixels>& values) {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
         const Real value = widen(values.at[i]);
         norms[i] += is_euclidean_ ? value * value : norm.term(value);
-        if (value != 0) norms[i] += kSmallest;
+        if (!kIsThin && value != 0) norms[i] += kSmallest;
       }
     });
     unsigned out_of_range = 0;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
       if (group_size_ > 1) norms[i] = grid.sum(norms[i]);
-      out_of_range |= unsigned{norms[i] != 0 && norm.is_out_of_range(norms[i])} << i;
+      const bool is_all_zeros = !kIsThin && norms[i] == 0;
+      out_of_range |= unsigned{!is_all_zeros && norm.is_out_of_range(norms[i])} << i;
       norms[i] = is_euclidean_ ? sqrt(norms[i]) : norm.of_sum(norms[i]);
     }
     // The slow path, for each pixel whose sum is out of range.
 #pragma unroll 1
-    for (; out_of_range != 0; out_of_range &= out_of_range - 1) {
+    for (; has_pixels && out_of_range != 0; out_of_range &= out_of_range - 1) {
       const int index = __ffs(static_cast<int>(out_of_range)) - 1;
       const Real rescaled = Norm<Real>{is_euclidean_ ? 2 : norm.degree}.rescaled(
           input.sizes[1], [&](int64_t c) { return widen(input(image, c, pixel + index)); });
@@ -138,7 +161,7 @@ class GroupNorms {
   // any is used.
   template <typename Use>
   __device__ __forceinline__ void for_each_channel(const Use& use) const {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = kPixels == 1 ? 8 : 4;
     const int64_t channels = has_pixels ? input_.sizes[1] : 0;
     const T* from = &input_(image, rank, pixel);
 #pragma unroll 1
@@ -147,8 +170,9 @@ class GroupNorms {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, from += group_size_ * input_.strides[1]) {
         if (i * group_size_ >= channels - first) continue;
-        values[i] = kGathers ? PixelVector<T, kPixels>::gather(from, input_.strides[2])
-                             : PixelVector<T, kPixels>::load(from);
+        values[i] = kAccess == Access::kThinGathered
+                        ? PixelVector<T, kPixels>::gather(from, input_.strides[2])
+                        : PixelVector<T, kPixels>::load(from);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -165,10 +189,11 @@ class GroupNorms {
   bool is_euclidean_;
 };
 
-template <typename T, int kPixels, bool kGathers>
-__global__ void __launch_bounds__(max_group_size(kPixels))
+template <typename T, Access kAccess>
+__global__ void __launch_bounds__(kMaxGroupSize<T, kAccess>)
     norm_kernel(const NormGrid grid, const NormParams<T> p) {
-  const GroupNorms<T, kPixels, kGathers> group(grid, p.input, p.degree);
+  constexpr int kPixels = kGroupPixels<T, kAccess>;
+  const GroupNorms<T, kAccess> group(grid, p.input, p.degree);
   if (!group.has_pixels || group.rank != 0) return;
   PixelVector<T, kPixels> results;
 #pragma unroll
@@ -178,11 +203,12 @@ __global__ void __launch_bounds__(max_group_size(kPixels))
 
 // grad_input = grad_output * the norm's derivative. The input is read twice, the second time mostly
 // from the cache.
-template <typename T, int kPixels, bool kGathers>
-__global__ void __launch_bounds__(max_group_size(kPixels))
+template <typename T, Access kAccess>
+__global__ void __launch_bounds__(kMaxGroupSize<T, kAccess>)
     norm_backward_kernel(const NormGrid grid, const NormBackwardParams<T> p) {
   using Real = Compute<T>;
-  const GroupNorms<T, kPixels, kGathers> group(grid, p.input, p.degree);
+  constexpr int kPixels = kGroupPixels<T, kAccess>;
+  const GroupNorms<T, kAccess> group(grid, p.input, p.degree);
   if (!group.has_pixels) return;
   const auto grads = PixelVector<T, kPixels>::load(&p.grad_output(group.image, group.pixel));
   Real inverses[kPixels];
@@ -204,37 +230,31 @@ __global__ void __launch_bounds__(max_group_size(kPixels))
   });
 }
 
-template <typename T>
-constexpr int kVecSize = 16 / sizeof(T);
-
 // The last dimension is that of the pixels.
 template <typename T, int kRank>
 bool has_pixel_vectors(const View<T, kRank>& view) {
   return has_vectors(view, kRank - 1, kVecSize<T>);
 }
 
-// An NHWC image or flow has so few channels that one pixel is too little work for a thread.
-template <typename T>
-bool is_worth_gathering(const View<T, 3>& input) {
-  return input.strides[2] <= 4;
-}
-
-template <typename T, template <typename> typename Params>
+template <Access kAccess, typename T, template <typename> typename Params>
 void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params<T>),
-                 int pixels_per_group, const Params<T>& params) {
+                 const Params<T>& params) {
   constexpr int64_t kThreadsToFillGpu = 1 << 17;
-  const int kMinChannelsPerThread = TUNE("T_NORM", 8);
+  constexpr int kMinGroupsForFour = 32;
   constexpr bool kIsForward = std::is_same_v<Params<T>, NormParams<T>>;
+  constexpr int kMostThreads = kMaxGroupSize<T, kAccess>;
   const auto& input = params.input;
-  const int64_t per_image = input.sizes[2] / pixels_per_group;
+  const int64_t per_image = input.sizes[2] / kGroupPixels<T, kAccess>;
   const int64_t groups = input.sizes[0] * per_image;
   // In NHWC, more threads for a pixel make its loads coalesced. In NCHW, they only help to fill the
-  // GPU.
+  // GPU. A block of one group would use a small part of each sector, so it takes four if it can.
   const bool is_nhwc = input.strides[1] == 1;
   const int64_t useful = std::max<int64_t>(kThreadsToFillGpu / groups, is_nhwc ? kWarpSize : 1);
-  const int group_size = subwarp_size_within(
-      std::min(useful, input.sizes[1] / kMinChannelsPerThread), max_group_size(pixels_per_group));
-  const int threads = group_size > kWarpSize ? max_group_size(pixels_per_group) : kThreads;
+  const bool takes_four = kAccess == Access::kOnePixel && groups >= kMinGroupsForFour;
+  const int group_size =
+      subwarp_size_within(std::min(useful, input.sizes[1] / kMinChannelsPerThread),
+                          takes_four ? kMostThreads / TUNE("T_NORM", 4) : kMostThreads);
+  const int threads = group_size > kWarpSize ? kMostThreads : kThreads;
   const auto log2 = [](int power) { return std::countr_zero(static_cast<unsigned>(power)); };
   const NormGrid grid{is_nhwc && kIsForward ? 0 : log2(threads / group_size), log2(group_size),
                       per_image, groups};
@@ -243,31 +263,37 @@ void launch_norm(const CudaContext& context, void (*kernel)(NormGrid, Params<T>)
          params);
 }
 
+// Calls run<access>(). `takes_vectors` says whether the degree and the other tensors allow them.
+template <typename T, typename Run>
+void for_access(const View<const T, 3>& input, bool takes_vectors, const Run& run) {
+  const bool is_thin = input.sizes[1] <= kMaxThinChannels;
+  if (takes_vectors && has_pixel_vectors(input)) {
+    is_thin ? run.template operator()<Access::kThinVectors>()
+            : run.template operator()<Access::kVectors>();
+  } else if (takes_vectors && is_thin && input.strides[2] <= 4) {
+    // An NHWC image or flow has so few channels that one pixel is too little work for a thread.
+    run.template operator()<Access::kThinGathered>();
+  } else {
+    run.template operator()<Access::kOnePixel>();
+  }
+}
+
 }  // namespace
 
 template <typename T>
 void channel_norm(const CudaContext& context, const NormParams<T>& p) {
   const bool takes_vectors = p.degree == 2 && has_pixel_vectors(p.output);
-  if (takes_vectors && has_pixel_vectors(p.input)) {
-    launch_norm(context, norm_kernel<T, kVecSize<T>, false>, kVecSize<T>, p);
-  } else if (takes_vectors && is_worth_gathering(p.input)) {
-    launch_norm(context, norm_kernel<T, kVecSize<T>, true>, kVecSize<T>, p);
-  } else {
-    launch_norm(context, norm_kernel<T, 1, false>, 1, p);
-  }
+  for_access(p.input, takes_vectors,
+             [&]<Access kAccess>() { launch_norm<kAccess>(context, norm_kernel<T, kAccess>, p); });
 }
 
 template <typename T>
 void channel_norm_backward(const CudaContext& context, const NormBackwardParams<T>& p) {
   const bool takes_vectors =
       p.degree == 2 && has_pixel_vectors(p.grad_output) && has_pixel_vectors(p.grad_input);
-  if (takes_vectors && has_pixel_vectors(p.input)) {
-    launch_norm(context, norm_backward_kernel<T, kVecSize<T>, false>, kVecSize<T>, p);
-  } else if (takes_vectors && is_worth_gathering(p.input)) {
-    launch_norm(context, norm_backward_kernel<T, kVecSize<T>, true>, kVecSize<T>, p);
-  } else {
-    launch_norm(context, norm_backward_kernel<T, 1, false>, 1, p);
-  }
+  for_access(p.input, takes_vectors, [&]<Access kAccess>() {
+    launch_norm<kAccess>(context, norm_backward_kernel<T, kAccess>, p);
+  });
 }
 
 #define INSTANTIATE(T)                                                  \

@@ -1,25 +1,23 @@
 // resample2d's kernels and their launches. gpu/resample/sampling.cuh says what a thread owns.
 #include "kernels/core/gpu/float_accumulator.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
-#include "kernels/correlation/gpu/resample/max_magnitudes.cuh"
 #include "kernels/correlation/gpu/resample/scatter.cuh"
 #include "kernels/correlation/resample.h"
 
 namespace encoding_ops::kernels::correlation {
 namespace {
 
-// Calls use(first channel, count, values) for this thread's channels, four at a time, where
+// Calls use(first channel, count, values) for this thread's channels, kBatch at a time, where
 // values[i] comes from read(channel). All loads of a batch are issued before any is used.
-template <typename Read, typename Use>
+template <int kBatch, typename Read, typename Use>
 __device__ __forceinline__ void for_each_batch(const SamplingThread& thread, int channels,
                                                const Read& read, const Use& use) {
 #pragma unroll 1
-  for (int first = thread.first_channel; first < channels;
-       first += kBatchChannels * thread.subwarp_size) {
-    decltype(read(0)) values[kBatchChannels] = {};
+  for (int first = thread.first_channel; first < channels; first += kBatch * thread.subwarp_size) {
+    decltype(read(0)) values[kBatch] = {};
     int count = 0;
 #pragma unroll
-    for (int i = 0; i < kBatchChannels; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       if (first + i * thread.subwarp_size >= channels) break;
       values[i] = read(first + i * thread.subwarp_size);
       ++count;
@@ -30,24 +28,25 @@ __device__ __forceinline__ void for_each_batch(const SamplingThread& thread, int
 
 // A thread reads its pixel's flow and finds the taps once, and then loops over its channels. There
 // is no shared memory: neighbouring pixels share their taps through the cache.
-template <typename T>
+template <typename T, int kBatch>
 __global__ void __launch_bounds__(kThreads)
     resample_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                     const View<T, 4> output) {
-  const SamplingThread thread(grid, frame_of(output));
+  constexpr bool kIsThin = kBatch < kBatchChannels;
+  const SamplingThread thread(grid, frame_of(output), kIsThin);
   if (!thread.has_pixel) return;
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   T* const results = &output(thread.image, 0, thread.pixel.y, thread.pixel.x);
-  dispatch_sampling(inputs, [&](auto sampling) {
+  dispatch_sampling<kIsThin>(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, thread.pixel);
-    for_each_batch(
-        thread, output.sizes[1],
+    for_each_batch<kBatch>(
+        thread, kIsThin ? kBatch : output.sizes[1],
         [&](int channel) {
           return sampler.read(image + channel * output.strides[1], [](const T* at) { return *at; });
         },
         [&](int first, int count, const auto& values) {
 #pragma unroll
-          for (int i = 0; i < kBatchChannels; ++i) {
+          for (int i = 0; i < kBatch; ++i) {
             const int channel = first + i * thread.subwarp_size;
             if (i < count)
               results[channel * output.strides[1]] = narrow<T>(sampler.blend(values[i]));
@@ -56,20 +55,28 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+// The blocks per multiprocessor to ask of __launch_bounds__.
+template <typename T, typename Scatter>
+constexpr int kBackwardBlocks = resident_blocks(
+    kThreads, sizeof(T) == 8                     ? 1
+              : Scatter::kBatch < kBatchChannels ? 7 - Scatter::kBatch
+              : sizeof(T) == 2 && std::is_same_v<Scatter, GlobalScatter<FloatingSums<float>>> ? 4
+                                                                                              : 3);
+
 // Either or both gradients, in one pass over the output's gradient. The input's is scattered to the
 // taps (scatter.cuh). The flow's is a sum over the channels of grad_output times the blend's
 // derivative, reduced over the sub-warp. Threads beyond the frame do not exit early, since the
 // scatters need whole warps.
 template <typename T, typename Scatter>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks<T, Scatter>)
     resample_backward_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                              const ResampleGradients<T> gradients, const Scatter scatter) {
   using Real = Compute<T>;
   using Sums = decltype(scatter.sums);
-  constexpr bool kIsPrivatized = std::is_same_v<Scatter, PrivatizedScatter<Sums>>;
-  const SamplingThread thread(grid, frame_of(inputs.input), !kIsPrivatized);
+  constexpr int kBatch = Scatter::kBatch;
+  const SamplingThread thread(grid, frame_of(inputs.input), Scatter::kNeedsWholeWarpTiles);
   const Point pixel = thread.pixel;
-  const auto channels = static_cast<int>(inputs.input.sizes[1]);
+  const int channels = kBatch < kBatchChannels ? kBatch : static_cast<int>(inputs.input.sizes[1]);
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   const T* const grads = &gradients.of_output(thread.image, 0, pixel.y, pixel.x);
   Real grad_x = 0;
@@ -82,13 +89,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
 
 #pragma unroll 1
     for (int first = thread.first_channel; first < channels;
-         first += kBatchChannels * thread.subwarp_size) {
+         first += kBatch * thread.subwarp_size) {
       // The loads are predicated instead of branched over, so that they are all in flight together.
-      T grad_output[kBatchChannels];
-      typename SamplerType::Values values[kBatchChannels];
+      T grad_output[kBatch];
+      typename SamplerType::Values values[kBatch];
       int count = 0;
 #pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i) {
+      for (int i = 0; i < kBatch; ++i) {
         const int channel = first + i * thread.subwarp_size;
         const bool exists = channel < channels;
         grad_output[i] = load_or_zero(exists, grads + channel * gradients.of_output.strides[1]);
@@ -97,9 +104,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
         });
         count += exists;
       }
-      ChannelBatch<Real> batch;
+      ChannelBatch<Real, kBatch> batch;
 #pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i) {
+      for (int i = 0; i < kBatch; ++i) {
         batch.at[i] = widen(grad_output[i]);
         // Pins the widened value. Otherwise the compiler widens it again for each tap, which then
         // needs a branch.
@@ -112,19 +119,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 3)
       if (scatter.sums) add_batch(first, count, batch);
     }
   };
-  const auto run = [&](auto sampling) {
+  dispatch_sampling<Scatter::kNeedsWholeWarpTiles>(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, pixel);
     if constexpr (std::is_same_v<Sums, FloatingSums<float>>) {
       if (scatter.may_drift(thread, sampler))
-        return run_with(sampler, UnbiasedScatter<float>{scatter.sums});
+        return run_with(sampler, UnbiasedScatter<Scatter::kNeedsWholeWarpTiles>{scatter.sums});
     }
     run_with(sampler, scatter);
-  };
-  if constexpr (kIsPrivatized) {
-    run(std::integral_constant<Sampling, Sampling::kBilinear>{});
-  } else {
-    dispatch_sampling(inputs, run);
-  }
+  });
 
   subwarp_sum(thread.subwarp_size, grad_x, grad_y);
   if (!thread.has_pixel || thread.first_channel != 0) return;
@@ -137,12 +139,13 @@ __global__ void round_sums_kernel(const SamplingGrid grid, const FixedPointSums<
                                   const View<T, 4> result) {
   const SamplingThread thread(grid, frame_of(result));
   if (!thread.has_pixel) return;
+  constexpr int kBatch = kBatchChannels;
   const auto [y, x] = thread.pixel;
-  for_each_batch(
+  for_each_batch<kBatch>(
       thread, result.sizes[1], [&](int channel) { return sums(thread.image, channel, y, x); },
       [&](int first, int count, const auto& values) {
 #pragma unroll
-        for (int i = 0; i < kBatchChannels; ++i) {
+        for (int i = 0; i < kBatch; ++i) {
           const int channel = first + i * thread.subwarp_size;
           if (i < count)
             result(thread.image, channel, y, x) =
@@ -155,6 +158,22 @@ LaunchShape shape_of(const SamplingGrid& grid) {
   return {.blocks = grid.blocks, .threads = kThreads};
 }
 
+template <typename T>
+bool is_bilinear_in_whole_warps(const ResampleInputs<T>& inputs, const SamplingGrid& grid) {
+  return inputs.bilinear && inputs.kernel_size == 1 && grid.has_whole_warp_tiles();
+}
+
+// Calls run<batch size>(). Only float has kernels for thin images: flows, masks and depth maps
+// mostly come in that type.
+template <typename T, typename Run>
+void for_batch_size(const View<const T, 4>& input, const Run& run) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (input.sizes[1] == 1) return run.template operator()<1>();
+    if (input.sizes[1] == 2) return run.template operator()<2>();
+  }
+  run.template operator()<kBatchChannels>();
+}
+
 // `sums` is absent if only the flow's gradient is wanted.
 template <typename T, typename Sums>
 void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
@@ -164,11 +183,10 @@ void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs
     launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs, gradients,
            scatter);
   };
-  if (sums && inputs.bilinear && inputs.kernel_size == 1 && grid.has_whole_warp_tiles()) {
-    launch_with(PrivatizedScatter<Sums>{sums});
-  } else {
-    launch_with(GlobalScatter<Sums>{sums});
-  }
+  if (!sums || !is_bilinear_in_whole_warps(inputs, grid))
+    return launch_with(GlobalScatter<Sums>{sums});
+  for_batch_size(inputs.input,
+                 [&]<int kBatch>() { launch_with(PrivatizedScatter<Sums, kBatch>{sums}); });
 }
 
 // The deterministic path: find each plane's scale, scatter in fixed point, and round. A sum takes 8
@@ -184,7 +202,7 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
   const int64_t images = inputs.input.sizes[0];
   const int64_t channels = inputs.input.sizes[1];
   const int64_t chunk_channels = sizeof(T) == 2 ? std::max<int64_t>(channels / 2, 1) : channels;
-  // The maxima follow the sums, so that one memset clears both.
+  // One allocation, because a small problem's time is the host's.
   const int64_t planes = images * chunk_channels;
   const int64_t sum_count = planes * pixels_of(inputs.input);
   const int64_t words = sum_count + ceil_div(planes, 2);
@@ -207,9 +225,9 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
     const ResampleGradients<T> chunk_gradients{
         chunk_of(gradients.of_output), chunk_of(gradients.of_input),
         is_one_chunk ? gradients.of_flow : MixedView<T, 4>{}};
-    const FixedPointSums<Real> sums{dense_like(zeroed(context, memory, words), chunk_inputs.input),
-                                    max_magnitudes, log2_terms};
-    find_max_magnitudes(context, chunk_gradients.of_output, max_magnitudes);
+    const FixedPointSums<Real> sums{dense_like(memory, chunk_inputs.input), max_magnitudes,
+                                    log2_terms};
+    prepare_sums(context, chunk_gradients.of_output, sums);
     launch_backward(context, chunk_inputs, chunk_gradients, sums);
     const auto grid = SamplingGrid::of(chunk_inputs.input);
     launch(context, round_sums_kernel<T>, shape_of(grid), grid, sums, chunk_gradients.of_input);
@@ -222,7 +240,11 @@ template <typename T>
 void resample(const CudaContext& context, const ResampleInputs<T>& inputs,
               const View<T, 4>& output) {
   const auto grid = SamplingGrid::of(output);
-  launch(context, resample_kernel<T>, shape_of(grid), grid, inputs, output);
+  const auto run = [&]<int kBatch>() {
+    launch(context, resample_kernel<T, kBatch>, shape_of(grid), grid, inputs, output);
+  };
+  if (!is_bilinear_in_whole_warps(inputs, grid)) return run.template operator()<kBatchChannels>();
+  for_batch_size(inputs.input, run);
 }
 
 template <typename T>

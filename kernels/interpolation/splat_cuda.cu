@@ -280,11 +280,10 @@ void splat(const CudaContext& context, const SplatInputs<Real>& inputs, const An
   inputs.input.with_view([&]<typename T>(const View<const T, 4>& input) {
     const View<T, 4> result = output.template as<T>();
     if (context.deterministic) {
-      with_inverse_index(context, unnormalized, input.sizes[0], frame_of(input),
-                         [&](const InverseIndex& index) {
-                           if (totals) sum_weights(context, unnormalized, index, total_masses);
-                           deterministic_scatter(context, normalized, index, input, result);
-                         });
+      with_inverse_index(context, unnormalized, [&](const InverseIndex& index) {
+        if (totals) sum_weights(context, unnormalized, index, total_masses);
+        deterministic_scatter(context, normalized, index, input, result);
+      });
       return;
     }
     if (totals)
@@ -311,7 +310,7 @@ void splat_backward(const CudaContext& context, const SplatInputs<Real>& inputs,
                               scratch_map<Real>(context, images, 1, frame)};
   if (context.deterministic) {
     gather_into({saved.per_corner, {}});
-    with_inverse_index(context, normalized, images, frame, [&](const InverseIndex& index) {
+    with_inverse_index(context, normalized, [&](const InverseIndex& index) {
       sum_weights(context, DotStencil<Real>{normalized, saved}, index, saved.output_dots);
     });
   } else {

@@ -14,15 +14,16 @@ FlowField<Real> bilinear_flow(const WarpInputs<Real>& inputs) {
   return FlowField<Real>::starting_at(0, inputs.flow);
 }
 
-// Calls run<mapping>() with kOneChannel if it applies, and otherwise with kOther. Only float has a
-// kernel for it, since masks and depth maps mostly come in that type.
-template <WarpMapping kOther, typename T, typename Run>
-void for_channels(const View<const T, 4>& input, const PixelTiles& tiles, const Run& run) {
-  if constexpr (std::is_same_v<T, float>) {
+// Calls run<mapping>(). Without vectors, it is kOneChannel if that applies, and otherwise kOther.
+// Only float has kernels for one channel, since masks and depth maps mostly come in that type.
+template <bool kVectorized, WarpMapping kOther = WarpMapping::kInterleaved, typename T,
+          typename Run>
+void for_mapping(const View<const T, 4>& input, const PixelTiles& tiles, const Run& run) {
+  if constexpr (!kVectorized && std::is_same_v<T, float>) {
     if (input.sizes[1] == 1 && !tiles.is_linear())
       return run.template operator()<WarpMapping::kOneChannel>();
   }
-  run.template operator()<kOther>();
+  run.template operator()<kVectorized ? WarpMapping::kVectors : kOther>();
 }
 
 template <bool kVectorized, typename T, typename Real>
@@ -30,58 +31,76 @@ void bilinear_forward(const CudaContext& context, const WarpInputs<Real>& inputs
                       const View<const T, 4>& input, const View<T, 4>& output) {
   const int lanes = kVectorized ? kSubwarpSize<true> : interleaved_lanes(input);
   const auto tiles = PixelTiles::for_occupancy(context, input, lanes, kMinFillOtherwise);
-  const auto run = [&]<WarpMapping kMapping>() {
+  for_mapping<kVectorized>(input, tiles, [&]<WarpMapping kMapping>() {
     launch(context, warp_kernel<T, kMapping>, tiles.shape(), tiles, bilinear_flow(inputs),
            {input, lanes}, {output, lanes});
-  };
-  if constexpr (kVectorized) {
-    run.template operator()<WarpMapping::kVectors>();
-  } else {
-    for_channels<WarpMapping::kInterleaved>(input, tiles, run);
-  }
+  });
 }
 
-// The lanes for a pixel in warp_backward_kernel, without vectors.
-template <typename T>
-int backward_lanes(const CudaContext& context, const View<const T, 4>& input, bool scatters) {
-  // Atomics cost by the 32-byte sector. If a sub-warp's cover less than one, sorting saves more.
-  const int kLanesPerSector = TUNE("T_SECTOR", 8);
-  const int coalescing = interleaved_lanes(input);
-  // The lanes decide the order of the flow's sums, which then must not depend on the batch.
+template <bool kVectorized, typename T, typename Real>
+void find_flow_gradient(const CudaContext& context, const FlowField<Real>& flow,
+                        const View<const T, 4>& input, const WarpGradients<Real>& gradients,
+                        const SortKeys& keys) {
+  // The lanes decide the order of the sums, which in deterministic mode must not depend on the
+  // batch.
   const int filling = context.deterministic ? 1 : subwarp_size_for_occupancy(input);
-  return std::max(scatters && coalescing < kLanesPerSector ? 1 : coalescing, filling);
+  const int lanes = kVectorized ? kSubwarpSize<true> : std::max(interleaved_lanes(input), filling);
+  const PixelTiles tiles(keys.index.images, keys.index.frame, input.sizes[1], input.sizes[1], lanes,
+                         kMinFillOtherwise);
+  for_mapping<kVectorized>(input, tiles, [&]<WarpMapping kMapping>() {
+    launch(context, flow_gradient_kernel<T, kMapping>, tiles.shape(), tiles, flow, {input, lanes},
+           {gradients.of_output.template as<const T>(), lanes}, gradients.of_flow, keys);
+  });
+}
+
+// The lanes for a pixel in warp_backward_kernel, without vectors. Atomics cost by the 32-byte
+// sector, so in NHWC a sub-warp should cover whole ones. With fewer channels than that, sorting
+// saves more.
+template <typename T>
+int scattering_lanes(const View<const T, 4>& input) {
+  const int64_t channels = input.sizes[1];
+  const bool covers_sectors = input.strides[1] == 1 && channels >= 6;
+  if (TUNE("T_SCATTER", 0)) return TUNE("T_SCATTER", 0);
+  return std::max(covers_sectors ? subwarp_size_within(channels * 3 / 2, 16) : 1,
+                  subwarp_size_for_occupancy(input));
+}
+
+template <bool kVectorized, typename T, typename Real>
+void scatter_gradients(const CudaContext& context, const FlowField<Real>& flow,
+                       const View<const T, 4>& input, const WarpGradients<Real>& gradients,
+                       const View<Real, 4>& sums) {
+  const int lanes = kVectorized ? kSubwarpSize<true> : scattering_lanes(input);
+  const auto tiles = PixelTiles::with_all_channels(
+      input, lanes, lanes == 1 ? kMinFillWhenSharing : kMinFillOtherwise);
+  const auto run = [&]<WarpMapping kMapping>() {
+    launch(context, warp_backward_kernel<T, kMapping>, tiles.shape(), tiles, flow, {input, lanes},
+           {gradients.of_output.template as<const T>(), lanes}, {sums, lanes}, gradients.of_flow);
+  };
+  if (lanes == 1 && !tiles.is_linear())
+    return for_mapping<kVectorized, WarpMapping::kSorted>(input, tiles, run);
+  for_mapping<kVectorized>(input, tiles, run);
 }
 
 template <bool kVectorized, typename T, typename Real>
 void bilinear_backward(const CudaContext& context, const WarpInputs<Real>& inputs,
                        const View<const T, 4>& input, const WarpGradients<Real>& gradients) {
-  // Sorting nearly halves the time of a full tile.
-  const double kMinFillToSort = TUNE("T_FILL", 0.6);
-  const FlowField<Real> flow = bilinear_flow(inputs);
-  const auto grad_output = gradients.of_output.template as<const T>();
+  const BilinearStencil<Real> stencil{bilinear_flow(inputs)};
   const auto grad_input = gradients.of_input.template as<T>();
-  const auto add_to = [&](const View<Real, 4>& sums) {
-    const int lanes =
-        kVectorized ? kSubwarpSize<true> : backward_lanes(context, input, static_cast<bool>(sums));
-    const bool may_sort = sums && lanes == 1;
-    const auto tiles =
-        PixelTiles::with_all_channels(input, lanes, may_sort ? kMinFillToSort : kMinFillOtherwise);
-    const auto run = [&]<WarpMapping kMapping>() {
-      launch(context, warp_backward_kernel<T, kMapping>, tiles.shape(), tiles, flow, {input, lanes},
-             {grad_output, lanes}, {sums, lanes}, gradients.of_flow);
-    };
-    if constexpr (kVectorized) {
-      run.template operator()<WarpMapping::kVectors>();
-    } else if (may_sort && !tiles.is_linear()) {
-      for_channels<WarpMapping::kSorted>(input, tiles, run);
-    } else {
-      run.template operator()<WarpMapping::kInterleaved>();
-    }
+  const auto first_pass = [&](const SortKeys& keys) {
+    if (!gradients.of_flow) return write_sort_keys(context, stencil, keys);
+    find_flow_gradient<kVectorized>(context, stencil.flow, input, gradients, keys);
   };
-  if (grad_input && !context.deterministic) return sum_into(context, grad_input, add_to);
-  if (gradients.of_flow) add_to({});
-  if (grad_input)
-    deterministic_scatter(context, BilinearStencil<Real>{flow}, grad_output, grad_input);
+  if (!grad_input) return first_pass({InverseIndex(0, input.sizes[0], frame_of(input))});
+  if (!context.deterministic) {
+    return sum_into(context, grad_input, [&](const View<Real, 4>& sums) {
+      scatter_gradients<kVectorized>(context, stencil.flow, input, gradients, sums);
+    });
+  }
+  with_inverse_index(
+      context, input.sizes[0], frame_of(input), first_pass, [&](const InverseIndex& index) {
+        deterministic_scatter(context, stencil, index, gradients.of_output.template as<const T>(),
+                              grad_input);
+      });
 }
 
 // Calls run(stencil, whether to vectorize). Only DAIN's 4 x 4 filter has vectorized kernels.
@@ -121,8 +140,10 @@ void filtered_backward(const CudaContext& context, const WarpInputs<Real>& input
       scatter<kUsesVectors>(context, stencil, grad_output, grad_input);
   });
   if (grad_input && context.deterministic) {
-    deterministic_scatter(context, FilterStencil<Real, false>(inputs.flow, inputs.filter),
-                          grad_output, grad_input);
+    const FilterStencil<Real, false> stencil(inputs.flow, inputs.filter);
+    with_inverse_index(context, stencil, [&](const InverseIndex& index) {
+      deterministic_scatter(context, stencil, index, grad_output, grad_input);
+    });
   }
 }
 

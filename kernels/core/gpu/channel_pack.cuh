@@ -60,9 +60,10 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, uint64_t bytes) {
 // How many lanes should take a pixel's channels round-robin, when they have no vectors. In NHWC
 // that makes the accesses coalesced.
 template <typename T>
-int interleaved_lanes(const View<T, 4>& map) {
+int interleaved_lanes(const View<T, 4>& map, const char* knob = "T_LANES") {
   const int64_t channels = map.sizes[1];
   if (map.strides[1] != 1) return 1;
+  if (TUNE(knob, 0)) return TUNE(knob, 0);
   return subwarp_size_within(std::max(std::min<int64_t>(channels / 4, 8), channels / 16),
                              kWarpSize);
 }

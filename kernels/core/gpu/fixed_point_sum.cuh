@@ -15,11 +15,15 @@ struct MaxMagnitude {
 
   Bits bits;  // non-negative floats sort like their bits
 
-  __device__ void include(Real value) {
-    const Real magnitude = isfinite(value) ? fabs(value) : 0;
-    Bits candidate;
-    memcpy(&candidate, &magnitude, sizeof(candidate));
-    if (candidate > bits) atomicMax(&bits, candidate);
+  // `magnitude` is finite and not negative.
+  __device__ static MaxMagnitude of(Real magnitude) {
+    MaxMagnitude result;
+    memcpy(&result.bits, &magnitude, sizeof(magnitude));
+    return result;
+  }
+
+  __device__ void include(Real magnitude) {
+    if (const Bits candidate = of(magnitude).bits; candidate > bits) atomicMax(&bits, candidate);
   }
 
   // Every finite magnitude that was included is below 2^exponent().

@@ -23,6 +23,12 @@ inline double tile_fill(Point frame, Point tile) {
          static_cast<double>(round_up(frame.y, tile.y) * round_up(frame.x, tile.x));
 }
 
+// The least tile_fill() for which tiles beat the linear mapping. A kernel that shares work through
+// shared memory can do so only in a tile, so it tolerates more idle threads.
+inline constexpr double kMinFillWhenSharing = 0.3;
+inline constexpr double kMinFillOtherwise = 0.8;
+inline constexpr double kAlwaysLinear = 2;
+
 // The largest power of two that is at most `wanted` and `most`, and at least 1.
 inline int subwarp_size_within(int64_t wanted, int most) {
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(clamp(wanted, 1, most))));
@@ -32,7 +38,7 @@ inline int subwarp_size_within(int64_t wanted, int most) {
 // NCHW, more lanes for a pixel make shorter coalesced runs, so they only pay if pixels are few.
 template <typename T>
 int subwarp_size_for_occupancy(const View<T, 4>& map) {
-  const int64_t kThreadsToFillGpu = TUNE("T_THREADS", 1 << 16);
+  constexpr int64_t kThreadsToFillGpu = 1 << 16;
   constexpr int kMinChannelsPerLane = 8;
   return subwarp_size_within(std::min(kThreadsToFillGpu / (map.sizes[0] * pixels_of(map)),
                                       map.sizes[1] / kMinChannelsPerLane),

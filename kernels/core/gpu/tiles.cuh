@@ -69,12 +69,6 @@ struct TileThread {
   int end_channel;
 };
 
-// The least tile_fill() for which tiles beat the linear mapping. A kernel that shares work through
-// shared memory can do so only in a tile, so it tolerates more idle threads.
-inline constexpr double kMinFillWhenSharing = 0.3;
-inline constexpr double kMinFillOtherwise = 0.8;
-inline constexpr double kAlwaysLinear = 2;
-
 class PixelTiles {
  public:
   PixelTiles(int64_t images, Point frame, int64_t channels, int64_t channels_per_block,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/interpolation/gpu/corners.cuh"
+#include "kernels/interpolation/gpu/inverse_index.cuh"
 #include "kernels/interpolation/gpu/scatter.cuh"
 
 namespace encoding_ops::kernels::interpolation::gpu {
@@ -55,24 +56,22 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
-// Computes both gradients in one pass over grad_output. Either may be absent, except that the
-// mappings that sort need grad_input.
+// One pass over grad_output, which stores the flow's gradient if that is present:
 //
-//   grad_input[c](q) += b(q) * grad_output[c](p), atomically, so it must start at zero
-//   grad_flow(p)      = the bilinear gradient of dot(q) = sum_c grad_output[c](p) * input[c](q)
-template <typename T, WarpMapping kMapping>
-__global__ void __launch_bounds__(kTileThreads,
-                                  kTileBlocks<T, kMapping == WarpMapping::kOneChannel ? 6 : 4>)
-    warp_backward_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
-                         const WarpMap<const T, kMapping> input,
-                         const WarpMap<const T, kMapping> grad_output,
-                         const WarpMap<Compute<T>, kMapping> grad_input,
-                         const AnyMap<Compute<T>> grad_flow) {
+//   grad_flow(p) = the bilinear gradient of dot(q) = sum_c grad_output[c](p) * input[c](q)
+//
+// It calls run(landing, for_each_pack), which must call for_each_pack(use) once. That calls
+// use(first channel, pack of grad_output) for this lane's packs.
+template <typename T, WarpMapping kMapping, typename Run>
+__device__ __forceinline__ void backward_pass(const PixelTiles& tiles, const TileThread& thread,
+                                              const FlowField<Compute<T>>& flow,
+                                              const WarpMap<const T, kMapping>& input,
+                                              const WarpMap<const T, kMapping>& grad_output,
+                                              const AnyMap<Compute<T>>& grad_flow, const Run& run) {
   using Real = Compute<T>;
   using Pack = ChannelPack<Real>;
   constexpr bool kVectorized = kMapping == WarpMapping::kVectors;
   constexpr int kStep = kSubwarpSize<kVectorized> * kPackSize<T>;
-  const TileThread thread = warp_thread<T, kMapping>(tiles);
   const T* from = grad_output.address(thread.image, thread.first_channel, thread.pixel);
   ChannelPack<T> next = grad_output.load(from, thread.end_channel - thread.first_channel);
   const auto landing = flow.land(thread.image, thread.pixel, thread.has_pixel);
@@ -81,8 +80,7 @@ __global__ void __launch_bounds__(kTileThreads,
   auto taps = corners.load(thread.end_channel - thread.first_channel, needs_input);
 
   Real dots[2][2] = {};
-  // Accumulates `dots`, and calls use(first channel, pack of grad_output) for this lane's packs.
-  const auto for_each_pack = [&](const auto& use) {
+  run(landing, [&](const auto& use) {
 #pragma unroll 1
     for (int channel = thread.first_channel;;) {
       const Pack grad = next.widened();
@@ -95,38 +93,75 @@ __global__ void __launch_bounds__(kTileThreads,
       next = grad_output.load(from, thread.end_channel - channel);
       taps = corners.load(thread.end_channel - channel, needs_input);
     }
-  };
-  if constexpr (kVectorized || kMapping == WarpMapping::kInterleaved) {
-    CornerIterator targets(grad_input, thread, landing.corner(), tiles.frame());
-    const bool from_far = can_drift(tiles.frame()) && is_far(thread.pixel, landing.corner());
-    for_each_pack([&](int channel, const Pack& grad) {
-      if (!grad_input || !landing.is_active) return;
-      const int remaining = kVectorized ? kPackSize<T> : thread.end_channel - channel;
-      for_each_corner([&](int j, int i) {
-        Pack term{};
-        term.add(landing.weight(j, i), grad);
-        grad_input.add(targets.address(j, i), remaining, term, from_far);
-      });
-      targets.advance();
-    });
-    subwarp_sum(kVectorized ? kSubwarpSize<true> : tiles.subwarp_size(), dots[0][0], dots[0][1],
-                dots[1][0], dots[1][1]);
-  } else {
-    constexpr int kChannels = kMapping == WarpMapping::kOneChannel ? 1 : kPackSize<T>;
-    TileScatter<Real, 2, kChannels> scatter(thread.pixel, landing.corner(), landing.is_active,
-                                            /*is_linear=*/false);
-    Real weights[2][2];
-    for_each_corner([&](int j, int i) { weights[j][i] = landing.weight(j, i); });
-    scatter.set_weights(BilinearStencil<Real>::whole(), weights);
-    for_each_pack([&](int channel, const Pack& grad) {
-      scatter.add(grad.template resized<kChannels>(),
-                  pack_sink<BilinearStencil<Real>>(grad_input, tiles, thread, channel));
-    });
-  }
-
+  });
+  const int lanes =
+      kMapping == WarpMapping::kInterleaved ? tiles.subwarp_size() : kSubwarpSize<kVectorized>;
+  subwarp_sum(lanes, dots[0][0], dots[0][1], dots[1][0], dots[1][1]);
   Real flow_gradient[2];
   landing.compute_flow_gradient(dots, flow_gradient);
   if (thread.leads_subwarp) store_pixel(grad_flow, thread.image, thread.pixel, flow_gradient);
+}
+
+// The flow's gradient alone, for the images of keys.index. In deterministic mode it also writes the
+// sort keys for the input's gradient, which saves a launch.
+template <typename T, WarpMapping kMapping>
+__global__ void __launch_bounds__(kTileThreads)
+    flow_gradient_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
+                         const WarpMap<const T, kMapping> input,
+                         const WarpMap<const T, kMapping> grad_output,
+                         const AnyMap<Compute<T>> grad_flow, const SortKeys keys) {
+  TileThread thread = warp_thread<T, kMapping>(tiles);
+  const int image = thread.image;
+  thread.image += keys.index.first_image;
+  backward_pass<T, kMapping>(tiles, thread, flow, input, grad_output, grad_flow,
+                             [&](const auto& landing, const auto& for_each_pack) {
+                               if (thread.leads_subwarp) keys.write(image, thread.pixel, landing);
+                               for_each_pack([](int, const auto&) {});
+                             });
+}
+
+// grad_input[c](q) += b(q) * grad_output[c](p), atomically, so it must start at zero. The flow's
+// gradient may be absent.
+template <typename T, WarpMapping kMapping>
+__global__ void __launch_bounds__(kTileThreads,
+                                  kTileBlocks<T, kMapping == WarpMapping::kOneChannel ? 6 : 4>)
+    warp_backward_kernel(const PixelTiles tiles, const FlowField<Compute<T>> flow,
+                         const WarpMap<const T, kMapping> input,
+                         const WarpMap<const T, kMapping> grad_output,
+                         const WarpMap<Compute<T>, kMapping> grad_input,
+                         const AnyMap<Compute<T>> grad_flow) {
+  using Real = Compute<T>;
+  using Pack = ChannelPack<Real>;
+  constexpr bool kVectorized = kMapping == WarpMapping::kVectors;
+  const TileThread thread = warp_thread<T, kMapping>(tiles);
+  const auto scatter_packs = [&](const Landing<Real>& landing, const auto& for_each_pack) {
+    if constexpr (kVectorized || kMapping == WarpMapping::kInterleaved) {
+      CornerIterator targets(grad_input, thread, landing.corner(), tiles.frame());
+      const bool from_far = can_drift(tiles.frame()) && is_far(thread.pixel, landing.corner());
+      for_each_pack([&](int channel, const Pack& grad) {
+        if (!landing.is_active) return;
+        const int remaining = kVectorized ? kPackSize<T> : thread.end_channel - channel;
+        for_each_corner([&](int j, int i) {
+          Pack term{};
+          term.add(landing.weight(j, i), grad);
+          grad_input.add(targets.address(j, i), remaining, term, from_far);
+        });
+        targets.advance();
+      });
+    } else {
+      constexpr int kChannels = kMapping == WarpMapping::kOneChannel ? 1 : kPackSize<T>;
+      TileScatter<Real, 2, kChannels> scatter(thread.pixel, landing.corner(), landing.is_active,
+                                              /*is_linear=*/false);
+      Real weights[2][2];
+      for_each_corner([&](int j, int i) { weights[j][i] = landing.weight(j, i); });
+      scatter.set_weights(BilinearStencil<Real>::whole(), weights);
+      for_each_pack([&](int channel, const Pack& grad) {
+        scatter.add(grad.template resized<kChannels>(),
+                    pack_sink<BilinearStencil<Real>>(grad_input, tiles, thread, channel));
+      });
+    }
+  };
+  backward_pass<T, kMapping>(tiles, thread, flow, input, grad_output, grad_flow, scatter_packs);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

@@ -126,19 +126,10 @@ void deterministic_scatter(const CudaContext& context, const Stencil& stencil,
       return ordered_gather(context, index, StencilTerms<Stencil, T, 1>{stencil, values, result},
                             channels);
   }
-  const int lanes = interleaved_lanes(result);
+  const int lanes = interleaved_lanes(result, "T_GATHER");
   ordered_gather(context, index,
                  StencilTerms<Stencil, T, 4>{stencil, {values, lanes}, {result, lanes}}, channels,
                  lanes);
-}
-
-template <typename Stencil, typename T>
-void deterministic_scatter(const CudaContext& context, const Stencil& stencil,
-                           const View<const T, 4>& values, const View<T, 4>& result) {
-  with_inverse_index(context, stencil, result.sizes[0], frame_of(result),
-                     [&](const InverseIndex& index) {
-                       deterministic_scatter(context, stencil, index, values, result);
-                     });
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

@@ -2,7 +2,7 @@
 // source pixels that land in each *cell*, in CSR form. A cell is the first corner of a landing, so
 // it may be in row or column -1. Each image has one more cell, its last, for its inactive pixels.
 //
-// The index is built by a stable radix sort of the pixels by cell, so a cell's sources are in pixel
+// The index is built by a stable sort of the pixels by cell, so a cell's sources are in pixel
 // order. Fixed-point atomics would need no sort, but cannot hold weights that span the range of a
 // float.
 #pragma once
@@ -19,8 +19,14 @@ struct InverseIndex {
   int images;
   Point frame;
   IntDivisor width;
-  const int* starts;  // offsets into `pixels`: one for each cell, and the end
-  const int* pixels;  // y * width + x of each source, sorted by cell
+  const int* starts = nullptr;  // offsets into `pixels`: one for each cell, and the end
+  const int* pixels = nullptr;  // y * width + x of each active source, sorted by cell
+
+  InverseIndex(int64_t first_image, int64_t images, Point frame)
+      : first_image(static_cast<int>(first_image)),
+        images(static_cast<int>(images)),
+        frame(frame),
+        width(frame.x) {}
 
   [[nodiscard]] ENCODING_HOST_DEVICE int pixels_per_image() const { return frame.y * frame.x; }
   [[nodiscard]] ENCODING_HOST_DEVICE uint32_t cells_per_image() const {
@@ -44,22 +50,37 @@ struct InverseIndex {
   }
 };
 
+// The sort's input, with an element for each pixel of `index`. Either array may be absent.
+struct SortKeys {
+  InverseIndex index;
+  uint32_t* cells = nullptr;
+  int* pixels = nullptr;
+
+  // `image` counts from index.first_image.
+  template <typename Real>
+  __device__ __forceinline__ void write(int image, Point at, const Landing<Real>& landing) const {
+    const int pixel = at.y * index.frame.x + at.x;
+    const int offset = image * index.pixels_per_image() + pixel;
+    if (cells != nullptr)
+      cells[offset] =
+          landing.is_active ? index.cell(image, landing.corner()) : index.inactive_cell(image);
+    if (pixels != nullptr) pixels[offset] = pixel;
+  }
+};
+
 // Owns the scratch memory to index some images at a time.
 class InverseIndexBuilder {
  public:
   InverseIndexBuilder(const CudaContext& context, int64_t images, Point frame);
 
   [[nodiscard]] int64_t images_per_sort() const { return images_per_sort_; }
-  // The sort's keys and values, which the caller fills.
-  [[nodiscard]] uint32_t* cells() const { return cells_[0]; }
-  [[nodiscard]] int* pixels() const { return pixels_[0]; }
-
+  // For the caller to fill.
+  [[nodiscard]] SortKeys keys(const InverseIndex& index) const;
   // Sorts them, and points `index` to the result.
   void sort(InverseIndex& index);
 
  private:
-  void sort_in_blocks(InverseIndex& index) const;
-  void sort_across_blocks(InverseIndex& index);
+  void radix_sort(InverseIndex& index);
 
   const CudaContext& context_;
   int64_t images_per_sort_;
@@ -72,39 +93,38 @@ class InverseIndexBuilder {
 
 template <typename Stencil>
 __global__ void __launch_bounds__(kTileThreads)
-    write_sort_keys_kernel(const PixelTiles tiles, const Stencil stencil, const InverseIndex index,
-                           uint32_t* cells, int* pixels) {
+    write_sort_keys_kernel(const PixelTiles tiles, const Stencil stencil, const SortKeys keys) {
   const TileThread thread = tiles.own();
   if (!thread.has_pixel) return;
-  const auto motion = stencil.flow.load(index.first_image + thread.image, thread.pixel);
-  const auto landing = stencil.land(thread.pixel, motion, true);
-  const int pixel = thread.pixel.y * index.frame.x + thread.pixel.x;
-  const int offset = thread.image * index.pixels_per_image() + pixel;
-  cells[offset] = landing.is_active ? index.cell(thread.image, landing.corner())
-                                    : index.inactive_cell(thread.image);
-  pixels[offset] = pixel;
+  const auto motion = stencil.flow.load(keys.index.first_image + thread.image, thread.pixel);
+  keys.write(thread.image, thread.pixel, stencil.land(thread.pixel, motion, true));
 }
 
-// Calls use(index) for each group of images that is sorted together. Of `stencil`, it needs only
-// `flow` and land().
-template <typename Stencil, typename Use>
-void with_inverse_index(const CudaContext& context, const Stencil& stencil, int64_t images,
-                        Point frame, const Use& use) {
+// Of `stencil`, this needs only `flow` and land().
+template <typename Stencil>
+void write_sort_keys(const CudaContext& context, const Stencil& stencil, const SortKeys& keys) {
+  const PixelTiles tiles(keys.index.images, keys.index.frame, 1, 1, 1, kMinFillOtherwise);
+  launch(context, write_sort_keys_kernel<Stencil>, tiles.shape(), tiles, stencil, keys);
+}
+
+// Calls write(sort keys) and then use(index), for each group of images that is sorted together.
+template <typename Write, typename Use>
+void with_inverse_index(const CudaContext& context, int64_t images, Point frame, const Write& write,
+                        const Use& use) {
   InverseIndexBuilder builder(context, images, frame);
   for (int64_t first = 0; first < images; first += builder.images_per_sort()) {
-    const int64_t count = std::min(builder.images_per_sort(), images - first);
-    InverseIndex index{static_cast<int>(first),
-                       static_cast<int>(count),
-                       frame,
-                       IntDivisor(frame.x),
-                       nullptr,
-                       nullptr};
-    const PixelTiles tiles(count, frame, 1, 1, 1, kMinFillOtherwise);
-    launch(context, write_sort_keys_kernel<Stencil>, tiles.shape(), tiles, stencil, index,
-           builder.cells(), builder.pixels());
+    InverseIndex index(first, std::min(builder.images_per_sort(), images - first), frame);
+    write(builder.keys(index));
     builder.sort(index);
     use(index);
   }
+}
+
+template <typename Stencil, typename Use>
+void with_inverse_index(const CudaContext& context, const Stencil& stencil, const Use& use) {
+  with_inverse_index(
+      context, stencil.flow.map.size(0), stencil.flow.frame(),
+      [&](const SortKeys& keys) { write_sort_keys(context, stencil, keys); }, use);
 }
 
 }  // namespace encoding_ops::kernels::interpolation::gpu

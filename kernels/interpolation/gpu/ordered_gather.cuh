@@ -79,10 +79,10 @@ __global__ void __launch_bounds__(kTileThreads)
   const auto [slot, tap] = target.pixel;
   const unsigned position = as_index(slot) << splits.log2_length;
   const auto image = static_cast<int>(position / as_index(index.pixels_per_image()));
+  if (position >= as_index(index.starts[index.inactive_cell(image)])) return;
   target.image = index.first_image + image;
   const Point source = index.point_of(index.pixels[position]);
   const auto landing = stencil.land(source, stencil.flow.load(target.image, source), true);
-  if (!landing.is_active) return;
   const int* const bounds = index.starts + index.cell(image, landing.corner());
   const unsigned begin = position - ((position - bounds[0]) & (splits.length() - 1));
   if (begin + splits.length() > as_index(bounds[1])) return;
@@ -200,12 +200,16 @@ void ordered_gather(const CudaContext& context, const InverseIndex& index, const
                     int64_t channels, int lanes = 1) {
   using Real = Terms::Real;
   constexpr int kLog2MinLength = 5;
+  constexpr int kMaxUnsplitPixels =
+      256;  // a thread sums these faster than the host launches a kernel
   const int taps = terms.stencil.side() * terms.stencil.side();
   const int channels_per_block = Terms::kChannels * lanes;
   // At two sources or more for each tap, the partial sums are no more than half as many as the
   // results.
   Splits<Real> splits{std::max<int>(std::bit_width(2U * taps - 1), kLog2MinLength), {}};
-  if (static_cast<unsigned>(index.pixels_per_image()) >= splits.length()) {
+  if (index.pixels_per_image() <= std::max<int>(kMaxUnsplitPixels, splits.length() - 1)) {
+    splits.log2_length = std::bit_width(static_cast<unsigned>(index.pixels_per_image()));
+  } else {
     const int64_t slots =
         ceil_div(int64_t{index.images} * index.pixels_per_image(), splits.length());
     splits.sums = {context.scratch<Real>(taps * channels * slots),

@@ -51,7 +51,7 @@ MODES = {
     "kernel_2": {"kernel_size": 2},
     "kernel_3": {"kernel_size": 3},
 }
-SHAPE = (2, 8, 15, 53)  # It fills most of its tiles on the GPU.
+SHAPE = (2, 8, 21, 34)
 
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
@@ -98,6 +98,15 @@ def test_kernel_larger_than_the_frame(device, dtype, each_order):
 @pytest.mark.parametrize("shape", [(1, 2, 270_001, 2), (1, 2, 1, 1_100_001), (1, 66_001, 2, 2)])
 def test_sizes_beyond_a_grid_dimension(shape):
     resample_problem(shape, "cuda", draw=whole, motion="half_pixels").check_both_layouts()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("motion", ["smooth", "random", "converging"])
+@pytest.mark.parametrize("channels", [1, 2, 5])
+def test_gpu_kernels_for_few_channels_and_far_flow(channels, motion, each_order):
+    problem = resample_problem((2, channels, 45, 301), "cuda", motion=motion)
+    problem.check_both_layouts()
+    problem.check_each_gradient_alone()
 
 
 @pytest.mark.cuda

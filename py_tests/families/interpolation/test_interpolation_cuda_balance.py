@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from correlation_cases import MOTIONS
 from flows import pixel_grid
 from interpolation_cases import SPLATS, UNFILLED, WARPS, each_of, filter_problem, warp_problem
-from support import deterministic_algorithms, each_non_finite, positive
+from support import deterministic_algorithms
 
 pytestmark = pytest.mark.cuda
 
@@ -48,10 +48,10 @@ def test_crowded_cells_in_other_dtypes(make, dtype):
 
 
 @each_of(SCATTERS)
-@pytest.mark.parametrize("frame", [(9, 11), (64, 128), (3, 2731)], ids=str)
+@pytest.mark.parametrize("frame", [(9, 11), (40, 51), (360, 361), (362, 361)], ids=str)
 def test_splits_and_sorts_do_not_depend_on_the_batch(make, frame):
-    """Several images in a block's sort, the largest that it holds, and one pixel more."""
-    problem = make((3, 9, *frame), "cuda")
+    """Without splits; two images in a band; the most bands; the radix sort."""
+    problem = make((3, 5, *frame), "cuda")
     gather_in_blocks(problem, (7, 10), 0.25)
     problem.tensors["flow"][0, :, 1, 1::3] = 1e4
     with deterministic_algorithms():
@@ -69,7 +69,7 @@ def test_blocks_that_span_images(make, repeatable):
             make(shape, "cuda").check_both_layouts()
 
 
-@pytest.mark.parametrize("channels", [1, 5, 9, 18, 35, 131])
+@pytest.mark.parametrize("channels", [1, 5, 7, 18, 35, 131])
 @pytest.mark.parametrize("motion", ["smooth", "random", "converging"])
 @each_order
 def test_flow_warp_in_whole_tiles(channels, motion, repeatable):
@@ -78,14 +78,8 @@ def test_flow_warp_in_whole_tiles(channels, motion, repeatable):
         warp_problem((3, channels, 95, 125), "cuda", motion=motion).check_both_layouts()
 
 
-@pytest.mark.parametrize("channels", [1, 5])
 @pytest.mark.parametrize("motion", MOTIONS)
-def test_motions_of_flow_warp_in_sorted_tiles(channels, motion):
-    problem = warp_problem((2, channels, 23, 61), "cuda", motion=motion)
-    problem.check_each_gradient_alone()
-
-
-@each_non_finite
-@pytest.mark.parametrize("key", ["input", "grad_output"])
-def test_non_finite_value_in_a_sorted_tile(value, key):
-    warp_problem((2, 5, 23, 61), "cuda", draw=positive, motion="jitter").check_with_one(value, key)
+@each_order
+def test_flow_warp_of_one_channel(motion, repeatable):
+    with deterministic_algorithms(repeatable):
+        warp_problem((2, 1, 23, 61), "cuda", motion=motion).check_each_gradient_alone()

@@ -18,30 +18,31 @@ namespace encoding_ops::kernels::correlation {
 // block has 2 x 4 warp tiles. Small frames and NCHW sub-warps get the linear mapping instead.
 struct SamplingGrid {
   int log2_subwarp_size;
-  int log2_warp_height;
-  int log2_warp_width;
   bool is_linear;
   TileGrid tiles;
   PixelOrder order;
   int64_t blocks;
 
+  ENCODING_HOST_DEVICE static Point log2_warp_tile(int log2_lanes) {
+    const int log2_pixels = 5 - log2_lanes;
+    return {log2_pixels / 2, log2_pixels - log2_pixels / 2};
+  }
+
   template <typename T>
   static SamplingGrid of(const View<T, 4>& image) {
-    const double kMinFill = TUNE("T_FILL", 0.6);
     const bool is_nhwc = image.strides[1] == 1;
-    const int lanes = is_nhwc ? subwarp_size_within(image.sizes[1] / 2, kWarpSize)
+    const int lanes = is_nhwc ? subwarp_size_within(TUNE("T_LANES", image.sizes[1] / 2), kWarpSize)
                               : subwarp_size_for_occupancy(image);
     const int log2_lanes = std::countr_zero(static_cast<unsigned>(lanes));
-    const int log2_height = (5 - log2_lanes) / 2;
-    const int log2_width = 5 - log2_lanes - log2_height;
+    const Point log2_warp = log2_warp_tile(log2_lanes);
     const Point frame = frame_of(image);
-    const Point tile{2 << log2_height, 4 << log2_width};
-    const bool is_linear = (!is_nhwc && lanes > 1) || tile_fill(frame, tile) < kMinFill;
+    const Point tile{2 << log2_warp.y, 4 << log2_warp.x};
+    const bool is_linear = (!is_nhwc && lanes > 1) || tile_fill(frame, tile) < kMinFillWhenSharing;
     const TileGrid tiles(ceil_div(frame.y, tile.y), ceil_div(frame.x, tile.x));
     const PixelOrder order(image.sizes[0], frame);
     const int64_t blocks =
         is_linear ? ceil_div(order.count() * lanes, kThreads) : image.sizes[0] * tiles.per_image();
-    return {log2_lanes, log2_height, log2_width, is_linear, tiles, order, blocks};
+    return {log2_lanes, is_linear, tiles, order, blocks};
   }
 
   // Whether a warp has 32 adjacent pixels of one image.
@@ -51,12 +52,14 @@ struct SamplingGrid {
     return order.place_of((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> log2_subwarp_size);
   }
 
-  [[nodiscard]] __device__ __forceinline__ PixelPlace place_in_tile(Point frame) const {
+  [[nodiscard]] __device__ __forceinline__ PixelPlace place_in_tile(Point frame,
+                                                                    int log2_lanes) const {
     const auto [image, tile] = tiles.place_of(blockIdx.x);
+    const Point log2_warp = log2_warp_tile(log2_lanes);
     const Point warp_tile{2 * tile.y + warp_index() / 4, 4 * tile.x + warp_index() % 4};
-    const int within = lane_index() >> log2_subwarp_size;
-    const Point at{(warp_tile.y << log2_warp_height) + (within >> log2_warp_width),
-                   (warp_tile.x << log2_warp_width) + (within & ((1 << log2_warp_width) - 1))};
+    const int within = lane_index() >> log2_lanes;
+    const Point at{(warp_tile.y << log2_warp.y) + (within >> log2_warp.x),
+                   (warp_tile.x << log2_warp.x) + (within & ((1 << log2_warp.x) - 1))};
     return {
         image, {min(at.y, frame.y - 1), min(at.x, frame.x - 1)}, at.y < frame.y && at.x < frame.x};
   }
@@ -66,22 +69,26 @@ struct SamplingThread : PixelPlace {
   int subwarp_size;
   int first_channel;
 
-  // A kernel that is never launched with the linear mapping passes false, and so keeps `image` in
-  // uniform registers.
-  __device__ SamplingThread(const SamplingGrid& grid, Point frame, bool may_be_linear = true)
-      : PixelPlace(may_be_linear && grid.is_linear ? grid.place_in_line()
-                                                   : grid.place_in_tile(frame)),
-        subwarp_size(1 << grid.log2_subwarp_size),
+  // A kernel that is launched only with whole warp tiles says so, which makes much of this
+  // constant.
+  __device__ SamplingThread(const SamplingGrid& grid, Point frame,
+                            bool has_whole_warp_tiles = false)
+      : PixelPlace(has_whole_warp_tiles ? grid.place_in_tile(frame, 0)
+                   : grid.is_linear     ? grid.place_in_line()
+                                        : grid.place_in_tile(frame, grid.log2_subwarp_size)),
+        subwarp_size(has_whole_warp_tiles ? 1 : 1 << grid.log2_subwarp_size),
         first_channel(static_cast<int>(threadIdx.x) & (subwarp_size - 1)) {}
 };
 
 enum class Sampling : uint8_t { kNearest, kBilinear, kBoxSum };
 
 // Calls run(mode) with the sampling mode as a compile-time constant, so that inner loops do not
-// branch on it.
-template <typename T, typename Run>
+// branch on it. kIsBilinear says that the mode is known.
+template <bool kIsBilinear, typename T, typename Run>
 __device__ __forceinline__ void dispatch_sampling(const ResampleInputs<T>& inputs, const Run& run) {
-  if (!inputs.bilinear) {
+  if constexpr (kIsBilinear) {
+    run(std::integral_constant<Sampling, Sampling::kBilinear>{});
+  } else if (!inputs.bilinear) {
     run(std::integral_constant<Sampling, Sampling::kNearest>{});
   } else if (inputs.kernel_size == 1) {
     run(std::integral_constant<Sampling, Sampling::kBilinear>{});
@@ -110,7 +117,21 @@ class Sampler {
 
   // The pixel under a bilinear tap.
   [[nodiscard]] __device__ Point pixel(int tap) const {
-    return {y_.index[tap / 2], x_.index[tap % 2]};
+    // A run-time index would move the arrays to local memory.
+    return {tap / 2 == 0 ? y_.index[0] : y_.index[1], tap % 2 == 0 ? x_.index[0] : x_.index[1]};
+  }
+
+  // Another lane's sampler. All lanes of a warp call this together.
+  [[nodiscard]] __device__ __forceinline__ Sampler of_lane(int lane) const {
+    const auto shuffle = [lane](Taps<Real>& taps) {
+      taps = {{__shfl_sync(kAllLanes, taps.index[0], lane),
+               __shfl_sync(kAllLanes, taps.index[1], lane)},
+              __shfl_sync(kAllLanes, taps.fraction, lane)};
+    };
+    Sampler result = *this;
+    shuffle(result.y_);
+    shuffle(result.x_);
+    return result;
   }
 
   // Calls visit(pixel) with each pixel that the tap sums.

@@ -6,17 +6,26 @@
 // FloatingSums, or in deterministic mode to FixedPointSums.
 #pragma once
 
-#include "kernels/core/gpu/fixed_point_sum.cuh"
 #include "kernels/core/gpu/unbiased_sum.cuh"
+#include "kernels/correlation/gpu/resample/fixed_point_sums.cuh"
 #include "kernels/correlation/gpu/resample/sampling.cuh"
 
 namespace encoding_ops::kernels::correlation {
 
+// A thread takes its channels in batches of this many. An image of one or two has kernels with a
+// batch of its own size, whose fewer registers let more loads be in flight.
 inline constexpr int kBatchChannels = 4;
 
-template <typename Real>
-struct alignas(16) ChannelBatch {
-  Real at[kBatchChannels];
+template <typename Real, int kBatch>
+struct alignas(std::min<size_t>(kBatch * sizeof(Real), kVectorBytes)) ChannelBatch {
+  Real at[kBatch];
+
+  [[nodiscard]] __device__ __forceinline__ ChannelBatch times(Real weight) const {
+    ChannelBatch result;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) result.at[i] = at[i] * weight;
+    return result;
+  }
 };
 
 template <typename Sum>
@@ -33,42 +42,50 @@ struct FloatingSums : View<Scalar, 4> {
   __device__ static void add(Real* sum, Real term, Format /*format*/) { atomic_add(sum, term); }
 };
 
-// Integer atomics are associative. Each plane has its own scale, set by the max magnitude of its
-// output gradient.
-template <typename Scalar>
-struct FixedPointSums : View<FixedPointSum<Scalar>, 4> {
-  using Real = Scalar;
-  using Format = FixedPointSum<Real>::Format;
-
-  MaxMagnitude<Real>* max_magnitudes;
-  int log2_terms;
-
-  [[nodiscard]] __device__ Format format(int64_t image, int channel) const {
-    return {max_magnitudes[image * this->sizes[1] + channel].exponent(), log2_terms};
+// Calls add(pixel, terms) for the bilinear taps of the lanes that take part. All lanes of a warp
+// call this together, for the same channels. Global atomics cost by the 32-byte sector, and a
+// pixel's left and right taps mostly share one. So a pair of lanes takes its two pixels in turn,
+// each lane one column, which halves the cost when no two pixels land together.
+template <typename SamplerType, typename Real, int kBatch, typename Add>
+__device__ __forceinline__ void for_each_paired_tap(const SamplerType& sampler, bool takes_part,
+                                                    const ChannelBatch<Real, kBatch>& grads,
+                                                    const Add& add) {
+  const unsigned taking_part = warp_ballot(takes_part);
+  if (taking_part == 0) return;
+  const int column = lane_index() % 2;
+#pragma unroll 1
+  for (int turn = 0; turn < 2; ++turn) {
+    const int owner = lane_index() - column + turn;
+    const SamplerType taps = sampler.of_lane(owner);
+    ChannelBatch<Real, kBatch> owner_grads;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) owner_grads.at[i] = __shfl_sync(kAllLanes, grads.at[i], owner);
+    if ((taking_part >> owner & 1) == 0) continue;
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      add(taps.pixel(2 * row + column), owner_grads.times(taps.weight(2 * row + column)));
   }
-  __device__ static void add(FixedPointSum<Real>* sum, Real term, Format format) {
-    sum->add(term, format);
-  }
-};
+}
 
-// Atomics whose rounding errors cancel on average (unbiased_sum.cuh).
-template <typename Real>
+// Atomics whose rounding errors cancel on average (unbiased_sum.cuh). kPairsLanes needs bilinear
+// sampling, and whole warp tiles.
+template <bool kPairsLanes>
 struct UnbiasedScatter {
-  View<Real, 4> sums;
+  View<float, 4> sums;
 
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
-    return [&](int first, int count, const ChannelBatch<Real>& grads) {
-      if (!thread.has_pixel || count == 0) return;
+    return [&](int first, int count, const auto& grads) {
+      const auto add = [&](Point at, const auto& terms) {
+        add_unbiased(sum_at(sums, thread.image, first, at), thread.subwarp_size * sums.strides[1],
+                     count, terms.at);
+      };
+      if constexpr (kPairsLanes) {
+        for_each_paired_tap(sampler, thread.has_pixel, grads, add);
+      } else if (thread.has_pixel) {
 #pragma unroll
-      for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
-        ChannelBatch<Real> terms;
-#pragma unroll
-        for (int i = 0; i < kBatchChannels; ++i) terms.at[i] = grads.at[i] * sampler.weight(tap);
-        sampler.for_each_pixel(tap, [&](Point at) {
-          add_unbiased(sum_at(sums, thread.image, first, at), thread.subwarp_size * sums.strides[1],
-                       count, terms.at);
-        });
+        for (int tap = 0; tap < SamplerType::kTaps; ++tap)
+          sampler.for_each_pixel(tap, [&](Point at) { add(at, grads.times(sampler.weight(tap))); });
       }
     };
   }
@@ -78,6 +95,8 @@ struct UnbiasedScatter {
 template <typename Sums>
 struct GlobalScatter {
   using Real = Sums::Real;
+  static constexpr int kBatch = kBatchChannels;
+  static constexpr bool kNeedsWholeWarpTiles = false;
 
   Sums sums;
 
@@ -90,10 +109,10 @@ struct GlobalScatter {
 
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
-    return [&](int first, int count, const ChannelBatch<Real>& grads) {
+    return [&](int first, int count, const ChannelBatch<Real, kBatch>& grads) {
       if (!thread.has_pixel) return;
 #pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i) {
+      for (int i = 0; i < kBatch; ++i) {
         if (i >= count) break;
         const int channel = first + i * thread.subwarp_size;
         const auto format = sums.format(thread.image, channel);
@@ -111,12 +130,14 @@ struct GlobalScatter {
 
 // Global atomics cost by the 32-byte sector, and the four taps of a warp touch mostly the same
 // sectors. So each warp first sums its terms in a private buffer of 10 x 16 pixels in shared
-// memory, and then flushes it with one atomic for each pixel and channel. A lane whose taps fall
-// outside the buffer uses GlobalScatter. This needs bilinear sampling, and whole warp tiles.
+// memory, and then flushes it with one atomic for each pixel and channel. Taps that fall
+// outside the buffer are added directly. This needs bilinear sampling, and whole warp tiles.
 // The buffer's sums have a fixed order, so they suit the deterministic mode too.
-template <typename Sums>
+template <typename Sums, int kChannels>
 struct PrivatizedScatter {
   using Real = Sums::Real;
+  static constexpr int kBatch = kChannels;
+  static constexpr bool kNeedsWholeWarpTiles = true;
   static constexpr int kHeight = 10;
   static constexpr int kWidth = 16;
 
@@ -133,8 +154,8 @@ struct PrivatizedScatter {
 
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
-    __shared__ ChannelBatch<Real> buffers[kWarps][kHeight * kWidth];
-    ChannelBatch<Real>* const buffer = buffers[warp_index()];
+    __shared__ ChannelBatch<Real, kBatch> buffers[kWarps][kHeight * kWidth];
+    ChannelBatch<Real, kBatch>* const buffer = buffers[warp_index()];
     const Point corner = corner_of(sampler);
     const Point last = sampler.pixel(3) - corner;
     const bool in_buffer = thread.has_pixel && fits(last);
@@ -147,7 +168,8 @@ struct PrivatizedScatter {
         rank_among_equals(in_buffer ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
     const int turns = 1 - warp_min(-turn);
 
-    return [=, this, &thread, &sampler](int first, int count, const ChannelBatch<Real>& grads) {
+    return [=, this, &thread, &sampler](int first, int count,
+                                        const ChannelBatch<Real, kBatch>& grads) {
 #pragma unroll 1
       for (int now = 0; now < turns; ++now) {
 #pragma unroll
@@ -155,32 +177,38 @@ struct PrivatizedScatter {
           __syncwarp();
           if (!in_buffer || now != turn) continue;
           const Point at = sampler.pixel(tap) - corner;
-          ChannelBatch<Real> sum = buffer[at.y * kWidth + at.x];
+          ChannelBatch<Real, kBatch> sum = buffer[at.y * kWidth + at.x];
 #pragma unroll
-          for (int i = 0; i < kBatchChannels; ++i) sum.at[i] += grads.at[i] * sampler.weight(tap);
+          for (int i = 0; i < kBatch; ++i) sum.at[i] += grads.at[i] * sampler.weight(tap);
           buffer[at.y * kWidth + at.x] = sum;
         }
       }
       __syncwarp();
-      typename Sums::Format formats[kBatchChannels];
+      typename Sums::Format formats[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatchChannels; ++i)
+      for (int i = 0; i < kBatch; ++i)
         formats[i] = sums.format(thread.image, i < count ? first + i : first);
       auto* to = sum_at(sums, thread.image, first,
                         corner + Point{lane_index() / kWidth, lane_index() % kWidth});
+      const auto add = [&](auto* first_sum, const ChannelBatch<Real, kBatch>& terms) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          // Cells beyond the frame are still zero, so this test also keeps the atomic in bounds.
+          if (i < count && terms.at[i] != 0)
+            Sums::add(first_sum + i * sums.strides[1], terms.at[i], formats[i]);
+        }
+      };
 #pragma unroll 1
       for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
-        const ChannelBatch<Real> sum = buffer[cell];
+        const ChannelBatch<Real, kBatch> sum = buffer[cell];
         buffer[cell] = {};
-#pragma unroll
-        for (int i = 0; i < kBatchChannels; ++i) {
-          // Cells beyond the frame are still zero, so this test also keeps the atomic in bounds.
-          if (i < count && sum.at[i] != 0)
-            Sums::add(to + i * sums.strides[1], sum.at[i], formats[i]);
-        }
+        add(to, sum);
         to += kWarpSize / kWidth * sums.strides[2];
       }
-      if (!in_buffer) GlobalScatter<Sums>{sums}.start(thread, sampler)(first, count, grads);
+      for_each_paired_tap(sampler, thread.has_pixel && !in_buffer, grads,
+                          [&](Point at, const ChannelBatch<Real, kBatch>& terms) {
+                            add(sum_at(sums, thread.image, first, at), terms);
+                          });
     };
   }
 

@@ -173,7 +173,7 @@ void launch_projection(const CudaContext& context, const SourceMaps<Real>& sourc
   const ProjectionTiles tiles(images, frame);
   const auto cell_sums = scratch_map<Real>(context, images, kSumPlanes, frame);
   if (context.deterministic) {
-    with_inverse_index(context, sources, images, frame, [&](const InverseIndex& index) {
+    with_inverse_index(context, sources, [&](const InverseIndex& index) {
       ordered_gather(context, index, CellTerms<Real>{sources, cell_sums}, kSumPlanes);
     });
   } else {
