@@ -75,8 +75,11 @@ GPU_SIZES = {
     "direct_wide_tiny_images": Size(2100, 12, 11, 32),
     "direct_wide_odd": Size(3, 301, 29, 11),
     "direct_longest_splits": Size(2, 600_001, 2, 17),
-    "general_over_65535_positions": Size(1, 66001, 3, 33),
-    "general_over_65535_images": Size(66001, 2, 3, 33),
+    "general_over_65535_positions": Size(1, 66001, 17, 33),
+    "general_over_65535_images": Size(66001, 1, 17, 17),
+    "chunks_of_codewords": Size(5, 7001, 24, 70),
+    "chunks_with_an_odd_last_one": Size(304, 5, 67, 41),
+    "chunks_of_few_features": Size(3, 12001, 3, 64),
     "general_large": Size(3, 2001, 1030, 70),
     "general_large_whole_quads": Size(3, 2000, 1028, 72),
 }
