@@ -157,7 +157,8 @@ TEST(FusedPlan, DeclinesWhatDoesNotFit) {
 TEST(DirectPlan, GivesEveryValueOfTheCodewordsALane) {
   for (int codewords = 1; codewords <= 33; ++codewords) {
     for (int features = 1; features <= 65; ++features) {
-      const std::optional<DirectPlan> plan = plan_direct({1, 1, features, codewords});
+      const std::optional<DirectPlan> plan =
+          plan_direct(Task::kEncode, {1, 1, features, codewords});
       EXPECT_TRUE(plan || codewords > 32 || features > 16);
       if (!plan) continue;
       EXPECT_GE(plan->codeword_lanes, std::max(codewords, plan->lane_features));

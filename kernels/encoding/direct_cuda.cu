@@ -15,13 +15,19 @@ void run_direct(const CudaContext& context, const GpuLimits& gpu, const DirectPl
       std::max(ceil_div(p.sizes.positions, int64_t{kMostPasses} * step),
                int64_t{kWarpsPerMultiprocessor} * gpu.multiprocessors / p.sizes.images);
   const Splits<Compute<T>> splits(context, p, p.sizes.images * per_image, kLeastPasses * step);
+  Compute<T>* const carried =
+      p.grad_x && p.sizes.codewords > kWarpSize
+          ? context.scratch<Compute<T>>(p.sizes.images * p.sizes.positions * p.sizes.features)
+          : nullptr;
 
-  launch(context,
-         plan.lane_features == kNarrowLane ? direct_kernel<T, kNarrowLane>
-                                           : direct_kernel<T, kWideLane>,
+  const auto kernel = with_task(p.task, [&]<Task kTask>() {
+    return plan.lane_features == kNarrowLane ? direct_kernel<T, kTask, kNarrowLane>
+                                             : direct_kernel<T, kTask, kWideLane>;
+  });
+  launch(context, kernel,
          LaunchShape{.blocks = ceil_div(splits.count, kDirectThreads / kWarpSize),
                      .threads = kDirectThreads},
-         p, plan, splits);
+         p, plan, splits, carried);
   if (!p.encoded || splits.per_image > 1) reduce_splits(context, p, splits);
 }
 

@@ -70,6 +70,34 @@ ENCODING_HOST_DEVICE constexpr bool is_backward(Task task) {
   return task != Task::kEncode && task != Task::kScaledL2 && task != Task::kAggregate;
 }
 
+ENCODING_HOST_DEVICE constexpr bool has_softmax(Task task) {
+  return task == Task::kEncode || task == Task::kEncodeBackward;
+}
+
+ENCODING_HOST_DEVICE constexpr bool writes_table(Task task) {
+  return task == Task::kEncode || task == Task::kScaledL2 || task == Task::kAggregateBackward;
+}
+
+// Calls use.operator()<kTask>(), for a kernel that needs the task at compile time.
+template <typename Use>
+auto with_task(Task task, const Use& use) {
+  switch (task) {
+    case Task::kEncode:
+      return use.template operator()<Task::kEncode>();
+    case Task::kEncodeBackward:
+      return use.template operator()<Task::kEncodeBackward>();
+    case Task::kScaledL2:
+      return use.template operator()<Task::kScaledL2>();
+    case Task::kScaledL2Backward:
+      return use.template operator()<Task::kScaledL2Backward>();
+    case Task::kAggregate:
+      return use.template operator()<Task::kAggregate>();
+    case Task::kAggregateBackward:
+      break;
+  }
+  return use.template operator()<Task::kAggregateBackward>();
+}
+
 // The steps that are needed for the results that the caller wants.
 struct Steps {
   bool projects = false;

@@ -11,9 +11,9 @@ namespace {
 template <typename T>
 bool run_in_one_pass(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p) {
   const int mode = knob("ENC_DIRECT", 1);
-  const std::optional<DirectPlan> direct = mode > 0 ? plan_direct(p.sizes) : std::nullopt;
+  const std::optional<DirectPlan> direct = mode > 0 ? plan_direct(p.task, p.sizes) : std::nullopt;
   if constexpr (!std::is_same_v<T, double>) {
-    const bool prefers_direct = direct && (mode == 2 || beats_fused_kernel(*direct, p.sizes));
+    const bool prefers_direct = direct && (mode == 2 || beats_fused_kernel<T>(*direct, p.sizes));
     if (!prefers_direct && run_fused(context, gpu, p)) return true;
   }
   if (direct) run_direct(context, gpu, *direct, p);
@@ -34,12 +34,13 @@ bool run_in_chunks(const CudaContext& context, const GpuLimits& gpu, const Param
   // general kernels a whole tile.
   constexpr int64_t kLeastElements = int64_t{1} << 22;
   const int64_t elements = images * round_up(positions, kGemmRows) * round_up(features, kGemmRows);
-  if (p.task == Task::kEncode || p.task == Task::kEncodeBackward || codewords <= kFusedCodewords ||
-      elements < kLeastElements || !(steps.projects || steps.pools) || !knob("ENC_CHUNK", 1)) {
+  if (has_softmax(p.task) || codewords <= kFusedCodewords || elements < kLeastElements ||
+      !(steps.projects || steps.pools) || !knob("ENC_CHUNK", 1)) {
     return false;
   }
 
-  // Both kernels allocate once, and the stream runs the chunks in order, so they can share that.
+  // Either kernel allocates once for a chunk, and the stream runs the chunks in order, so they can
+  // share that.
   void* scratch = nullptr;
   size_t scratch_bytes = 0;
   CudaContext reusing = context;

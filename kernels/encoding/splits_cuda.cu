@@ -19,27 +19,29 @@ constexpr int kLeastColumns = 8;
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads)
     reduce_splits_kernel(const Params<T> p, const Splits<Compute<T>> splits, int64_t pooled_results,
-                         int rows) {
+                         int log2_columns, Divisor by_matrix, Divisor by_features) {
   using Real = Compute<T>;
   __shared__ Real sums[kMostThreads];
   const int64_t features = p.sizes.features;
   const int64_t codewords = p.sizes.codewords;
-  const int columns = blockDim.x / rows;
-  const int row = threadIdx.x / columns;
-  const int64_t index = int64_t{blockIdx.x} * columns + threadIdx.x % columns;
+  const int columns = 1 << log2_columns;
+  const unsigned rows = blockDim.x >> log2_columns;
+  const unsigned row = threadIdx.x >> log2_columns;
+  const int64_t index = int64_t{blockIdx.x} * columns + (threadIdx.x & (columns - 1));
   const bool is_pooled = index < pooled_results;
   const int64_t k_of_scale = index - pooled_results;
   const bool exists = is_pooled || (p.grad_scale && k_of_scale < codewords);
 
   const int64_t terms = p.encoded ? splits.per_image : splits.count;
   const int64_t pitch = is_pooled ? codewords * features : codewords;
-  const int64_t image = index / pitch;
+  const int64_t image = index / by_matrix;
   const int64_t element = index - image * pitch;
   const Real* const column =
       is_pooled ? splits.pooled + image * terms * pitch + element : splits.grad_scale + k_of_scale;
-  Real sum = chunked_sum<Real>(exists ? ceil_div(terms - row, rows) : 0,
+  const int64_t own_terms = (terms - row + rows - 1) >> (__ffs(static_cast<int>(rows)) - 1);
+  Real sum = chunked_sum<Real>(exists ? own_terms : 0,
                                [&](int64_t n) { return column[(n * rows + row) * pitch]; });
-  for (int half = rows / 2; half > 0; half /= 2) {
+  for (unsigned half = rows / 2; half > 0; half /= 2) {
     if (half <= row && row < 2 * half) sums[threadIdx.x] = sum;
     __syncthreads();
     if (row < half) sum += sums[threadIdx.x + half * columns];
@@ -47,8 +49,9 @@ __global__ void __launch_bounds__(kMostThreads)
 
   if (row > 0 || !exists) return;
   if (is_pooled) {
-    p.encoded.set(sum, image, element / features, element % features);
-    p.grad_codewords.set(-sum, element / features, element % features);
+    const int64_t k = element / by_features;
+    p.encoded.set(sum, image, k, element - k * features);
+    p.grad_codewords.set(-sum, k, element - k * features);
   } else {
     p.grad_scale.set(sum, k_of_scale);
   }
@@ -74,7 +77,8 @@ void reduce_splits(const CudaContext& context, const Params<T>& p,
   const int threads = std::max(kLeastThreads, rows * kLeastColumns);
   launch(context, reduce_splits_kernel<T>,
          LaunchShape{.blocks = ceil_div(results, threads / rows), .threads = threads}, p, splits,
-         pooled_results, rows);
+         pooled_results, std::countr_zero(static_cast<unsigned>(threads / rows)),
+         Divisor(p.sizes.codewords * p.sizes.features), Divisor(p.sizes.features));
 }
 
 #define INSTANTIATE(T) \

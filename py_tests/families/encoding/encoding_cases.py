@@ -56,7 +56,7 @@ SIZES = {
     "general_513_features": Size(2, 35, 513, 6),
     "general_several_tiles": Size(2, 70, 70, 130),
     "general_whole_quads": Size(2, 148, 132, 64),
-    "general_rows_beyond_registers": Size(2, 21, 12, 260),
+    "general_rows_beyond_registers": Size(2, 21, 17, 260),
 }
 # Many tiles for each block, and slow on a CPU.
 GPU_SIZES = {
@@ -68,18 +68,18 @@ GPU_SIZES = {
     "several_images_per_block": Size(450, 49, 250, 32),
     "several_tiles_of_several_images_per_block": Size(333, 70, 512, 32),
     "fused_tiny_images": Size(2100, 3, 24, 20),
-    "fused_runs_cross_images": Size(37, 250, 16, 18),
-    "fused_over_65535_positions": Size(1, 66001, 16, 17),
+    "fused_runs_cross_images": Size(37, 250, 24, 18),
+    "fused_over_65535_positions": Size(1, 66001, 24, 17),
     "direct_32_codewords": Size(5, 301, 7, 32),
     "direct_two_slices": Size(5, 301, 13, 11),
     "direct_wide_tiny_images": Size(2100, 12, 11, 32),
-    "direct_wide_odd": Size(3, 301, 29, 11),
+    "direct_wide_two_slices": Size(3, 301, 29, 11),
     "direct_longest_splits": Size(2, 600_001, 2, 17),
     "general_over_65535_positions": Size(1, 66001, 17, 33),
     "general_over_65535_images": Size(66001, 1, 17, 17),
     "chunks_of_codewords": Size(5, 7001, 24, 70),
     "chunks_with_an_odd_last_one": Size(304, 5, 67, 41),
-    "chunks_of_few_features": Size(3, 12001, 3, 64),
+    "chunks_in_the_direct_kernel": Size(3, 1201, 3, 70),
     "general_large": Size(3, 2001, 1030, 70),
     "general_large_whole_quads": Size(3, 2000, 1028, 72),
 }

@@ -8,6 +8,9 @@
 //
 // A lane loads one value of x, and gets the others of its slice by shuffles. The reverse, a
 // reduce-scatter over the codewords, leaves it that feature's dx. It uses no shared memory.
+//
+// With over 32 codewords, a warp goes through its split once for each chunk of them
+// (codeword_chunks.h), and carries dx from one to the next in the compute type.
 #pragma once
 
 #include "kernels/core/gpu/memory_access.cuh"
@@ -21,20 +24,24 @@ namespace encoding_ops::kernels::encoding {
 
 inline constexpr int kDirectThreads = 128;
 
-// As reduce_lanes() in warp.cuh, between bits that are only known at run time.
-template <typename Value, typename Combine>
+// As reduce_lanes() in warp.cuh, between bits that are only known at run time. The first is at
+// least kLeastBit. Every shuffle runs, since a branch would keep the passes of a batch from
+// overlapping.
+template <int kLeastBit, typename Value, typename Combine>
 __device__ __forceinline__ Value reduce_between(int first_bit, int end_bit, Value value,
                                                 const Combine& combine) {
-#pragma unroll 1
-  for (int bit = first_bit; bit < end_bit; bit *= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+#pragma unroll
+  for (int bit = kLeastBit; bit < kWarpSize; bit *= 2) {
+    const Value other = __shfl_xor_sync(kAllLanes, value, bit);
+    if (first_bit <= bit && bit < end_bit) value = combine(value, other);
   }
   return value;
 }
 
-template <typename Value>
+template <int kLeastBit, typename Value>
 __device__ __forceinline__ Value sum_between(int first_bit, int end_bit, Value value) {
-  return reduce_between(first_bit, end_bit, value, [](Value a, Value b) { return a + b; });
+  return reduce_between<kLeastBit>(first_bit, end_bit, value,
+                                   [](Value a, Value b) { return a + b; });
 }
 
 // Sums kCount values over kCount adjacent lanes, and gives the n-th sum to the n-th lane. Each step
@@ -95,78 +102,61 @@ struct DirectRow {
   template <typename Combine>
   __device__ __forceinline__ Real reduce(Real value, Real neutral, const Combine& combine) const {
     value = reduce_lanes<1, kLeastLanes>(exists ? value : neutral, combine);
-    return reduce_between(kLeastLanes, lanes, value, combine);
+    return reduce_between<kLeastLanes>(kLeastLanes, lanes, value, combine);
   }
 };
 
-// One lane's part of a split.
-template <typename T, int kFeatures>
+// One lane's part of a split, for one chunk of the codewords. It takes the passes in *batches*, so
+// that several loads are in flight.
+template <typename T, Task kTask, int kFeatures>
 class DirectLane {
   using Real = Compute<T>;
+  static constexpr Steps kAllSteps = Steps::of(kTask);
+  static constexpr bool kReadsTable = kTask != Task::kEncode && kTask != Task::kScaledL2;
+  static constexpr int kBatch = 4;
 
  public:
-  // What a pass reads. Zeros stand for anything out of bounds.
-  struct Inputs {
-    T x;
-    RawValue<T> given;
-  };
-
-  __device__ __forceinline__ DirectLane(const Params<T>& p, const DirectPlan& plan, int64_t image)
+  __device__ __forceinline__ DirectLane(const Params<T>& p, const DirectPlan& plan, int64_t image,
+                                        int64_t first_k)
       : p_(p),
         plan_(plan),
-        steps_(Steps::of(p, p.task)),
         image_(image),
-        k_(lane_index() & (plan.codeword_lanes - 1)),
+        k_(first_k + (lane_index() & (plan.codeword_lanes - 1))),
         first_d_((lane_index() & (plan.subwarp_size - 1)) / plan.codeword_lanes * kFeatures),
         own_d_(first_d_ + lane_index() % kFeatures),
         has_codeword_(k_ < p.sizes.codewords),
         has_feature_(own_d_ < p.sizes.features),
+        is_first_chunk_(has_softmax(kTask) || first_k == 0),
+        is_last_chunk_(has_softmax(kTask) || first_k + kWarpSize >= p.sizes.codewords),
         scale_(has_codeword_ ? p.scale.get(k_) : 0) {
     const auto read_into = [&](Real(&values)[kFeatures]) {
       return [&](const auto* row) {
-        for_each_feature([&](int j) { values[j] = widen(load_or_zero(holds(j), row + j)); });
+        repeat<kFeatures>([&](int j) { values[j] = widen(load_or_zero(holds(j), row + j)); });
       };
     };
     p.codewords.with_pointer(read_into(codeword_), k_, first_d_);
-    p.grad_encoded.with_pointer(read_into(gradient_), image, k_, first_d_);
+    if (kAllSteps.has_gradient)
+      p.grad_encoded.with_pointer(read_into(gradient_), image, k_, first_d_);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Inputs fetch(int64_t position, bool in_split) const {
-    Inputs inputs{load_or_zero(in_split && has_feature_, &p_.x(image_, position, own_d_))};
-    p_.given_table.with_pointer(
-        [&](const auto* entry) {
-          inputs.given.set(load_or_zero(in_split && has_codeword_, entry));
-        },
-        image_, position, k_);
-    return inputs;
-  }
-
-  // Takes a position through all steps. The whole warp must call it.
-  __device__ __forceinline__ void process(int64_t position, bool in_split, const Inputs& inputs) {
-    const Real x = widen(inputs.x);
-    Real residual[kFeatures];
-    for_each_feature(
-        [&](int j) { residual[j] = __shfl_sync(kAllLanes, x, j, kFeatures) - codeword_[j]; });
-
-    DirectRow<Real, kFeatures> row{plan_.codeword_lanes, has_codeword_, scale_, project(residual),
-                                   inputs.given.get(p_.given_table.is_narrow())};
-    weigh(p_.task, row);
-    const bool counts = in_split && has_codeword_;
-    if (counts && first_d_ == 0) p_.result_table.set(row.result, image_, position, k_);
-    grad_scale_ += counts ? row.own_grad_scale : 0;
-    if (!steps_.pools && !steps_.backprojects) return;
-
-    const Real weight = counts ? row.own_weight : 0;
-    const Real assignment = counts ? row.own_assignment : 0;
-    Real terms[kFeatures];
-    for_each_feature([&](int j) { terms[j] = steps_.has_weights ? weight * residual[j] : 0; });
-    if (steps_.has_gradient)
-      for_each_feature([&](int j) { terms[j] += assignment * gradient_[j]; });
-    for_each_feature([&](int j) { pooled_[j] += terms[j]; });
-    if (steps_.backprojects) {
-      const Real grad_x = sum_between(kFeatures, plan_.codeword_lanes, reduce_scatter(terms));
-      store_if(in_split && has_feature_ && k_ < kFeatures, &p_.grad_x(image_, position, own_d_),
-               narrow<T>(grad_x));
+  // Takes `length` positions from `begin` on through all steps. The whole warp must call it.
+  // `carried` is laid out like dx.
+  __device__ __forceinline__ void run(int64_t begin, int length, Real* carried) {
+    const int step = plan_.positions_per_pass();
+    const int own = lane_index() / plan_.subwarp_size;
+    Batch batch{begin + own, length - own, step};
+    Inputs next = fetch(batch, carried);
+#pragma unroll 1
+    for (; length > 0; length -= kBatch * step, batch = batch.next()) {
+      const Inputs inputs = next;
+      next = fetch(batch.next(), carried);
+      Real results[kBatch];
+      Real grad_x[kBatch];
+      repeat<kBatch>([&](int n) {
+        process(inputs.x[n], inputs.given[n], batch.has(n), results[n], grad_x[n]);
+        grad_x[n] += inputs.carried[n];
+      });
+      store(batch, results, grad_x, carried);
     }
   }
 
@@ -174,79 +164,176 @@ class DirectLane {
   __device__ __forceinline__ void store_sums(const Splits<Real>& splits, int64_t split) {
 #pragma unroll 1
     for (int bit = plan_.subwarp_size; bit < kWarpSize; bit *= 2) {
-      for_each_feature([&](int j) { pooled_[j] += __shfl_xor_sync(kAllLanes, pooled_[j], bit); });
+      repeat<kFeatures>([&](int j) { pooled_[j] += __shfl_xor_sync(kAllLanes, pooled_[j], bit); });
       grad_scale_ += __shfl_xor_sync(kAllLanes, grad_scale_, bit);
+      assignment_total_ += __shfl_xor_sync(kAllLanes, assignment_total_, bit);
     }
     if (lane_index() >= plan_.subwarp_size || !has_codeword_) return;
+    if (!kAllSteps.has_weights)
+      repeat<kFeatures>([&](int j) { pooled_[j] = assignment_total_ * gradient_[j]; });
     const int64_t row = split * p_.sizes.codewords + k_;
     if (p_.grad_scale && first_d_ == 0) splits.grad_scale[row] = grad_scale_;
     const auto write = [&]<typename Stored>(Stored* to) {
-      for_each_feature([&](int j) { store_if(holds(j), to + j, narrow<Stored>(pooled_[j])); });
+      repeat<kFeatures>([&](int j) { store_if(holds(j), to + j, narrow<Stored>(pooled_[j])); });
     };
-    if (p_.encoded && splits.per_image == 1) {
+    if (!is_backward(kTask) && splits.per_image == 1) {
       p_.encoded.with_pointer(write, image_, k_, first_d_);
-    } else if (steps_.pools) {
+    } else if (Steps::of(p_, kTask).pools) {
       write(splits.pooled + row * p_.sizes.features + first_d_);
     }
   }
 
  private:
-  template <typename Visit>
-  __device__ __forceinline__ static void for_each_feature(const Visit& visit) {
+  // This lane's positions in a batch.
+  struct Batch {
+    int64_t first;
+    int remaining;  // in the split, from `first` on
+    int step;
+
+    [[nodiscard]] __device__ bool has(int n) const { return n * step < remaining; }
+    [[nodiscard]] __device__ Batch next() const {
+      return {first + kBatch * step, remaining - kBatch * step, step};
+    }
+  };
+
+  // Zeros stand for anything out of bounds.
+  struct Inputs {
+    T x[kBatch] = {};
+    RawValue<T> given[kBatch];
+    Real carried[kBatch] = {};
+  };
+
+  template <int kCount, typename Visit>
+  __device__ __forceinline__ static void repeat(const Visit& visit) {
 #pragma unroll
-    for (int j = 0; j < kFeatures; ++j) visit(j);
+    for (int n = 0; n < kCount; ++n) visit(n);
+  }
+
+  // Calls visit(n, pointer) for each position of the batch.
+  template <typename Element, typename Visit>
+  __device__ __forceinline__ static void walk(const Batch& batch, Element* pointer, int64_t stride,
+                                              const Visit& visit) {
+    repeat<kBatch>([&](int n) {
+      visit(n, pointer);
+      pointer += batch.step * stride;
+    });
   }
 
   __device__ bool holds(int j) const {
     return has_codeword_ && first_d_ + j < static_cast<int>(p_.sizes.features);
   }
+  __device__ bool has_grad_x() const { return is_backward(kTask) && p_.grad_x; }
+  __device__ bool owns_grad_x() const {
+    return has_feature_ && (lane_index() & (plan_.codeword_lanes - 1)) < kFeatures;
+  }
+  __device__ int64_t offset_in_x(const Batch& batch) const {
+    return offset_of(p_.x.strides, image_, batch.first, own_d_);
+  }
 
-  __device__ __forceinline__ Real project(const Real (&residual)[kFeatures]) const {
-    if (!steps_.projects) return 0;
-    Real sum = 0;
-    if (steps_.has_gradient) {
-      for_each_feature([&](int j) { sum += gradient_[j] * residual[j]; });
-    } else {
-      for_each_feature([&](int j) { sum += residual[j] * residual[j]; });
+  __device__ __forceinline__ Inputs fetch(const Batch& batch, const Real* carried) const {
+    Inputs inputs;
+    walk(batch, p_.x.data + offset_in_x(batch), p_.x.strides[1],
+         [&](int n, const T* from) { load_if(batch.has(n) && has_feature_, inputs.x[n], from); });
+    const auto read = [&](const auto* first) {
+      walk(batch, first, p_.given_table.stride(1), [&](int n, const auto* from) {
+        inputs.given[n].set(load_or_zero(batch.has(n) && has_codeword_, from));
+      });
+    };
+    if (kReadsTable) p_.given_table.with_pointer(read, image_, batch.first, k_);
+    if (has_grad_x() && !is_first_chunk_) {
+      walk(batch, carried + offset_in_x(batch), p_.x.strides[1], [&](int n, const Real* from) {
+        load_if(batch.has(n) && owns_grad_x(), inputs.carried[n], from);
+      });
     }
-    return sum_between(plan_.codeword_lanes, plan_.subwarp_size, sum);
+    return inputs;
+  }
+
+  __device__ __forceinline__ void store(const Batch& batch, const Real (&results)[kBatch],
+                                        const Real (&grad_x)[kBatch], Real* carried) const {
+    const auto write = [&]<typename Stored>(Stored* first, int64_t stride, bool owns,
+                                            const Real(&values)[kBatch]) {
+      walk(batch, first, stride, [&](int n, Stored* to) {
+        store_if(batch.has(n) && owns, to, narrow<Stored>(values[n]));
+      });
+    };
+    const auto write_results = [&](auto* first) {
+      write(first, p_.result_table.stride(1), has_codeword_ && first_d_ == 0, results);
+    };
+    if (writes_table(kTask)) p_.result_table.with_pointer(write_results, image_, batch.first, k_);
+    if (!has_grad_x()) return;
+    is_last_chunk_
+        ? write(p_.grad_x.data + offset_in_x(batch), p_.x.strides[1], owns_grad_x(), grad_x)
+        : write(carried + offset_in_x(batch), p_.x.strides[1], owns_grad_x(), grad_x);
+  }
+
+  // One pass. It computes every result of the task, since branches would cost more than they save.
+  __device__ __forceinline__ void process(T own_x, const RawValue<T>& given, bool in_split,
+                                          Real& result, Real& grad_x) {
+    Real residual[kFeatures];
+    Real projection = 0;
+    repeat<kFeatures>([&](int j) {
+      residual[j] = __shfl_sync(kAllLanes, widen(own_x), j, kFeatures) - codeword_[j];
+      projection += residual[j] * (kAllSteps.has_gradient ? gradient_[j] : residual[j]);
+    });
+    if (kAllSteps.projects)
+      projection = sum_between<kFeatures>(plan_.codeword_lanes, plan_.subwarp_size, projection);
+
+    DirectRow<Real, kFeatures> row{plan_.codeword_lanes, has_codeword_, scale_, projection,
+                                   given.get(p_.given_table.is_narrow())};
+    weigh(kTask, row);
+    result = row.result;
+    const bool counts = in_split && has_codeword_;
+    const Real weight = counts ? row.own_weight : 0;
+    const Real assignment = counts ? row.own_assignment : 0;
+    grad_scale_ += counts ? row.own_grad_scale : 0;
+    if (!kAllSteps.has_weights) assignment_total_ += assignment;
+
+    Real terms[kFeatures];
+    repeat<kFeatures>([&](int j) {
+      terms[j] = kAllSteps.has_weights ? weight * residual[j] : assignment * gradient_[j];
+      if (kTask == Task::kEncodeBackward) terms[j] += assignment * gradient_[j];
+      if (kAllSteps.has_weights) pooled_[j] += terms[j];
+    });
+    grad_x = is_backward(kTask)
+                 ? sum_between<kFeatures>(kFeatures, plan_.codeword_lanes, reduce_scatter(terms))
+                 : 0;
   }
 
   const Params<T>& p_;
   const DirectPlan& plan_;
-  Steps steps_;
   int64_t image_;
-  int k_;
+  int64_t k_;
   int first_d_;
   int own_d_;  // of x and dx
   bool has_codeword_;
   bool has_feature_;
+  bool is_first_chunk_;
+  bool is_last_chunk_;
   Real scale_;
   Real codeword_[kFeatures] = {};
   Real gradient_[kFeatures] = {};
   Real pooled_[kFeatures] = {};
+  Real assignment_total_ = 0;
   Real grad_scale_ = 0;
 };
 
-template <typename T, int kFeatures>
+template <typename T, Task kTask, int kFeatures>
 __global__ void __launch_bounds__(kDirectThreads)
-    direct_kernel(const Params<T> p, const DirectPlan plan, const Splits<Compute<T>> splits) {
-  const int64_t split = int64_t{blockIdx.x} * (kDirectThreads / kWarpSize) + warp_index();
+    direct_kernel(const Params<T> p, const DirectPlan plan, const Splits<Compute<T>> splits,
+                  Compute<T>* carried) {
+  // The shuffle tells the compiler that the branches below are uniform.
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  const int64_t split = int64_t{blockIdx.x} * (kDirectThreads / kWarpSize) + warp;
   if (split >= splits.count) return;
-  DirectLane<T, kFeatures> lane(p, plan, splits.image(split));
+  const int64_t image = splits.image(split);
   const int64_t begin = splits.begin(split);
   const auto length = static_cast<int>(splits.end(split, p.sizes) - begin);
-  const int step = plan.positions_per_pass();
-  const int own = lane_index() / plan.subwarp_size;
-
-  auto next = lane.fetch(begin + own, own < length);
 #pragma unroll 1
-  for (int i = own; i - own < length; i += step) {
-    const auto inputs = next;
-    next = lane.fetch(begin + i + step, i + step < length);
-    lane.process(begin + i, i < length, inputs);
+  for (int64_t first_k = 0; first_k < p.sizes.codewords; first_k += kWarpSize) {
+    DirectLane<T, kTask, kFeatures> lane(p, plan, image, first_k);
+    lane.run(begin, length, carried);
+    if (Steps::of(kTask).pools) lane.store_sums(splits, split);
   }
-  lane.store_sums(splits, split);
 }
 
 }  // namespace encoding_ops::kernels::encoding

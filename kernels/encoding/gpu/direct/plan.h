@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "kernels/core/gpu/limits.h"
 #include "kernels/core/integer.h"
@@ -29,23 +30,29 @@ struct DirectPlan {
   }
 };
 
-// Nothing, if the codewords do not fit into one warp's registers.
-inline std::optional<DirectPlan> plan_direct(const Sizes& sizes) {
+// Nothing, if the codewords do not fit into one warp's registers. Without a softmax, only a chunk
+// of them has to.
+inline std::optional<DirectPlan> plan_direct(Task task, const Sizes& sizes) {
+  if (has_softmax(task) && sizes.codewords > kWarpSize) return {};
+  if (sizes.features > int64_t{kWarpSize} * kWideLane) return {};
   for (const int lane_features : {kNarrowLane, kWideLane}) {
-    if (sizes.codewords > kWarpSize || sizes.features > int64_t{kWarpSize} * lane_features) break;
     const auto lanes_for = [](int64_t count) {
       return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(count)));
     };
-    const int codeword_lanes = std::max(lanes_for(sizes.codewords), lane_features);
+    const int codeword_lanes =
+        std::max(lanes_for(std::min<int64_t>(sizes.codewords, kWarpSize)), lane_features);
     const int subwarp_size = codeword_lanes * lanes_for(ceil_div(sizes.features, lane_features));
     if (subwarp_size <= kWarpSize) return DirectPlan{lane_features, codeword_lanes, subwarp_size};
   }
   return {};
 }
 
-// With wide lanes, tensor cores are faster unless an image cannot fill their tiles.
-inline bool beats_fused_kernel(const DirectPlan& plan, const Sizes& sizes) {
-  return plan.lane_features == kNarrowLane || sizes.positions <= 32;
+// Per position, the fused kernel is faster only on bfloat16, which needs the fewest MMAs, and only
+// if a position takes a whole warp here. But tiny images do not fill its tiles.
+template <typename T>
+bool beats_fused_kernel(const DirectPlan& plan, const Sizes& sizes) {
+  return !std::is_same_v<T, BFloat16> || plan.lane_features == kNarrowLane ||
+         sizes.positions <= 128;
 }
 
 template <typename T>

@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(kMaxImageThreads, 1)
     aggregate_grad_codewords_kernel(const Params<T> p, const FusedPlan plan, const float* totals,
                                     int log2_lanes_per_image) {
   constexpr int kPerLane = kFeaturesPerBlock / kWarpSize;
+  constexpr int kBatch = 8;  // images whose loads are in flight
   __shared__ float image_totals[kMaxImageThreads];
   __shared__ float warp_sums[kMaxImageThreads / kWarpSize][kFeaturesPerBlock];
   const int warps = blockDim.x / kWarpSize;
@@ -50,13 +51,21 @@ __global__ void __launch_bounds__(kMaxImageThreads, 1)
     __syncthreads();
 
     const auto add = [&]<typename Stored>(const Stored* rows) {
-#pragma unroll 4
-      for (int image = warp_index(); image < count; image += warps) {
-        const Stored* const row = rows + image * p.grad_encoded.stride(0);
+#pragma unroll 1
+      for (int start = warp_index(); start < count; start += kBatch * warps) {
+        Stored values[kBatch][kPerLane];
 #pragma unroll
-        for (int n = 0; n < kPerLane; ++n) {
-          const int d = n * kWarpSize + lane_index();
-          sums[n] = fmaf(image_totals[image], widen(load_or_zero(d < features, row + d)), sums[n]);
+        for (int n = 0; n < kBatch * kPerLane; ++n) {
+          const int image = start + n / kPerLane * warps;
+          const int d = n % kPerLane * kWarpSize + lane_index();
+          values[n / kPerLane][n % kPerLane] = load_or_zero(
+              image < count && d < features, rows + image * p.grad_encoded.stride(0) + d);
+        }
+#pragma unroll
+        for (int n = 0; n < kBatch * kPerLane; ++n) {
+          const int image = start + n / kPerLane * warps;
+          sums[n % kPerLane] +=
+              (image < count ? image_totals[image] : 0) * widen(values[n / kPerLane][n % kPerLane]);
         }
       }
     };

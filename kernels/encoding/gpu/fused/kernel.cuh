@@ -64,7 +64,7 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedPlan& pl
   if (steps.has_gradient && !gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   if (gradient_waits) slice.prefetch_gradient(pipeline.coord().image);
   pipeline.fetch_first();
-  row.fetch_scales();
+  const auto scale = row.fetch_scale();
   row.fetch(pipeline.coord());
 
   cp_async_wait<1>();  // all but the tile of x
@@ -74,8 +74,9 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedPlan& pl
   // fill the pipeline now, and the others in begin_image().
   if (kMemoryBound && !gradient_waits && !plan.shared.staging_overlaps_stages) pipeline.fill();
   slice.set_codewords(codewords, samples);
+  row.set_scale(scale);
   if (gradient_waits) cp_async_wait<0>();
-  if (steps.only_sums_assignments || plan.admit == 2) admit_next_kernel();
+  if (steps.only_sums_assignments) admit_next_kernel();
 }
 
 // Makes the image's G, which must have arrived, the directions.
@@ -85,7 +86,9 @@ __device__ __forceinline__ void begin_image(const Params<T>& p, const FusedPlan&
                                             WarpSlice<Traits>& slice,
                                             TilePipeline<Traits>& pipeline) {
   if (steps.has_gradient) slice.set_gradient(slice.read(p.grad_encoded, image));
-  if (plan.shared.staging_overlaps_stages) __syncthreads();
+  // All warps must be done with their staging buffers, and the scales must be in place.
+  if (plan.shared.staging_overlaps_stages || Traits::kTask == Task::kEncodeBackward)
+    __syncthreads();
   pipeline.fill();
   const bool has_next_image =
       image + 1 < p.sizes.images && plan.first_block(image + 1) == blockIdx.x;
@@ -102,9 +105,12 @@ __device__ __forceinline__ void process_tile(const Params<T>& p, const FusedStep
   const auto tile = pipeline.tile();
   pipeline.wait_for_tile();
   pipeline.advance();
+  // Before the barrier, a softmax of the given distances can overlap the MMAs.
+  if (Traits::kTask == Task::kEncodeBackward) row.load_scales();
   if (steps.projects) slice.project(tile);
 
   __syncthreads();
+  if (Traits::kTask != Task::kEncodeBackward) row.load_scales();
   row.weigh_tile(coord);
   if (!pipeline.done()) row.fetch(pipeline.coord());
   if (Traits::kTask == Task::kAggregate) row.prefetch(pipeline.next_coord_to_fetch());
@@ -157,7 +163,7 @@ __device__ __forceinline__ void epilogue(const FusedPlan& plan, const FusedScrat
                                          const FusedSteps& steps, const WarpSlice<Traits>& slice,
                                          float grad_scale) {
   cp_async_wait<0>();
-  if (plan.admit == 1) admit_next_kernel();
+  admit_next_kernel();  // any sooner, and its blocks would all go to the few idle multiprocessors
   if (steps.has_grad_scale && warp_index() == 0) {
     scratch.totals[blockIdx.x * kFusedCodewords + lane_index()] = grad_scale;
   }
@@ -173,6 +179,8 @@ __device__ __forceinline__ void run_block(const Params<typename Traits::Element>
   TilePipeline<Traits> pipeline(p, plan, shared);
   FusedRow<Traits> row(p, shared);
 
+  // With semaphores, the previous kernel only clears those, and the wait comes when they are
+  // needed.
   if (scratch.semaphores == nullptr) wait_for_previous_kernel();
   prologue(p, plan, steps, slice, pipeline, row);
   float grad_scale = 0;  // of the codeword with this lane's number

@@ -37,26 +37,20 @@ bool launch_fused(const CudaContext& context, const GpuLimits& gpu,
   constexpr bool kPerImage = !is_backward(Traits::kTask);
   const int capability = prepare_kernel<kKernel>(context, gpu).capability;
   if (capability < 80) return false;
-  std::optional<FusedPlan> plan = plan_fused<Traits>(params.sizes, gpu);
+  const std::optional<FusedPlan> plan = plan_fused<Traits>(params.sizes, gpu);
   if (!plan) return false;
-  plan->admit = knob("ENC_ADMIT", 1);
   const FusedScratch scratch = allocate_fused<Traits>(context, params, *plan);
   const bool starts_early = capability >= 90;
 
-  bool early = starts_early && knob("ENC_EARLY", 0);
   if (scratch.semaphores != nullptr) {
-    early = starts_early && knob("ENC_CLEAR", 1);
-    if (early)
-      launch(context, clear_kernel<int>, LaunchShape{.blocks = 1, .threads = kFusedThreads},
-             scratch.semaphores, plan->partials * kFusedWarps);
-    else
-      zeroed(context, scratch.semaphores, plan->partials * kFusedWarps);
+    launch(context, clear_kernel<int>, LaunchShape{.blocks = 1, .threads = kFusedThreads},
+           scratch.semaphores, plan->partials * kFusedWarps);
   }
   launch(context, kKernel,
          LaunchShape{.blocks = plan->blocks,
                      .threads = kFusedThreads,
                      .shared_bytes = static_cast<size_t>(plan->shared.bytes),
-                     .starts_early = early},
+                     .starts_early = starts_early},
          params, *plan, scratch);
 
   const bool pools = Steps::of(params).pools;
@@ -64,15 +58,10 @@ bool launch_fused(const CudaContext& context, const GpuLimits& gpu,
     if (pools)
       launch_aggregate_grad_codewords(context, params, *plan, scratch.totals, starts_early);
   } else if (kPerImage ? pools && plan->splits_images() : pools || params.grad_scale) {
-    constexpr auto kReduce = reduce_blocks_kernel<kPerImage, typename Traits::Element>;
-    const bool hog = knob("ENC_HOG", 0);
-    if (hog) prepare_kernel<kReduce>(context, gpu);
-    launch(context, kReduce,
-           LaunchShape{.blocks = plan->blocks,
-                       .threads = kFusedThreads,
-                       .shared_bytes = hog ? static_cast<size_t>(plan->shared.bytes) : 0,
-                       .starts_early = starts_early && knob("ENC_PDL", 1)},
-           params, *plan, scratch);
+    launch(
+        context, reduce_blocks_kernel<kPerImage, typename Traits::Element>,
+        LaunchShape{.blocks = plan->blocks, .threads = kFusedThreads, .starts_early = starts_early},
+        params, *plan, scratch);
   }
   return true;
 }
@@ -110,21 +99,8 @@ template <typename T>
 bool run_fused(const CudaContext& context, const GpuLimits& gpu, const Params<T>& params) {
   if (context.portable || params.sizes.codewords > kFusedCodewords || !has_whole_vectors(params))
     return false;
-  switch (params.task) {
-    case Task::kEncode:
-      return launch_task<Task::kEncode>(context, gpu, params);
-    case Task::kEncodeBackward:
-      return launch_task<Task::kEncodeBackward>(context, gpu, params);
-    case Task::kScaledL2:
-      return launch_task<Task::kScaledL2>(context, gpu, params);
-    case Task::kScaledL2Backward:
-      return launch_task<Task::kScaledL2Backward>(context, gpu, params);
-    case Task::kAggregate:
-      return launch_task<Task::kAggregate>(context, gpu, params);
-    case Task::kAggregateBackward:
-      return launch_task<Task::kAggregateBackward>(context, gpu, params);
-  }
-  return false;
+  return with_task(params.task,
+                   [&]<Task kTask>() { return launch_task<kTask>(context, gpu, params); });
 }
 
 }  // namespace encoding_ops::kernels::encoding

@@ -76,6 +76,7 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   // The layout of shared memory, with K and D padded to the kernel's limits:
   //
   //   centre                (D)                    see centre.h
+  //   scales                (K)
   //   constants             (warps, K)             each slice's partial sums of them
   //   warp totals, totals   (warps, 3, K), (3, K)  the sums over positions of weighing.cuh
   //   weight sums           (positions)            the tile's weights, summed over codewords
@@ -87,7 +88,8 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   //
   // SharedPlan places the last three.
   static constexpr int kCentreOffset = 0;
-  static constexpr int kConstantsOffset = kCentreOffset + kFusedWarps * kSlice * 4;
+  static constexpr int kScalesOffset = kCentreOffset + kFusedWarps * kSlice * 4;
+  static constexpr int kConstantsOffset = kScalesOffset + kRowBytes;
   static constexpr int kWarpTotalsOffset = kConstantsOffset + kFusedWarps * kRowBytes;
   static constexpr int kTotalsOffset = kWarpTotalsOffset + kFusedWarps * 3 * kRowBytes;
   static constexpr int kWeightSumsOffset = kTotalsOffset + 3 * kRowBytes;
@@ -129,7 +131,6 @@ struct FusedPlan {
   Divisor by_units_per_block{1};
 
   SharedPlan shared{};
-  int admit = 0;  // TEMPORARY
 
   // A *partial* is a (K, D) partial sum in global memory. Forward, a block has two, for the images
   // that it shares with the blocks before and after it. Backward, a block group has one.
@@ -213,9 +214,7 @@ std::optional<SharedPlan> plan_shared(int budget, int wanted_stages) {
   if (!suffices(budget, 1)) return {};
 
   const int enough = std::min(wanted_stages, 2);
-  const int stash_bytes = suffices(budget - Traits::kStashBytes, enough) && knob("ENC_STASH", 1)
-                              ? Traits::kStashBytes
-                              : 0;
+  const int stash_bytes = suffices(budget - Traits::kStashBytes, enough) ? Traits::kStashBytes : 0;
   const int room = budget - stash_bytes;
   const int beside_staging = stages_in(room - kStagingBytes);
   const int stages =
@@ -250,8 +249,12 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
   };
   const std::optional<SharedPlan> at_full_occupancy =
       detail::plan_shared<Traits>(budget_with(Traits::kBlocksPerMultiprocessor), 2);
-  const int resident =
-      at_full_occupancy && at_full_occupancy->stages == 2 ? Traits::kBlocksPerMultiprocessor : 1;
+  // With very few tiles, a block's setup outweighs them, and a second block would only slow it
+  // down.
+  const bool fills_gpu = tiles > int64_t{knob("ENC_FEW", 2)} * gpu.multiprocessors;
+  const int resident = fills_gpu && at_full_occupancy && at_full_occupancy->stages == 2
+                           ? Traits::kBlocksPerMultiprocessor
+                           : 1;
   const int64_t max_blocks = int64_t{resident} * gpu.multiprocessors;
 
   FusedPlan plan{.tiles_per_image = static_cast<int>(tiles_per_image)};
@@ -272,7 +275,7 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
   plan.by_units_per_image = Divisor(plan.units_per_image);
   plan.by_units_per_block = Divisor(plan.units_per_block);
 
-  const int wanted_stages = std::min(plan.units_per_block, knob("ENC_STAGES", kMaxStages));
+  const int wanted_stages = std::min(plan.units_per_block, kMaxStages);
   std::optional<SharedPlan> shared =
       detail::plan_shared<Traits>(budget_with(resident), wanted_stages);
   if (!shared) return {};

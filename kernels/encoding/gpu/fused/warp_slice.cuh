@@ -238,6 +238,11 @@ class WarpSlice {
     }
 #pragma unroll
     for (int d = 0; d < kFeatureFragments; ++d) {
+      // Without this branch the compiler starts all the MMAs at once, and spills their
+      // accumulators. A reload is slow, because it queues behind the copies of x.
+      if (kHasGradient && sizeof(T) == 2 && d > 0 &&
+          first_feature() + d * Fragment::kSide >= static_cast<int>(p_.sizes.features))
+        break;
       RawFragment<T> x[kPositionFragments];
 #pragma unroll
       for (int i = 0; i < kPositionFragments; ++i) x[i] = tile.template load<!kNchw>(d, i);

@@ -72,8 +72,9 @@ void run_general(const CudaContext& context, const GpuLimits& gpu, const Params<
                                                              : gemm_tiles(positions, features)));
   }
   if (!steps.pools && !p.grad_scale) return;
+  const auto totals_warps = static_cast<int>(clamp(positions / 16, 1, kMaxTotalsWarps));
   launch(context, totals_kernel<T>,
-         {g.splits.count * ceil_div(codewords, kWarpSize), kTotalsWarps * kWarpSize}, g);
+         {g.splits.count * ceil_div(codewords, kWarpSize), totals_warps * kWarpSize}, g);
   if (steps.pools)
     with_tiles(pool_kernel<T, kNchw>, g.splits.count * gemm_tiles(features, codewords));
   reduce_splits(context, p, g.splits);

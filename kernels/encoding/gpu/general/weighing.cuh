@@ -144,32 +144,33 @@ __global__ void __launch_bounds__(kGeneralThreads) weigh_kernel(const GeneralPar
   if (row.exists()) g.weight_sums[index] = sum;
 }
 
-inline constexpr int kTotalsWarps = 32;
+inline constexpr int kMaxTotalsWarps = 32;
 
 // Sums the tables over each split's positions. A block owns 32 codewords of one split: a lane for
 // each codeword, and its warps stride over the positions.
 template <typename T>
-__global__ void __launch_bounds__(kTotalsWarps* kWarpSize) totals_kernel(const GeneralParams<T> g) {
+__global__ void __launch_bounds__(kMaxTotalsWarps* kWarpSize)
+    totals_kernel(const GeneralParams<T> g) {
   using Real = Compute<T>;
-  __shared__ Real warp_sums[kTotalsWarps][kWarpSize];
+  __shared__ Real warp_sums[kMaxTotalsWarps][kWarpSize];
+  const int warps = blockDim.x / kWarpSize;
   const int64_t codewords = g.p.sizes.codewords;
   const int64_t split = blockIdx.x / ceil_div(codewords, kWarpSize);
   const int64_t k =
       (blockIdx.x - split * ceil_div(codewords, kWarpSize)) * kWarpSize + lane_index();
   const int64_t first = g.splits.begin(split) + warp_index();
-  const int64_t count =
-      k < codewords ? ceil_div(g.splits.end(split, g.p.sizes) - first, kTotalsWarps) : 0;
+  const int64_t count = k < codewords ? ceil_div(g.splits.end(split, g.p.sizes) - first, warps) : 0;
   const int64_t start = g.row_start(g.splits.image(split), first) + k;
   const auto total = [&](const Real* table, Real* totals) {
     if (totals == nullptr) return;
-    const Real sum = chunked_sum<Real>(
-        count, [&](int64_t n) { return table[start + n * kTotalsWarps * codewords]; });
+    const Real sum =
+        chunked_sum<Real>(count, [&](int64_t n) { return table[start + n * warps * codewords]; });
     __syncthreads();
     warp_sums[warp_index()][lane_index()] = sum;
     __syncthreads();
     if (warp_index() > 0 || k >= codewords) return;
-    totals[split * codewords + k] = chunked_sum<Real>(
-        kTotalsWarps, [&](int64_t warp) { return warp_sums[warp][lane_index()]; });
+    totals[split * codewords + k] =
+        chunked_sum<Real>(warps, [&](int64_t warp) { return warp_sums[warp][lane_index()]; });
   };
   total(g.weights, g.weight_totals);
   total(g.assignments, g.assignment_totals);
