@@ -1,10 +1,8 @@
-// The max pooling that follows the first batch norm of most backbones, made for channels-last maps.
+// The max pooling that follows the first batch norm of most backbones, for channels-last maps.
 //
 // A *tap* is one position of the square window, numbered row by row. Forward leaves the winning tap
 // of each output in one byte. Backward gathers: each input looks into the few windows that hold it.
 // So there are no atomics and nothing to clear, and results repeat bit for bit.
-//
-// One call of pool() or gather() takes kLanes adjacent channels of one pixel.
 #pragma once
 
 #include <cmath>
@@ -12,34 +10,48 @@
 #include <limits>
 
 #include "kernels/core/context.h"
+#include "kernels/core/dtypes.h"
 #include "kernels/core/integer.h"
-#include "kernels/core/view.h"
 
 namespace encoding_ops::kernels::syncbn {
 
-struct Window {
+// Every tensor is dense NHWC and not empty. An image has fewer than 2^30 elements, so that offsets
+// within it take 32 bits: with 64, the index arithmetic would limit a GPU before memory does.
+struct PoolGeometry {
   static constexpr int kMaxSize = 15;  // so that a tap fits a byte
+
+  struct Sides {
+    int height;
+    int width;
+  };
 
   int size;
   int stride;
   int padding;  // at most half the size, so that every window holds a pixel
+  int64_t images;
+  int channels;
+  Sides input;
+  Sides output;
+
+  [[nodiscard]] ENCODING_HOST_DEVICE int image_elements(Sides sides) const {
+    return sides.height * sides.width * channels;
+  }
 };
 
-// Heights and widths are below 2^30. What a kernel writes is dense and channels-last.
 template <typename T>
 struct MaxPoolParams {
-  Window window;
-  View<const T, 4> input;
-  View<T, 4> output;
-  View<uint8_t, 4> argmax;
+  PoolGeometry geometry;
+  const T* input;
+  T* output;
+  uint8_t* argmax;
 };
 
 template <typename T>
 struct MaxPoolBackwardParams {
-  Window window;
-  View<const T, 4> grad_output;
-  View<const uint8_t, 4> argmax;
-  View<T, 4> grad_input;
+  PoolGeometry geometry;
+  const T* grad_output;
+  const uint8_t* argmax;
+  T* grad_input;
 };
 
 template <typename T>
@@ -55,131 +67,147 @@ void max_pool_backward(const CudaContext& context, const MaxPoolBackwardParams<T
 template <typename T, int kLanes>
 struct alignas(sizeof(T) * kLanes) Channels {
   T values[kLanes];
+
+  ENCODING_HOST_DEVICE static Channels load(const T* from) {
+    return *reinterpret_cast<const Channels*>(from);
+  }
+  ENCODING_HOST_DEVICE void store(T* to) const { *reinterpret_cast<Channels*>(to) = *this; }
 };
 
-// Numbers the groups of channels of a map in the order of memory.
-class Places {
+// Finds the pixel and the channel of an offset within an image.
+class PixelFinder {
  public:
   struct Place {
-    int64_t image;
     int row;
     int column;
-    int64_t channel;
+    int channel;
   };
 
-  // The map must not be empty.
-  template <typename T>
-  Places(const View<T, 4>& map, int lanes)
-      : lanes_(lanes),
-        groups_(map.sizes[1] / lanes),
-        height_(map.sizes[2]),
-        width_(map.sizes[3]),
-        count_(map.sizes[0] * height_ * width_ * groups_),
-        by_groups_(groups_),
-        by_height_(height_),
-        by_width_(width_) {}
+  PixelFinder(int width, int channels) : by_width_(width), by_channels_(channels) {}
 
-  [[nodiscard]] ENCODING_HOST_DEVICE int64_t count() const { return count_; }
-
-  ENCODING_HOST_DEVICE Place operator[](int64_t index) const {
-    const int64_t pixel = index / by_groups_;
-    const int64_t row = pixel / by_width_;
-    const int64_t image = row / by_height_;
-    return {image, static_cast<int>(row - image * height_), static_cast<int>(pixel - row * width_),
-            (index - pixel * groups_) * lanes_};
+  ENCODING_HOST_DEVICE Place operator()(int offset) const {
+    const auto [pixel, channel] = by_channels_.divide(offset);
+    const auto [row, column] = by_width_.divide(pixel);
+    return {row, column, channel};
   }
 
  private:
-  int lanes_;
-  int64_t groups_;
-  int64_t height_;
-  int64_t width_;
-  int64_t count_;
-  Divisor by_groups_;
-  Divisor by_height_;
-  Divisor by_width_;
+  IntDivisor by_width_;
+  IntDivisor by_channels_;
 };
 
-template <int kLanes, typename T>
-ENCODING_HOST_DEVICE Channels<T, kLanes> load_channels(const T& first) {
-  return *reinterpret_cast<const Channels<T, kLanes>*>(&first);
-}
+// Each of these two computes kLanes adjacent elements of its result, at an offset within an image.
 
-template <int kLanes, typename T>
-ENCODING_HOST_DEVICE void store_channels(T& first, const Channels<T, kLanes>& channels) {
-  *reinterpret_cast<Channels<T, kLanes>*>(&first) = channels;
-}
+template <typename T>
+class MaxPooling {
+  using Real = Compute<T>;
+  static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
-template <typename Real>
-inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+ public:
+  explicit MaxPooling(const MaxPoolParams<T>& params)
+      : p_(params), find_(params.geometry.output.width, params.geometry.channels) {}
 
-// As in torch, the first of equal values wins, and the last NaN wins over all.
-template <int kLanes, typename T>
-ENCODING_HOST_DEVICE void pool(const MaxPoolParams<T>& p, const Places::Place& at) {
-  const auto [size, stride, padding] = p.window;
-  const int top = at.row * stride - padding;
-  const int left = at.column * stride - padding;
-  const int first_row = clamp(-top, 0, size);
-  const int first_column = clamp(-left, 0, size);
-  const int end_row = clamp(static_cast<int>(p.input.sizes[2]) - top, 0, size);
-  const int end_column = clamp(static_cast<int>(p.input.sizes[3]) - left, 0, size);
-
-  Compute<T> best[kLanes];
-  int best_tap[kLanes];
-  ENCODING_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    best[lane] = -kInfinity<Compute<T>>;
-    best_tap[lane] = first_row * size + first_column;
+  [[nodiscard]] ENCODING_HOST_DEVICE int image_elements() const {
+    return p_.geometry.image_elements(p_.geometry.output);
   }
-  for (int i = first_row; i < end_row; ++i) {
-    for (int j = first_column; j < end_column; ++j) {
-      const auto in = load_channels<kLanes>(p.input(at.image, at.channel, top + i, left + j));
-      ENCODING_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Compute<T> value = widen(in.values[lane]);
-        const bool wins = value > best[lane] || std::isnan(value);
-        best[lane] = wins ? value : best[lane];
-        best_tap[lane] = wins ? i * size + j : best_tap[lane];
+
+  // As in torch, the first of equal values wins, and the last NaN wins over all.
+  template <int kLanes>
+  ENCODING_HOST_DEVICE void compute(int64_t image, int offset) const {
+    const PoolGeometry& g = p_.geometry;
+    const auto [row, column, channel] = find_(offset);
+    const int top = row * g.stride - g.padding;
+    const int left = column * g.stride - g.padding;
+    const int first_i = clamp(-top, 0, g.size);
+    const int first_j = clamp(-left, 0, g.size);
+    const int end_i = clamp(g.input.height - top, 0, g.size);
+    const int end_j = clamp(g.input.width - left, 0, g.size);
+    const T* const input = p_.input + image * g.image_elements(g.input) + channel;
+
+    Real best[kLanes];
+    int best_tap[kLanes];
+    ENCODING_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      best[lane] = -kInfinity;
+      best_tap[lane] = first_i * g.size + first_j;
+    }
+    for (int i = first_i; i < end_i; ++i) {
+      for (int j = first_j; j < end_j; ++j) {
+        const int at = ((top + i) * g.input.width + left + j) * g.channels;
+        const auto in = Channels<T, kLanes>::load(input + at);
+        ENCODING_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const Real value = widen(in.values[lane]);
+          const bool is_greater = value > best[lane];
+          const bool is_nan = std::isnan(value);
+          best[lane] = is_greater || is_nan ? value : best[lane];
+          best_tap[lane] = is_greater || is_nan ? i * g.size + j : best_tap[lane];
+        }
       }
     }
+
+    Channels<T, kLanes> out;
+    Channels<uint8_t, kLanes> taps;
+    ENCODING_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      out.values[lane] = narrow<T>(best[lane]);
+      taps.values[lane] = static_cast<uint8_t>(best_tap[lane]);
+    }
+    out.store(p_.output + image * image_elements() + offset);
+    taps.store(p_.argmax + image * image_elements() + offset);
   }
 
-  Channels<T, kLanes> out;
-  Channels<uint8_t, kLanes> taps;
-  ENCODING_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    out.values[lane] = narrow<T>(best[lane]);
-    taps.values[lane] = static_cast<uint8_t>(best_tap[lane]);
+ private:
+  MaxPoolParams<T> p_;
+  PixelFinder find_;
+};
+
+template <typename T>
+class MaxPoolingGradient {
+ public:
+  explicit MaxPoolingGradient(const MaxPoolBackwardParams<T>& params)
+      : p_(params),
+        find_(params.geometry.input.width, params.geometry.channels),
+        by_stride_(params.geometry.stride) {}
+
+  [[nodiscard]] ENCODING_HOST_DEVICE int image_elements() const {
+    return p_.geometry.image_elements(p_.geometry.input);
   }
-  store_channels(p.output(at.image, at.channel, at.row, at.column), out);
-  store_channels(p.argmax(at.image, at.channel, at.row, at.column), taps);
-}
 
-template <int kLanes, typename T>
-ENCODING_HOST_DEVICE void gather(const MaxPoolBackwardParams<T>& p, const IntDivisor& by_stride,
-                                 const Places::Place& at) {
-  const auto [size, stride, padding] = p.window;
-  // The last window that starts at or before this pixel, and the pixel's place in it.
-  const auto [last_row, first_i] = by_stride.divide(at.row + padding);
-  const auto [last_column, first_j] = by_stride.divide(at.column + padding);
+  template <int kLanes>
+  ENCODING_HOST_DEVICE void compute(int64_t image, int offset) const {
+    const PoolGeometry& g = p_.geometry;
+    const auto [y, x, channel] = find_(offset);
+    // The last window that starts at or before this pixel, and the pixel's tap in it.
+    const auto [last_row, first_i] = by_stride_.divide(y + g.padding);
+    const auto [last_column, first_j] = by_stride_.divide(x + g.padding);
+    const int64_t start = image * g.image_elements(g.output) + channel;
 
-  Compute<T> sums[kLanes] = {};
-  for (int row = last_row, i = first_i; row >= 0 && i < size; --row, i += stride) {
-    for (int column = last_column, j = first_j; column >= 0 && j < size; --column, j += stride) {
-      if (row >= p.argmax.sizes[2] || column >= p.argmax.sizes[3]) continue;
-      const auto taps = load_channels<kLanes>(p.argmax(at.image, at.channel, row, column));
-      const auto dy = load_channels<kLanes>(p.grad_output(at.image, at.channel, row, column));
-      ENCODING_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (taps.values[lane] == i * size + j) sums[lane] += widen(dy.values[lane]);
+    Compute<T> sums[kLanes] = {};
+    for (int row = last_row, i = first_i; row >= 0 && i < g.size; --row, i += g.stride) {
+      for (int column = last_column, j = first_j; column >= 0 && j < g.size;
+           --column, j += g.stride) {
+        if (row >= g.output.height || column >= g.output.width) continue;
+        const int at = (row * g.output.width + column) * g.channels;
+        const auto taps = Channels<uint8_t, kLanes>::load(p_.argmax + start + at);
+        const auto dy = Channels<T, kLanes>::load(p_.grad_output + start + at);
+        ENCODING_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) {
+          if (taps.values[lane] == i * g.size + j) sums[lane] += widen(dy.values[lane]);
+        }
       }
     }
+
+    Channels<T, kLanes> out;
+    ENCODING_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) out.values[lane] = narrow<T>(sums[lane]);
+    out.store(p_.grad_input + image * image_elements() + offset);
   }
 
-  Channels<T, kLanes> out;
-  ENCODING_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) out.values[lane] = narrow<T>(sums[lane]);
-  store_channels(p.grad_input(at.image, at.channel, at.row, at.column), out);
-}
+ private:
+  MaxPoolBackwardParams<T> p_;
+  PixelFinder find_;
+  IntDivisor by_stride_;
+};
 
 }  // namespace encoding_ops::kernels::syncbn

@@ -5,11 +5,14 @@
 namespace encoding_ops::kernels::syncbn {
 namespace {
 
-template <typename Visit>
-void for_each_place(const CpuContext& context, const Places& places, const Visit& visit) {
-  constexpr int64_t kGrain = 4096;
-  context.parallel_for(places.count(), kGrain, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) visit(places[index]);
+template <typename Operation>
+void run(const CpuContext& context, const Operation& operation, int64_t images) {
+  const int elements = operation.image_elements();
+  context.parallel_for(images, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t image = begin; image < end; ++image) {
+      for (int offset = 0; offset < elements; ++offset)
+        operation.template compute<1>(image, offset);
+    }
   });
 }
 
@@ -17,15 +20,12 @@ void for_each_place(const CpuContext& context, const Places& places, const Visit
 
 template <typename T>
 void max_pool(const CpuContext& context, const MaxPoolParams<T>& params) {
-  for_each_place(context, Places(params.output, 1),
-                 [&](const Places::Place& at) { pool<1>(params, at); });
+  run(context, MaxPooling<T>(params), params.geometry.images);
 }
 
 template <typename T>
 void max_pool_backward(const CpuContext& context, const MaxPoolBackwardParams<T>& params) {
-  const IntDivisor by_stride(params.window.stride);
-  for_each_place(context, Places(params.grad_input, 1),
-                 [&](const Places::Place& at) { gather<1>(params, by_stride, at); });
+  run(context, MaxPoolingGradient<T>(params), params.geometry.images);
 }
 
 #define INSTANTIATE(T)                                                \

@@ -9,42 +9,36 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <int kLanes, typename T>
-__global__ void max_pool_kernel(const MaxPoolParams<T> params, const Places places) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index < places.count()) pool<kLanes>(params, places[index]);
+template <int kLanes, typename Operation>
+__global__ void max_pool_kernel(const Operation operation, const IntDivisor by_image_blocks) {
+  const auto [image, block] = by_image_blocks.divide(blockIdx.x);
+  const int offset = (block * kThreads + static_cast<int>(threadIdx.x)) * kLanes;
+  if (offset < operation.image_elements()) operation.template compute<kLanes>(image, offset);
 }
 
-template <int kLanes, typename T>
-__global__ void max_pool_backward_kernel(const MaxPoolBackwardParams<T> params, const Places places,
-                                         const IntDivisor by_stride) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index < places.count()) gather<kLanes>(params, by_stride, places[index]);
-}
-
-LaunchShape shape_for(const Places& places) {
-  return {.blocks = ceil_div(places.count(), kThreads), .threads = kThreads};
+template <typename T, typename Operation>
+void run(const CudaContext& context, const Operation& operation, const PoolGeometry& geometry,
+         bool aligned) {
+  constexpr int kLanes = kVectorChannels<T>;
+  const bool vectorized = aligned && geometry.channels % kLanes == 0;
+  const int64_t image_blocks =
+      ceil_div(operation.image_elements(), vectorized ? kThreads * kLanes : kThreads);
+  launch(context, vectorized ? max_pool_kernel<kLanes, Operation> : max_pool_kernel<1, Operation>,
+         LaunchShape{.blocks = geometry.images * image_blocks, .threads = kThreads}, operation,
+         IntDivisor(image_blocks));
 }
 
 }  // namespace
 
 template <typename T>
 void max_pool(const CudaContext& context, const MaxPoolParams<T>& params) {
-  constexpr int kLanes = kVectorChannels<T>;
-  const bool vectorized = is_vectorized_nhwc(params.input);
-  const Places places(params.output, vectorized ? kLanes : 1);
-  launch(context, vectorized ? max_pool_kernel<kLanes, T> : max_pool_kernel<1, T>,
-         shape_for(places), params, places);
+  run<T>(context, MaxPooling<T>(params), params.geometry, is_aligned(params.input));
 }
 
 template <typename T>
 void max_pool_backward(const CudaContext& context, const MaxPoolBackwardParams<T>& params) {
-  constexpr int kLanes = kVectorChannels<T>;
-  const bool vectorized =
-      is_vectorized_nhwc(params.grad_output) && has_vectors(params.argmax, 1, kLanes);
-  const Places places(params.grad_input, vectorized ? kLanes : 1);
-  launch(context, vectorized ? max_pool_backward_kernel<kLanes, T> : max_pool_backward_kernel<1, T>,
-         shape_for(places), params, places, IntDivisor(params.window.stride));
+  run<T>(context, MaxPoolingGradient<T>(params), params.geometry,
+         is_aligned(params.grad_output) && is_aligned(params.argmax, kVectorChannels<T>));
 }
 
 #define INSTANTIATE(T)                                                 \

@@ -35,10 +35,7 @@ class Tape {
 
   void save(const Values&... values) const {
     if (recording_ == nullptr) return;
-    // Growing them step by step would cost as much as filling them. autograd.h adds one value.
-    constexpr size_t kTensors = (size_t{TensorLike<Values>} + ... + 0);
-    recording_->tensors.reserve(kTensors);
-    recording_->values.reserve(sizeof...(Values) - kTensors + 1);
+    recording_->tensors.reserve((size_t{TensorLike<Values>} + ... + 0));
     char key = kFirstKey;
     (save_one(values, key), ...);
   }
@@ -65,12 +62,20 @@ class Tape {
  private:
   static constexpr char kFirstKey = 'a';
 
+  // False and None are left out, since torch's map of values is slow to grow.
+  template <typename Value>
+  static bool is_omitted(const Value& value) {
+    if constexpr (std::is_same_v<Value, bool>) return !value;
+    if constexpr (requires { value.has_value(); }) return !value.has_value();
+    return false;
+  }
+
   template <typename Value>
   void save_one(const Value& value, char& key) const {
     if constexpr (TensorLike<Value>) {
       recording_->tensors.push_back(OptionalTensor(value).value_or(Tensor()));
-    } else {
-      recording_->values[std::string(1, key++)] = value;
+    } else if (const std::string name(1, key++); !is_omitted(value)) {
+      recording_->values[name] = value;
     }
   }
 
@@ -82,7 +87,8 @@ class Tape {
     } else if constexpr (std::is_same_v<Value, std::vector<c10::SymInt>>) {
       return values.at(std::string(1, key++)).toSymIntVector();
     } else {
-      return values.at(std::string(1, key++)).template to<Value>();
+      const auto found = values.find(std::string(1, key++));
+      return found == values.end() ? Value() : found->second.template to<Value>();
     }
   }
 

@@ -19,22 +19,35 @@ struct PoolWindow {
   // The shape of the result, after checking the window and the input's shape.
   [[nodiscard]] c10::SymDimVector pooled_shape(const Checks& check, std::string_view name,
                                                c10::SymIntArrayRef input_shape) const {
-    constexpr int64_t kMaxSize = kernels::syncbn::Window::kMaxSize;
+    constexpr int64_t kMaxSize = kernels::syncbn::PoolGeometry::kMaxSize;
     check.require(1 <= size && size <= kMaxSize, "size", "from 1 to 15", size);
     check.require(1 <= stride && stride <= size, "stride", "from 1 to the size", stride);
     check.require(0 <= padding && padding <= size / 2, "padding", "from 0 to half the size",
                   padding);
     c10::SymDimVector shape(input_shape.begin(), input_shape.end());
+    const auto require = [&](bool holds, std::string_view expected) {
+      check.require(holds, name, expected, "shape ", input_shape);
+    };
+    // Padding can add a row and a column.
+    require(shape[1] * (shape[2] + 1) * (shape[3] + 1) < (1 << 30),
+            "of images with fewer than 2^30 elements");
     for (c10::SymInt* side : {&shape[2], &shape[3]}) {
-      check.require(*side >= std::max<int64_t>(size - 2 * padding, 1) && *side < (1 << 30), name,
-                    "no smaller than the window, and of sides below 2^30", "shape ", input_shape);
+      require(*side >= std::max<int64_t>(size - 2 * padding, 1), "no smaller than the window");
       *side = (*side + 2 * padding - size) / stride + 1;
     }
     return shape;
   }
 
-  [[nodiscard]] kernels::syncbn::Window for_kernel() const {
-    return {static_cast<int>(size), static_cast<int>(stride), static_cast<int>(padding)};
+  [[nodiscard]] kernels::syncbn::PoolGeometry between(const Tensor& input,
+                                                      const Tensor& output) const {
+    const auto narrowed = [](int64_t value) { return static_cast<int>(value); };
+    return {.size = narrowed(size),
+            .stride = narrowed(stride),
+            .padding = narrowed(padding),
+            .images = input.size(0),
+            .channels = narrowed(input.size(1)),
+            .input = {narrowed(input.size(2)), narrowed(input.size(3))},
+            .output = {narrowed(output.size(2)), narrowed(output.size(3))}};
   }
 };
 
@@ -50,10 +63,11 @@ struct MaxPoolBackward {
     const Checks check(kNameOf<MaxPoolBackward>);
     const PoolWindow window{size, stride, padding};
     check("grad_output", grad_output).floating().rank(4);
-    check.require(input_size.size() == 2, "input_size", "a height and a width", input_size);
+    check.require(input_size.size() == 2 && input_size[0] > 0 && input_size[1] > 0, "input_size",
+                  "a positive height and width", input_size);
     const c10::SymDimVector shape = input_shape(grad_output, input_size);
-    const c10::SymDimVector pooled = window.pooled_shape(check, "input_size", shape);
     check.countable("input_size", shape);
+    const c10::SymDimVector pooled = window.pooled_shape(check, "input_size", shape);
     check("grad_output", grad_output).shape(pooled);
     check("argmax", argmax).device_of(grad_output).dtype(at::kByte).shape(pooled);
 
@@ -62,10 +76,11 @@ struct MaxPoolBackward {
       if (grad_input.numel() == 0) return grad_input;
       const Backend backend(grad_output);
       const Tensor dy = grad_output.contiguous(at::MemoryFormat::ChannelsLast);
+      const Tensor taps = argmax.contiguous(at::MemoryFormat::ChannelsLast);
       dispatch_floating(dy, [&]<typename T>() {
-        kernels::syncbn::max_pool_backward<T>(
-            backend.context(), {window.for_kernel(), view<const T, 4>(dy),
-                                view<const uint8_t, 4>(argmax), view<T, 4>(grad_input)});
+        kernels::syncbn::max_pool_backward<T>(backend.context(),
+                                              {window.between(grad_input, dy), data<const T>(dy),
+                                               data<const uint8_t>(taps), data<T>(grad_input)});
       });
     }
     return grad_input;
@@ -111,10 +126,11 @@ struct MaxPool {
     if constexpr (kComputes<Backend>) {
       if (output.numel() == 0) return {output, argmax};
       const Backend backend(input);
-      dispatch_floating(input, [&]<typename T>() {
+      const Tensor x = input.contiguous(at::MemoryFormat::ChannelsLast);
+      dispatch_floating(x, [&]<typename T>() {
         kernels::syncbn::max_pool<T>(
-            backend.context(), {window.for_kernel(), view<const T, 4>(input), view<T, 4>(output),
-                                view<uint8_t, 4>(argmax)});
+            backend.context(),
+            {window.between(x, output), data<const T>(x), data<T>(output), data<uint8_t>(argmax)});
       });
     }
     return {output, argmax};

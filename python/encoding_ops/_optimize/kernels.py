@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from encoding_ops._optimize import report
 from encoding_ops.nn.fusion import fuse_into_torch_layer
 
-_SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default
-_SYNCBN_TRACK = torch.ops.encoding._syncbn_track.default
-_SYNCBN_OVERWRITE = torch.ops.encoding._syncbn_overwrite.default
+# `_op` is what calling an overload calls, which spares every layer a Python frame.
+_SYNCBN_FORWARD = torch.ops.encoding.syncbn_forward.default._op
+_SYNCBN_TRACK = torch.ops.encoding._syncbn_track.default._op
+_SYNCBN_OVERWRITE = torch.ops.encoding._syncbn_overwrite.default._op
 _MAX_POOL = torch.ops.encoding._max_pool.default
 _MIN_POOLED_ELEMENTS = 1 << 20  # for fewer, the host's time decides
+_MAX_POOLED_IMAGE = 1 << 28  # safely within the operator's limit
 # Such a mode sees the result of every torch function, and may keep even a private one.
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 
@@ -108,6 +110,7 @@ def max_pool(layer: Any, x: Tensor) -> Tensor | None:
     size, stride, padding, dilation = map(_on_both_axes, options)
     is_plain = dilation == 1 and not layer.ceil_mode and not layer.return_indices
     fits = 0 < stride <= size <= min(15, *x.shape[2:]) and 0 <= padding <= size // 2
+    fits &= x.numel() // len(x) < _MAX_POOLED_IMAGE
     if not (is_plain and fits and x.is_contiguous(memory_format=torch.channels_last)):
         return None
     report.note_substitute("max_pool2d")
