@@ -72,8 +72,7 @@ def problems(device: str) -> Iterator[Problem]:
 
 def tables(device: str) -> Iterator[Table]:
     if device == "cuda":
-        with torch.random.fork_rng():  # or the rois of the other tables would depend on these
-            rows = [row_of(problem, device) for problem in problems(device)]
+        rows = [row_of(problem, device) for problem in problems(device)]
         yield wall_time_table(
             "detection, extreme shapes", "Extreme shapes: eager wall time (ms)", rows
         )
