@@ -61,31 +61,32 @@ struct ForwardJob {
   }
 };
 
-// The epilogue. Copies `channels` staged rows of `bins` values. Adjacent threads go along a *line*
-// of the output's memory: the bins of a channel for NCHW, and the channels of a bin for NHWC.
-template <typename T, typename Value>
-__device__ __forceinline__ void write_staged(const ForwardJob<T>& job, const Value* staged,
-                                             int channels, int bins, Value* to) {
-  const auto copy = [&](int lines, int length, int64_t line_stride, const auto& staged_at) {
-    const unsigned threads_per_line = min(length, blockDim.x);
-    const int lines_per_pass = blockDim.x / threads_per_line;
-    const int first_line = threadIdx.x / threads_per_line;
-    if (first_line >= lines_per_pass) return;
-    for (int i = threadIdx.x % threads_per_line; i < length; i += threads_per_line) {
-      Value* out = to + first_line * line_stride + i;
+// The epilogue. Calls copy(offset in the output, offset in shared memory) for `channels` staged
+// rows of `bins` values. Adjacent threads go along a *line* of the output's memory: the bins of a
+// channel for NCHW, and the channels of a bin for NHWC.
+template <typename T, typename Copy>
+__device__ __forceinline__ void for_each_staged(const ForwardJob<T>& job, int channels, int bins,
+                                                const Copy& copy) {
+  const bool is_nhwc = job.channel_stride == 1;
+  const int lines = is_nhwc ? bins : channels;
+  const int length = is_nhwc ? channels : bins;
+  const int line_stride = is_nhwc ? job.channels : job.bins;
+  const int staged_line_stride = is_nhwc ? 1 : job.pitch();
+  const int staged_stride = is_nhwc ? job.pitch() : 1;
+
+  const unsigned threads_per_line = min(length, blockDim.x);
+  const int lines_per_pass = blockDim.x / threads_per_line;
+  const int first_line = threadIdx.x / threads_per_line;
+  if (first_line >= lines_per_pass) return;
+  for (int i = threadIdx.x % threads_per_line; i < length; i += threads_per_line) {
+    int64_t offset = int64_t{first_line} * line_stride + i;
+    int staged = first_line * staged_line_stride + i * staged_stride;
 #pragma unroll 4
-      for (int line = first_line; line < lines; line += lines_per_pass) {
-        *out = staged_at(line, i);
-        out += lines_per_pass * line_stride;
-      }
+    for (int line = first_line; line < lines; line += lines_per_pass) {
+      copy(offset, staged);
+      offset += int64_t{lines_per_pass} * line_stride;
+      staged += lines_per_pass * staged_line_stride;
     }
-  };
-  if (job.channel_stride == 1) {
-    copy(bins, channels, job.bin_stride,
-         [&](int bin, int channel) { return staged[channel * job.pitch() + bin]; });
-  } else {
-    copy(channels, bins, job.channel_stride,
-         [&](int channel, int bin) { return staged[channel * job.pitch() + bin]; });
   }
 }
 
@@ -139,10 +140,11 @@ __global__ void __launch_bounds__(kForwardThreads, kForwardBlocksPerSm<T>)
   __syncthreads();
   const int channels =
       min(kVecSize << job.log2_chunk_vectors, job.channels - first_vector * kVecSize);
-  write_staged(job, staged_output, channels, bins, job.output + origin);
-  if constexpr (Functor::kHasArgmax) {
-    write_staged(job, staged_argmax, channels, bins, job.argmax + origin);
-  }
+  T* const output = job.output + origin;
+  for_each_staged(job, channels, bins, [&](int64_t offset, int staged) {
+    output[offset] = staged_output[staged];
+    if constexpr (Functor::kHasArgmax) (job.argmax + origin)[offset] = staged_argmax[staged];
+  });
 }
 
 template <typename T, typename Functor>

@@ -76,7 +76,7 @@ bool launch_index(const CudaContext& context, const Regions& regions, const Foot
   const int capability = prepare_kernel<index_kernel<Regions>>(context, limits).capability;
   launch(context, index_kernel<Regions>,
          LaunchShape{.blocks = 1 + index.groups, .threads = threads}, regions, index, grid, split);
-  return capability >= 90 && !context.portable && tuning("DET_PDL", 1) != 0;
+  return capability >= 90 && !context.portable;
 }
 
 template <typename T, bool kHasArgmax, typename Regions>

@@ -4,17 +4,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "kernels/core/gpu/limits.h"
 #include "kernels/core/gpu/vectors.h"
 
 namespace encoding_ops::kernels::detection {
-
-inline int tuning(const char* name, int fallback) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : fallback;
-}
 
 struct ForwardSizes {
   int64_t channels;
@@ -25,7 +19,6 @@ struct ForwardSizes {
 
 // How many lanes of subwarp_forward.cuh should share each value, or 0 if forward.cuh should run.
 inline unsigned lanes_per_value(const ForwardSizes& sizes) {
-  if (const int forced = tuning("DET_LANES", 0)) return std::max(forced, 0);
   constexpr int64_t kMaxThreads = 1 << 21;  // cheap even if the rois turn out to be small
   constexpr int64_t kMinPointsPerLane = 16;
   const auto lanes = static_cast<unsigned>(std::min(
@@ -52,22 +45,23 @@ inline constexpr int kFewChannels = 16;
 
 // Whether scatter.cuh should be faster than gather.cuh. The gather pays for each warp, however few
 // of its lanes have channels, and every tile searches all regions. The scatter pays for each term.
-// The costs are nanoseconds of a whole H100.
+// The costs are nanoseconds of an H100, fitted to the benchmark's random shapes.
 inline bool prefers_scatter(const BackwardSizes& sizes) {
-  if (const int forced = tuning("DET_PATH", 0)) return forced == 1;
   if (sizes.channels <= kFewChannels) return true;
   const auto real = [](int64_t count) { return static_cast<double>(count); };
 
   const double chunks =
       real(ceil_div(sizes.channels * sizes.element_bytes, int64_t{kWarpSize} * kVectorBytes));
   const double tiles = real(sizes.pixels) / (sizes.element_bytes == 2 ? 8 : 16);
-  const double per_tile = 1.7 + 0.25 * real(sizes.regions) / (kWarpSize * kWarpSize);
-  const double gather = chunks * (tiles * per_tile + 0.4 * real(sizes.bins));
+  const double per_tile = 2.4 + 0.25 * real(sizes.regions) / (kWarpSize * kWarpSize);
+  const double gather = chunks * (tiles * per_tile + 0.66 * real(sizes.bins));
 
   const double elements = real(sizes.pixels) * real(sizes.channels);
-  const double terms = real(sizes.bins) * real(sizes.channels) * sizes.terms_per_bin;
-  const double touched = std::min(elements, 16 * terms);
-  const double scatter = 10'000 + elements / 700 + terms / 200 + touched / 100;
+  const double values = real(sizes.bins) * real(sizes.channels);
+  const double terms = values * sizes.terms_per_bin;
+  const double touched = std::min(elements, 4 * terms);
+  const double scatter =
+      10'000 + 0.002 * elements + 0.006 * touched + 0.014 * values + 0.001 * terms;
   return scatter < gather;
 }
 
@@ -77,19 +71,18 @@ inline constexpr int64_t kMaxZeroedBytes = 20 << 20;
 // How many copies the scatter keeps of its `sums`, for a gradient of so many `values`. Zeroing and
 // reading the copies must cost little beside the terms.
 inline int copies_of_sums(int64_t sums, int64_t sum_bytes, int64_t values) {
-  const int64_t kMaxCopies = tuning("DET_COPIES", 8);
+  constexpr int64_t kMaxCopies = 8;
   return static_cast<int>(std::clamp<int64_t>(
       std::min(kMaxZeroedBytes / (sums * sum_bytes), 2 * values / sums), 1, kMaxCopies));
 }
 
-// How many slices the gather's crowded strips may have in all (strip_split.cuh). Each slice costs a
-// block for each chunk of channels, and scratch memory the size of 64 bins' gradients.
 inline constexpr int kMaxSlices = 1024;  // twice the blocks that an H100 holds
-
 inline constexpr int kSamplesPerSlice = 4;
 
+// How many slices the gather's crowded strips may have in all (strip_split.cuh). Each slice costs a
+// block for each chunk of channels, and scratch memory the size of 64 bins' gradients.
 inline int slice_capacity(int64_t bins, int64_t chunks) {
-  const int kMinBinsPerSlice = tuning("DET_SLICE", 256);
+  constexpr int kMinBinsPerSlice = 256;
   constexpr int kMinCapacity = 4;
   const int64_t capacity = std::min(bins / kMinBinsPerSlice, kMaxSlices / chunks);
   return capacity < kMinCapacity ? 0 : static_cast<int>(capacity);

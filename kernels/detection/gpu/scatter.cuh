@@ -159,8 +159,8 @@ bool allocate_sums(const CudaContext& context, const Pyramid<T>& grad_maps, Scat
 template <typename T, typename Terms>
 void scatter(const CudaContext& context, const Terms& terms, const View<const T, 4>& grad_output,
              const Pyramid<T>& grad_maps) {
-  const int kMaxRunRows = tuning("DET_RUN", 8);
-  const int64_t kBlocksToFillGpu = tuning("DET_FILL", 4096);
+  constexpr int kMaxRunRows = 8;
+  constexpr int64_t kBlocksToFillGpu = 8192;
   const auto [rois, channels, rows, columns] = grad_output.sizes;
   const RowBands bands(static_cast<int>(rows), kMaxRunRows);
   const int64_t runs = rois * bands.count * columns;

@@ -71,7 +71,10 @@ struct StripSplit {
   [[nodiscard]] __device__ StripSlice task(unsigned index) const {
     if (index < capacity) return slices[index];
     const unsigned strip = index - capacity;
-    return {strip, 0, capacity > 0 && samples[strip] >= threshold ? 0 : 1};
+    // Usually no strip is crowded. All blocks learn that from one word, which stays in the L1
+    // cache.
+    const bool is_crowded = capacity > 0 && slices[0].count > 0 && samples[strip] >= threshold;
+    return {strip, 0, is_crowded ? 0 : 1};
   }
 
   unsigned bins;

@@ -31,9 +31,14 @@ class TileAccumulator {
   static constexpr int kPixels = kRows * kWidth;
   using TransposeBuffer = T[kVecSize][kWarpSize][kPixels + (sizeof(T) == 2 ? 2 : 1)];
 
-  __device__ TileAccumulator(int top, int left, int map_width)
-      : top_(top), left_(left), map_width_(map_width) {
+  __device__ TileAccumulator(int top, int left, int map_width) : top_(top), left_(left) {
     clear();
+    if constexpr (kHasArgmax) {
+      for_each_pixel([&](int y, int x) {
+        // The shuffle hides the value, or the compiler would recompute it for every bin.
+        pixels_[y][x] = __shfl_sync(kAllLanes, (top + y) * map_width + left + x, 0);
+      });
+    }
   }
 
   __device__ __forceinline__ void clear() {
@@ -52,10 +57,9 @@ class TileAccumulator {
         if (bin.column_weights[x] == 0) continue;
         ThreadVector<T>& sum = sums_[y][x];
         if constexpr (kHasArgmax) {
-          const int pixel = (top_ + y) * map_width_ + left_ + x;
 #pragma unroll
           for (int i = 0; i < kVecSize; ++i) {
-            if (argmax.at[i] == pixel) sum.set(i, sum.get(i) + gradient.get(i));
+            if (argmax.at[i] == pixels_[y][x]) sum.set(i, sum.get(i) + gradient.get(i));
           }
         } else {
           sum = multiply_add(gradient, bin.row_weights[y] * bin.column_weights[x], sum);
@@ -156,7 +160,7 @@ class TileAccumulator {
 
   int top_;
   int left_;
-  int map_width_;
+  int pixels_[kRows][kColumns];  // as argmax numbers them
   ThreadVector<T> sums_[kRows][kColumns];
 };
 

@@ -62,7 +62,7 @@ def test_more_terms_in_one_slice_than_are_added_plainly():
 
 @each_pooler()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(2, 3, 700, 701), (2, 24, 250, 301)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 700, 701), (2, 24, 300, 401)], ids=str)
 def test_scatter_clears_only_what_it_touches_of_a_large_map(make, dtype, shape):
     make("cuda", dtype, shape, count=6, bins=(7, 7)).check_both_layouts()
 
