@@ -10,15 +10,16 @@ namespace {
 // Calls use(first channel, count, values) for this thread's channels, kBatch at a time, where
 // values[i] comes from read(channel). All loads of a batch are issued before any is used.
 template <int kBatch, typename Read, typename Use>
-__device__ __forceinline__ void for_each_batch(const SamplingThread& thread, int channels,
-                                               const Read& read, const Use& use) {
+__device__ __forceinline__ void for_each_batch(const SamplingThread& thread, const Read& read,
+                                               const Use& use) {
 #pragma unroll 1
-  for (int first = thread.first_channel; first < channels; first += kBatch * thread.subwarp_size) {
+  for (int first = thread.first_channel; first < thread.end_channel;
+       first += kBatch * thread.subwarp_size) {
     decltype(read(0)) values[kBatch] = {};
     int count = 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * thread.subwarp_size >= channels) break;
+      if (first + i * thread.subwarp_size >= thread.end_channel) break;
       values[i] = read(first + i * thread.subwarp_size);
       ++count;
     }
@@ -32,15 +33,15 @@ template <typename T, int kBatch>
 __global__ void __launch_bounds__(kThreads)
     resample_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                     const View<T, 4> output) {
-  constexpr bool kIsThin = kBatch < kBatchChannels;
-  const SamplingThread thread(grid, frame_of(output), kIsThin);
+  constexpr Tiling kTiling = kBatch < kBatchChannels ? Tiling::kWholeWarps : Tiling::kAny;
+  const auto thread = SamplingThread::of<kBatch, kTiling>(grid, output);
   if (!thread.has_pixel) return;
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   T* const results = &output(thread.image, 0, thread.pixel.y, thread.pixel.x);
-  dispatch_sampling<kIsThin>(inputs, [&](auto sampling) {
+  dispatch_sampling<kTiling>(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, thread.pixel);
     for_each_batch<kBatch>(
-        thread, kIsThin ? kBatch : output.sizes[1],
+        thread,
         [&](int channel) {
           return sampler.read(image + channel * output.strides[1], [](const T* at) { return *at; });
         },
@@ -57,26 +58,26 @@ __global__ void __launch_bounds__(kThreads)
 
 // The blocks per multiprocessor to ask of __launch_bounds__.
 template <typename T, typename Scatter>
-constexpr int kBackwardBlocks = resident_blocks(
-    kThreads, sizeof(T) == 8                     ? 1
-              : Scatter::kBatch < kBatchChannels ? 7 - Scatter::kBatch
-              : sizeof(T) == 2 && std::is_same_v<Scatter, GlobalScatter<FloatingSums<float>>> ? 4
-                                                                                              : 3);
+constexpr int backward_blocks() {
+  if (sizeof(T) == 8) return 1;
+  if (Scatter::kBatch < kBatchChannels)
+    return resident_blocks(kThreads, Scatter::kBatch == 1 ? 6 : 5);
+  return Scatter::kTiling == Tiling::kSubwarps && sizeof(T) == 2 ? 4 : 3;
+}
 
 // Either or both gradients, in one pass over the output's gradient. The input's is scattered to the
 // taps (scatter.cuh). The flow's is a sum over the channels of grad_output times the blend's
 // derivative, reduced over the sub-warp. Threads beyond the frame do not exit early, since the
 // scatters need whole warps.
 template <typename T, typename Scatter>
-__global__ void __launch_bounds__(kThreads, kBackwardBlocks<T, Scatter>)
+__global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
     resample_backward_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                              const ResampleGradients<T> gradients, const Scatter scatter) {
   using Real = Compute<T>;
-  using Sums = decltype(scatter.sums);
   constexpr int kBatch = Scatter::kBatch;
-  const SamplingThread thread(grid, frame_of(inputs.input), Scatter::kNeedsWholeWarpTiles);
+  const auto thread = SamplingThread::of<kBatch, Scatter::kTiling>(grid, inputs.input);
   const Point pixel = thread.pixel;
-  const int channels = kBatch < kBatchChannels ? kBatch : static_cast<int>(inputs.input.sizes[1]);
+  const int channels = thread.end_channel;
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   const T* const grads = &gradients.of_output(thread.image, 0, pixel.y, pixel.x);
   Real grad_x = 0;
@@ -116,33 +117,32 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks<T, Scatter>)
           grad_y += batch.at[i] * sampler.slope_y(values[i]);
         }
       }
-      if (scatter.sums) add_batch(first, count, batch);
+      add_batch(first, count, batch);
     }
   };
-  dispatch_sampling<Scatter::kNeedsWholeWarpTiles>(inputs, [&](auto sampling) {
+  dispatch_sampling<Scatter::kTiling>(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, pixel);
-    if constexpr (std::is_same_v<Sums, FloatingSums<float>>) {
+    if constexpr (Scatter::kCanDrift) {
       if (scatter.may_drift(thread, sampler))
-        return run_with(sampler, UnbiasedScatter<Scatter::kNeedsWholeWarpTiles>{scatter.sums});
+        return run_with(sampler, UnbiasedScatter<Scatter::kTiling>{scatter.sums});
     }
     run_with(sampler, scatter);
   });
 
   subwarp_sum(thread.subwarp_size, grad_x, grad_y);
-  if (!thread.has_pixel || thread.first_channel != 0) return;
-  gradients.of_flow.set(grad_x, thread.image, 0, pixel.y, pixel.x);
-  gradients.of_flow.set(grad_y, thread.image, 1, pixel.y, pixel.x);
+  if (thread.leads_subwarp)
+    store_pixel(gradients.of_flow, thread.grid_image, pixel, {grad_x, grad_y});
 }
 
 template <typename T>
 __global__ void round_sums_kernel(const SamplingGrid grid, const FixedPointSums<Compute<T>> sums,
                                   const View<T, 4> result) {
-  const SamplingThread thread(grid, frame_of(result));
-  if (!thread.has_pixel) return;
   constexpr int kBatch = kBatchChannels;
+  const auto thread = SamplingThread::of<kBatch, Tiling::kAny>(grid, result);
+  if (!thread.has_pixel) return;
   const auto [y, x] = thread.pixel;
   for_each_batch<kBatch>(
-      thread, result.sizes[1], [&](int channel) { return sums(thread.image, channel, y, x); },
+      thread, [&](int channel) { return sums(thread.image, channel, y, x); },
       [&](int first, int count, const auto& values) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -158,17 +158,13 @@ LaunchShape shape_of(const SamplingGrid& grid) {
   return {.blocks = grid.blocks, .threads = kThreads};
 }
 
-template <typename T>
-bool is_bilinear_in_whole_warps(const ResampleInputs<T>& inputs, const SamplingGrid& grid) {
-  return inputs.bilinear && inputs.kernel_size == 1 && grid.has_whole_warp_tiles();
-}
-
-// Calls run<batch size>(). Only float has kernels for thin images: flows, masks and depth maps
-// mostly come in that type.
+// Calls run<batch size>(). Only the common kinds of thin images are worth kernels of their own.
 template <typename T, typename Run>
 void for_batch_size(const View<const T, 4>& input, const Run& run) {
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (sizeof(T) <= 4) {
     if (input.sizes[1] == 1) return run.template operator()<1>();
+  }
+  if constexpr (sizeof(T) == 4) {
     if (input.sizes[1] == 2) return run.template operator()<2>();
   }
   run.template operator()<kBatchChannels>();
@@ -178,15 +174,30 @@ void for_batch_size(const View<const T, 4>& input, const Run& run) {
 template <typename T, typename Sums>
 void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
                      const ResampleGradients<T>& gradients, const Sums& sums) {
-  const auto grid = SamplingGrid::of(inputs.input);
-  const auto launch_with = [&]<typename Scatter>(const Scatter& scatter) {
-    launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs, gradients,
-           scatter);
+  const auto grid = SamplingGrid::of(
+      inputs.input, sums ? scattering_lanes(inputs.input) : interleaved_lanes(inputs.input));
+  const auto run = [&](const MixedView<T, 4>& grad_flow) {
+    const auto launch_with = [&]<typename Scatter>(const Scatter& scatter) {
+      launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs,
+             {gradients.of_output, {}, grad_flow}, scatter);
+    };
+    const Tiling tiling = grid.tiling(inputs);
+    if constexpr (std::is_same_v<Sums, FloatingSums<float>>) {
+      if (tiling == Tiling::kSubwarps)
+        return launch_with(GlobalScatter<Sums, Tiling::kSubwarps>{sums});
+    }
+    if (tiling != Tiling::kWholeWarps) return launch_with(GlobalScatter<Sums>{sums});
+    for_batch_size(inputs.input, [&]<int kBatch>() {
+      sums ? launch_with(PrivatizedScatter<Sums, kBatch>{sums}) : launch_with(NoScatter<kBatch>{});
+    });
   };
-  if (!sums || !is_bilinear_in_whole_warps(inputs, grid))
-    return launch_with(GlobalScatter<Sums>{sums});
-  for_batch_size(inputs.input,
-                 [&]<int kBatch>() { launch_with(PrivatizedScatter<Sums, kBatch>{sums}); });
+  if (grid.chunks.count() == 1 || !gradients.of_flow) return run(gradients.of_flow);
+  // Unless it holds the sums itself, the input's gradient is still unwritten, and can lend its
+  // memory.
+  void* const unwritten = gradients.of_input.data;
+  sum_over_chunks(
+      context, inputs.input, gradients.of_flow, unwritten == sums.data ? nullptr : unwritten,
+      [&](const View<Compute<T>, 4>& partial_sums) { run(MixedView<T, 4>(partial_sums)); });
 }
 
 // The deterministic path: find each plane's scale, scatter in fixed point, and round. A sum takes 8
@@ -229,7 +240,7 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
                                     log2_terms};
     prepare_sums(context, chunk_gradients.of_output, sums);
     launch_backward(context, chunk_inputs, chunk_gradients, sums);
-    const auto grid = SamplingGrid::of(chunk_inputs.input);
+    const auto grid = SamplingGrid::of(chunk_inputs.input, interleaved_lanes(chunk_inputs.input));
     launch(context, round_sums_kernel<T>, shape_of(grid), grid, sums, chunk_gradients.of_input);
   }
 }
@@ -239,11 +250,11 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
 template <typename T>
 void resample(const CudaContext& context, const ResampleInputs<T>& inputs,
               const View<T, 4>& output) {
-  const auto grid = SamplingGrid::of(output);
+  const auto grid = SamplingGrid::of(output, TUNE("T_FWD", interleaved_lanes(output)));
   const auto run = [&]<int kBatch>() {
     launch(context, resample_kernel<T, kBatch>, shape_of(grid), grid, inputs, output);
   };
-  if (!is_bilinear_in_whole_warps(inputs, grid)) return run.template operator()<kBatchChannels>();
+  if (grid.tiling(inputs) != Tiling::kWholeWarps) return run.template operator()<kBatchChannels>();
   for_batch_size(inputs.input, run);
 }
 

@@ -26,13 +26,23 @@ void for_mapping(const View<const T, 4>& input, const PixelTiles& tiles, const R
   run.template operator()<kVectorized ? WarpMapping::kVectors : kOther>();
 }
 
+template <typename T>
+PixelTiles tiles_of(const View<T, 4>& map, const ChannelChunks& chunks, int lanes,
+                    double min_fill) {
+  return {
+      map.sizes[0] * chunks.count(), frame_of(map), map.sizes[1], map.sizes[1], lanes, min_fill};
+}
+
 template <bool kVectorized, typename T, typename Real>
 void bilinear_forward(const CudaContext& context, const WarpInputs<Real>& inputs,
                       const View<const T, 4>& input, const View<T, 4>& output) {
   const int lanes = kVectorized ? kSubwarpSize<true> : interleaved_lanes(input);
-  const auto tiles = PixelTiles::for_occupancy(context, input, lanes, kMinFillOtherwise);
+  const auto chunks = ChannelChunks::of(input);
+  const auto tiles = chunks.count() > 1
+                         ? tiles_of(input, chunks, lanes, kMinFillOtherwise)
+                         : PixelTiles::for_occupancy(context, input, lanes, kMinFillOtherwise);
   for_mapping<kVectorized>(input, tiles, [&]<WarpMapping kMapping>() {
-    launch(context, warp_kernel<T, kMapping>, tiles.shape(), tiles, bilinear_flow(inputs),
+    launch(context, warp_kernel<T, kMapping>, tiles.shape(), tiles, chunks, bilinear_flow(inputs),
            {input, lanes}, {output, lanes});
   });
 }
@@ -53,32 +63,27 @@ void find_flow_gradient(const CudaContext& context, const FlowField<Real>& flow,
   });
 }
 
-// The lanes for a pixel in warp_backward_kernel, without vectors. Atomics cost by the 32-byte
-// sector, so in NHWC a sub-warp should cover whole ones. With fewer channels than that, sorting
-// saves more.
-template <typename T>
-int scattering_lanes(const View<const T, 4>& input) {
-  const int64_t channels = input.sizes[1];
-  const bool covers_sectors = input.strides[1] == 1 && channels >= 6;
-  if (TUNE("T_SCATTER", 0)) return TUNE("T_SCATTER", 0);
-  return std::max(covers_sectors ? subwarp_size_within(channels * 3 / 2, 16) : 1,
-                  subwarp_size_for_occupancy(input));
-}
-
 template <bool kVectorized, typename T, typename Real>
 void scatter_gradients(const CudaContext& context, const FlowField<Real>& flow,
                        const View<const T, 4>& input, const WarpGradients<Real>& gradients,
                        const View<Real, 4>& sums) {
-  const int lanes = kVectorized ? kSubwarpSize<true> : scattering_lanes(input);
-  const auto tiles = PixelTiles::with_all_channels(
-      input, lanes, lanes == 1 ? kMinFillWhenSharing : kMinFillOtherwise);
-  const auto run = [&]<WarpMapping kMapping>() {
-    launch(context, warp_backward_kernel<T, kMapping>, tiles.shape(), tiles, flow, {input, lanes},
-           {gradients.of_output.template as<const T>(), lanes}, {sums, lanes}, gradients.of_flow);
+  const auto chunks = ChannelChunks::of(input);
+  const int filling = chunks.count() > 1 ? 1 : subwarp_size_for_occupancy(input);
+  const int lanes = kVectorized ? kSubwarpSize<true> : std::max(scattering_lanes(input), filling);
+  const auto tiles =
+      tiles_of(input, chunks, lanes, lanes == 1 ? kMinFillWhenSharing : kMinFillOtherwise);
+  const auto scatter_with = [&](const AnyMap<Real>& grad_flow) {
+    const auto run = [&]<WarpMapping kMapping>() {
+      launch(context, warp_backward_kernel<T, kMapping>, tiles.shape(), tiles, chunks, flow,
+             {input, lanes}, {gradients.of_output.template as<const T>(), lanes}, {sums, lanes},
+             grad_flow);
+    };
+    if (lanes == 1 && !tiles.is_linear())
+      return for_mapping<kVectorized, WarpMapping::kSorted>(input, tiles, run);
+    for_mapping<kVectorized>(input, tiles, run);
   };
-  if (lanes == 1 && !tiles.is_linear())
-    return for_mapping<kVectorized, WarpMapping::kSorted>(input, tiles, run);
-  for_mapping<kVectorized>(input, tiles, run);
+  if (chunks.count() == 1 || !gradients.of_flow) return scatter_with(gradients.of_flow);
+  sum_over_chunks(context, input, gradients.of_flow, /*workspace=*/nullptr, scatter_with);
 }
 
 template <bool kVectorized, typename T, typename Real>

@@ -4,7 +4,6 @@
 
 #include "kernels/core/gpu/maps.cuh"
 #include "kernels/core/gpu/memory_access.cuh"
-#include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/unbiased_sum.cuh"
 #include "kernels/core/gpu/vectors.h"
 
@@ -55,17 +54,6 @@ template <typename T>
 __device__ __forceinline__ T* plus_bytes(T* pointer, uint64_t bytes) {
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + bytes);
-}
-
-// How many lanes should take a pixel's channels round-robin, when they have no vectors. In NHWC
-// that makes the accesses coalesced.
-template <typename T>
-int interleaved_lanes(const View<T, 4>& map, const char* knob = "T_LANES") {
-  const int64_t channels = map.sizes[1];
-  if (map.strides[1] != 1) return 1;
-  if (TUNE(knob, 0)) return TUNE(knob, 0);
-  return subwarp_size_within(std::max(std::min<int64_t>(channels / 4, 8), channels / 16),
-                             kWarpSize);
 }
 
 // Calls body.operator()<kVectorized>(), with true if a pack is one aligned access in every map that
@@ -165,6 +153,31 @@ class PackMap {
       for (int i = 0; i < kVecSize; ++i)
         atomic_add_if(i == 0 || i < remaining, plus_bytes(to, i * channel_bytes()), pack.at[i]);
     }
+  }
+
+  // The same, for a map that may be NHWC without whole vectors. There each of a pack's atomics
+  // would pay for the same sector, so two aligned channels share one where the GPU allows.
+  __device__ __forceinline__ void add_in_pairs(T* to, int remaining, const ChannelPack<Real>& pack,
+                                               bool from_far) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (std::is_same_v<T, float>) {
+      if (channel_bytes() == sizeof(T) && remaining >= kVecSize && !from_far) {
+        const auto add_two = [&](int i) {
+          atomicAdd(reinterpret_cast<float2*>(to + i), {pack.at[i], pack.at[i + 1]});
+        };
+        if (is_aligned(to, sizeof(float2))) {
+          add_two(0);
+          add_two(2);
+        } else {
+          atomic_add(to, pack.at[0]);
+          add_two(1);
+          atomic_add(to + 3, pack.at[3]);
+        }
+        return;
+      }
+    }
+#endif
+    add(to, remaining, pack, from_far);
   }
 
  private:

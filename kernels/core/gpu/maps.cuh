@@ -12,13 +12,18 @@ ENCODING_HOST_DEVICE Point frame_of(const AnyMap<Real>& map) {
   return {static_cast<int>(map.size(2)), static_cast<int>(map.size(3))};
 }
 
-// An uninitialised, dense NCHW map in scratch memory.
+// Views `memory` as a dense NCHW map.
+template <typename T>
+View<T, 4> dense_map(T* memory, int64_t images, int64_t channels, Point frame) {
+  const int64_t pixels = int64_t{frame.y} * frame.x;
+  return {memory, {images, channels, frame.y, frame.x}, {channels * pixels, pixels, frame.x, 1}};
+}
+
+// An uninitialised one in scratch memory.
 template <typename T>
 View<T, 4> scratch_map(const CudaContext& context, int64_t images, int64_t channels, Point frame) {
-  const int64_t pixels = int64_t{frame.y} * frame.x;
-  return {context.scratch<T>(images * channels * pixels),
-          {images, channels, frame.y, frame.x},
-          {channels * pixels, pixels, frame.x, 1}};
+  return dense_map(context.scratch<T>(images * channels * frame.y * frame.x), images, channels,
+                   frame);
 }
 
 // For a non-negative index. Unsigned, it multiplies a 64-bit stride in half the instructions.
@@ -55,6 +60,13 @@ __device__ __forceinline__ void store_pixel(const AnyMap<Real>& map, int image, 
 #pragma unroll
     for (int i = 0; i < kCount; ++i) to[i * map.stride(1)] = narrow<T>(values[i]);
   });
+}
+
+template <typename T, int kCount>
+__device__ __forceinline__ void store_pixel(const MixedView<T, 4>& map, int64_t image, Point at,
+                                            const Compute<T> (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) map.set(values[i], image, i, at.y, at.x);
 }
 
 // The start of one plane of a dense NCHW map.

@@ -9,6 +9,7 @@
 
 #include "kernels/core/drift.h"
 #include "kernels/core/frame.h"
+#include "kernels/core/gpu/limits.h"
 
 namespace encoding_ops::kernels {
 
@@ -32,6 +33,26 @@ inline constexpr double kAlwaysLinear = 2;
 // The largest power of two that is at most `wanted` and `most`, and at least 1.
 inline int subwarp_size_within(int64_t wanted, int most) {
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(clamp(wanted, 1, most))));
+}
+
+// In NHWC, lanes that take a pixel's channels round-robin make coalesced accesses. But each of them
+// repeats the pixel's other work, so it should get about `channels_per_lane`, and at most 16.
+template <typename T>
+int interleaved_lanes(const View<T, 4>& map, int channels_per_lane = 4) {
+  constexpr int64_t kLanesPerSector = 8;
+  const int64_t channels = map.sizes[1];
+  if (map.strides[1] != 1) return 1;
+  const int64_t wanted = std::min((channels + 1) / channels_per_lane, kLanesPerSector);
+  return subwarp_size_within(std::max(wanted, channels / 16), kWarpSize);
+}
+
+// For a scatter in NHWC. Atomics cost by the 32-byte sector, so a sub-warp must cover whole ones to
+// beat a single lane for each pixel, whose terms are summed in shared memory first.
+template <typename T>
+int scattering_lanes(const View<T, 4>& map) {
+  const int kMinChannels = TUNE("T_MINC", 16);
+  if (map.strides[1] != 1 || map.sizes[1] < kMinChannels) return 1;
+  return subwarp_size_within(TUNE("T_SCATTER", map.sizes[1] / 2), kWarpSize);
 }
 
 // For a kernel that reduces over a pixel's channels, and so cannot split them across blocks. In

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
+#include <climits>
 
 #include "kernels/core/frame.h"
 #include "kernels/core/gpu/launch.cuh"
@@ -75,7 +77,7 @@ class PixelTiles {
              int subwarp_size = 1, double min_fill = kMinFillWhenSharing)
       : frame_(frame),
         order_(images, frame),
-        is_linear_(subwarp_size > kTileWarps || tile_fill(frame, tile_of(subwarp_size)) < min_fill),
+        is_linear_(takes_linear(images, frame, subwarp_size, min_fill)),
         tiles_(is_linear_ ? BlockTiles(ceil_div(order_.count() * subwarp_size, kTileThreads),
                                        {1, 1}, {1, 1}, ceil_div(channels, channels_per_block))
                           : BlockTiles(images, frame, tile_of(subwarp_size),
@@ -141,7 +143,15 @@ class PixelTiles {
   template <unsigned kValue>
   static constexpr int kLog2 = std::countr_zero(kValue);
 
-  static Point tile_of(int subwarp_size) { return {kTileWarps / subwarp_size, kTileWidth}; }
+  static Point tile_of(int subwarp_size) {
+    return {std::max(kTileWarps / subwarp_size, 1), kTileWidth};
+  }
+
+  // More images than an int can number are left to the tiles, whose launch then fails.
+  static bool takes_linear(int64_t images, Point frame, int subwarp_size, double min_fill) {
+    return images <= INT_MAX &&
+           (subwarp_size > kTileWarps || tile_fill(frame, tile_of(subwarp_size)) < min_fill);
+  }
 
   // The pixel and the channels of this thread's whole sub-warp.
   [[nodiscard]] __device__ __forceinline__ TileThread subwarp(int log2_size, bool linear) const {

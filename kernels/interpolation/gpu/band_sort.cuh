@@ -24,8 +24,13 @@ inline constexpr int kBandWarps = 16;
 inline constexpr int kBandThreads = kBandWarps * kWarpSize;
 inline constexpr int kBandCells = kBandWarps * kWarpCells;
 
+// A few bands beat the radix sort in any batch. More of them do only while its launches, and not
+// the GPU's work, decide its time.
 inline bool suits_band_sort(const InverseIndex& index) {
-  return index.cells_per_image() <= TUNE("T_BANDS", 32) * kBandCells;
+  constexpr int kFewBands = 4;
+  const int kMaxPairsOfBands = TUNE("T_BANDS", 512);
+  const int64_t bands = ceil_div(index.cells_per_image(), kBandCells);
+  return bands <= kFewBands || index.images * bands * bands <= kMaxPairsOfBands;
 }
 
 // Calls visit(position, cell) for each lane's key at first + lane, first + lane + step, and so on,
@@ -85,6 +90,10 @@ static __global__ void __launch_bounds__(kBandThreads)
   if (threadIdx.x == 0) band_start = begin;
   __syncthreads();
 
+  // Inactive pixels need no positions. They may be most of an image, and all go to one warp.
+  const auto is_active = [&](int position, uint32_t cell) {
+    return cell != index.inactive_cell(pixels_per_image.divide(position).quotient);
+  };
   int before_band = 0;
   const auto count_key = [&](int position, uint32_t cell) {
     before_band += cell < first_cell;
@@ -96,9 +105,7 @@ static __global__ void __launch_bounds__(kBandThreads)
     const unsigned later_runs = warp_ballot(starts_run) & ~lowest_bits(lane_index() + 1);
     if (starts_run && in_band < kBandCells)
       atomicAdd(&cursors[in_band], __clz(static_cast<int>(__brev(later_runs))) - lane_index());
-    // Inactive pixels need no positions, and would stretch a range over the whole image.
-    const bool is_listed = in_band < kBandCells &&
-                           cell != index.inactive_cell(pixels_per_image.divide(position).quotient);
+    const bool is_listed = in_band < kBandCells && is_active(position, cell);
     const bool follows_listed = (warp_ballot(is_listed) << 1 >> lane_index() & 1) != 0;
     const uint32_t warp = in_band / kWarpCells;
     if (!is_listed || (follows_listed && warp == previous / kWarpCells)) return;
@@ -126,12 +133,13 @@ static __global__ void __launch_bounds__(kBandThreads)
   const int2 range = ranges[warp_index()];
   for_each_key(cells, range.x, range.y, kWarpSize, [&](int position, uint32_t cell) {
     const uint32_t own = cell - warp_cell;
-    const unsigned members = warp_ballot(own < kWarpCells);
+    const bool is_member = own < kWarpCells && is_active(position, cell);
+    const unsigned members = warp_ballot(is_member);
     if (members == 0) return;
     const unsigned peers = match_bits<kLog2WarpCells>(members, own);
-    const int next = own < kWarpCells ? warp_cursors[own] : 0;
+    const int next = is_member ? warp_cursors[own] : 0;
     __syncwarp();
-    if (own < kWarpCells) {
+    if (is_member) {
       pixels[next + count_before_lane(peers)] = pixels_per_image.divide(position).remainder;
       if (count_before_lane(peers) == 0) warp_cursors[own] = next + __popc(peers);
     }

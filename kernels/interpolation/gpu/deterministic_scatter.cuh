@@ -126,7 +126,7 @@ void deterministic_scatter(const CudaContext& context, const Stencil& stencil,
       return ordered_gather(context, index, StencilTerms<Stencil, T, 1>{stencil, values, result},
                             channels);
   }
-  const int lanes = interleaved_lanes(result, "T_GATHER");
+  const int lanes = interleaved_lanes(result, /*channels_per_lane=*/8);
   ordered_gather(context, index,
                  StencilTerms<Stencil, T, 4>{stencil, {values, lanes}, {result, lanes}}, channels,
                  lanes);

@@ -16,15 +16,20 @@
 namespace encoding_ops::kernels::interpolation::gpu {
 
 // The sink for TileScatter::add(). It adds to the pack of `sums` that starts at `channel`.
-template <typename Stencil, typename Real, bool kVectorized>
+template <typename Stencil, bool kInPairs = false, typename Real, bool kVectorized>
 __device__ __forceinline__ auto pack_sink(const PackMap<Real, kVectorized>& sums,
                                           const PixelTiles& tiles, const TileThread& thread,
                                           int channel) {
   return [&sums, &tiles, &thread, channel](Point at, const auto& sum, bool from_far) {
     if (!Stencil::kClampsToFrame && !is_in_frame(at, tiles.frame())) return;
     if (Stencil::kClampsToFrame) at = nearest_in_frame(at, tiles.frame());
-    sums.add(sums.address(thread.image, channel, at), thread.end_channel - channel,
-             sum.template resized<kPackSize<Real>>(), from_far);
+    Real* const to = sums.address(thread.image, channel, at);
+    const auto pack = sum.template resized<kPackSize<Real>>();
+    if constexpr (kInPairs) {
+      sums.add_in_pairs(to, thread.end_channel - channel, pack, from_far);
+    } else {
+      sums.add(to, thread.end_channel - channel, pack, from_far);
+    }
   };
 }
 

@@ -30,8 +30,9 @@ WORKLOADS = {
     "flow_magnitude": (8, 2, 384, 512),
     "1080p_odd": (1, 3, 1087, 1919),
     "features": (4, 256, 48, 64),
-    "a_block_for_each_pixel": (2, 65_536, 2, 2),
+    "splits_of_vectors": (2, 65_536, 2, 2),
     "several_warps_for_each_pixel": (3, 1100, 7, 9),
+    "splits_of_odd_maps": (2, 9001, 7, 7),
     "crops": (473, 128, 11, 14),
 }
 each_shape = pytest.mark.parametrize("shape", [(2, 3, 12, 16), (2, 40, 5, 7)], ids=str)
@@ -97,9 +98,10 @@ def test_powers_may_be_beyond_float32(device, norm_deg, scale, shape):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("channels", [40, 5000])
-def test_zeros_and_tiny_values_in_threads_that_share_a_pixel(channels):
-    problem = norm_problem((2, channels, 4, 6), "cuda")
+@pytest.mark.parametrize("channels", [3, 40, 1000, 9000])
+@pytest.mark.parametrize("height", [3, 4])
+def test_zeros_beside_a_tiny_value_on_the_gpu(channels, height):
+    problem = norm_problem((2, channels, height, 6), "cuda")
     problem.features[0, :, 1] = 0
     problem.features[0, -1, 1, 2] = 1e-30
     problem.check_both_layouts()

@@ -102,9 +102,11 @@ def test_sizes_beyond_a_grid_dimension(shape):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("motion", ["smooth", "random", "converging"])
-@pytest.mark.parametrize("channels", [1, 2, 5])
-def test_gpu_kernels_for_few_channels_and_far_flow(channels, motion, each_order):
-    problem = resample_problem((2, channels, 45, 301), "cuda", motion=motion)
+@pytest.mark.parametrize("channels", [1, 2, 4, 11, 83])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gpu_kernels_for_each_depth(channels, dtype, motion, each_order):
+    """From thin images to one that is cut into chunks, wide enough for flow to be far."""
+    problem = resample_problem((2, channels, 45, 301), "cuda", dtype, motion=motion)
     problem.check_both_layouts()
     problem.check_each_gradient_alone()
 
@@ -113,7 +115,13 @@ def test_gpu_kernels_for_few_channels_and_far_flow(channels, motion, each_order)
 @each_mode
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gpu_blocks_that_span_images(mode, dtype, each_order):
-    for shape in [(70, 3, 2, 2), (9, 18, 5, 7), (1, 1024, 17, 23), (2, 5, 1500, 3)]:
+    for shape in [
+        (70, 3, 2, 2),
+        (9, 18, 5, 7),
+        (1, 1024, 17, 23),
+        (3, 200, 1300, 3),
+        (2, 5, 1500, 3),
+    ]:
         resample_problem(shape, "cuda", dtype, **mode).check_both_layouts()
 
 

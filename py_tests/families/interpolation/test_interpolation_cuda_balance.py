@@ -48,9 +48,9 @@ def test_crowded_cells_in_other_dtypes(make, dtype):
 
 
 @each_of(SCATTERS)
-@pytest.mark.parametrize("frame", [(9, 11), (40, 51), (360, 361), (362, 361)], ids=str)
+@pytest.mark.parametrize("frame", [(9, 11), (40, 51), (150, 200), (250, 300)], ids=str)
 def test_splits_and_sorts_do_not_depend_on_the_batch(make, frame):
-    """Without splits; two images in a band; the most bands; the radix sort."""
+    """No splits; two images in a band; several bands; the radix sort, but only in the batch."""
     problem = make((3, 5, *frame), "cuda")
     gather_in_blocks(problem, (7, 10), 0.25)
     problem.tensors["flow"][0, :, 1, 1::3] = 1e4
@@ -69,13 +69,21 @@ def test_blocks_that_span_images(make, repeatable):
             make(shape, "cuda").check_both_layouts()
 
 
-@pytest.mark.parametrize("channels", [1, 5, 7, 18, 35, 131])
+@pytest.mark.parametrize("channels", [1, 5, 10, 18, 35, 131])
 @pytest.mark.parametrize("motion", ["smooth", "random", "converging"])
 @each_order
 def test_flow_warp_in_whole_tiles(channels, motion, repeatable):
-    """Enough pixels that NCHW needs no sub-warps."""
+    """Enough pixels that NCHW needs no sub-warps. The deepest is cut into chunks."""
     with deterministic_algorithms(repeatable):
         warp_problem((3, channels, 95, 125), "cuda", motion=motion).check_both_layouts()
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 101, 150), (3, 200, 1300, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_flow_warp_in_chunks(shape, dtype):
+    problem = warp_problem(shape, "cuda", dtype)
+    problem.check()
+    problem.check(wanted=["input"])
 
 
 @pytest.mark.parametrize("motion", MOTIONS)

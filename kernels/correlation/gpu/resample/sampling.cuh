@@ -4,6 +4,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "kernels/core/gpu/channel_chunks.cuh"
 #include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/correlation/gpu/block_sizes.h"
@@ -11,8 +12,17 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// A thread owns one pixel. In NHWC a sub-warp does, and its lanes take the channels round-robin, so
-// that their accesses are coalesced. So it does in NCHW if the pixels are too few to fill the GPU.
+// What a kernel may assume of its launch, which saves it instructions and registers. All but kAny
+// also mean bilinear sampling with a kernel_size of 1.
+enum class Tiling : uint8_t {
+  kAny,
+  kSubwarps,    // tiles, with several lanes for each pixel
+  kWholeWarps,  // tiles, in which a warp has 32 pixels
+};
+
+// A thread owns one pixel, and all its channels or one chunk of them. In NHWC a sub-warp may share
+// the pixel, with its lanes taking the channels round-robin so that their accesses are coalesced.
+// So it does in any layout if the pixels are too few to fill the GPU.
 //
 // A warp's tile is about square (4 x 8 pixels at most), which keeps its taps close together. A
 // block has 2 x 4 warp tiles. Small frames and NCHW sub-warps get the linear mapping instead.
@@ -21,6 +31,7 @@ struct SamplingGrid {
   bool is_linear;
   TileGrid tiles;
   PixelOrder order;
+  ChannelChunks chunks;
   int64_t blocks;
 
   ENCODING_HOST_DEVICE static Point log2_warp_tile(int log2_lanes) {
@@ -28,25 +39,31 @@ struct SamplingGrid {
     return {log2_pixels / 2, log2_pixels - log2_pixels / 2};
   }
 
+  // `coalescing` is the number of lanes for a pixel that the layout calls for.
   template <typename T>
-  static SamplingGrid of(const View<T, 4>& image) {
+  static SamplingGrid of(const View<T, 4>& image, int coalescing) {
     const bool is_nhwc = image.strides[1] == 1;
-    const int lanes = is_nhwc ? subwarp_size_within(TUNE("T_LANES", image.sizes[1] / 2), kWarpSize)
-                              : subwarp_size_for_occupancy(image);
+    const auto chunks = ChannelChunks::of(image);
+    const int64_t images = image.sizes[0] * chunks.count();
+    const int lanes =
+        chunks.count() > 1 ? 1 : std::max(coalescing, subwarp_size_for_occupancy(image));
     const int log2_lanes = std::countr_zero(static_cast<unsigned>(lanes));
     const Point log2_warp = log2_warp_tile(log2_lanes);
     const Point frame = frame_of(image);
     const Point tile{2 << log2_warp.y, 4 << log2_warp.x};
     const bool is_linear = (!is_nhwc && lanes > 1) || tile_fill(frame, tile) < kMinFillWhenSharing;
     const TileGrid tiles(ceil_div(frame.y, tile.y), ceil_div(frame.x, tile.x));
-    const PixelOrder order(image.sizes[0], frame);
+    const PixelOrder order(images, frame);
     const int64_t blocks =
-        is_linear ? ceil_div(order.count() * lanes, kThreads) : image.sizes[0] * tiles.per_image();
-    return {log2_lanes, is_linear, tiles, order, blocks};
+        is_linear ? ceil_div(order.count() * lanes, kThreads) : images * tiles.per_image();
+    return {log2_lanes, is_linear, tiles, order, chunks, blocks};
   }
 
-  // Whether a warp has 32 adjacent pixels of one image.
-  [[nodiscard]] bool has_whole_warp_tiles() const { return !is_linear && log2_subwarp_size == 0; }
+  template <typename T>
+  [[nodiscard]] Tiling tiling(const ResampleInputs<T>& inputs) const {
+    if (is_linear || !inputs.bilinear || inputs.kernel_size != 1) return Tiling::kAny;
+    return log2_subwarp_size == 0 ? Tiling::kWholeWarps : Tiling::kSubwarps;
+  }
 
   [[nodiscard]] __device__ __forceinline__ PixelPlace place_in_line() const {
     return order.place_of((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> log2_subwarp_size);
@@ -65,28 +82,50 @@ struct SamplingGrid {
   }
 };
 
-struct SamplingThread : PixelPlace {
-  int subwarp_size;
-  int first_channel;
+// A thread takes its channels in batches of this many. A *thin* image of one or two has kernels
+// with a batch of its own size, whose fewer registers let more threads be resident.
+inline constexpr int kBatchChannels = 4;
 
-  // A kernel that is launched only with whole warp tiles says so, which makes much of this
-  // constant.
-  __device__ SamplingThread(const SamplingGrid& grid, Point frame,
-                            bool has_whole_warp_tiles = false)
-      : PixelPlace(has_whole_warp_tiles ? grid.place_in_tile(frame, 0)
-                   : grid.is_linear     ? grid.place_in_line()
-                                        : grid.place_in_tile(frame, grid.log2_subwarp_size)),
-        subwarp_size(has_whole_warp_tiles ? 1 : 1 << grid.log2_subwarp_size),
-        first_channel(static_cast<int>(threadIdx.x) & (subwarp_size - 1)) {}
+struct SamplingThread : PixelPlace {
+  int64_t grid_image;  // counts each chunk as an image
+  int subwarp_size;
+  bool leads_subwarp;  // has a pixel, and is the first lane of its sub-warp
+  int first_channel;
+  int end_channel;
+
+  template <int kBatch, Tiling kTiling, typename T>
+  __device__ __forceinline__ static SamplingThread of(const SamplingGrid& grid,
+                                                      const View<T, 4>& map) {
+    const int log2_lanes = kTiling == Tiling::kWholeWarps ? 0 : grid.log2_subwarp_size;
+    const PixelPlace place = kTiling == Tiling::kAny && grid.is_linear
+                                 ? grid.place_in_line()
+                                 : grid.place_in_tile(frame_of(map), log2_lanes);
+    const int lane = static_cast<int>(threadIdx.x) & ((1 << log2_lanes) - 1);
+    SamplingThread thread{place,
+                          place.image,
+                          1 << log2_lanes,
+                          place.has_pixel && lane == 0,
+                          lane,
+                          static_cast<int>(map.sizes[1])};
+    if constexpr (kBatch < kBatchChannels) {
+      thread.end_channel = kBatch;
+    } else if (kTiling != Tiling::kSubwarps && grid.chunks.count() > 1) {
+      const ChannelChunks::Chunk chunk = grid.chunks[static_cast<int>(place.image)];
+      thread.image = chunk.image;
+      thread.first_channel = chunk.first_channel;
+      thread.end_channel = chunk.end_channel;
+    }
+    return thread;
+  }
 };
 
 enum class Sampling : uint8_t { kNearest, kBilinear, kBoxSum };
 
 // Calls run(mode) with the sampling mode as a compile-time constant, so that inner loops do not
-// branch on it. kIsBilinear says that the mode is known.
-template <bool kIsBilinear, typename T, typename Run>
+// branch on it.
+template <Tiling kTiling, typename T, typename Run>
 __device__ __forceinline__ void dispatch_sampling(const ResampleInputs<T>& inputs, const Run& run) {
-  if constexpr (kIsBilinear) {
+  if constexpr (kTiling != Tiling::kAny) {
     run(std::integral_constant<Sampling, Sampling::kBilinear>{});
   } else if (!inputs.bilinear) {
     run(std::integral_constant<Sampling, Sampling::kNearest>{});

@@ -12,10 +12,6 @@
 
 namespace encoding_ops::kernels::correlation {
 
-// A thread takes its channels in batches of this many. An image of one or two has kernels with a
-// batch of its own size, whose fewer registers let more loads be in flight.
-inline constexpr int kBatchChannels = 4;
-
 template <typename Real, int kBatch>
 struct alignas(std::min<size_t>(kBatch * sizeof(Real), kVectorBytes)) ChannelBatch {
   Real at[kBatch];
@@ -67,9 +63,8 @@ __device__ __forceinline__ void for_each_paired_tap(const SamplerType& sampler, 
   }
 }
 
-// Atomics whose rounding errors cancel on average (unbiased_sum.cuh). kPairsLanes needs bilinear
-// sampling, and whole warp tiles.
-template <bool kPairsLanes>
+// Atomics whose rounding errors cancel on average (unbiased_sum.cuh).
+template <Tiling kTiling>
 struct UnbiasedScatter {
   View<float, 4> sums;
 
@@ -80,7 +75,7 @@ struct UnbiasedScatter {
         add_unbiased(sum_at(sums, thread.image, first, at), thread.subwarp_size * sums.strides[1],
                      count, terms.at);
       };
-      if constexpr (kPairsLanes) {
+      if constexpr (kTiling == Tiling::kWholeWarps) {
         for_each_paired_tap(sampler, thread.has_pixel, grads, add);
       } else if (thread.has_pixel) {
 #pragma unroll
@@ -91,18 +86,33 @@ struct UnbiasedScatter {
   }
 };
 
-// One global atomic for each term.
-template <typename Sums>
+// For the flow's gradient alone.
+template <int kChannels>
+struct NoScatter {
+  static constexpr int kBatch = kChannels;
+  static constexpr Tiling kTiling = Tiling::kWholeWarps;
+  static constexpr bool kCanDrift = false;
+
+  template <typename SamplerType>
+  __device__ auto start(const SamplingThread& /*thread*/, const SamplerType& /*sampler*/) const {
+    return [](int /*first*/, int /*count*/, const auto& /*grads*/) {};
+  }
+};
+
+// One global atomic for each term, unless `sums` is absent.
+template <typename Sums, Tiling kAssumed = Tiling::kAny>
 struct GlobalScatter {
   using Real = Sums::Real;
   static constexpr int kBatch = kBatchChannels;
-  static constexpr bool kNeedsWholeWarpTiles = false;
+  static constexpr Tiling kTiling = kAssumed;
+  static constexpr bool kCanDrift = std::is_same_v<Sums, FloatingSums<float>>;
 
   Sums sums;
 
   // With a kernel_size above 1, even nearby pixels add too many terms to one sum.
   template <typename SamplerType>
   __device__ bool may_drift(const SamplingThread& thread, const SamplerType& sampler) const {
+    if (!sums) return false;
     return SamplerType::kSumsBoxes ||
            (can_drift(frame_of(sums)) && warp_ballot(is_far(thread.pixel, sampler.pixel(0))) != 0);
   }
@@ -110,7 +120,7 @@ struct GlobalScatter {
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
     return [&](int first, int count, const ChannelBatch<Real, kBatch>& grads) {
-      if (!thread.has_pixel) return;
+      if (!sums || !thread.has_pixel) return;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (i >= count) break;
@@ -130,14 +140,15 @@ struct GlobalScatter {
 
 // Global atomics cost by the 32-byte sector, and the four taps of a warp touch mostly the same
 // sectors. So each warp first sums its terms in a private buffer of 10 x 16 pixels in shared
-// memory, and then flushes it with one atomic for each pixel and channel. Taps that fall
-// outside the buffer are added directly. This needs bilinear sampling, and whole warp tiles.
-// The buffer's sums have a fixed order, so they suit the deterministic mode too.
+// memory, and then flushes it with one atomic for each pixel and channel. Taps that fall outside
+// the buffer are added directly. The buffer's sums have a fixed order, so they suit the
+// deterministic mode too.
 template <typename Sums, int kChannels>
 struct PrivatizedScatter {
   using Real = Sums::Real;
   static constexpr int kBatch = kChannels;
-  static constexpr bool kNeedsWholeWarpTiles = true;
+  static constexpr Tiling kTiling = Tiling::kWholeWarps;
+  static constexpr bool kCanDrift = std::is_same_v<Sums, FloatingSums<float>>;
   static constexpr int kHeight = 10;
   static constexpr int kWidth = 16;
 
@@ -188,8 +199,6 @@ struct PrivatizedScatter {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         formats[i] = sums.format(thread.image, i < count ? first + i : first);
-      auto* to = sum_at(sums, thread.image, first,
-                        corner + Point{lane_index() / kWidth, lane_index() % kWidth});
       const auto add = [&](auto* first_sum, const ChannelBatch<Real, kBatch>& terms) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -198,12 +207,18 @@ struct PrivatizedScatter {
             Sums::add(first_sum + i * sums.strides[1], terms.at[i], formats[i]);
         }
       };
+      if (kBatch == kBatchChannels && sums.strides[1] == 1 && sums.sizes[1] >= kBatch) {
+        flush_by_channel(buffer, cells, corner, thread.image, first, count);
+      } else {
+        auto* to = sum_at(sums, thread.image, first,
+                          corner + Point{lane_index() / kWidth, lane_index() % kWidth});
 #pragma unroll 1
-      for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
-        const ChannelBatch<Real, kBatch> sum = buffer[cell];
-        buffer[cell] = {};
-        add(to, sum);
-        to += kWarpSize / kWidth * sums.strides[2];
+        for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
+          const ChannelBatch<Real, kBatch> sum = buffer[cell];
+          buffer[cell] = {};
+          add(to, sum);
+          to += kWarpSize / kWidth * sums.strides[2];
+        }
       }
       for_each_paired_tap(sampler, thread.has_pixel && !in_buffer, grads,
                           [&](Point at, const ChannelBatch<Real, kBatch>& terms) {
@@ -213,6 +228,25 @@ struct PrivatizedScatter {
   }
 
  private:
+  // In NHWC, adjacent lanes take the channels of one cell, which share a sector.
+  __device__ __forceinline__ void flush_by_channel(ChannelBatch<Real, kBatch>* buffer, int cells,
+                                                   Point corner, int64_t image, int first,
+                                                   int count) const {
+    const int i = lane_index() % kBatch;
+    if (i >= count) return;
+    const auto format = sums.format(image, first + i);
+    auto* const origin = sum_at(sums, image, first + i, corner);
+#pragma unroll 2
+    for (unsigned cell = lane_index() / kBatch; cell < as_index(cells);
+         cell += kWarpSize / kBatch) {
+      const Real sum = buffer[cell].at[i];
+      buffer[cell].at[i] = 0;
+      if (sum != 0)
+        Sums::add(origin + cell / kWidth * sums.strides[2] + cell % kWidth * sums.strides[3], sum,
+                  format);
+    }
+  }
+
   template <typename SamplerType>
   __device__ static Point corner_of(const SamplerType& sampler) {
     return {warp_min(sampler.pixel(0).y), warp_min(sampler.pixel(0).x)};
