@@ -10,10 +10,9 @@ namespace {
 // Returns false, having queued nothing, if neither the direct nor the fused kernel suits.
 template <typename T>
 bool run_in_one_pass(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p) {
-  const int mode = knob("ENC_DIRECT", 1);
-  const std::optional<DirectPlan> direct = mode > 0 ? plan_direct(p.task, p.sizes) : std::nullopt;
+  const std::optional<DirectPlan> direct = plan_direct(p.task, p.sizes);
   if constexpr (!std::is_same_v<T, double>) {
-    const bool prefers_direct = direct && (mode == 2 || beats_fused_kernel<T>(*direct, p.sizes));
+    const bool prefers_direct = direct && beats_fused_kernel<T>(*direct, p.sizes);
     if (!prefers_direct && run_fused(context, gpu, p)) return true;
   }
   if (direct) run_direct(context, gpu, *direct, p);
@@ -32,10 +31,10 @@ bool run_in_chunks(const CudaContext& context, const GpuLimits& gpu, const Param
   const Steps steps = Steps::of(p);
   // A chunk must keep the GPU busy for longer than its launches take. Even a tiny image costs the
   // general kernels a whole tile.
-  constexpr int64_t kLeastElements = int64_t{1} << 22;
+  constexpr int64_t kLeastElements = int64_t{1} << 23;
   const int64_t elements = images * round_up(positions, kGemmRows) * round_up(features, kGemmRows);
   if (has_softmax(p.task) || codewords <= kFusedCodewords || elements < kLeastElements ||
-      !(steps.projects || steps.pools) || !knob("ENC_CHUNK", 1)) {
+      !(steps.projects || steps.pools)) {
     return false;
   }
 

@@ -1,5 +1,7 @@
 """What encode, scaled_l2 and aggregate keep for backward, and what they allocate on the way."""
 
+import os
+
 import pytest
 import torch
 
@@ -62,6 +64,9 @@ def test_x_is_never_copied(name, innermost, precision):
 @each_innermost
 @pytest.mark.parametrize("workload", ["encnet", "encnet_769"])
 def test_encode_needs_its_gradient_and_a_quarter_of_x(innermost, workload):
+    shared_kb = int(os.environ.get("ENCODING_OPS_SHARED_KB", "99"))
+    if torch.cuda.get_device_capability() < (8, 0) or shared_kb < 99:
+        pytest.skip("the fused kernel needs sm_80 and 99 KB of shared memory")
     arguments = random_arguments("encode", GPU_SIZES[workload], "cuda")
     arguments = with_innermost("encode", arguments, innermost)
     assert peak_of_both_passes("encode", arguments, autocast=False) <= 1.25 * arguments["x"].nbytes

@@ -13,6 +13,8 @@
 // (codeword_chunks.h), and carries dx from one to the next in the compute type.
 #pragma once
 
+#include <climits>
+
 #include "kernels/core/gpu/memory_access.cuh"
 #include "kernels/core/gpu/warp.cuh"
 #include "kernels/encoding/gpu/direct/plan.h"
@@ -60,6 +62,22 @@ __device__ __forceinline__ Real reduce_scatter(const Real (&values)[kCount]) {
       sums[n] = kept + __shfl_xor_sync(kAllLanes, upper ? values[n] : values[n + kHalf], kHalf);
     }
     return reduce_scatter(sums);
+  }
+}
+
+// Transposes a 4x4 matrix, whose rows are in four adjacent lanes.
+template <typename Real>
+__device__ __forceinline__ void transpose_quad(Real (&values)[4]) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool upper = (lane_index() & bit) != 0;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      if ((n & bit) != 0) continue;
+      const Real other = __shfl_xor_sync(kAllLanes, upper ? values[n] : values[n + bit], bit);
+      values[n] = upper ? other : values[n];
+      values[n + bit] = upper ? values[n + bit] : other;
+    }
   }
 }
 
@@ -123,9 +141,8 @@ class DirectLane {
         image_(image),
         k_(first_k + (lane_index() & (plan.codeword_lanes - 1))),
         first_d_((lane_index() & (plan.subwarp_size - 1)) / plan.codeword_lanes * kFeatures),
-        own_d_(first_d_ + lane_index() % kFeatures),
+        x_(first_in_x()),
         has_codeword_(k_ < p.sizes.codewords),
-        has_feature_(own_d_ < p.sizes.features),
         is_first_chunk_(has_softmax(kTask) || first_k == 0),
         is_last_chunk_(has_softmax(kTask) || first_k + kWarpSize >= p.sizes.codewords),
         scale_(has_codeword_ ? p.scale.get(k_) : 0) {
@@ -150,12 +167,15 @@ class DirectLane {
     for (; length > 0; length -= kBatch * step, batch = batch.next()) {
       const Inputs inputs = next;
       next = fetch(batch.next(), carried);
+      Real x[kBatch];
+      repeat<kBatch>([&](int n) { x[n] = widen(inputs.x[n]); });
+      if (p_.is_nchw()) transpose_quad(x);
       Real results[kBatch];
       Real grad_x[kBatch];
-      repeat<kBatch>([&](int n) {
-        process(inputs.x[n], inputs.given[n], batch.has(n), results[n], grad_x[n]);
-        grad_x[n] += inputs.carried[n];
-      });
+      repeat<kBatch>(
+          [&](int n) { process(x[n], inputs.given[n], batch.has(n), results[n], grad_x[n]); });
+      if (is_backward(kTask) && p_.is_nchw()) transpose_quad(grad_x);
+      repeat<kBatch>([&](int n) { grad_x[n] += inputs.carried[n]; });
       store(batch, results, grad_x, carried);
     }
   }
@@ -196,6 +216,24 @@ class DirectLane {
     }
   };
 
+  // kBatch equally spaced elements of a tensor.
+  struct Elements {
+    int64_t offset;
+    int64_t stride;
+    int step;       // of the index along which they run
+    int remaining;  // of that index
+
+    // Calls visit(n, pointer, whether it is in bounds) for each.
+    template <typename Element, typename Visit>
+    __device__ __forceinline__ void for_each(Element* data, const Visit& visit) const {
+      data += offset;
+      repeat<kBatch>([&](int n) {
+        visit(n, data, n * step < remaining);
+        data += stride;
+      });
+    }
+  };
+
   // Zeros stand for anything out of bounds.
   struct Inputs {
     T x[kBatch] = {};
@@ -209,40 +247,51 @@ class DirectLane {
     for (int n = 0; n < kCount; ++n) visit(n);
   }
 
-  // Calls visit(n, pointer) for each position of the batch.
-  template <typename Element, typename Visit>
-  __device__ __forceinline__ static void walk(const Batch& batch, Element* pointer, int64_t stride,
-                                              const Visit& visit) {
-    repeat<kBatch>([&](int n) {
-      visit(n, pointer);
-      pointer += batch.step * stride;
-    });
-  }
-
   __device__ bool holds(int j) const {
     return has_codeword_ && first_d_ + j < static_cast<int>(p_.sizes.features);
   }
   __device__ bool has_grad_x() const { return is_backward(kTask) && p_.grad_x; }
-  __device__ bool owns_grad_x() const {
-    return has_feature_ && (lane_index() & (plan_.codeword_lanes - 1)) < kFeatures;
+
+  // This lane's elements of x or dx: its feature at four positions. In NCHW that would not
+  // coalesce, so there it has four features at one position, and swaps them with its neighbours.
+  __device__ Elements in_x(const Batch& batch, bool owns) const {
+    const int along_positions = p_.is_nchw() ? kBatch : batch.remaining;
+    return {x_.offset + batch.first * p_.x.strides[1], x_.stride, x_.step,
+            owns && batch.has(quad_lane()) ? min(x_.remaining, along_positions) : 0};
   }
-  __device__ int64_t offset_in_x(const Batch& batch) const {
-    return offset_of(p_.x.strides, image_, batch.first, own_d_);
+  // The same at position 0 of an endless image.
+  __device__ Elements first_in_x() const {
+    const int step = plan_.positions_per_pass();
+    const int d = first_d_ + lane_index() % kFeatures - quad_lane();
+    const int features = static_cast<int>(p_.sizes.features) - d;
+    const int64_t offset = offset_of(p_.x.strides, image_, quad_lane() * step, d);
+    if (p_.is_nchw()) return {offset, p_.x.strides[2], 1, features};
+    return {offset, step * p_.x.strides[1], step, features > 0 ? INT_MAX : 0};
+  }
+  __device__ int quad_lane() const { return p_.is_nchw() ? lane_index() % kBatch : 0; }
+  __device__ Elements in_grad_x(const Batch& batch) const {
+    return in_x(batch, (lane_index() & (plan_.codeword_lanes - 1)) < kFeatures);
+  }
+  // From this lane's first entry on.
+  __device__ static Elements in_table(const Batch& batch, int64_t stride, bool owns) {
+    return {0, batch.step * stride, batch.step, owns ? batch.remaining : 0};
   }
 
   __device__ __forceinline__ Inputs fetch(const Batch& batch, const Real* carried) const {
     Inputs inputs;
-    walk(batch, p_.x.data + offset_in_x(batch), p_.x.strides[1],
-         [&](int n, const T* from) { load_if(batch.has(n) && has_feature_, inputs.x[n], from); });
+    in_x(batch, true).for_each(p_.x.data, [&](int n, const T* from, bool exists) {
+      load_if(exists, inputs.x[n], from);
+    });
     const auto read = [&](const auto* first) {
-      walk(batch, first, p_.given_table.stride(1), [&](int n, const auto* from) {
-        inputs.given[n].set(load_or_zero(batch.has(n) && has_codeword_, from));
-      });
+      in_table(batch, p_.given_table.stride(1), has_codeword_)
+          .for_each(first, [&](int n, const auto* from, bool exists) {
+            inputs.given[n].set(load_or_zero(exists, from));
+          });
     };
     if (kReadsTable) p_.given_table.with_pointer(read, image_, batch.first, k_);
     if (has_grad_x() && !is_first_chunk_) {
-      walk(batch, carried + offset_in_x(batch), p_.x.strides[1], [&](int n, const Real* from) {
-        load_if(batch.has(n) && owns_grad_x(), inputs.carried[n], from);
+      in_grad_x(batch).for_each(carried, [&](int n, const Real* from, bool exists) {
+        load_if(exists, inputs.carried[n], from);
       });
     }
     return inputs;
@@ -250,29 +299,29 @@ class DirectLane {
 
   __device__ __forceinline__ void store(const Batch& batch, const Real (&results)[kBatch],
                                         const Real (&grad_x)[kBatch], Real* carried) const {
-    const auto write = [&]<typename Stored>(Stored* first, int64_t stride, bool owns,
+    const auto write = [&]<typename Stored>(Stored* data, const Elements& elements,
                                             const Real(&values)[kBatch]) {
-      walk(batch, first, stride, [&](int n, Stored* to) {
-        store_if(batch.has(n) && owns, to, narrow<Stored>(values[n]));
+      elements.for_each(data, [&](int n, Stored* to, bool exists) {
+        store_if(exists, to, narrow<Stored>(values[n]));
       });
     };
     const auto write_results = [&](auto* first) {
-      write(first, p_.result_table.stride(1), has_codeword_ && first_d_ == 0, results);
+      write(first, in_table(batch, p_.result_table.stride(1), has_codeword_ && first_d_ == 0),
+            results);
     };
     if (writes_table(kTask)) p_.result_table.with_pointer(write_results, image_, batch.first, k_);
     if (!has_grad_x()) return;
-    is_last_chunk_
-        ? write(p_.grad_x.data + offset_in_x(batch), p_.x.strides[1], owns_grad_x(), grad_x)
-        : write(carried + offset_in_x(batch), p_.x.strides[1], owns_grad_x(), grad_x);
+    is_last_chunk_ ? write(p_.grad_x.data, in_grad_x(batch), grad_x)
+                   : write(carried, in_grad_x(batch), grad_x);
   }
 
   // One pass. It computes every result of the task, since branches would cost more than they save.
-  __device__ __forceinline__ void process(T own_x, const RawValue<T>& given, bool in_split,
+  __device__ __forceinline__ void process(Real own_x, const RawValue<T>& given, bool in_split,
                                           Real& result, Real& grad_x) {
     Real residual[kFeatures];
     Real projection = 0;
     repeat<kFeatures>([&](int j) {
-      residual[j] = __shfl_sync(kAllLanes, widen(own_x), j, kFeatures) - codeword_[j];
+      residual[j] = __shfl_sync(kAllLanes, own_x, j, kFeatures) - codeword_[j];
       projection += residual[j] * (kAllSteps.has_gradient ? gradient_[j] : residual[j]);
     });
     if (kAllSteps.projects)
@@ -304,9 +353,8 @@ class DirectLane {
   int64_t image_;
   int64_t k_;
   int first_d_;
-  int own_d_;  // of x and dx
+  Elements x_;
   bool has_codeword_;
-  bool has_feature_;
   bool is_first_chunk_;
   bool is_last_chunk_;
   Real scale_;

@@ -47,8 +47,8 @@ inline std::optional<DirectPlan> plan_direct(Task task, const Sizes& sizes) {
   return {};
 }
 
-// Per position, the fused kernel is faster only on bfloat16, which needs the fewest MMAs, and only
-// if a position takes a whole warp here. But tiny images do not fill its tiles.
+// The fused kernel is faster only with wide lanes and bfloat16, which needs the fewest MMAs, and
+// only if the images are large enough to pay for its setup.
 template <typename T>
 bool beats_fused_kernel(const DirectPlan& plan, const Sizes& sizes) {
   return !std::is_same_v<T, BFloat16> || plan.lane_features == kNarrowLane ||

@@ -57,15 +57,16 @@ __global__ void __launch_bounds__(kMaxImageThreads, 1)
 #pragma unroll
         for (int n = 0; n < kBatch * kPerLane; ++n) {
           const int image = start + n / kPerLane * warps;
+          if (image >= count) break;
           const int d = n % kPerLane * kWarpSize + lane_index();
-          values[n / kPerLane][n % kPerLane] = load_or_zero(
-              image < count && d < features, rows + image * p.grad_encoded.stride(0) + d);
+          values[n / kPerLane][n % kPerLane] =
+              load_or_zero(d < features, rows + image * p.grad_encoded.stride(0) + d);
         }
 #pragma unroll
         for (int n = 0; n < kBatch * kPerLane; ++n) {
           const int image = start + n / kPerLane * warps;
-          sums[n % kPerLane] +=
-              (image < count ? image_totals[image] : 0) * widen(values[n / kPerLane][n % kPerLane]);
+          if (image >= count) break;
+          sums[n % kPerLane] += image_totals[image] * widen(values[n / kPerLane][n % kPerLane]);
         }
       }
     };

@@ -64,7 +64,7 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedPlan& pl
   if (steps.has_gradient && !gradient_waits) slice.fetch(p.grad_encoded, pipeline.coord().image);
   if (gradient_waits) slice.prefetch_gradient(pipeline.coord().image);
   pipeline.fetch_first();
-  const auto scale = row.fetch_scale();
+  row.fetch_scales();
   row.fetch(pipeline.coord());
 
   cp_async_wait<1>();  // all but the tile of x
@@ -74,7 +74,6 @@ __device__ __forceinline__ void prologue(const Params<T>& p, const FusedPlan& pl
   // fill the pipeline now, and the others in begin_image().
   if (kMemoryBound && !gradient_waits && !plan.shared.staging_overlaps_stages) pipeline.fill();
   slice.set_codewords(codewords, samples);
-  row.set_scale(scale);
   if (gradient_waits) cp_async_wait<0>();
   if (steps.only_sums_assignments) admit_next_kernel();
 }
@@ -86,9 +85,7 @@ __device__ __forceinline__ void begin_image(const Params<T>& p, const FusedPlan&
                                             WarpSlice<Traits>& slice,
                                             TilePipeline<Traits>& pipeline) {
   if (steps.has_gradient) slice.set_gradient(slice.read(p.grad_encoded, image));
-  // All warps must be done with their staging buffers, and the scales must be in place.
-  if (plan.shared.staging_overlaps_stages || Traits::kTask == Task::kEncodeBackward)
-    __syncthreads();
+  if (plan.shared.staging_overlaps_stages) __syncthreads();
   pipeline.fill();
   const bool has_next_image =
       image + 1 < p.sizes.images && plan.first_block(image + 1) == blockIdx.x;
@@ -105,12 +102,9 @@ __device__ __forceinline__ void process_tile(const Params<T>& p, const FusedStep
   const auto tile = pipeline.tile();
   pipeline.wait_for_tile();
   pipeline.advance();
-  // Before the barrier, a softmax of the given distances can overlap the MMAs.
-  if (Traits::kTask == Task::kEncodeBackward) row.load_scales();
   if (steps.projects) slice.project(tile);
 
   __syncthreads();
-  if (Traits::kTask != Task::kEncodeBackward) row.load_scales();
   row.weigh_tile(coord);
   if (!pipeline.done()) row.fetch(pipeline.coord());
   if (Traits::kTask == Task::kAggregate) row.prefetch(pipeline.next_coord_to_fetch());

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 #include <limits>
 #include <optional>
 
@@ -18,11 +17,6 @@ namespace encoding_ops::kernels::encoding {
 // Returns false, having queued nothing, if the sizes or the GPU do not suit the kernel.
 template <typename T>
 bool run_fused(const CudaContext& context, const GpuLimits& gpu, const Params<T>& params);
-
-inline int knob(const char* name, int otherwise) {  // TEMPORARY
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : otherwise;
-}
 
 inline constexpr int kFusedWarps = 8;
 inline constexpr int kFusedThreads = kFusedWarps * kWarpSize;
@@ -76,7 +70,6 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   // The layout of shared memory, with K and D padded to the kernel's limits:
   //
   //   centre                (D)                    see centre.h
-  //   scales                (K)
   //   constants             (warps, K)             each slice's partial sums of them
   //   warp totals, totals   (warps, 3, K), (3, K)  the sums over positions of weighing.cuh
   //   weight sums           (positions)            the tile's weights, summed over codewords
@@ -88,8 +81,7 @@ struct FusedTraits : SliceLayout<T, kNchw, 64 / sizeof(T), kSlice> {
   //
   // SharedPlan places the last three.
   static constexpr int kCentreOffset = 0;
-  static constexpr int kScalesOffset = kCentreOffset + kFusedWarps * kSlice * 4;
-  static constexpr int kConstantsOffset = kScalesOffset + kRowBytes;
+  static constexpr int kConstantsOffset = kCentreOffset + kFusedWarps * kSlice * 4;
   static constexpr int kWarpTotalsOffset = kConstantsOffset + kFusedWarps * kRowBytes;
   static constexpr int kTotalsOffset = kWarpTotalsOffset + kFusedWarps * 3 * kRowBytes;
   static constexpr int kWeightSumsOffset = kTotalsOffset + 3 * kRowBytes;
@@ -197,7 +189,7 @@ namespace detail {
 inline int blocks_per_group_for(int64_t ungrouped_bytes, int64_t x_bytes) {
   constexpr int64_t kNegligibleBytes = int64_t{4} << 20;
   if (ungrouped_bytes <= kNegligibleBytes) return 1;
-  return static_cast<int>(std::min<int64_t>(ceil_div(12 * ungrouped_bytes, x_bytes), 5));
+  return static_cast<int>(std::min<int64_t>(ceil_div(12 * ungrouped_bytes, x_bytes), 4));
 }
 
 // Fits a block that can use `wanted_stages` into `budget` bytes. Two stages come first, then the
@@ -249,9 +241,8 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
   };
   const std::optional<SharedPlan> at_full_occupancy =
       detail::plan_shared<Traits>(budget_with(Traits::kBlocksPerMultiprocessor), 2);
-  // With very few tiles, a block's setup outweighs them, and a second block would only slow it
-  // down.
-  const bool fills_gpu = tiles > int64_t{knob("ENC_FEW", 2)} * gpu.multiprocessors;
+  // With few tiles, the setup of a second resident block costs more than the block gains.
+  const bool fills_gpu = tiles > int64_t{4} * gpu.multiprocessors;
   const int resident = fills_gpu && at_full_occupancy && at_full_occupancy->stages == 2
                            ? Traits::kBlocksPerMultiprocessor
                            : 1;
@@ -261,10 +252,10 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
   plan.units_per_block = static_cast<int>(ceil_div(tiles, max_blocks));
   // Blocks that take whole images need no second kernel to add up E, which is worth a few tiles.
   const bool per_image = !is_backward(Traits::kTask);
+  constexpr int kTilesPerLaunch = Traits::kSlice == 16 ? 3 : 1;
   const int64_t in_whole_images = round_up(plan.units_per_block, tiles_per_image);
-  const bool takes_whole_images =
-      per_image && Steps::of(Traits::kTask).pools &&
-      in_whole_images - plan.units_per_block <= knob("ENC_WHOLE", Traits::kSlice == 16 ? 3 : 1);
+  const bool takes_whole_images = per_image && Steps::of(Traits::kTask).pools &&
+                                  in_whole_images - plan.units_per_block <= kTilesPerLaunch;
   if (takes_whole_images) plan.units_per_block = static_cast<int>(in_whole_images);
   const bool has_slack = !takes_whole_images && plan.units_per_block > 1 &&
                          tiles + sizes.images - 1 <= plan.units_per_block * max_blocks;
@@ -279,8 +270,7 @@ std::optional<FusedPlan> plan_fused(const Sizes& sizes, const GpuLimits& gpu) {
   std::optional<SharedPlan> shared =
       detail::plan_shared<Traits>(budget_with(resident), wanted_stages);
   if (!shared) return {};
-  // Each image's G would overwrite the tiles that were fetched ahead, so fetch no more than one
-  // image.
+  // The next image's G would overwrite any of its tiles that were fetched ahead.
   if (shared->staging_overlaps_stages && Steps::of(Traits::kTask).has_gradient &&
       plan.tiles_per_image < shared->stages) {
     shared = detail::plan_shared<Traits>(budget_with(resident), plan.tiles_per_image);

@@ -271,6 +271,11 @@ class WarpSlice {
       kNchw ? mma_fragments(sum, by_feature, by_position)
             : mma_fragments(sum, by_position, by_feature);
     };
+    // A load from the stash cannot overtake a store. So where the MMAs are too short to hide it,
+    // each step loads the next one's first deltas before it stores its result.
+    constexpr int kAhead = Traits::kHasStash && kHasGradient && sizeof(T) == 2 ? 1 : 0;
+    Compact deltas[kCodewordFragments];
+    if (kAhead > 0) deltas[0] = delta(0, 0);
 #pragma unroll
     for (int i = 0; i < kPositionFragments; ++i) {
       Weights assignments[kCodewordFragments];
@@ -291,14 +296,16 @@ class WarpSlice {
         const int column = kNchw ? i : d;
         Fragment sums[2] = {};  // independent accumulators hide the latency of the MMAs
 #pragma unroll
+        for (int k = kAhead; k < kCodewordFragments && kHasWeights; ++k) deltas[k] = delta(d, k);
+#pragma unroll
         for (int k = 0; k < kCodewordFragments; ++k) {
-          // The MMAs with G hide the latency of the stash.
-          const Compact deltas = kHasWeights ? delta(d, k) : Compact{};
           if constexpr (kHasGradient)
             add(sums[kHasWeights ? 1 : k], mma_operand(gradient_[d][k]), assignments[k]);
           if constexpr (kHasWeights)
-            add(sums[kHasGradient ? 0 : k], mma_operand(deltas), weights[k]);
+            add(sums[kHasGradient ? 0 : k], mma_operand(deltas[k]), weights[k]);
         }
+        const bool is_last = i == kPositionFragments - 1 && d == kFeatureFragments - 1;
+        if (kAhead > 0 && !is_last) deltas[0] = delta((d + 1) % kFeatureFragments, 0);
         if constexpr (kHasWeights) {
           const Fragment centred = tile.load(row, column).values() - centre_along<kNchw>(d);
           sums[0] = multiply_add(weight_sums, centred, sums[0]);

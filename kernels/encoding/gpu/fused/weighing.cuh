@@ -22,8 +22,6 @@ class FusedRow {
   static constexpr int kEntries = kFusedCodewords / kSubwarpSize;
   static constexpr bool kNeedsWeightSums =
       is_backward(Traits::kTask) && Steps::of(Traits::kTask).has_weights;
-  static constexpr bool kHasScales =
-      Traits::kTask != Task::kAggregate && Traits::kTask != Task::kAggregateBackward;
   static constexpr bool kHasDistances =
       Steps::of(Traits::kTask).projects && !Steps::of(Traits::kTask).has_gradient;
 
@@ -33,29 +31,8 @@ class FusedRow {
   __device__ FusedRow(const Params<T>& params, SharedAddress shared)
       : p_(params), shared_(shared) {}
 
-  // Starts loading the scale of the codeword with this thread's number.
-  [[nodiscard]] __device__ __forceinline__ RawValue<T> fetch_scale() const {
-    RawValue<T> scale;
-    if (threadIdx.x < p_.sizes.codewords)
-      p_.scale.with_pointer([&](const auto* entry) { scale.set(*entry); }, threadIdx.x);
-    return scale;
-  }
-
-  // The scales stay in shared memory. In registers they would be spilled, and each reload would
-  // queue behind the copies of x.
-  __device__ __forceinline__ void set_scale(const RawValue<T>& scale) const {
-    if (kHasScales && threadIdx.x < kFusedCodewords)
-      store_shared(shared_ + Traits::kScalesOffset + 4 * threadIdx.x,
-                   scale.get(p_.scale.is_narrow()));
-  }
-
-  __device__ __forceinline__ void load_scales() {
-#pragma unroll
-    for (int k = 0; k < kEntries && kHasScales; k += 2) {
-      const auto pair = load_shared<float2>(shared_ + Traits::kScalesOffset + 4 * codeword(k));
-      scales_[k] = pair.x;
-      scales_[k + 1] = pair.y;
-    }
+  __device__ __forceinline__ void fetch_scales() {
+    p_.scale.with_pointer([&](const auto* row) { read(row, p_.scale.stride(0), scales_); }, 0);
   }
 
   // Starts reading the given table for the next tile to be weighed.
@@ -63,12 +40,8 @@ class FusedRow {
     const int i = coord.position + position();
     if (Traits::kTask == Task::kEncode || Traits::kTask == Task::kScaledL2 || !exists_in_image(i))
       return;
-    const auto read = [&](const auto* row) {
-      for_each([&](int k) {
-        if (exists(k)) given_[k].set(row[codeword(k) * p_.given_table.stride(2)]);
-      });
-    };
-    p_.given_table.with_pointer(read, coord.image, i, 0);
+    p_.given_table.with_pointer(
+        [&](const auto* row) { read(row, p_.given_table.stride(2), given_); }, coord.image, i, 0);
   }
 
   // Prefetches a later tile's rows into L2. aggregate needs this, because it finishes a tile in
@@ -169,7 +142,7 @@ class FusedRow {
 
   __device__ float projection(int k) const { return projections_[k]; }
   __device__ float given(int k) const { return given_[k].get(p_.given_table.is_narrow()); }
-  __device__ float scale(int k) const { return scales_[k]; }
+  __device__ float scale(int k) const { return scales_[k].get(p_.scale.is_narrow()); }
   __device__ void set_result(int k, float value) { results_[k] = value; }
   __device__ float& assignment(int k) { return terms_[kAssignmentTotal][k]; }
   __device__ float& weight(int k) { return terms_[kWeightTotal][k]; }
@@ -180,6 +153,14 @@ class FusedRow {
   __device__ bool has_total(int total) const {
     if (total == kAssignmentTotal) return steps().has_gradient;
     return steps().has_weights && (total == kWeightTotal || is_backward(Traits::kTask));
+  }
+
+  template <typename Stored>
+  __device__ __forceinline__ void read(const Stored* row, int64_t stride,
+                                       RawValue<T> (&entries)[kEntries]) const {
+    for_each([&](int k) {
+      if (exists(k)) entries[k].set(row[codeword(k) * stride]);
+    });
   }
 
   __device__ bool exists_in_image(int i) const { return i < static_cast<int>(p_.sizes.positions); }
@@ -262,12 +243,12 @@ class FusedRow {
 
   const Params<T>& p_;
   SharedAddress shared_;
+  RawValue<T> scales_[kEntries];
   RawValue<T> given_[kEntries];
   float thresholds_[kEntries];
   bool has_thresholds_ = false;
   float totals_[kTotalCount][kEntries] = {};
   // Of the current tile.
-  float scales_[kEntries];
   float projections_[kEntries];
   float results_[kEntries];
   float terms_[kTotalCount][kEntries];
