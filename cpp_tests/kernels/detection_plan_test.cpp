@@ -49,11 +49,30 @@ TEST(BackwardPlan, ScattersIfEveryTileWouldSearchTooManyRegions) {
                                .terms_per_bin = 4}));
 }
 
+TEST(BackwardPlan, SavesMemoryOnAHugeMapOfManyChannels) {
+  BackwardSizes sizes = kBoxHead;
+  sizes.channels = 32;
+  sizes.bins = 1000;
+  sizes.pixels = 1 << 22;
+  EXPECT_TRUE(prefers_scatter(sizes));
+  sizes.pixels = 1 << 26;
+  EXPECT_FALSE(prefers_scatter(sizes));
+}
+
 TEST(BackwardPlan, BoundsTheSlicesByTheBinsAndTheGpu) {
   EXPECT_EQ(slice_capacity(int64_t{16} * 49, 1), 0);
   EXPECT_EQ(slice_capacity(kBoxHead.bins, 2), 196);
   EXPECT_EQ(slice_capacity(INT32_MAX, 1), kMaxSlices);
   EXPECT_EQ(slice_capacity(INT32_MAX, 16), kMaxSlices / 16);
+}
+
+TEST(BackwardPlan, SplitsAverageStripsOnlyIfTheyAreFew) {
+  constexpr int kCapacity = 500;
+  constexpr int kSamples = kCapacity * kSamplesPerSlice;
+  EXPECT_LT(crowded_samples(kCapacity, 10, 2), kSamples / 10);
+  EXPECT_GT(crowded_samples(kCapacity, 250, 2), kSamples / 250);
+  // plan_slices() has room for only so many crowded strips.
+  EXPECT_LE(kSamples / crowded_samples(kCapacity, 100'000, 2), kCapacity / 2);
 }
 
 TEST(BackwardPlan, CopiesOnlySumsThatAreZeroedWhole) {

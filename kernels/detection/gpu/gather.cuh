@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
   using Accumulator = TileAccumulator<T, kHasArgmax>;
   using Bin = typename Accumulator::Bin;
   using Pipeline = GradientPipeline<T, kHasArgmax, Bin>;
-  struct WarpStorage {
+  // Aligned, so that a line that cp.async copies fills one row of the banks.
+  struct alignas(128) WarpStorage {
     typename Pipeline::SharedStorage pipeline;
     RegionList regions;
   };
@@ -94,7 +95,7 @@ __global__ void __launch_bounds__(kTilesPerBlock* kWarpSize,
     WarpStorage per_warp[kTilesPerBlock];
     typename Accumulator::TransposeBuffer buffer;
   };
-  __shared__ uint4 memory[sizeof(SharedStorage) / sizeof(uint4)];
+  __shared__ alignas(SharedStorage) uint4 memory[sizeof(SharedStorage) / sizeof(uint4)];
   auto& shared = *reinterpret_cast<SharedStorage*>(memory);
 
   const unsigned task = blockIdx.x / job.split.chunks;

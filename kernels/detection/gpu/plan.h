@@ -48,6 +48,9 @@ inline constexpr int kFewChannels = 16;
 // The costs are nanoseconds of an H100, fitted to the benchmark's random shapes.
 inline bool prefers_scatter(const BackwardSizes& sizes) {
   if (sizes.channels <= kFewChannels) return true;
+  // The scatter's sums would take over 1 GB, which the time saved is not worth.
+  constexpr int64_t kMaxElements = 1 << 27;
+  if (sizes.pixels * sizes.channels > kMaxElements) return false;
   const auto real = [](int64_t count) { return static_cast<double>(count); };
 
   const double chunks =
@@ -93,8 +96,8 @@ inline int slice_capacity(int64_t bins, int64_t chunks) {
 inline int crowded_samples(int capacity, int64_t strips, int64_t chunks) {
   constexpr int kBlocksToFillGpu = 384;
   const int64_t samples = int64_t{capacity} * kSamplesPerSlice;
-  const int64_t margin = strips * chunks < kBlocksToFillGpu ? 0 : 3 * samples / (2 * strips);
-  return 2 * kSamplesPerSlice + static_cast<int>(margin);
+  const int64_t above_the_mean = strips * chunks < kBlocksToFillGpu ? 0 : 3 * samples / strips;
+  return std::max(2 * kSamplesPerSlice, static_cast<int>(above_the_mean));
 }
 
 // `rows` cut into as few bands as have at most `max_rows` each, all but the last of equal height.
