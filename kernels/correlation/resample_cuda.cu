@@ -10,16 +10,15 @@ namespace {
 // Calls use(first channel, count, values) for this thread's channels, kBatch at a time, where
 // values[i] comes from read(channel). All loads of a batch are issued before any is used.
 template <int kBatch, typename Read, typename Use>
-__device__ __forceinline__ void for_each_batch(const SamplingThread& thread, const Read& read,
-                                               const Use& use) {
+__device__ __forceinline__ void for_each_batch(const SamplingThread& thread, int channels,
+                                               const Read& read, const Use& use) {
 #pragma unroll 1
-  for (int first = thread.first_channel; first < thread.end_channel;
-       first += kBatch * thread.subwarp_size) {
+  for (int first = thread.first_channel; first < channels; first += kBatch * thread.subwarp_size) {
     decltype(read(0)) values[kBatch] = {};
     int count = 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * thread.subwarp_size >= thread.end_channel) break;
+      if (first + i * thread.subwarp_size >= channels) break;
       values[i] = read(first + i * thread.subwarp_size);
       ++count;
     }
@@ -34,14 +33,14 @@ __global__ void __launch_bounds__(kThreads)
     resample_kernel(const SamplingGrid grid, const ResampleInputs<T> inputs,
                     const View<T, 4> output) {
   constexpr Tiling kTiling = kBatch < kBatchChannels ? Tiling::kWholeWarps : Tiling::kAny;
-  const auto thread = SamplingThread::of<kBatch, kTiling>(grid, output);
+  const SamplingThread thread(grid, frame_of(output), kTiling);
   if (!thread.has_pixel) return;
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   T* const results = &output(thread.image, 0, thread.pixel.y, thread.pixel.x);
   dispatch_sampling<kTiling>(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, thread.pixel);
     for_each_batch<kBatch>(
-        thread,
+        thread, kBatch < kBatchChannels ? kBatch : output.sizes[1],
         [&](int channel) {
           return sampler.read(image + channel * output.strides[1], [](const T* at) { return *at; });
         },
@@ -75,9 +74,18 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
                              const ResampleGradients<T> gradients, const Scatter scatter) {
   using Real = Compute<T>;
   constexpr int kBatch = Scatter::kBatch;
-  const auto thread = SamplingThread::of<kBatch, Scatter::kTiling>(grid, inputs.input);
+  SamplingThread thread(grid, frame_of(inputs.input), Scatter::kTiling);
   const Point pixel = thread.pixel;
-  const int channels = thread.end_channel;
+  const int64_t grid_image = thread.image;  // counts each chunk as an image
+  const bool leads_subwarp = thread.has_pixel && thread.first_channel == 0;
+  int end_channel = kBatch < kBatchChannels ? kBatch : static_cast<int>(inputs.input.sizes[1]);
+  if (kBatch == kBatchChannels && Scatter::kTiling != Tiling::kSubwarps &&
+      grid.chunks.count() > 1) {
+    const ChannelChunks::Chunk chunk = grid.chunks[static_cast<int>(grid_image)];
+    thread.image = chunk.image;
+    thread.first_channel = chunk.first_channel;
+    end_channel = chunk.end_channel;
+  }
   const T* const image = &inputs.input(thread.image, 0, 0, 0);
   const T* const grads = &gradients.of_output(thread.image, 0, pixel.y, pixel.x);
   Real grad_x = 0;
@@ -89,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
     const bool has_slopes = SamplerType::kTaps > 1 && gradients.of_flow;
 
 #pragma unroll 1
-    for (int first = thread.first_channel; first < channels;
+    for (int first = thread.first_channel; first < end_channel;
          first += kBatch * thread.subwarp_size) {
       // The loads are predicated instead of branched over, so that they are all in flight together.
       T grad_output[kBatch];
@@ -98,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int channel = first + i * thread.subwarp_size;
-        const bool exists = channel < channels;
+        const bool exists = channel < end_channel;
         grad_output[i] = load_or_zero(exists, grads + channel * gradients.of_output.strides[1]);
         values[i] = sampler.read(image + channel * inputs.input.strides[1], [&](const T* at) {
           return load_or_zero(exists && has_slopes, at);
@@ -130,19 +138,18 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
   });
 
   subwarp_sum(thread.subwarp_size, grad_x, grad_y);
-  if (thread.leads_subwarp)
-    store_pixel(gradients.of_flow, thread.grid_image, pixel, {grad_x, grad_y});
+  if (leads_subwarp) store_pixel(gradients.of_flow, grid_image, pixel, {grad_x, grad_y});
 }
 
 template <typename T>
 __global__ void round_sums_kernel(const SamplingGrid grid, const FixedPointSums<Compute<T>> sums,
                                   const View<T, 4> result) {
   constexpr int kBatch = kBatchChannels;
-  const auto thread = SamplingThread::of<kBatch, Tiling::kAny>(grid, result);
+  const SamplingThread thread(grid, frame_of(result));
   if (!thread.has_pixel) return;
   const auto [y, x] = thread.pixel;
   for_each_batch<kBatch>(
-      thread, [&](int channel) { return sums(thread.image, channel, y, x); },
+      thread, result.sizes[1], [&](int channel) { return sums(thread.image, channel, y, x); },
       [&](int first, int count, const auto& values) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -175,7 +182,8 @@ template <typename T, typename Sums>
 void launch_backward(const CudaContext& context, const ResampleInputs<T>& inputs,
                      const ResampleGradients<T>& gradients, const Sums& sums) {
   const auto grid = SamplingGrid::of(
-      inputs.input, sums ? scattering_lanes(inputs.input) : interleaved_lanes(inputs.input));
+      inputs.input, sums ? scattering_lanes(inputs.input) : interleaved_lanes(inputs.input),
+      ChannelChunks::of(inputs.input));
   const auto run = [&](const MixedView<T, 4>& grad_flow) {
     const auto launch_with = [&]<typename Scatter>(const Scatter& scatter) {
       launch(context, resample_backward_kernel<T, Scatter>, shape_of(grid), grid, inputs,
@@ -240,7 +248,7 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
                                     log2_terms};
     prepare_sums(context, chunk_gradients.of_output, sums);
     launch_backward(context, chunk_inputs, chunk_gradients, sums);
-    const auto grid = SamplingGrid::of(chunk_inputs.input, interleaved_lanes(chunk_inputs.input));
+    const auto grid = SamplingGrid::of(chunk_inputs.input);
     launch(context, round_sums_kernel<T>, shape_of(grid), grid, sums, chunk_gradients.of_input);
   }
 }
@@ -250,7 +258,7 @@ void sum_in_fixed_point(const CudaContext& context, const ResampleInputs<T>& inp
 template <typename T>
 void resample(const CudaContext& context, const ResampleInputs<T>& inputs,
               const View<T, 4>& output) {
-  const auto grid = SamplingGrid::of(output, TUNE("T_FWD", interleaved_lanes(output)));
+  const auto grid = SamplingGrid::of(output);
   const auto run = [&]<int kBatch>() {
     launch(context, resample_kernel<T, kBatch>, shape_of(grid), grid, inputs, output);
   };

@@ -22,7 +22,7 @@ class ChannelChunks {
   // A single chunk if the map is channels-last, shallow, or too small to pay for a second launch.
   template <typename T>
   static ChannelChunks of(const View<T, 4>& map) {
-    const int kChannels = TUNE("T_CHUNK", 16);
+    constexpr int kChannels = 16;
     constexpr int kMaxWholeChannels = 64;
     constexpr int kMinPixels = 256;
     constexpr int64_t kMinElements = 1 << 21;
@@ -30,8 +30,10 @@ class ChannelChunks {
     const bool divides = map.strides[1] != 1 && channels > kMaxWholeChannels &&
                          pixels_of(map) >= kMinPixels &&
                          map.sizes[0] * channels * pixels_of(map) >= kMinElements;
-    return {channels, divides ? kChannels : channels};
+    return divides ? ChannelChunks(channels, kChannels) : whole(channels);
   }
+
+  static ChannelChunks whole(int64_t channels) { return {channels, channels}; }
 
   ChannelChunks(int64_t channels, int64_t per_chunk)
       : count_(ceil_div(channels, per_chunk)),

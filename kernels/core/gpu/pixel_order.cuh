@@ -5,18 +5,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "kernels/core/drift.h"
 #include "kernels/core/frame.h"
 #include "kernels/core/gpu/limits.h"
 
 namespace encoding_ops::kernels {
-
-inline double TUNE(const char* name, double value) {
-  const char* text = getenv(name);
-  return text ? atof(text) : value;
-}
 
 // The share of the threads that have a pixel, when tiles cover a frame.
 inline double tile_fill(Point frame, Point tile) {
@@ -50,9 +44,10 @@ int interleaved_lanes(const View<T, 4>& map, int channels_per_lane = 4) {
 // beat a single lane for each pixel, whose terms are summed in shared memory first.
 template <typename T>
 int scattering_lanes(const View<T, 4>& map) {
-  const int kMinChannels = TUNE("T_MINC", 16);
-  if (map.strides[1] != 1 || map.sizes[1] < kMinChannels) return 1;
-  return subwarp_size_within(TUNE("T_SCATTER", map.sizes[1] / 2), kWarpSize);
+  constexpr int kMinChannels = 32;
+  const int64_t channels = map.sizes[1];
+  if (map.strides[1] != 1 || channels < kMinChannels) return 1;
+  return channels < 4 * kWarpSize ? kWarpSize / 2 : kWarpSize;
 }
 
 // For a kernel that reduces over a pixel's channels, and so cannot split them across blocks. In

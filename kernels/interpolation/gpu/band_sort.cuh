@@ -28,7 +28,7 @@ inline constexpr int kBandCells = kBandWarps * kWarpCells;
 // the GPU's work, decide its time.
 inline bool suits_band_sort(const InverseIndex& index) {
   constexpr int kFewBands = 4;
-  const int kMaxPairsOfBands = TUNE("T_BANDS", 512);
+  constexpr int kMaxPairsOfBands = 512;
   const int64_t bands = ceil_div(index.cells_per_image(), kBandCells);
   return bands <= kFewBands || index.images * bands * bands <= kMaxPairsOfBands;
 }

@@ -106,7 +106,10 @@ def test_sizes_beyond_a_grid_dimension(shape):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gpu_kernels_for_each_depth(channels, dtype, motion, each_order):
     """From thin images to one that is cut into chunks, wide enough for flow to be far."""
-    problem = resample_problem((2, channels, 45, 301), "cuda", dtype, motion=motion)
+    draw = whole if motion == "converging" else torch.randn
+    problem = resample_problem((2, channels, 45, 301), "cuda", dtype, draw, motion)
+    if motion == "converging":  # long sums of quarters are exact in any order
+        problem.tensors["flow"].mul_(2).round_().div_(2)
     problem.check_both_layouts()
     problem.check_each_gradient_alone()
 

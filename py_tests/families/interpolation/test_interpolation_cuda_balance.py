@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from correlation_cases import MOTIONS
 from flows import pixel_grid
 from interpolation_cases import SPLATS, UNFILLED, WARPS, each_of, filter_problem, warp_problem
-from support import deterministic_algorithms
+from support import deterministic_algorithms, whole
 
 pytestmark = pytest.mark.cuda
 
@@ -74,8 +74,10 @@ def test_blocks_that_span_images(make, repeatable):
 @each_order
 def test_flow_warp_in_whole_tiles(channels, motion, repeatable):
     """Enough pixels that NCHW needs no sub-warps. The deepest is cut into chunks."""
+    draw = whole if motion == "converging" else torch.randn  # long sums are then exact in any order
+    problem = warp_problem((3, channels, 95, 125), "cuda", draw=draw, motion=motion)
     with deterministic_algorithms(repeatable):
-        warp_problem((3, channels, 95, 125), "cuda", motion=motion).check_both_layouts()
+        problem.check_both_layouts()
 
 
 @pytest.mark.parametrize("shape", [(2, 70, 101, 150), (3, 200, 1300, 3)], ids=str)

@@ -20,9 +20,9 @@ enum class Tiling : uint8_t {
   kWholeWarps,  // tiles, in which a warp has 32 pixels
 };
 
-// A thread owns one pixel, and all its channels or one chunk of them. In NHWC a sub-warp may share
-// the pixel, with its lanes taking the channels round-robin so that their accesses are coalesced.
-// So it does in any layout if the pixels are too few to fill the GPU.
+// A thread owns one pixel, and all its channels or, in backward, one chunk of them. In NHWC a
+// sub-warp may share the pixel, with its lanes taking the channels round-robin so that their
+// accesses are coalesced. So it does in any layout if the pixels are too few to fill the GPU.
 //
 // A warp's tile is about square (4 x 8 pixels at most), which keeps its taps close together. A
 // block has 2 x 4 warp tiles. Small frames and NCHW sub-warps get the linear mapping instead.
@@ -41,9 +41,8 @@ struct SamplingGrid {
 
   // `coalescing` is the number of lanes for a pixel that the layout calls for.
   template <typename T>
-  static SamplingGrid of(const View<T, 4>& image, int coalescing) {
+  static SamplingGrid of(const View<T, 4>& image, int coalescing, const ChannelChunks& chunks) {
     const bool is_nhwc = image.strides[1] == 1;
-    const auto chunks = ChannelChunks::of(image);
     const int64_t images = image.sizes[0] * chunks.count();
     const int lanes =
         chunks.count() > 1 ? 1 : std::max(coalescing, subwarp_size_for_occupancy(image));
@@ -57,6 +56,12 @@ struct SamplingGrid {
     const int64_t blocks =
         is_linear ? ceil_div(order.count() * lanes, kThreads) : images * tiles.per_image();
     return {log2_lanes, is_linear, tiles, order, chunks, blocks};
+  }
+
+  // For a kernel without atomics, whose threads take all channels.
+  template <typename T>
+  static SamplingGrid of(const View<T, 4>& image) {
+    return of(image, interleaved_lanes(image), ChannelChunks::whole(image.sizes[1]));
   }
 
   template <typename T>
@@ -87,36 +92,16 @@ struct SamplingGrid {
 inline constexpr int kBatchChannels = 4;
 
 struct SamplingThread : PixelPlace {
-  int64_t grid_image;  // counts each chunk as an image
   int subwarp_size;
-  bool leads_subwarp;  // has a pixel, and is the first lane of its sub-warp
   int first_channel;
-  int end_channel;
 
-  template <int kBatch, Tiling kTiling, typename T>
-  __device__ __forceinline__ static SamplingThread of(const SamplingGrid& grid,
-                                                      const View<T, 4>& map) {
-    const int log2_lanes = kTiling == Tiling::kWholeWarps ? 0 : grid.log2_subwarp_size;
-    const PixelPlace place = kTiling == Tiling::kAny && grid.is_linear
-                                 ? grid.place_in_line()
-                                 : grid.place_in_tile(frame_of(map), log2_lanes);
-    const int lane = static_cast<int>(threadIdx.x) & ((1 << log2_lanes) - 1);
-    SamplingThread thread{place,
-                          place.image,
-                          1 << log2_lanes,
-                          place.has_pixel && lane == 0,
-                          lane,
-                          static_cast<int>(map.sizes[1])};
-    if constexpr (kBatch < kBatchChannels) {
-      thread.end_channel = kBatch;
-    } else if (kTiling != Tiling::kSubwarps && grid.chunks.count() > 1) {
-      const ChannelChunks::Chunk chunk = grid.chunks[static_cast<int>(place.image)];
-      thread.image = chunk.image;
-      thread.first_channel = chunk.first_channel;
-      thread.end_channel = chunk.end_channel;
-    }
-    return thread;
-  }
+  __device__ SamplingThread(const SamplingGrid& grid, Point frame, Tiling tiling = Tiling::kAny)
+      : PixelPlace(tiling == Tiling::kWholeWarps ? grid.place_in_tile(frame, 0)
+                   : tiling == Tiling::kAny && grid.is_linear
+                       ? grid.place_in_line()
+                       : grid.place_in_tile(frame, grid.log2_subwarp_size)),
+        subwarp_size(tiling == Tiling::kWholeWarps ? 1 : 1 << grid.log2_subwarp_size),
+        first_channel(static_cast<int>(threadIdx.x) & (subwarp_size - 1)) {}
 };
 
 enum class Sampling : uint8_t { kNearest, kBilinear, kBoxSum };
