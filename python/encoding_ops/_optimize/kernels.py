@@ -48,7 +48,8 @@ def torch_norm(
     if is_usual and training:
         counts_here = count.dtype is torch.int64 and count.is_cuda == x.is_cuda and not count.dim()
         is_usual = counts_here and not isinstance(norm, nn.SyncBatchNorm)
-    if not is_usual or not _reads_own_registries(type(norm)):
+    kind: Any = type(norm)
+    if not is_usual or not _reads_own_registries(kind):
         return fuse_into_torch_layer(norm, x, activation, slope, residual)
     norm._check_input_dim(x)
     weight, bias, eps = parameters["weight"], parameters["bias"], norm.eps
