@@ -205,7 +205,7 @@ def dry_run(monkeypatch):
         "forward_time": torch.no_grad()(
             lambda function, samples: once(function, *samples[0].inputs)
         ),
-        "wall_times": lambda steps, device, calls, rounds: {
+        "wall_times": lambda steps, device, calls, rounds, deterministic=(): {
             name: once(step) for name, step in steps.items()
         },
         "peak_extra_bytes": once,
