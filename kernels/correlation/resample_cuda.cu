@@ -64,6 +64,18 @@ constexpr int backward_blocks() {
   return Scatter::kTiling == Tiling::kSubwarps && sizeof(T) == 2 ? 4 : 3;
 }
 
+// A function, since in a generic lambda nvcc 12.1 would compile the discarded branch.
+template <typename SamplerType, typename Scatter, typename Run>
+__device__ __forceinline__ void run_without_drift(const SamplingThread& thread,
+                                                  const SamplerType& sampler,
+                                                  const Scatter& scatter, const Run& run) {
+  if constexpr (Scatter::kCanDrift) {
+    if (scatter.may_drift(thread, sampler))
+      return run(sampler, UnbiasedScatter<Scatter::kTiling>{scatter.sums});
+  }
+  run(sampler, scatter);
+}
+
 // Either or both gradients, in one pass over the output's gradient. The input's is scattered to the
 // taps (scatter.cuh). The flow's is a sum over the channels of grad_output times the blend's
 // derivative, reduced over the sub-warp. Threads beyond the frame do not exit early, since the
@@ -113,7 +125,8 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
         });
         count += exists;
       }
-      ChannelBatch<Real, kBatch> batch;
+      // With plain Real, nvcc 12.1 would check the asm below for float64 too.
+      ChannelBatch<decltype(sampler.blend(values[0])), kBatch> batch;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         batch.at[i] = widen(grad_output[i]);
@@ -130,11 +143,7 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
   };
   dispatch_sampling<Scatter::kTiling>(inputs, [&](auto sampling) {
     const Sampler<T, decltype(sampling)::value> sampler(inputs, thread.image, pixel);
-    if constexpr (Scatter::kCanDrift) {
-      if (scatter.may_drift(thread, sampler))
-        return run_with(sampler, UnbiasedScatter<Scatter::kTiling>{scatter.sums});
-    }
-    run_with(sampler, scatter);
+    run_without_drift(thread, sampler, scatter, run_with);
   });
 
   subwarp_sum(thread.subwarp_size, grad_x, grad_y);

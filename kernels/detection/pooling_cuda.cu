@@ -33,10 +33,11 @@ unsigned subwarp_lanes(const View<const T, 4>& map, const View<T, 4>& output, do
                        int64_t max_samples = 0) {
   const int64_t max_pixels =
       ceil_div(map.sizes[2], output.sizes[2]) * ceil_div(map.sizes[3], output.sizes[3]);
-  return lanes_per_value({.channels = output.sizes[1],
-                          .values = count_pixels(output) * output.sizes[1],
-                          .max_points = max_samples > 0 ? max_samples : max_pixels,
-                          .vectorized = will_be_vectorized(map, reads / pixels_in_batch(map))});
+  return lanes_per_value(
+      ForwardSizes{.channels = output.sizes[1],
+                   .values = count_pixels(output) * output.sizes[1],
+                   .max_points = max_samples > 0 ? max_samples : max_pixels,
+                   .vectorized = will_be_vectorized(map, reads / pixels_in_batch(map))});
 }
 
 template <typename Real>
@@ -52,12 +53,12 @@ bool should_scatter(const View<const T, 4>& grad_output, const Pyramid<T>& grad_
   for (int level = 0; level < grad_maps.count; ++level) {
     pixels += count_pixels(grad_maps.levels[level]);
   }
-  return prefers_scatter({.channels = grad_output.sizes[1],
-                          .element_bytes = sizeof(T),
-                          .pixels = pixels,
-                          .bins = count_pixels(grad_output),
-                          .regions = regions,
-                          .terms_per_bin = terms_per_bin});
+  return prefers_scatter(BackwardSizes{.channels = grad_output.sizes[1],
+                                       .element_bytes = sizeof(T),
+                                       .pixels = pixels,
+                                       .bins = count_pixels(grad_output),
+                                       .regions = regions,
+                                       .terms_per_bin = terms_per_bin});
 }
 
 }  // namespace

@@ -104,7 +104,7 @@ void visit_parts(const Geometry& geometry, const GpuLimits& gpu, const Visit& vi
   };
   const int fold = choose_fold(geometry, kVecSize);
   const int64_t left_over = geometry.rows % fold;
-  Parts<Nhwc> parts{indexer_of({.count = geometry.rows - left_over}, fold)};
+  Parts<Nhwc> parts{indexer_of({0, geometry.rows - left_over}, fold)};
   if (left_over > 0) parts.tail = indexer_of({geometry.rows - left_over, left_over}, 1);
   visit(parts);
 }
