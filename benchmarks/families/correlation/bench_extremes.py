@@ -21,6 +21,9 @@ class GivenShape(Draw):
     def shape(self, cost: float = 1, channels: int | None = None) -> Shape:
         return self.given[0], capped(self.given[1], 64), *self.given[2:]
 
+    def describe(self, shape: Shape, *details: str) -> str:
+        return super().describe(self.given, *details)  # also where a test has shrunk it
+
     def deterministic(self) -> bool:
         return False
 

@@ -1,5 +1,6 @@
 """Deterministic scatters of a frame that collapses to a point, so that all its terms meet there."""
 
+import re
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from harness.sizes import capped_shape
 from harness.table import Table, wall_time_table
 
 OPERATORS = "flow_warp", "softsplat", "filter_interpolation", "depth_flow_projection"
+FRAME = 540, 960
 
 
 class Collapsing(Draw):
@@ -22,7 +24,7 @@ class Collapsing(Draw):
         self.form = FLOAT_NCHW
 
     def shape(self, cost: float = 1, channels: int | None = None) -> Shape:
-        return capped_shape((1, channels or 3, 540, 960))
+        return capped_shape((1, channels or 3, *FRAME))
 
     def flow(self, shape: Shape) -> tuple[Tensor, str]:
         grid = pixel_grid(shape[0], *shape[2:], self.device)
@@ -37,7 +39,9 @@ def tables(device: str) -> Iterator[Table]:
     if device == "cuda":
         rows = [row_of(PROBLEMS[name](Collapsing(name, device)), device) for name in OPERATORS]
         for name, row in zip(OPERATORS, rows, strict=True):
-            row.label = f"{name}, {row.label}"
+            # The label gives the full frame also where a test has shrunk it.
+            described = re.sub(r"\d+×\d+,", "{}×{},".format(*FRAME), row.label, count=1)
+            row.label = f"{name}, {described}"
         yield wall_time_table(
             "interpolation, extreme shapes", "Extreme shapes: eager wall time (ms)", rows
         )
