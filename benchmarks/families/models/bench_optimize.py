@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -53,7 +53,7 @@ class Workload:
     channels_last: bool = False
     arguments: Callable[[Tensor], tuple[Any, ...]] = lambda images: (images,)
     compiles: bool = False
-    least_side: int = 32
+    least_side: int = 32  # in tests; some need more, or rounding decides what the last norms give
 
     @property
     def label(self) -> str:
@@ -92,9 +92,9 @@ WORKLOADS = {
         classifier("ResNet-50", models.resnet50, 1, trains=False),
         classifier("EfficientNet-B0", models.efficientnet_b0, 128),
         classifier("EfficientNet-B0", models.efficientnet_b0, 256),
-        classifier("MobileNetV3", models.mobilenet_v3_large, 128),
+        replace(classifier("MobileNetV3", models.mobilenet_v3_large, 128), least_side=64),
         classifier("MobileNetV3", models.mobilenet_v3_large, 1, trains=False),
-        classifier("RegNetY-1.6GF", models.regnet_y_1_6gf, 128),
+        replace(classifier("RegNetY-1.6GF", models.regnet_y_1_6gf, 128), least_side=64),
         classifier("DenseNet-121", models.densenet121, 128),
         Workload("DeepLabV3", deeplab, True, (16, 520, 520), torch.bfloat16, True),
         Workload(
