@@ -66,15 +66,8 @@ def may_fuse() -> bool:
 
 def is_unobserved(module: nn.Module) -> bool:
     """Whether calling it would do nothing but run its class's ``forward``."""
-    state = module.__dict__  # this runs for every layer, and a module's attributes are slow
-    return not (
-        "forward" in state
-        or state.get("_compiled_call_impl")
-        or state["_forward_pre_hooks"]
-        or state["_forward_hooks"]
-        or state["_backward_pre_hooks"]
-        or state["_backward_hooks"]
-    )
+    is_patched = "forward" in module.__dict__ or module._compiled_call_impl is not None
+    return not is_patched and not has_hooks(module)
 
 
 @functools.lru_cache(maxsize=1024)
