@@ -8,6 +8,7 @@ import torch
 
 import encoding_ops
 from installations import PackageCopy
+from ranks import Ranks
 from support import deterministic_algorithms
 
 # Inductor's cache would outlive a rebuild of the library.
@@ -72,6 +73,13 @@ def device(request):
 def unwritten_memory_is_nan():
     with deterministic_algorithms():  # this also fills new tensors
         yield
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
 
 
 @pytest.fixture(autouse=True)
