@@ -86,6 +86,14 @@ class MixedView {
     if (is_narrow()) narrow_[offset_of(strides_, index...)] = narrow<T>(value);
   }
 
+  // The view that starts at index `first` of dimension `dim`.
+  [[nodiscard]] MixedView starting_at(int dim, int64_t first) const {
+    MixedView result = *this;
+    if (is_wide()) result.wide_ += first * strides_[dim];
+    if (is_narrow()) result.narrow_ += first * strides_[dim];
+    return result;
+  }
+
   // Calls use(pointer to the element) with its stored type, so that a loop tests the type once.
   template <typename Use, std::integral... Index>
   ENCODING_HOST_DEVICE void with_pointer(const Use& use, Index... index) const {

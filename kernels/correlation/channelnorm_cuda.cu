@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/core/aligned_array.h"
 #include "kernels/core/gpu/launch.cuh"
 #include "kernels/core/gpu/pixel_order.cuh"
 #include "kernels/core/gpu/vectors.h"
@@ -37,34 +38,12 @@ enum class Access : uint8_t {
   kThinSpread,    // no vectors: four pixels, a quarter of the image apart
 };
 
-template <typename T>
-constexpr int kVecSize = 16 / sizeof(T);
 template <typename T, Access kAccess>
 constexpr int kGroupPixels = kAccess == Access::kOnePixel     ? 1
                              : kAccess == Access::kThinSpread ? 4
-                                                              : kVecSize<T>;
+                                                              : kVectorChannels<T>;
 template <Access kAccess>
 constexpr bool kIsThin = kAccess != Access::kOnePixel && kAccess != Access::kVectors;
-
-template <typename T, int kPixels>
-struct alignas(sizeof(T) * kPixels) PixelVector {
-  T at[kPixels];
-
-  __device__ static PixelVector load(const T* from) {
-    return *reinterpret_cast<const PixelVector*>(from);
-  }
-  __device__ static PixelVector gather(const T* from, int64_t stride) {
-    PixelVector pixels;
-#pragma unroll
-    for (int i = 0; i < kPixels; ++i) pixels.at[i] = from[i * stride];
-    return pixels;
-  }
-  __device__ void store(T* to) const { *reinterpret_cast<PixelVector*>(to) = *this; }
-  __device__ void scatter(T* to, int64_t stride) const {
-#pragma unroll
-    for (int i = 0; i < kPixels; ++i) to[i * stride] = at[i];
-  }
-};
 
 // A thread's *rank* in its group is a field of the bits of its index, and the other bits number the
 // block's groups.
@@ -120,7 +99,7 @@ class Group {
 
  public:
   static constexpr int kPixels = kGroupPixels<T, kAccess>;
-  using Pixels = PixelVector<T, kPixels>;
+  using Pixels = AlignedArray<T, kPixels>;
 
   int64_t image;
   int64_t pixel;  // the first
@@ -261,7 +240,7 @@ __global__ void __launch_bounds__(kThreads)
   Compute<T> norms[kPixels] = {};
   group.find_norms(split_sums, norms);
   if (!group.has_pixels || group.rank != 0) return;
-  PixelVector<T, kPixels> results;
+  AlignedArray<T, kPixels> results;
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) results.at[i] = narrow<T>(norms[i]);
   group.store(&p.output(group.image, group.pixel), p.output.strides[1], results);
@@ -286,8 +265,8 @@ __global__ void __launch_bounds__(kThreads)
     inverses[i] = norms[i] < Norm<Real>::kMinNormal ? 0 : 1 / norms[i];
 
   const Norm<Real> norm{static_cast<Real>(p.degree)};
-  group.for_each_channel([&](int64_t channel, const PixelVector<T, kPixels>& values) {
-    PixelVector<T, kPixels> results;
+  group.for_each_channel([&](int64_t channel, const AlignedArray<T, kPixels>& values) {
+    AlignedArray<T, kPixels> results;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
       const Real value = widen(values.at[i]);
@@ -301,7 +280,7 @@ __global__ void __launch_bounds__(kThreads)
 // The last dimension is that of the pixels.
 template <typename T, int kRank>
 bool has_pixel_vectors(const View<T, kRank>& view) {
-  return has_vectors(view, kRank - 1, kVecSize<T>);
+  return has_vectors(view, kRank - 1, kVectorChannels<T>);
 }
 
 struct Division {

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "kernels/core/aligned_array.h"
 #include "kernels/core/context.h"
 #include "kernels/core/dtypes.h"
 #include "kernels/core/integer.h"
@@ -62,17 +63,6 @@ template <typename T>
 void max_pool_backward(const CpuContext& context, const MaxPoolBackwardParams<T>& params);
 template <typename T>
 void max_pool_backward(const CudaContext& context, const MaxPoolBackwardParams<T>& params);
-
-// Adjacent channels, which move in one access.
-template <typename T, int kLanes>
-struct alignas(sizeof(T) * kLanes) Channels {
-  T values[kLanes];
-
-  ENCODING_HOST_DEVICE static Channels load(const T* from) {
-    return *reinterpret_cast<const Channels*>(from);
-  }
-  ENCODING_HOST_DEVICE void store(T* to) const { *reinterpret_cast<Channels*>(to) = *this; }
-};
 
 // Finds the pixel and the channel of an offset within an image.
 class PixelFinder {
@@ -134,10 +124,10 @@ class MaxPooling {
     for (int i = first_i; i < end_i; ++i) {
       for (int j = first_j; j < end_j; ++j) {
         const int at = ((top + i) * g.input.width + left + j) * g.channels;
-        const auto in = Channels<T, kLanes>::load(input + at);
+        const auto in = AlignedArray<T, kLanes>::load(input + at);
         ENCODING_UNROLL
         for (int lane = 0; lane < kLanes; ++lane) {
-          const Real value = widen(in.values[lane]);
+          const Real value = widen(in.at[lane]);
           const bool is_greater = value > best[lane];
           const bool is_nan = std::isnan(value);
           best[lane] = is_greater || is_nan ? value : best[lane];
@@ -146,12 +136,12 @@ class MaxPooling {
       }
     }
 
-    Channels<T, kLanes> out;
-    Channels<uint8_t, kLanes> taps;
+    AlignedArray<T, kLanes> out;
+    AlignedArray<uint8_t, kLanes> taps;
     ENCODING_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
-      out.values[lane] = narrow<T>(best[lane]);
-      taps.values[lane] = static_cast<uint8_t>(best_tap[lane]);
+      out.at[lane] = narrow<T>(best[lane]);
+      taps.at[lane] = static_cast<uint8_t>(best_tap[lane]);
     }
     out.store(p_.output + image * image_elements() + offset);
     taps.store(p_.argmax + image * image_elements() + offset);
@@ -189,18 +179,18 @@ class MaxPoolingGradient {
            --column, j += g.stride) {
         if (row >= g.output.height || column >= g.output.width) continue;
         const int at = (row * g.output.width + column) * g.channels;
-        const auto taps = Channels<uint8_t, kLanes>::load(p_.argmax + start + at);
-        const auto dy = Channels<T, kLanes>::load(p_.grad_output + start + at);
+        const auto taps = AlignedArray<uint8_t, kLanes>::load(p_.argmax + start + at);
+        const auto dy = AlignedArray<T, kLanes>::load(p_.grad_output + start + at);
         ENCODING_UNROLL
         for (int lane = 0; lane < kLanes; ++lane) {
-          if (taps.values[lane] == i * g.size + j) sums[lane] += widen(dy.values[lane]);
+          if (taps.at[lane] == i * g.size + j) sums[lane] += widen(dy.at[lane]);
         }
       }
     }
 
-    Channels<T, kLanes> out;
+    AlignedArray<T, kLanes> out;
     ENCODING_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) out.values[lane] = narrow<T>(sums[lane]);
+    for (int lane = 0; lane < kLanes; ++lane) out.at[lane] = narrow<T>(sums[lane]);
     out.store(p_.grad_input + image * image_elements() + offset);
   }
 
