@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, backward_blocks<T, Scatter>())
         count += exists;
       }
       // With plain Real, nvcc 12.1 would check the asm below for float64 too.
-      ChannelBatch<decltype(sampler.blend(values[0])), kBatch> batch;
+      ChannelPack<decltype(sampler.blend(values[0])), kBatch> batch;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         batch.at[i] = widen(grad_output[i]);

@@ -1,4 +1,4 @@
-// Divides a deep NCHW map into chunks of channels, for kernels that follow a flow.
+// Divides a deep or large NCHW map into chunks of channels, for kernels that follow a flow.
 //
 // Blocks that loop over all channels fall out of step. Under a rough flow each of them touches much
 // of every plane, so they then evict each other's planes from L2. A kernel is therefore launched as
@@ -19,17 +19,21 @@ class ChannelChunks {
     int end_channel;
   };
 
-  // A single chunk if the map is channels-last, shallow, or too small to pay for a second launch.
+  // A single chunk if the map is channels-last, or too small to pay for a second launch. Chunks of
+  // fewer channels would suit a rough flow better still, but cost a smooth one 5 to 20%.
   template <typename T>
   static ChannelChunks of(const View<T, 4>& map) {
     constexpr int kChannels = 16;
     constexpr int kMaxWholeChannels = 64;
     constexpr int kMinPixels = 256;
     constexpr int64_t kMinElements = 1 << 21;
+    constexpr int64_t kMaxCachedElements = 1 << 22;
     const int64_t channels = map.sizes[1];
-    const bool divides = map.strides[1] != 1 && channels > kMaxWholeChannels &&
-                         pixels_of(map) >= kMinPixels &&
-                         map.sizes[0] * channels * pixels_of(map) >= kMinElements;
+    const int64_t per_image = channels * pixels_of(map);
+    const bool is_deep = channels > kMaxWholeChannels && pixels_of(map) >= kMinPixels &&
+                         map.sizes[0] * per_image >= kMinElements;
+    const bool is_large = channels > kChannels && per_image > kMaxCachedElements;
+    const bool divides = map.strides[1] != 1 && (is_deep || is_large);
     return divides ? ChannelChunks(channels, kChannels) : whole(channels);
   }
 

@@ -14,7 +14,7 @@ template <typename T>
 inline constexpr int kPackSize = kVectorChannels<Compute<T>>;
 
 template <typename T, int kVecSize = kPackSize<T>>
-struct alignas(kVecSize * sizeof(T)) ChannelPack {
+struct alignas(std::min<size_t>(kVecSize * sizeof(T), kVectorBytes)) ChannelPack {
   using Real = Compute<T>;
 
   T at[kVecSize];
@@ -33,6 +33,13 @@ struct alignas(kVecSize * sizeof(T)) ChannelPack {
     ChannelPack<T, kNewSize> result{};
 #pragma unroll
     for (int i = 0; i < kNewSize && i < kVecSize; ++i) result.at[i] = at[i];
+    return result;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ChannelPack times(Real weight) const {
+    ChannelPack result;
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) result.at[i] = at[i] * weight;
     return result;
   }
 

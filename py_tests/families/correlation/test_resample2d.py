@@ -115,6 +115,12 @@ def test_gpu_kernels_for_each_depth(channels, dtype, motion, each_order):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gpu_chunks_of_a_large_frame(dtype, each_order):
+    resample_problem((1, 19, 501, 450), "cuda", dtype).check()
+
+
+@pytest.mark.cuda
 @each_mode
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gpu_blocks_that_span_images(mode, dtype, each_order):

@@ -177,6 +177,21 @@ class Sampler {
     }
   }
 
+  // Calls visit(tap, weight). Beyond the border, two or four taps are one pixel, and come as one.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_distinct_tap(const Visit& visit) const {
+    const bool one_row = y_.index[0] == y_.index[1];
+    const bool one_column = x_.index[0] == x_.index[1];
+    const auto along = [](const Taps<Real>& taps, bool is_one, int tap) {
+      return is_one ? taps.weight(0) + taps.weight(1) : taps.weight(tap);
+    };
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      if ((one_row && tap / 2 == 1) || (one_column && tap % 2 == 1)) continue;
+      visit(tap, kTaps == 1 ? 1 : along(y_, one_row, tap / 2) * along(x_, one_column, tap % 2));
+    }
+  }
+
   // Values stay in their stored type until they are used. Widening one at once would wait for its
   // load, and delay the next load.
   struct Values {

@@ -6,23 +6,12 @@
 // FloatingSums, or in deterministic mode to FixedPointSums.
 #pragma once
 
+#include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/core/gpu/unbiased_sum.cuh"
 #include "kernels/correlation/gpu/resample/fixed_point_sums.cuh"
 #include "kernels/correlation/gpu/resample/sampling.cuh"
 
 namespace encoding_ops::kernels::correlation {
-
-template <typename Real, int kBatch>
-struct alignas(std::min<size_t>(kBatch * sizeof(Real), kVectorBytes)) ChannelBatch {
-  Real at[kBatch];
-
-  [[nodiscard]] __device__ __forceinline__ ChannelBatch times(Real weight) const {
-    ChannelBatch result;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) result.at[i] = at[i] * weight;
-    return result;
-  }
-};
 
 template <typename Sum>
 __device__ Sum* sum_at(const View<Sum, 4>& sums, int64_t image, int64_t channel, Point at) {
@@ -44,7 +33,7 @@ struct FloatingSums : View<Scalar, 4> {
 // each lane one column, which halves the cost when no two pixels land together.
 template <typename SamplerType, typename Real, int kBatch, typename Add>
 __device__ __forceinline__ void for_each_paired_tap(const SamplerType& sampler, bool takes_part,
-                                                    const ChannelBatch<Real, kBatch>& grads,
+                                                    const ChannelPack<Real, kBatch>& grads,
                                                     const Add& add) {
   const unsigned taking_part = warp_ballot(takes_part);
   if (taking_part == 0) return;
@@ -53,7 +42,7 @@ __device__ __forceinline__ void for_each_paired_tap(const SamplerType& sampler, 
   for (int turn = 0; turn < 2; ++turn) {
     const int owner = lane_index() - column + turn;
     const SamplerType taps = sampler.of_lane(owner);
-    ChannelBatch<Real, kBatch> owner_grads;
+    ChannelPack<Real, kBatch> owner_grads;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) owner_grads.at[i] = __shfl_sync(kAllLanes, grads.at[i], owner);
     if ((taking_part >> owner & 1) == 0) continue;
@@ -78,9 +67,9 @@ struct UnbiasedScatter {
       if constexpr (kTiling == Tiling::kWholeWarps) {
         for_each_paired_tap(sampler, thread.has_pixel, grads, add);
       } else if (thread.has_pixel) {
-#pragma unroll
-        for (int tap = 0; tap < SamplerType::kTaps; ++tap)
-          sampler.for_each_pixel(tap, [&](Point at) { add(at, grads.times(sampler.weight(tap))); });
+        sampler.for_each_distinct_tap([&](int tap, float weight) {
+          sampler.for_each_pixel(tap, [&](Point at) { add(at, grads.times(weight)); });
+        });
       }
     };
   }
@@ -119,7 +108,7 @@ struct GlobalScatter {
 
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
-    return [&](int first, int count, const ChannelBatch<Real, kBatch>& grads) {
+    return [&](int first, int count, const ChannelPack<Real, kBatch>& grads) {
       if (!sums || !thread.has_pixel) return;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -165,8 +154,8 @@ struct PrivatizedScatter {
 
   template <typename SamplerType>
   __device__ auto start(const SamplingThread& thread, const SamplerType& sampler) const {
-    __shared__ ChannelBatch<Real, kBatch> buffers[kWarps][kHeight * kWidth];
-    ChannelBatch<Real, kBatch>* const buffer = buffers[warp_index()];
+    __shared__ ChannelPack<Real, kBatch> buffers[kWarps][kHeight * kWidth];
+    ChannelPack<Real, kBatch>* const buffer = buffers[warp_index()];
     const Point corner = corner_of(sampler);
     const Point last = sampler.pixel(3) - corner;
     const bool in_buffer = thread.has_pixel && fits(last);
@@ -179,57 +168,58 @@ struct PrivatizedScatter {
         rank_among_equals(in_buffer ? max(last.y, 1) * kWidth + max(last.x, 1) : -1 - lane_index());
     const int turns = 1 - warp_min(-turn);
 
-    return [=, this, &thread, &sampler](int first, int count,
-                                        const ChannelBatch<Real, kBatch>& grads) {
+    return
+        [=, this, &thread, &sampler](int first, int count, const ChannelPack<Real, kBatch>& grads) {
 #pragma unroll 1
-      for (int now = 0; now < turns; ++now) {
+          for (int now = 0; now < turns; ++now) {
 #pragma unroll
-        for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
+            for (int tap = 0; tap < SamplerType::kTaps; ++tap) {
+              __syncwarp();
+              if (!in_buffer || now != turn) continue;
+              const Point at = sampler.pixel(tap) - corner;
+              ChannelPack<Real, kBatch> sum = buffer[at.y * kWidth + at.x];
+#pragma unroll
+              for (int i = 0; i < kBatch; ++i) sum.at[i] += grads.at[i] * sampler.weight(tap);
+              buffer[at.y * kWidth + at.x] = sum;
+            }
+          }
           __syncwarp();
-          if (!in_buffer || now != turn) continue;
-          const Point at = sampler.pixel(tap) - corner;
-          ChannelBatch<Real, kBatch> sum = buffer[at.y * kWidth + at.x];
+          typename Sums::Format formats[kBatch];
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i) sum.at[i] += grads.at[i] * sampler.weight(tap);
-          buffer[at.y * kWidth + at.x] = sum;
-        }
-      }
-      __syncwarp();
-      typename Sums::Format formats[kBatch];
+          for (int i = 0; i < kBatch; ++i)
+            formats[i] = sums.format(thread.image, i < count ? first + i : first);
+          const auto add = [&](auto* first_sum, const ChannelPack<Real, kBatch>& terms) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        formats[i] = sums.format(thread.image, i < count ? first + i : first);
-      const auto add = [&](auto* first_sum, const ChannelBatch<Real, kBatch>& terms) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          // Cells beyond the frame are still zero, so this test also keeps the atomic in bounds.
-          if (i < count && terms.at[i] != 0)
-            Sums::add(first_sum + i * sums.strides[1], terms.at[i], formats[i]);
-        }
-      };
-      if (kBatch == kBatchChannels && sums.strides[1] == 1 && sums.sizes[1] >= kBatch) {
-        flush_by_channel(buffer, cells, corner, thread.image, first, count);
-      } else {
-        auto* to = sum_at(sums, thread.image, first,
-                          corner + Point{lane_index() / kWidth, lane_index() % kWidth});
+            for (int i = 0; i < kBatch; ++i) {
+              // Cells beyond the frame are still zero, so this test also keeps the atomic in
+              // bounds.
+              if (i < count && terms.at[i] != 0)
+                Sums::add(first_sum + i * sums.strides[1], terms.at[i], formats[i]);
+            }
+          };
+          if (kBatch == kBatchChannels && sums.strides[1] == 1 && sums.sizes[1] >= kBatch) {
+            flush_by_channel(buffer, cells, corner, thread.image, first, count);
+          } else {
+            auto* to = sum_at(sums, thread.image, first,
+                              corner + Point{lane_index() / kWidth, lane_index() % kWidth});
 #pragma unroll 1
-        for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
-          const ChannelBatch<Real, kBatch> sum = buffer[cell];
-          buffer[cell] = {};
-          add(to, sum);
-          to += kWarpSize / kWidth * sums.strides[2];
-        }
-      }
-      for_each_paired_tap(sampler, thread.has_pixel && !in_buffer, grads,
-                          [&](Point at, const ChannelBatch<Real, kBatch>& terms) {
-                            add(sum_at(sums, thread.image, first, at), terms);
-                          });
-    };
+            for (int cell = lane_index(); cell < cells; cell += kWarpSize) {
+              const ChannelPack<Real, kBatch> sum = buffer[cell];
+              buffer[cell] = {};
+              add(to, sum);
+              to += kWarpSize / kWidth * sums.strides[2];
+            }
+          }
+          for_each_paired_tap(sampler, thread.has_pixel && !in_buffer, grads,
+                              [&](Point at, const ChannelPack<Real, kBatch>& terms) {
+                                add(sum_at(sums, thread.image, first, at), terms);
+                              });
+        };
   }
 
  private:
   // In NHWC, adjacent lanes take the channels of one cell, which share a sector.
-  __device__ __forceinline__ void flush_by_channel(ChannelBatch<Real, kBatch>* buffer, int cells,
+  __device__ __forceinline__ void flush_by_channel(ChannelPack<Real, kBatch>* buffer, int cells,
                                                    Point corner, int64_t image, int first,
                                                    int count) const {
     const int i = lane_index() % kBatch;
