@@ -3,6 +3,7 @@
 #include "kernels/encoding/gpu/direct/plan.h"
 #include "kernels/encoding/gpu/fused/plan.h"
 #include "kernels/encoding/gpu/general/launch.cuh"
+#include "kernels/encoding/gpu/image_ranges.cuh"
 
 namespace encoding_ops::kernels::encoding {
 namespace {
@@ -24,16 +25,21 @@ void run_step_by_step(const CudaContext& context, const GpuLimits& gpu, const Pa
   p.is_nchw() ? run_general<true>(context, gpu, p) : run_general<false>(context, gpu, p);
 }
 
+// Whether a part of the task would keep the GPU busy for longer than its launches take. Even a tiny
+// image costs the general kernels a whole tile.
+bool is_worth_cutting(const Sizes& sizes) {
+  constexpr int64_t kLeastElements = int64_t{1} << 23;
+  const int64_t per_image =
+      round_up(sizes.positions, kGemmRows) * round_up(sizes.features, kGemmRows);
+  return sizes.images * per_image >= kLeastElements;
+}
+
 // Returns false, having queued nothing, if chunks of the codewords would not pay.
 template <typename T>
 bool run_in_chunks(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p) {
-  const auto [images, positions, features, codewords] = p.sizes;
+  const int64_t codewords = p.sizes.codewords;
   const Steps steps = Steps::of(p);
-  // A chunk must keep the GPU busy for longer than its launches take. Even a tiny image costs the
-  // general kernels a whole tile.
-  constexpr int64_t kLeastElements = int64_t{1} << 23;
-  const int64_t elements = images * round_up(positions, kGemmRows) * round_up(features, kGemmRows);
-  if (has_softmax(p.task) || codewords <= kFusedCodewords || elements < kLeastElements ||
+  if (has_softmax(p.task) || codewords <= kFusedCodewords || !is_worth_cutting(p.sizes) ||
       !(steps.projects || steps.pools)) {
     return false;
   }
@@ -62,8 +68,15 @@ bool run_in_chunks(const CudaContext& context, const GpuLimits& gpu, const Param
 template <typename T>
 void run(const CudaContext& context, const Params<T>& params) {
   const GpuLimits gpu = gpu_limits(context);
-  if (run_in_one_pass(context, gpu, params) || run_in_chunks(context, gpu, params)) return;
-  run_step_by_step(context, gpu, params);
+  if (run_in_one_pass(context, gpu, params)) return;
+  // The fused kernel needs x to end on a vector's boundary, so the last few images go apart.
+  const int64_t head = images_in_whole_vectors<T>(params.sizes);
+  if (0 < head && head < params.sizes.images && is_worth_cutting(params.sizes)) {
+    const auto run_head = [&](const Params<T>& range) { run(context, range); };
+    const auto run_tail = [&](const Params<T>& range) { run_step_by_step(context, gpu, range); };
+    return run_in_two_ranges(context, params, head, run_head, run_tail);
+  }
+  if (!run_in_chunks(context, gpu, params)) run_step_by_step(context, gpu, params);
 }
 
 #define INSTANTIATE(T) template void run(const CudaContext&, const Params<T>&);

@@ -80,6 +80,9 @@ GPU_SIZES = {
     "chunks_of_codewords": Size(10, 7001, 24, 70),
     "chunks_with_an_odd_last_one": Size(520, 5, 67, 41),
     "chunks_in_the_direct_kernel": Size(3, 1201, 3, 70),
+    "last_images_apart": Size(2503, 7, 67, 8),
+    "last_images_apart_in_chunks": Size(1101, 5, 67, 40),
+    "ranges_of_images": Size(3100, 4, 200, 12),
     "general_large": Size(3, 2001, 1030, 70),
     "general_large_whole_quads": Size(3, 2000, 1028, 72),
 }

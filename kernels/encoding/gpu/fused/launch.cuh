@@ -14,7 +14,10 @@ FusedScratch allocate_fused(const CudaContext& context, const Params<typename Tr
   const bool pools = Steps::of(p).pools;
   const bool pools_x = pools && Steps::of(p).has_weights;
   const int64_t stash = plan.shared.stash_offset == 0 ? Traits::kStashBytes / 4 : 0;
-  const int64_t partials = pools_x ? int64_t{4} * plan.partials * plan.vectors_per_partial : 0;
+  const int ranges = image_ranges_for(p.sizes);
+  const int64_t partials = pools_x ? int64_t{4} * plan.partials * plan.vectors_per_partial
+                           : pools && ranges > 1 ? ranges * range_row_size(p.sizes)
+                                                 : 0;
   const int64_t totals = pools && !pools_x
                              ? FusedPlan::assignment_totals_offset(p.sizes.images, plan.blocks)
                          : p.grad_scale ? plan.blocks * kFusedCodewords
@@ -56,7 +59,8 @@ bool launch_fused(const CudaContext& context, const GpuLimits& gpu,
   const bool pools = Steps::of(params).pools;
   if constexpr (Traits::kTask == Task::kAggregateBackward) {
     if (pools)
-      launch_aggregate_grad_codewords(context, params, *plan, scratch.totals, starts_early);
+      launch_aggregate_grad_codewords(context, params, *plan, scratch.totals,
+                                      reinterpret_cast<float*>(scratch.partials), starts_early);
   } else if (kPerImage ? pools && plan->splits_images() : pools || params.grad_scale) {
     launch(
         context, reduce_blocks_kernel<kPerImage, typename Traits::Element>,
