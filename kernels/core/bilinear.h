@@ -10,6 +10,25 @@ namespace encoding_ops::kernels {
 // The largest height or width. Kernels keep coordinates in ints, and need room to add two of them.
 inline constexpr int kMaxSide = (1 << 29) - 1;
 
+// fmax and fmin, for a `b` that is not NaN unless `a` is. On the host those are library calls.
+template <typename Real>
+ENCODING_HOST_DEVICE Real greater_of(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return std::fmax(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+template <typename Real>
+ENCODING_HOST_DEVICE Real lesser_of(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return std::fmin(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 template <typename Real>
 struct LinearTaps {
   int cell;       // the pixel at or before the position

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kElementsPerThread = int64_t{1} << 15;
 // A larger result and its source would not stay in the caches, so it gets non-temporal stores.
-constexpr int64_t kMaxCachedBytes = int64_t{16} << 20;
+constexpr int64_t kMaxCachedBytes = int64_t{8} << 20;
 
 // The factor is factors[i], or with kUniform factors[0].
 template <typename Vec, bool kUniform, typename T>
@@ -26,12 +26,13 @@ void multiply(const T* source, const Compute<T>* factors, T* result, int64_t cou
   const auto product = [&](int64_t i) {
     return Vec::load(source + i) * (kUniform ? uniform : Vec::load(factors + i));
   };
-  // The last vector overlaps the one before it. It is read first, since the source may be the
-  // result.
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + 2 * Vec::kLanes <= count; i += Vec::kLanes) product(i).store(result + i);
+  // The last two vectors may overlap. Both are read first, since the source may be the result.
   const int64_t last = count - Vec::kLanes;
   const Vec last_product = product(last);
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < last; i += Vec::kLanes) product(i).store(result + i);
+  product(i).store(result + i);
   last_product.store(result + last);
 }
 
@@ -72,14 +73,19 @@ class FactorTable {
         kept_(std::min(ceil_div(kLoopLength, width), window.rows.inner_size())),
         dropped_(window.rows.inner_size() - kept_),
         factors_((height - dropped_) * width) {
+    const Axis& columns = window.columns;
     for (int64_t row = 0; row < height - dropped_; ++row) {
       const int64_t y = row < first_inner_ + kept_ ? row : row + dropped_;
       Real* const to = &factors_[row * width];
       if (row > first_inner_ && row < first_inner_ + kept_) {
         std::copy_n(to - width, width, to);
-      } else {
-        for (int64_t x = 0; x < width; ++x) to[x] = window.factor<Real>({y, x});
+        continue;
       }
+      for (int64_t n = 0; n < columns.border_size(); ++n) {
+        to[columns.border(n)] = window.factor<Real>({y, columns.border(n)});
+      }
+      std::fill_n(to + columns.inner(0), columns.inner_size(),
+                  window.factor<Real>({y, columns.inner(0)}));
     }
   }
 

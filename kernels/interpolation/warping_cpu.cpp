@@ -28,12 +28,12 @@ class BilinearTaps {
   [[nodiscard]] static int64_t taps() { return 4; }
   [[nodiscard]] Span reach(const Run& run) const { return corner_rows(context_, run, flow_); }
 
-  void locate(const Run& run, TapTable<Real> table, bool /*with_weights*/) const {
-    for_each(run, [table, frames = frames_](const auto& landing, int64_t i) {
+  void locate(const Run& run, TapTable<Real> table, bool with_weights) const {
+    for_each(run, [=, frames = frames_](const auto& landing, int64_t i) {
       unrolled<4>([&](int tap) {
         const auto place = landing.clamped_place(tap / 2, tap % 2, frames);
         landing.select(place, kNowhere).store(table.places[tap] + i);
-        landing.weight(tap).store(table.weights[tap] + i);
+        if (with_weights) landing.weight(tap).store(table.weights[tap] + i);
       });
     });
   }

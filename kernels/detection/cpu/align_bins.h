@@ -23,6 +23,7 @@ class AxisWeights {
   void assign(const SampledAxis<Real>& axis, Span bins, int first_pixel, int64_t pitch) {
     first_bin_ = bins.begin;
     starts_.resize(bins.size() + 1);
+    if (axis.samples_per_bin() == 1) return assign_single_samples(axis, bins, first_pixel, pitch);
     size_t end = 0;
     for (int bin = bins.begin; bin < bins.end; ++bin) {
       const size_t start = end;
@@ -52,6 +53,22 @@ class AxisWeights {
   }
 
  private:
+  // Nothing needs merging here: where both taps are one pixel, the second has no weight.
+  void assign_single_samples(const SampledAxis<Real>& axis, Span bins, int first_pixel,
+                             int64_t pitch) {
+    while (terms_.size() < size_t{2} * bins.size()) grow();
+    size_t end = 0;
+    for (int bin = bins.begin; bin < bins.end; ++bin) {
+      axis.if_on_map(bin, 0, [&](const Taps<Real>& taps) {
+        unrolled<2>([&](int i) {
+          terms_[end] = {(taps.pixel[i] - first_pixel) * pitch, taps.weight[i]};
+          end += taps.weight[i] != 0;
+        });
+      });
+      starts_[bin - first_bin_ + 1] = end;
+    }
+  }
+
   [[gnu::noinline]] void grow() { terms_.resize(2 * terms_.size() + 64); }
 
   int first_bin_ = 0;

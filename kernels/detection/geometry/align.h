@@ -32,7 +32,7 @@ class SampledAxis {
       : origin_(from), size_(size), extrapolates_(lattice == Lattice::kCorners) {
     const Real length = to - from;
     if (extrapolates_) {
-      bin_size_ = std::fmax(length + 1, Real{0}) / static_cast<Real>(bins - 1);
+      bin_size_ = greater_of(length + 1, Real{0}) / static_cast<Real>(bins - 1);
       samples_ = 1;
       sample_weight_ = 1;
     } else {
@@ -94,8 +94,8 @@ class SampledAxis {
   [[nodiscard]] ENCODING_HOST_DEVICE Span pixels_of(Span bins) const {
     const Real first = origin_ + bin_size_ * static_cast<Real>(bins.begin);
     const Real last = origin_ + bin_size_ * static_cast<Real>(bins.end);
-    const Real low = std::fmin(first, last) - margin_;
-    const Real high = std::fmax(first, last) + margin_;
+    const Real low = lesser_of(first, last) - margin_;
+    const Real high = greater_of(first, last) + margin_;
     if (samples_ <= 0 || high < -1 || low > static_cast<Real>(size_)) return {};
     return {locate(low, 0, last_cell()).cell, clamp(locate(high, 0, size_).cell + 2, 0, size_)};
   }
@@ -117,7 +117,7 @@ class SampledAxis {
   }
 
   [[nodiscard]] ENCODING_HOST_DEVICE Taps<Real> taps_at(Real position) const {
-    const Real clamped = std::fmin(std::fmax(position, Real{0}),
+    const Real clamped = lesser_of(greater_of(position, Real{0}),
                                    static_cast<Real>(extrapolates_ ? size_ : size_ - 1));
     const int cell = clamp(static_cast<int>(clamped), 0, last_cell());
     const Real fraction = clamped - static_cast<Real>(cell);

@@ -54,12 +54,12 @@ class Matrix {
   std::vector<Real, CacheLineAllocator<Real>> values_;
 };
 
-// The accumulators of the GEMM microkernel, which stay in registers: four rows of two vectors.
-template <typename Vec>
+// The accumulators of the GEMM microkernel, which stay in registers: eight vectors, kVectors to a
+// row.
+template <typename Vec, int kVectors = 2>
 struct MicroTile {
   using Real = Vec::Scalar;
-  static constexpr int kRows = 4;
-  static constexpr int kVectors = 2;
+  static constexpr int kRows = 8 / kVectors;
   static constexpr int kColumns = kVectors * Vec::kLanes;
 
   Vec sums[kRows][kVectors];
@@ -71,7 +71,7 @@ struct MicroTile {
   // Calls visit(row, first column, sum).
   template <typename Visit>
   void for_each(const Visit& visit) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) visit(row, v * Vec::kLanes, sums[row][v]);

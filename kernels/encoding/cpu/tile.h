@@ -191,11 +191,11 @@ class CpuTile {
   }
 
   // Calls visit(row, column) for the micro-tiles of such a matrix.
-  template <typename Visit>
+  template <typename Tile = Accumulators, typename Visit>
   void for_each_micro_tile(int64_t size, const Visit& visit) {
     const bool across = lanes_are_features_;
-    for (int64_t d = 0; d < features_; d += across ? Accumulators::kColumns : Accumulators::kRows) {
-      for (int64_t i = 0; i < size; i += across ? Accumulators::kRows : Accumulators::kColumns) {
+    for (int64_t d = 0; d < features_; d += across ? Tile::kColumns : Tile::kRows) {
+      for (int64_t i = 0; i < size; i += across ? Tile::kRows : Tile::kColumns) {
         prefetch_ahead();
         visit(across ? i : d, across ? d : i);
       }
@@ -336,8 +336,9 @@ class CpuTile {
       Row row{*this, first};
       weigh(p_.task, row);
 
-      Vec beyond_end = 0;  // positive in lanes that hold no position
-      for (int lane = 0; lane < kLanes; ++lane) beyond_end.set(lane, first + lane + 1 - size_);
+      // Positive in lanes that hold no position.
+      static constexpr Real kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
+      const Vec beyond_end = Vec::load(kLaneIndices) + static_cast<Real>(first + 1 - size_);
       Vec weight_sum = 0;
       for (int64_t k = 0; k < codewords_; ++k) {
         Entry& entry = entries_[k];
@@ -380,11 +381,16 @@ class CpuTile {
     }
     const auto left = (lanes_are_features_ ? weights_ : x_).view();
     const auto right = (lanes_are_features_ ? x_ : weights_transposed_).view();
-    for_each_micro_tile(codewords_, [&](int64_t row, int64_t column) {
-      Accumulators accumulators;
-      accumulators.add_product(left[row], left.pitch, 1, right[0] + column, right.pitch, size_);
-      accumulators.add_to(pooled_, row, column);
-    });
+    const auto multiply = [&]<typename Tile>() {
+      for_each_micro_tile<Tile>(codewords_, [&](int64_t row, int64_t column) {
+        Tile accumulators;
+        accumulators.add_product(left[row], left.pitch, 1, right[0] + column, right.pitch, size_);
+        accumulators.add_to(pooled_, row, column);
+      });
+    };
+    // Few codewords would leave the second vector of each row empty.
+    !lanes_are_features_&& codewords_ <= kLanes ? multiply.template operator()<MicroTile<Vec, 1>>()
+                                                : multiply.template operator()<Accumulators>();
   }
 
   // Overwrites x_ with its gradient.
