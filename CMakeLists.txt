@@ -19,10 +19,16 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+if(ENCODING_OPS_WHEEL_PART)
+  include(WheelPart)
+  return()
+endif()
+
 include(Torch)
 include(Cuda)
 include(CompilerOptions)
 
+set(ENCODING_OPS_KERNELS_TYPE STATIC)
 add_subdirectory(kernels)
 add_subdirectory(ops)
 include(Install)

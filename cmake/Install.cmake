@@ -4,11 +4,14 @@ include(CMakePackageConfigHelpers)
 set(_package_dir lib/cmake/EncodingOps)
 
 # A wheel moves to other machines. There torch is at the top of a conda environment, or beside it.
-if(SKBUILD)
-  set(_torch_of_the_build "")
+if(ENCODING_OPS_WHEEL_PART)  # installed in encoding_ops/builds/NAME, beside the kernels
+  set(_torch_hints [["${_encoding_ops_prefix}/../../../torch"]])
+  set(_run_path $ORIGIN/../.. $ORIGIN/../../../../../.. $ORIGIN/../../../../torch/lib)
+elseif(SKBUILD)
+  set(_torch_hints [["${_encoding_ops_prefix}/../torch"]])
   set(_run_path $ORIGIN/../../../.. $ORIGIN/../../torch/lib)
 else()
-  set(_torch_of_the_build "${Libtorch_PREFIX}")
+  set(_torch_hints "\"${Libtorch_PREFIX}\" \"\${_encoding_ops_prefix}/../torch\"")
   set(_run_path "${Libtorch_PREFIX}/lib" $ORIGIN)
 endif()
 set_target_properties(encoding_ops PROPERTIES INSTALL_RPATH "${_run_path}")

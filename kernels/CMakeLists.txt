@@ -12,7 +12,7 @@ set_source_files_properties(detection/nms_cpu.cpp detection/matching_cpu.cpp PRO
 set_source_files_properties(detection/nms_cuda.cu detection/matching_cuda.cu PROPERTIES
   COMPILE_OPTIONS --fmad=false)
 
-add_library(encoding_kernels STATIC ${sources} ${cuda_sources})
+add_library(encoding_kernels ${ENCODING_OPS_KERNELS_TYPE} ${sources} ${cuda_sources})
 if(NOT ENCODING_OPS_CPU_DISPATCH)
   target_compile_definitions(encoding_kernels PUBLIC ENCODING_OPS_NO_CPU_DISPATCH)
 endif()

@@ -14,6 +14,10 @@ export PYTHONUNBUFFERED=1
 cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # nproc obeys those two
 build=$root/build/current # a link to the build that scripts/setup made last
 server=$root/build/server/encoding-server
+# These files get their cases from the operator table, the recordings and EveryOperator, so a new
+# operator or layer joins by itself.
+quick_tests=("$root"/py_tests/test_{operators,recorded,whole_model,released,fx}.py
+  "$root"/py_tests/properties/test_random_problems.py -k 'not (compiles or export or opcheck)' -n 2)
 
 step() { printf '\n==> %s\n' "$*"; }
 fail() { printf 'error: %s\n' "$*" >&2 && exit 1; }

@@ -33,14 +33,30 @@ class PackageCopy:
     def __init__(self, site):
         self.site = site
         self.folder = site / "encoding_ops"
-        self.library = self.folder / "lib" / "libencoding_ops.so"
-        sources = Path(encoding_ops.__file__).parent
+        sources = Path(encoding_ops.__file__).resolve().parent
+        self.prefix = self.folder / Path(encoding_ops.cmake_prefix_path()).relative_to(sources)
         shutil.copytree(sources, self.folder, ignore=shutil.ignore_patterns("__pycache__"))
 
+    @property
+    def library(self):
+        return self.prefix / "lib/libencoding_ops.so"
+
+    @property
+    def build_info(self):
+        return self.prefix / "lib/build_info.json"
+
     def claim_built_for(self, **facts):
-        (self.folder / "lib/build_info.json").write_text(
-            json.dumps(encoding_ops.build_info() | facts)
-        )
+        self.build_info.write_text(json.dumps(encoding_ops.build_info() | facts))
+
+    def lay_out_as_release_wheel(self, name=f"torch{TORCH_MINOR}-abi{ABI}"):
+        """With this torch's build under that name."""
+        prefix = self.folder / "builds" / name
+        prefix.mkdir(parents=True, exist_ok=True)
+        for part in ("include", "lib"):
+            (self.prefix / part).rename(prefix / part)
+        if self.prefix not in (self.folder, prefix):
+            self.prefix.rmdir()
+        self.prefix = prefix
 
     def claim_installed_from(self, origin):
         record = self.site / "encoding_ops-0.1.0.dist-info" / "direct_url.json"

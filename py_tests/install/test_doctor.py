@@ -62,7 +62,7 @@ def test_works_without_torch(package):
 
 
 def test_works_without_a_build(package):
-    (package.folder / "lib/build_info.json").unlink()
+    package.build_info.unlink()
     result = package.python(*DOCTOR)
     assert result.returncode == 1
     assert "has no compiled library" in result.stdout

@@ -71,7 +71,7 @@ def source(scratch):
 
 @pytest.fixture(scope="module")
 def older_environment(scratch):
-    return make_venv(scratch / "older", f"torch=={OLDER_TORCH}.*", "build", "uv")
+    return make_venv(scratch / "older", f"torch=={OLDER_TORCH}.*", "uv")
 
 
 @pytest.fixture
@@ -100,9 +100,19 @@ def conda_python(scratch):
 
 @pytest.fixture(scope="module")
 def wheel(older_environment, source, scratch):
-    """Built from the sdist, with CUDA if there is nvcc."""
+    """With CUDA if there is nvcc."""
     settings = CLEAN | {"TORCH_CUDA_ARCH_LIST": "7.5+PTX" if NVCC else None}
-    run(older_environment, "-m", "build", "--outdir", scratch / "dist", source, **settings)
+    run(
+        older_environment,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "-w",
+        scratch / "dist",
+        source,
+        **settings,
+    )
     (wheel,) = scratch.glob("dist/*.whl")
     return wheel
 
@@ -116,8 +126,11 @@ def test_pip_builds_for_the_torch_that_is_there(code, python, source, tmp_path):
     assert_client_works(tmp_path / "client", f"-DCMAKE_PREFIX_PATH={package.strip()}")
 
 
-def test_git_install_gets_a_torch_and_the_remedy_repairs_a_change_of_it(source, scratch, tmp_path):
-    python = make_venv(scratch / "empty")
+def test_git_install_and_the_remedy_that_repairs_a_change_of_torch(source, scratch, tmp_path):
+    python = make_venv(scratch / "newest")
+    error = failure_of(python, "-m", "pip", "install", "torch==2.8.0", source, **CPU_ONLY)
+    assert "Install torch first" in error
+    run(python, "-m", "pip", "install", "torch", **CLEAN)
     run(python, "-m", "pip", "install", f"git+file://{source}", **CPU_ONLY)
     newest = assert_trains_without_a_compiler(python, tmp_path)["built"]["torch"]
 
@@ -144,10 +157,10 @@ def test_uv_editable(python, source, tmp_path):
 
 
 def test_wheel_is_complete_and_holds_no_path_of_this_machine(wheel, scratch):
-    assert f"-0torch{OLDER_TORCH}-py3-none-linux_" in wheel.name
+    assert f"+torch{OLDER_TORCH}-py3-none-linux_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         files = {name.split("/", 1)[1]: archive.read(name) for name in archive.namelist()}
-    assert f"Requires-Dist: torch=={OLDER_TORCH}.*" in files["METADATA"].decode()
+    assert "Requires-Dist: torch>=2.6\n" in files["METADATA"].decode()
     assert {
         "lib/libencoding_ops.so",
         "lib/cmake/EncodingOps/EncodingOpsConfig.cmake",
@@ -180,6 +193,16 @@ def test_one_wheel_runs_under_cuda_and_cpu_builds_of_torch(wheel, environment, r
     run("chmod", "-R", "u+w", package)
     assert (findings["built"]["cuda"] is None) == (NVCC is None)
     assert (findings["present"]["torch_cuda"] is None) == (environment == "conda_python")
+
+
+@runs_sample("install.md", "manylinux")
+def test_release_wheel(code, python, tmp_path):
+    if not any(ROOT.glob("dist/*.whl")):
+        pytest.skip("there is no release wheel: run scripts/wheel")
+    run_shell(code, cwd=ROOT / "dist", CUDA_VISIBLE_DEVICES="", **CLEAN | activated(python))
+    built = assert_trains_without_a_compiler(python, tmp_path)["built"]
+    assert built["torch"].startswith(OLDER_TORCH)
+    assert {"sm_60", "sm_120", "compute_120"} <= set(built["cuda_architectures"])
 
 
 @runs_sample("install.md", "-DLibtorch_ROOT")

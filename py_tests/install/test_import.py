@@ -109,7 +109,7 @@ def test_a_library_that_does_not_load_gives_the_loaders_reason(package):
 
 
 def test_a_package_that_was_never_built_says_so(package):
-    (package.folder / "lib/build_info.json").unlink()
+    package.build_info.unlink()
     assert "has no compiled library" in import_error(package)
 
 

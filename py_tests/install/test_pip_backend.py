@@ -1,34 +1,51 @@
-"""Which torch the build backend builds for. Nothing is compiled or downloaded."""
+"""Which torch the build backend builds for, and what pip makes of that. Nothing is compiled."""
 
+import shutil
 import sys
 import tarfile
 import venv
+import zipfile
 
 import pytest
 
+from encoding_ops import __version__
 from installations import TORCH_MINOR
-from support import ROOT, attempt, failure_of, run_python
+from support import ROOT, attempt, failure_of, run, run_python
 
 BACKEND = ROOT / "python/pip_backend"
+WITHOUT_CMAKE = {"wheel.cmake": "false"}
 
 
-def call_hook(name, folder):
-    code = f"import encoding_ops_backend as backend; print(backend.{name}({str(folder)!r}))"
-    return folder / run_python("-c", code, cwd=ROOT, PYTHONPATH=BACKEND).splitlines()[-1]
+def call_hook(name, folder, *arguments, cwd=ROOT, **environment):
+    code = f"import encoding_ops_backend as b; print(b.{name}(*{[str(folder), *arguments]}))"
+    printed = run_python("-c", code, cwd=cwd, **{"PYTHONPATH": BACKEND} | environment)
+    return folder / printed.splitlines()[-1]
 
 
-def test_wheel_requires_the_minor_version_that_is_installed(tmp_path):
+def test_wheel_names_its_torch_in_its_version_and_pins_none(tmp_path):
     metadata = (call_hook("prepare_metadata_for_build_wheel", tmp_path) / "METADATA").read_text()
-    assert f"Requires-Dist: torch=={TORCH_MINOR}.*\n" in metadata
+    assert f"\nVersion: {__version__}+torch{TORCH_MINOR}\n" in metadata
+    assert "\nRequires-Dist: torch>=2.6\n" in metadata
 
 
-def test_sdist_takes_any_torch_and_holds_no_build(tmp_path):
+def test_sdist_holds_no_build_and_its_wheel_has_its_version(tmp_path):
     with tarfile.open(call_hook("build_sdist", tmp_path)) as sdist:
-        names = sdist.getnames()
-        metadata = sdist.extractfile(f"{names[0].split('/')[0]}/PKG-INFO").read().decode()
-    assert "Requires-Dist: torch>=2.6\n" in metadata
-    assert "dynamic: requires-dist" in metadata.lower()
-    assert [name for name in names if name.endswith((".so", "/built_for.h"))] == []
+        assert [name for name in sdist.getnames() if name.endswith((".so", "/built_for.h"))] == []
+        sdist.extractall(tmp_path, filter="data")
+    unpacked = tmp_path / f"encoding_ops-{__version__}"
+    metadata = call_hook("prepare_metadata_for_build_wheel", tmp_path, cwd=unpacked) / "METADATA"
+    assert f"\nVersion: {__version__}\n" in metadata.read_text()
+
+
+def test_release_wheel_takes_the_builds_that_it_is_given_and_no_other(tmp_path):
+    library = tmp_path / "builds/torch2.6-abi0/lib/libencoding_ops.so"
+    library.parent.mkdir(parents=True)
+    library.touch()
+    wheel = call_hook("build_wheel", tmp_path, ENCODING_OPS_BUILDS=tmp_path / "builds")
+    assert wheel.name.startswith(f"encoding_ops-{__version__}-py3-none-linux_")
+    with zipfile.ZipFile(wheel) as archive:
+        libraries = [name for name in archive.namelist() if name.endswith(".so")]
+    assert libraries == [f"encoding_ops/{library.relative_to(tmp_path)}"]
 
 
 def test_other_systems_are_refused_before_anything_is_downloaded():
@@ -49,43 +66,72 @@ def environment_with(folder, torch_version):
 
 
 def add_mock_torch(site, version):
-    (site / "torch").mkdir()
+    (site / "torch").mkdir(parents=True)
     (site / "torch/__init__.py").touch()
-    (site / "torch-0.dist-info").mkdir()
-    (site / "torch-0.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    (site / f"torch-{version}.dist-info").mkdir()
+    (site / f"torch-{version}.dist-info/METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+    )
+    return site
 
 
-def ask_backend(installer, builder, **environment):
-    """As an installer does: from a child process, in an isolated environment."""
-    code = "import target_torch; torch = target_torch.find_torch(); print(torch and torch.minor)"
-    child = f"[{str(builder)!r}, '-c', {code!r}], env={{'PYTHONPATH': {str(BACKEND)!r}}}"
-    start = f"import subprocess, sys; sys.exit(subprocess.call({child}))"
-    return attempt(installer, "-c", start, **{"PYTHONPATH": None} | environment)
+def pip(python, *arguments):
+    options = "--python", python, "--isolated"
+    return attempt(sys.executable, "-m", "pip", *options, *arguments, "--no-index", PYTHONPATH=None)
+
+
+def ask_backend(python, project):
+    """Through pip and its isolation, with a backend that only says which torch it has found."""
+    shutil.copytree(BACKEND, project)
+    (project / "probe.py").write_text(
+        "import sys, target_torch\nsys.exit(f'found {target_torch.find_torch().minor}')"
+    )
+    (project / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "probe"\nbackend-path = ["."]'
+    )
+    return pip(python, "install", project).stderr
 
 
 @pytest.mark.parametrize(
-    ("installed", "in_build_environment", "expected"),
-    [("2.8.0+cpu", None, "2.8"), ("2.8.0", "2.9.0a0", "2.9"), (None, None, "None")],
+    ("installed", "expected"),
+    [
+        ("2.8.0+cpu", "found 2.8\n"),
+        ("2.12.0a0", "found 2.12\n"),
+        ("2.5.1", "needs torch 2.6 or newer, but 2.5.1 is installed"),
+        (None, "the build sees none. Install torch first"),
+    ],
 )
-def test_finds_torch_past_build_isolation(tmp_path, installed, in_build_environment, expected):
-    installer = environment_with(tmp_path / "target", installed)
-    builder = environment_with(tmp_path / "build", in_build_environment)
-    assert ask_backend(installer, builder).stdout == f"{expected}\n"
+def test_finds_torch_past_pips_isolation(tmp_path, installed, expected):
+    python = environment_with(tmp_path / "venv", installed)
+    assert expected in ask_backend(python, tmp_path / "project")
 
 
-def test_finds_a_torch_on_the_users_pythonpath(tmp_path):
-    add_mock_torch(tmp_path, "2.7.1")
-    python = environment_with(tmp_path / "target", None)
-    assert ask_backend(python, python, PYTHONPATH=tmp_path).stdout == "2.7\n"
+def test_a_torch_on_the_users_pythonpath_comes_first_without_isolation(tmp_path):
+    python = environment_with(tmp_path / "venv", "2.8.0")
+    search_path = f"{BACKEND}:{add_mock_torch(tmp_path / 'site', '2.7.1')}"
+    code = "import target_torch; print(target_torch.find_torch().minor)"
+    assert run(python, "-c", code, PYTHONPATH=search_path) == "2.7\n"
 
 
-def test_an_old_torch_is_refused_and_not_replaced(tmp_path):
-    python = environment_with(tmp_path, "2.5.1")
-    assert "needs torch 2.6 or newer, but 2.5.1 is installed" in ask_backend(python, python).stderr
+@pytest.fixture(scope="module")
+def wheelhouse(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheels")
+    for version in ("2.9.1", "2.11.0"):
+        search_path = f"{BACKEND}:{add_mock_torch(folder / version, version)}"
+        call_hook("build_wheel", folder, WITHOUT_CMAKE, PYTHONPATH=search_path)
+    return folder
 
 
-def test_uv_is_told_the_command_that_keeps_torch(tmp_path):
-    builder = environment_with(tmp_path, None)
-    uv = tmp_path / "bin/uv"
-    uv.symlink_to(builder)
-    assert "uv pip install --no-build-isolation" in ask_backend(uv, builder).stderr
+@pytest.mark.parametrize(
+    ("installed", "wanted", "taken"),
+    [
+        ("2.11.0", "", "2.11"),
+        ("2.9.1", f"=={__version__}+torch2.9", "2.9"),
+        ("2.12.0", "", "2.11"),  # as from pip's cache: the import will say to build again
+    ],
+)
+def test_pip_chooses_among_wheels_and_keeps_torch(wheelhouse, installed, wanted, taken, tmp_path):
+    python = environment_with(tmp_path, installed)
+    result = pip(python, "install", "--dry-run", "-f", wheelhouse, f"encoding-ops{wanted}")
+    plan = result.stdout.splitlines()[-1].replace("_", "-")
+    assert plan == f"Would install encoding-ops-{__version__}+torch{taken}"

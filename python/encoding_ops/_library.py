@@ -1,26 +1,27 @@
-"""Finds and loads the compiled library. Only load() needs torch."""
+"""Finds and loads the compiled library. This module can be imported without torch."""
 
 import json
 import shlex
 import sys
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 _LIBRARY = Path("lib", "libencoding_ops.so")
 _PACKAGE = Path(__file__).resolve().parent
-# An editable install keeps what it compiled in a second folder.
-_FOLDERS = [Path(folder).resolve() for folder in sys.modules["encoding_ops"].__path__]
-_PREFIX = next((f for f in _FOLDERS if f != _PACKAGE and (f / _LIBRARY).exists()), _PACKAGE)
+# Only the release wheel has this folder, with an installed tree for each torch.
+_BUILDS = _PACKAGE / "builds"
 
 
 def library_path() -> str:
     """The path of ``libencoding_ops.so``."""
-    return str(_PREFIX / _LIBRARY)
+    return str(_prefix() / _LIBRARY)
 
 
 def cmake_prefix_path() -> str:
     """What to add to ``CMAKE_PREFIX_PATH`` for ``find_package(EncodingOps)``."""
-    return str(_PREFIX)
+    return str(_prefix())
 
 
 def build_info() -> dict[str, Any]:
@@ -30,7 +31,7 @@ def build_info() -> dict[str, Any]:
         A dictionary with the keys "version", "torch", "cxx11_abi", "compiler", "cuda" and
         "cuda_architectures". "cuda" is None if the library has no CUDA kernels.
     """
-    info: dict[str, Any] = json.loads((_PREFIX / "lib" / "build_info.json").read_text())
+    info: dict[str, Any] = json.loads((_prefix() / "lib" / "build_info.json").read_text())
     return info
 
 
@@ -40,15 +41,9 @@ def load() -> None:
         built = build_info()
     except (OSError, ValueError):
         raise ImportError(
-            f"encoding_ops has no compiled library in {_PREFIX}. Build it:\n  {rebuild_command()}"
+            f"encoding_ops has no compiled library in {_prefix()}. Build it:\n  {rebuild_command()}"
         ) from None
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        raise ImportError(
-            f"encoding_ops needs torch {_minor(built['torch'])}, but importing torch failed: "
-            f"{error}\nInstall it:\n  {_torch_command(built['torch'])}"
-        ) from error
+    torch = _import_torch(_same_minor(built["torch"]))
 
     # The dynamic loader would only name a missing symbol, or notice nothing and crash later.
     _check_torch(built, str(torch.__version__), torch.compiled_with_cxx11_abi())
@@ -65,10 +60,43 @@ def load() -> None:
 def rebuild_command() -> str:
     """The shell command that builds this package again for the torch that is installed."""
     python = shlex.quote(sys.executable)
-    setup = _PREFIX.parent.parent / "scripts" / "setup"
-    if _PREFIX.parent.name == "python" and setup.exists():
+    setup = _PACKAGE.parent.parent / "scripts" / "setup"
+    if _installation() == _PACKAGE and _PACKAGE.parent.name == "python" and setup.exists():
         return f"PYTHON={python} {shlex.quote(str(setup))}"
     return f"{python} -m pip install --force-reinstall --no-deps --no-cache-dir {_source()}"
+
+
+def _installation() -> Path:
+    """The package's folder, or the second one in which an editable install keeps its library."""
+    folders = (Path(folder).resolve() for folder in sys.modules["encoding_ops"].__path__)
+    return next((f for f in folders if f != _PACKAGE and (f / _LIBRARY).exists()), _PACKAGE)
+
+
+@cache
+def _prefix() -> Path:
+    """The folder with lib and include."""
+    if not _BUILDS.is_dir():
+        return _installation()
+    torch = _import_torch("torch")
+    abi = int(torch.compiled_with_cxx11_abi())
+    prefix = _BUILDS / f"torch{_minor(torch.__version__)}-abi{abi}"
+    if not prefix.is_dir():
+        raise ImportError(
+            f"This wheel of encoding_ops has no library for torch {torch.__version__} with C++11 "
+            f"ABI {abi}. Build one from source:\n  {rebuild_command()}"
+        )
+    return prefix
+
+
+def _import_torch(requirement: str) -> ModuleType:
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            f"encoding_ops needs torch, but importing it failed: {error}\n"
+            f"Install it:\n  {_install_command(requirement)}"
+        ) from error
+    return torch
 
 
 def _check_torch(built: dict[str, Any], version: str, cxx11_abi: bool) -> None:
@@ -76,7 +104,7 @@ def _check_torch(built: dict[str, Any], version: str, cxx11_abi: bool) -> None:
         raise ImportError(
             f"encoding_ops was built for torch {built['torch']}, but torch {version} is installed."
             f" Build it again:\n  {rebuild_command()}\n"
-            f"or go back to that torch:\n  {_torch_command(built['torch'])}"
+            f"or go back to that torch:\n  {_install_command(_same_minor(built['torch']))}"
         )
     if built["cxx11_abi"] != cxx11_abi:
         raise ImportError(
@@ -90,13 +118,17 @@ def _minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def _torch_command(version: str) -> str:
-    return f"{shlex.quote(sys.executable)} -m pip install 'torch=={_minor(version)}.*'"
+def _same_minor(version: str) -> str:
+    return f"torch=={_minor(version)}.*"
+
+
+def _install_command(requirement: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", requirement])
 
 
 def _source() -> str:
     """What the installer built this package from, as it recorded that (PEP 610)."""
-    for record in _PREFIX.parent.glob("encoding_ops-*.dist-info/direct_url.json"):
+    for record in _installation().parent.glob("encoding_ops-*.dist-info/direct_url.json"):
         origin = json.loads(record.read_text())
         if vcs := origin.get("vcs_info"):
             return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}")

@@ -80,7 +80,9 @@ def test_flow_warp_in_whole_tiles(channels, motion, repeatable):
         problem.check_both_layouts()
 
 
-@pytest.mark.parametrize("shape", [(2, 70, 101, 150), (3, 200, 1300, 3), (1, 19, 501, 450)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 70, 101, 150), (3, 200, 1300, 3), (1, 19, 501, 450)], ids=str
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 def test_flow_warp_in_chunks(shape, dtype):
     problem = warp_problem(shape, "cuda", dtype)

@@ -23,7 +23,7 @@ def examine() -> dict[str, Any]:
     """The findings, as ``--json`` prints them. A check's ``error`` holds the remedy."""
     try:
         built = {**_library.build_info(), "library": _library.library_path()}
-    except (OSError, ValueError):
+    except (ImportError, OSError, ValueError):
         built = None
     present = machine.describe()
     try:
