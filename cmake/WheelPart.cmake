@@ -6,7 +6,6 @@
 # since some of its builds export those functions and others do not.
 link_libraries("${ENCODING_OPS_OLD_LIBSTDCXX}" -l:libstdc++.a)
 add_link_options(LINKER:--no-undefined,--exclude-libs,ALL,--as-needed,--enable-new-dtags)
-set(CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
 
 # A process may hold two releases, and the loader tells libraries apart by name.
 set(_kernels_name encoding_kernels-${PROJECT_VERSION})

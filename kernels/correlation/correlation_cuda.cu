@@ -154,7 +154,8 @@ class Schedule {
 
   VolumePlan plan() {
     sizes_.nhwc = is_compact_nhwc(first_) && is_compact_nhwc(second_);
-    if (!sizes_.nhwc && should_transpose()) {
+    const bool transposes = !sizes_.nhwc && should_transpose();
+    if (transposes) {
       ensure_compact_nhwc(context_, &first_, &second_);
       sizes_.nhwc = true;
     }
@@ -163,9 +164,17 @@ class Schedule {
       sizes_.images = jobs_ * images_;
       return plan_volume<T>(sizes_, gpu_, patch(), max_entries);
     };
-    if (geometry_.is_plain_volume()) return plan_for(first_.sizes[0], entries());
-
     const auto area = [](Point window) { return int64_t{window.y} * window.x; };
+    if (geometry_.is_plain_volume()) {
+      const VolumePlan plan = plan_for(first_.sizes[0], entries());
+      const bool needs_halves = sizeof(T) == 2 && jobs_ == 2 && area(plan.window) < entries();
+      if (!transposes || !needs_halves) return plan;
+      // The gradients and the transposed maps are two copies, so the lower halves must fit in the
+      // size of the output.
+      const int64_t images = first_.sizes[0] * entries() / (2 * sizes_.channels);
+      return plan_for(std::max<int64_t>(images, 1), entries());
+    }
+
     VolumePlan plan = plan_for(std::max<int64_t>(max_scratch_planes(false) / entries(), 1),
                                max_scratch_planes(false));
     if (area(plan.window) < entries()) plan = plan_for(1, max_scratch_planes(true));

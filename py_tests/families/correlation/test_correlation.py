@@ -92,6 +92,7 @@ WORKLOADS = {
     "dispnetc": call((1, 128, 96, 192), (1, 81)),
     "patch_matching": call((4, 64, 48, 64), 9, kernel_size=3, padding=1),
     "large_split": call((2, 72, 50, 61), 41),
+    "lower_halves_of_some_images": call((3, 864, 5, 6), 41),
     "large_chunks": call((5, 3, 150, 201), 9, kernel_size=3, stride=2),
     "over_65535_rows": call((1, 2, 270_001, 2), 3),
     "over_65535_columns": call((1, 2, 1, 1_100_001), (1, 3)),

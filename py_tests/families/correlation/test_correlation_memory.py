@@ -26,6 +26,7 @@ GPU_PROBLEMS = {
     "large": partial(correlation_problem, (1, 128, 270, 480), patch_size=9),
     "flownetc": partial(correlation_problem, (4, 256, 48, 64), patch_size=21, dilation_patch=2),
     "split_patch": partial(correlation_problem, (2, 256, 48, 64), patch_size=41),
+    "split_patch_of_deep_maps": partial(correlation_problem, (4, 1024, 24, 32), patch_size=41),
     "resample2d_in_chunks": partial(resample_problem, (2, 256, 64, 96)),
     "local_1080p": partial(local_problem, (1, 256, 135, 240)),
     "local_random": partial(local_problem, (1, 256, 55, 128), motion="random"),
