@@ -30,8 +30,8 @@ def is_pytorch_encoding(folders: Iterable[str]) -> bool:
 def generation_in(folders: Iterable[str]) -> Generation | None:
     """The generation of the ``encoding`` package in these folders, if they tell it."""
     paths = [path for folder in folders for path in Path(folder).glob("functions/*.py")]
-    nodes = [node for path in paths for node in _statements(path)]
-    names = {name for node in nodes for name in _names_bound_by(node)}
+    nodes = [node for path in paths for node in statements_in(path)]
+    names = {name for node in nodes for name in names_bound_by(node)}
     if "syncbatchnorm" in names:
         return "1.0" if any(map(_is_syncbatchnorm_with_one_result, nodes)) else NEWEST
     return next((found for name, found in _TELLTALE_FUNCTIONS.items() if name in names), None)
@@ -47,12 +47,12 @@ def generation_needed_by(project: Path) -> Generation | None:
 def has_old_style_function(path: str, name: str) -> bool:
     """Whether the file has an autograd function of this name that is meant to be instantiated."""
     return any(
-        isinstance(node, ast.ClassDef) and node.name == name and _methods(node, "__init__")
-        for node in _statements(Path(path))
+        isinstance(node, ast.ClassDef) and node.name == name and methods_of(node, "__init__")
+        for node in statements_in(Path(path))
     )
 
 
-def _statements(path: Path) -> list[ast.stmt]:
+def statements_in(path: Path) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings():  # old docstrings are full of invalid escapes
             warnings.simplefilter("ignore")
@@ -61,7 +61,7 @@ def _statements(path: Path) -> list[ast.stmt]:
         return []
 
 
-def _names_bound_by(node: ast.stmt) -> list[str]:
+def names_bound_by(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
     if isinstance(node, ast.Assign):
@@ -71,7 +71,7 @@ def _names_bound_by(node: ast.stmt) -> list[str]:
     return []
 
 
-def _methods(node: ast.ClassDef, name: str) -> list[ast.FunctionDef]:
+def methods_of(node: ast.ClassDef, name: str) -> list[ast.FunctionDef]:
     return [item for item in node.body if isinstance(item, ast.FunctionDef) and item.name == name]
 
 
@@ -80,7 +80,7 @@ def _is_syncbatchnorm_with_one_result(node: ast.stmt) -> bool:
         return False
     if node.name.strip("_") != "syncbatchnorm":
         return False
-    functions = _methods(node, "forward") if isinstance(node, ast.ClassDef) else [node]
+    functions = methods_of(node, "forward") if isinstance(node, ast.ClassDef) else [node]
     results = [
         item.value
         for function in functions

@@ -11,3 +11,11 @@ def check_shape(caller: str, name: str, tensor: Tensor, expected: list[int]) -> 
     ):
         shape = ", ".join("*" if size == -1 else str(size) for size in expected)
         raise RuntimeError(f"{caller}: expected {name} to be of shape [{shape}], got {sizes}")
+
+
+def fill(caller: str, **targets_and_results: tuple[Tensor, Tensor]) -> None:
+    """Copies results into the tensors that the caller has allocated, once all of them fit."""
+    for name, (target, result) in targets_and_results.items():
+        check_shape(caller, name, target, list(result.shape))
+    for target, result in targets_and_results.values():
+        target.copy_(result)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from encoding_ops import functional
-from encoding_ops.compat._adapters.checks import check_shape
+from encoding_ops.compat._adapters.checks import check_shape, fill
 from encoding_ops.compat._adapters.flow import warn_if_ignored
 
 _SUCCESS = 1
@@ -162,10 +162,7 @@ def _without_multiply(options: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _fill(caller: str, **targets_and_results: tuple[Tensor, Tensor]) -> int:
-    for name, (target, result) in targets_and_results.items():
-        check_shape(caller, name, target, list(result.shape))
-    for target, result in targets_and_results.values():
-        target.copy_(result)
+    fill(caller, **targets_and_results)
     return _SUCCESS
 
 
