@@ -168,7 +168,7 @@ def test_the_native_modules_of_pytorch_encoding_hold_only_detection(old):
     assert old("encoding.gpu").__all__ == [*both, "box_encoder", "random_horiz_flip"]
 
 
-@pytest.mark.parametrize("name", ["networks", "PWCNet", "model", "modeling", "utils"])
+@pytest.mark.parametrize("name", ["networks", "PWCNet", "model", "modeling", "utils", "mmcv"])
 def test_the_users_own_packages_are_never_made_up(name):
     with hook() as old, pytest.raises(ModuleNotFoundError, match=f"No module named '{name}'"):
         old(name)
@@ -209,7 +209,8 @@ def test_every_name_imports_and_can_be_pickled(old):
 
 
 def test_every_old_name_is_documented():
-    words = set(re.findall(r"\w+", (ROOT / "docs/old-names.md").read_text()))
+    pages = [(ROOT / "docs" / page).read_text() for page in ("old-names.md", "migration.md")]
+    words = set(re.findall(r"\w+", "\n".join(pages)))
     names = {name for held in _table.modules("2021").values() for name in held}
     spelt_out = {name.removesuffix("Layer").removesuffix("Module") for name in names} - {""}
     tops = {module.partition(".")[0] for module in _table.NAMES}

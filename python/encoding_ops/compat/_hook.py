@@ -1,18 +1,19 @@
 """The import hook, which serves the modules of the table."""
 
+import ctypes
 import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from encoding_ops.compat import _table, _vendored
-from encoding_ops.compat._adapters import parallel
+from encoding_ops.compat import _copies, _table, _vendored
+from encoding_ops.compat._adapters import mmengine, parallel
 from encoding_ops.compat._generations import NEWEST, Generation
 from encoding_ops.compat._project import Project
 
@@ -32,11 +33,15 @@ class _Finder(MetaPathFinder):
         if self not in sys.meta_path:
             _warn_of_earlier_imports()
             sys.meta_path.insert(0, self)
+            if checkpoints := sys.modules.get(mmengine.CHECKPOINT_MODULE):
+                mmengine.amend(checkpoints)
         self.chosen_generation = generation or self.chosen_generation
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if copy := self._find_copy(fullname, path):
+            return copy
         row = _row_of(fullname)
         if row is None:
             return self._find_unlisted(fullname, path)
@@ -45,6 +50,10 @@ class _Finder(MetaPathFinder):
         users_own = self._find_elsewhere(fullname, path)
         if users_own is not None and row in _table.OVERLAID:
             return _amended(users_own, _Loader(row).overlay)
+        if users_own is not None and _is_namesake(row, users_own):
+            return users_own
+        if users_own is not None and row == _table.MMCV and not _links(users_own):
+            users_own = None
         # A bare folder that happens to be called "encoding" or "rfconv" is not that project.
         is_real = users_own is not None and (users_own.origin or row in _table.FOLDERS)
         if is_real and row in _table.ONLY_IF_MISSING:
@@ -65,6 +74,16 @@ class _Finder(MetaPathFinder):
         self._served_generations.add(generation)
         return generation
 
+    def _find_copy(self, fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        if fullname.rpartition(".")[2] not in _copies.FILE_NAMES:
+            return None
+        copy = self._find_elsewhere(fullname, path)
+        if copy is None or (row := _copies.row_of(copy)) is None:
+            return None
+        spec = _served(fullname, row)
+        spec.submodule_search_locations = copy.submodule_search_locations
+        return spec
+
     def _find_unlisted(self, fullname: str, path: Sequence[str] | None) -> ModuleSpec | None:
         parent, _, child = fullname.rpartition(".")
         if child == "correlation" and parent.rpartition(".")[2].startswith("correlation_package"):
@@ -76,6 +95,9 @@ class _Finder(MetaPathFinder):
         elif child == "parallel" and _is_pytorch_encoding(parent):
             users_own = self._find_elsewhere(fullname, path)
             return users_own and _amended(users_own, parallel.amend)
+        elif fullname == mmengine.CHECKPOINT_MODULE:
+            users_own = self._find_elsewhere(fullname, path)
+            return users_own and _amended(users_own, mmengine.amend)
         elif _is_served(sys.modules.get(parent)) and not self._find_elsewhere(fullname, path):
             # With a `name`, `from parent import child` would swap this error for a vague one.
             raise ModuleNotFoundError(_not_provided(sys.modules[parent], child))
@@ -104,7 +126,8 @@ class _Loader(Loader):
         for row in _table.imported_with(self.row):
             importlib.import_module(module.__name__.removesuffix(self.row) + row)
         names = self._names_for(module)
-        vars(module).update(names, __all__=list(names), __getattr__=partial(_refuse, module))
+        refuse = _refuse_when_called if self.row == _table.MMCV else _refuse
+        vars(module).update(names, __all__=list(names), __getattr__=partial(refuse, module))
 
     def overlay(self, module: ModuleType) -> None:
         names = self._names_for(module)
@@ -172,6 +195,27 @@ def _is_pytorch_encoding(package: str) -> bool:
     return _vendored.is_pytorch_encoding(getattr(sys.modules.get(package), "__path__", []))
 
 
+def _is_namesake(row: str, users_own: ModuleSpec) -> bool:
+    if row == "softsplat":  # even a bare folder, since projects keep their copy in one
+        return True
+    return row == "inplace_abn.functions" and _copies.is_of_inplace_abn_0(users_own)
+
+
+def _links(spec: ModuleSpec) -> bool:
+    """An extension that was built for another torch has symbols that this one lacks."""
+    if not isinstance(spec.loader, ExtensionFileLoader):
+        return True
+    try:
+        ctypes.CDLL(spec.origin)
+    except OSError as error:
+        warnings.warn(
+            f"{spec.name} does not load, so encoding_ops.compat stands in for it: {error}",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
 def _has_any(folders: Sequence[str], files: list[str]) -> bool:
     return any(Path(folder, file).is_file() for folder in folders for file in files)
 
@@ -200,3 +244,13 @@ def _not_provided(module: ModuleType, name: str) -> str:
 
 def _refuse(module: ModuleType, name: str) -> NoReturn:
     raise AttributeError(_not_provided(module, name))
+
+
+def _refuse_when_called(module: ModuleType, name: str) -> Callable[..., NoReturn]:
+    if name.startswith("_"):  # tools probe modules for names such as __file__
+        _refuse(module, name)
+
+    def missing(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(_not_provided(module, name))
+
+    return missing

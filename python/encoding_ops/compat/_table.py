@@ -7,6 +7,9 @@ from torch import nn
 import encoding_ops.nn
 from encoding_ops import functional
 from encoding_ops.compat._adapters import (
+    abn,
+    abn_functions,
+    abn_groups,
     batchnorm,
     batchnorm_functions,
     batchnorm_unbiased,
@@ -20,12 +23,23 @@ from encoding_ops.compat._adapters import (
     encoding_over_positions,
     flow,
     flow_native,
+    mmcv_focal_loss,
+    mmcv_native,
+    mmcv_roi_align,
+    mmcv_roi_pool,
+    mmcv_soft_nms,
+    splatting,
 )
 from encoding_ops.compat._generations import NEWEST, Generation
 
 Names = dict[str, object]
 
 FLOWNET_CORRELATION = "networks.correlation_package.correlation"
+# These two are not names to import. They replace the copies that _copies.py tells by their files.
+INPLACE_ABN_0 = "inplace_abn 0.x"
+SOFTSPLAT_2020 = "softsplat of 2020"
+# mmcv checks at import that each of its functions exists, so those that we lack raise when called.
+MMCV = "mmcv._ext"
 # A fork keeps functions of its own in these files. Ours replace only those of the same name.
 OVERLAID = frozenset(
     f"encoding.functions.{file}" for file in ("customize", "dist_syncbn", "encoding", "syncbn")
@@ -168,20 +182,64 @@ def _dain() -> dict[str, Names]:
     return rows
 
 
+def _inplace_abn() -> dict[str, Names]:
+    layers = _take(abn, "ABN InPlaceABN InPlaceABNSync")
+    functions = _take(abn_functions, "inplace_abn inplace_abn_sync")
+    groups = _take(abn_groups, "active_group set_active_group")
+    return {
+        "inplace_abn": layers | functions | groups | {"__version__": "1.1.0+encoding.ops"},
+        "inplace_abn.abn": layers,
+        "inplace_abn.functions": functions,
+        "inplace_abn.group": groups,
+    }
+
+
+def _softsplat() -> dict[str, Names]:
+    names = _take(splatting, "softsplat softsplat_func FunctionSoftsplat ModuleSoftsplat")
+    return {"softsplat": names | {"_FunctionSoftsplat": splatting.softsplat_func}}
+
+
+def _mmcv() -> dict[str, Names]:
+    return {
+        MMCV: {
+            **_take(mmcv_native, "nms correlation_forward correlation_backward"),
+            **_take(mmcv_native, "get_compiler_version get_compiling_cuda_version"),
+            **_take(mmcv_roi_align, "roi_align_forward roi_align_backward"),
+            **_take(mmcv_roi_pool, "roi_pool_forward roi_pool_backward"),
+            **_take(mmcv_soft_nms, "softnms"),
+            **_take(mmcv_focal_loss, "sigmoid_focal_loss_forward sigmoid_focal_loss_backward"),
+        }
+    }
+
+
+def _copies() -> dict[str, Names]:
+    return {
+        INPLACE_ABN_0: (
+            _take(abn_functions.Version0, "inplace_abn inplace_abn_sync")
+            | _take(abn_functions, "ACT_RELU ACT_LEAKY_RELU ACT_ELU ACT_NONE")
+        ),
+        SOFTSPLAT_2020: (
+            _softsplat()["softsplat"]
+            | _take(splatting.AddingEpsilon, "FunctionSoftsplat ModuleSoftsplat")
+        ),
+    }
+
+
 def _parents(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts))]
 
 
 def _rows(generation: Generation) -> dict[str, Names]:
-    return _pytorch_encoding(generation) | _optical_flow() | _detectron() | _dain()
+    rows = _pytorch_encoding(generation) | _optical_flow() | _detectron() | _dain()
+    return rows | _inplace_abn() | _softsplat() | _mmcv()
 
 
 _ROWS = frozenset(_rows(NEWEST))
 PACKAGES = frozenset(parent for row in _ROWS for parent in _parents(row))
 # Packages that only lead to a row. Those left out are the user's, and have such common names that
 # an import of one must go on failing where there is none.
-FOLDERS = PACKAGES - _ROWS - {"networks", "PWCNet", "model", "modeling", "utils"}
+FOLDERS = PACKAGES - _ROWS - {"networks", "PWCNet", "model", "modeling", "utils", "mmcv"}
 NAMES = _ROWS | FOLDERS
 # A user's own version of these has more in it, or other conventions, and compiles nothing.
 ONLY_IF_MISSING = FOLDERS | {
@@ -192,13 +250,18 @@ ONLY_IF_MISSING = FOLDERS | {
     "encoding.nn.rectify",
     "rfconv",
     "rfconv.nn",
+    "inplace_abn",
+    "inplace_abn.abn",
+    "inplace_abn.group",
+    "softsplat",
+    MMCV,
 }
 
 
 @functools.cache
 def modules(generation: Generation) -> dict[str, Names]:
-    """What each of ``NAMES`` holds."""
-    return {folder: {} for folder in FOLDERS} | _rows(generation)
+    """What each of ``NAMES`` holds, and what replaces each kind of copy."""
+    return {folder: {} for folder in FOLDERS} | _rows(generation) | _copies()
 
 
 def imported_with(row: str) -> list[str]:
