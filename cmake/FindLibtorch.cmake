@@ -9,13 +9,17 @@
 # Sets Libtorch_PREFIX to the first of the folders that holds torch.
 function(_libtorch_search)
   foreach(folder IN LISTS ARGN)
+    get_filename_component(folder "${folder}" ABSOLUTE)
     # torch.utils.cmake_prefix_path and Torch_DIR lie inside the folder.
     string(REGEX REPLACE "/share/cmake(/Torch)?/*$" "" folder "${folder}")
     # Conda keeps headers and libraries at the top of the environment.
     string(REGEX REPLACE "/lib/python[^/]+/site-packages/torch/*$" "" environment "${folder}")
+    # Through a link to one of them, the linker would not find what that library needs.
+    if(IS_SYMLINK "${folder}/lib/libtorch_cpu.so")
+      set(folder "${environment}" "${folder}")
+    endif()
     foreach(prefix IN LISTS folder environment)
       if(EXISTS "${prefix}/include/torch/library.h" AND EXISTS "${prefix}/lib/libtorch_cpu.so")
-        get_filename_component(prefix "${prefix}" ABSOLUTE)
         set(Libtorch_PREFIX "${prefix}" PARENT_SCOPE)
         return()
       endif()
