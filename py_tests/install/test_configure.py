@@ -118,6 +118,15 @@ def test_a_wrong_libtorch_root_is_not_replaced_by_another_torch(configure, tmp_p
     assert f"Libtorch_ROOT is {tmp_path}" in reason_of(configure(libtorch=tmp_path))
 
 
+def test_condas_torch_is_taken_from_its_environment_and_not_through_its_links(configure, tmp_path):
+    environment = mock_libtorch(tmp_path / "conda", "2.5.1")
+    package = mock_libtorch(environment / "lib/python3.13/site-packages/torch", "2.5.1")
+    (package / "lib/libtorch_cpu.so").unlink()
+    (package / "lib/libtorch_cpu.so").symlink_to(environment / "lib/libtorch_cpu.so")
+    reason = reason_of(configure(libtorch=package / "../torch"))
+    assert reason.endswith(f"but {environment} has 2.5.1.")
+
+
 def test_no_torch(configure):
     result = configure("-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON", libtorch=None)
     assert reason_of(result).startswith("No torch was found")
