@@ -95,7 +95,10 @@ WithoutAutocast::~WithoutAutocast() {
 // forms below run the loop inside torch instead.
 #if TORCH_IS_AT_LEAST(2, 10)
 void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body) {
-  if (0 < count && count <= grain) return body(0, count);
+  if (0 < count && count <= grain) {
+    body(0, count);
+    return;
+  }
   struct Job {
     const kernels::CpuContext::Range* body;
     std::atomic_flag failed;
