@@ -5,6 +5,7 @@ from torch import Tensor
 
 from encoding_ops import functional
 from encoding_ops.compat._adapters.checks import check_shape
+from encoding_ops.compat._adapters.roi_align_gradient import roi_align_gradient
 
 
 def non_max_suppression(boxes: Tensor, scores: Tensor, threshold: float) -> list[Tensor]:
@@ -41,18 +42,10 @@ def roi_align_backward(
 ) -> Tensor:
     expected = [len(rois), int(channels), int(pooled_height), int(pooled_width)]
     check_shape("roi_align_backward", "grad_output", grad_output, expected)
-    gradients: list[Tensor] = torch.ops.encoding._roi_align_backward(
-        grad_output,
-        rois,
-        input_sizes=[int(b_size), int(height), int(width)],
-        channels_last=False,
-        spatial_scales=[float(spatial_scale)],
-        sampling_ratio=int(sampling_ratio),
-        aligned=False,
-        canonical_scale=224.0,  # one level leaves nothing for these two to choose
-        canonical_level=4,
+    shape = int(b_size), int(channels), int(height), int(width)
+    return roi_align_gradient(
+        grad_output, rois, shape, float(spatial_scale), int(sampling_ratio), aligned=False
     )
-    return gradients[0]
 
 
 def box_encoder(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from encoding_ops import functional
 from encoding_ops.compat._adapters.checks import check_shape, fill
+from encoding_ops.compat._adapters.roi_align_gradient import roi_align_gradient
 
 _MAX, _AVERAGE = 0, 1
 # mmcv keeps the argmax in the input's dtype, and bfloat16 counts exactly up to here.
@@ -65,7 +66,7 @@ def roi_align_backward(
     check_shape(caller, "grad_input", grad_input, [-1, -1, -1, -1])
     check_shape(caller, "grad_output", grad_output, [len(rois), grad_input.size(1), *size])
     if _is_average(caller, pool_mode):
-        grad_input.copy_(_gradient(grad_output, rois, grad_input.shape, *options))
+        grad_input.copy_(roi_align_gradient(grad_output, rois, grad_input.shape, *options))
         return
     check_shape(caller, "argmax_y", argmax_y, list(grad_output.shape))
     check_shape(caller, "argmax_x", argmax_x, list(grad_output.shape))
@@ -73,7 +74,7 @@ def roi_align_backward(
     total = wide.new_zeros(grad_input.shape)
     for row, column, shifted in _samples(caller, rois, wide.dtype, size, *options):
         share = wide.where((argmax_y == row) & (argmax_x == column), 0)
-        total += _gradient(share, shifted, total.shape, 1.0, 1, True)
+        total += roi_align_gradient(share, shifted, total.shape, 1.0, 1, True)
     grad_input.copy_(total)
 
 
@@ -81,23 +82,6 @@ def _is_average(caller: str, pool_mode: int) -> bool:
     if pool_mode not in (_MAX, _AVERAGE):
         raise ValueError(f"{caller}: expected pool_mode to be 0 (max) or 1 (avg), got {pool_mode}")
     return pool_mode == _AVERAGE
-
-
-def _gradient(
-    grad_output: Tensor, rois: Tensor, shape: torch.Size, scale: float, ratio: int, aligned: bool
-) -> Tensor:
-    gradients: list[Tensor] = torch.ops.encoding._roi_align_backward(
-        grad_output,
-        rois,
-        input_sizes=[shape[0], *shape[2:]],
-        channels_last=False,
-        spatial_scales=[scale],
-        sampling_ratio=ratio,
-        aligned=aligned,
-        canonical_scale=224.0,  # one level leaves nothing for these two to choose
-        canonical_level=4,
-    )
-    return gradients[0]
 
 
 def _samples(
