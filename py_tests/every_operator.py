@@ -46,6 +46,9 @@ class EveryOperator(torch.nn.Module):
         self.centroid = nn.SeparableConvFlow()
         self.splat = nn.SoftSplat("soft")
 
+        self.attention = nn.MSDeformAttn(CHANNELS, n_levels=2, n_heads=2, n_points=2)
+        self.deform_conv = nn.DeformConv2d(CHANNELS, 2, (1, 2), padding=(0, 1), dilation=2)
+
         self.double().eval()
         for tensor in self.state_dict().values():
             if tensor.is_floating_point():  # so that no entry can be lost unnoticed
@@ -69,6 +72,7 @@ class EveryOperator(torch.nn.Module):
         outputs.update(self.pooling(first, second, flow, rois))
         outputs.update(self.boxes(rois[:, 1:], scores))
         outputs.update(self.interpolation_family(first, second, flow))
+        outputs.update(self.deformable_family(first, second, flow))
         return outputs
 
     def syncbn_family(self, first: Tensor, second: Tensor) -> dict[str, Tensor]:
@@ -140,6 +144,19 @@ class EveryOperator(torch.nn.Module):
             "separable": self.separable(F.pad(first, [1, 1, 1, 1]), taps, taps / 2),
             "centroid": self.centroid(taps, taps + 1),
             "splat": self.splat(first, flow, depth),
+        }
+
+    def deformable_family(self, first: Tensor, second: Tensor, flow: Tensor) -> dict[str, Tensor]:
+        pixels = torch.cat([first.flatten(2), second.flatten(2)], 2).transpose(1, 2)
+        # The sizes come from tensors, so that no tracer takes them for constants.
+        ones = torch.ones_like(first[0, 0], dtype=torch.int64)
+        shapes = torch.stack([ones[:, 0].sum(), ones[0].sum()]).expand(2, 2)
+        starts = torch.arange(2, device=first.device) * ones.sum()
+        points = flow.flatten(2).transpose(1, 2).unsqueeze(2).sigmoid()
+        queries = first.flatten(2).transpose(1, 2)
+        return {
+            "attention": self.attention(queries, points, pixels, shapes, starts),
+            "deform_conv": self.deform_conv(first, second * 3, flow),
         }
 
 

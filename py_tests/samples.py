@@ -29,6 +29,8 @@ class Sample:
     linear: bool = False
     # Matrix products give float32 under autocast, and may keep 16 bits of each operand of 16-bit x.
     has_products: bool = False
+    # A convolution takes autocast's dtype, and may round the samples of a 16-bit input to it.
+    convolves: bool = False
     needs_pixels: bool = False
     # A gradient is summed with atomics, so it repeats only under deterministic algorithms.
     scatters: bool = False

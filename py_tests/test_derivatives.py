@@ -112,7 +112,9 @@ def test_third_derivatives(sample, device):
 def test_narrow_dtypes_stay_near_float64(sample, device, dtype):
     narrow, exact = Problem(sample, device, dtype), Problem(sample, device)
     exact.primals = tuple(primal.double() for primal in narrow.primals)
-    exact.constants = {name: tensor.double() for name, tensor in narrow.constants.items()}
+    exact.constants = {
+        name: t.double() if t.is_floating_point() else t for name, t in narrow.constants.items()
+    }
     directions = narrow.directions()
 
     def results(problem, directions):

@@ -14,6 +14,7 @@ from support import run_python
 # In forward passes. Any other gradient costs one.
 GRADIENT_COSTS = {
     ("aggregate", "codewords"): 0,
+    ("deform_conv2d", "bias"): 0,
     ("encode", "x"): 1.5,
     ("encode", "scale"): 0.5,
 }

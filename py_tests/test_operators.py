@@ -118,8 +118,11 @@ def assert_like_reference(sample, outputs, expected, dtype=torch.float32):
         if not exact.is_floating_point():
             assert_close(got, exact)
             continue
-        split = sample.has_products and dtype.itemsize == 2
-        assert_rounded_from(got, exact, allowance=2**-16 * exact.abs().max().item() if split else 0)
+        allowance = 0
+        if dtype.itemsize == 2 and (sample.has_products or sample.convolves):
+            of_operands = torch.finfo(dtype).eps / 2 if sample.convolves else 2**-16
+            allowance = of_operands * exact.abs().max().item()
+        assert_rounded_from(got, exact, allowance=allowance)
 
 
 @each_dtype
@@ -315,14 +318,14 @@ def test_meta_tensors(sample):
     assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
 
 
-@only(lambda sample: not sample.has_products)
+@only(lambda sample: not sample.has_products and not sample.convolves)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast_changes_nothing(sample, device, dtype):
     call = torch.autocast(device, torch.bfloat16)(sample.bind(sample.op))
     assert_like_eager(sample, call, sample.make(device, dtype))
 
 
-@only(lambda sample: sample.has_products)
+@only(lambda sample: sample.has_products or sample.convolves)
 def test_compiles_under_autocast(sample, device):
     call, tensors = sample.bind(sample.op), sample.make(device, torch.bfloat16)
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")

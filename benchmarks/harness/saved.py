@@ -13,7 +13,7 @@ from harness.table import Row, Table
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 MODELS = "models"
-FAMILIES = ("syncbn", "encoding", "correlation", "detection", "interpolation", MODELS)
+FAMILIES = ("syncbn", "encoding", "correlation", "detection", "interpolation", "deformable", MODELS)
 SHAPES = "shapes"  # the random problems of all families are saved together
 DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 

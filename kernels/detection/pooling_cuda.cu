@@ -6,6 +6,7 @@
 #include "kernels/detection/gpu/grid_gradient.cuh"
 #include "kernels/detection/gpu/scatter.cuh"
 #include "kernels/detection/gpu/shared_scatter.cuh"
+#include "kernels/detection/gpu/sparse_gather.cuh"
 #include "kernels/detection/gpu/subwarp_forward.cuh"
 
 namespace encoding_ops::kernels::detection {
@@ -111,6 +112,10 @@ void roi_pool_backward(const CudaContext& context, const RoiPool& pooler,
     if (!context.deterministic && job.is_supported() && job.has_enough_blocks()) {
       return shared_scatter(context, job);
     }
+  }
+  if (is_sparse(pooler.rois.sizes[0], count_pixels(grad_output), count_pixels(grad_map),
+                grad_map.sizes[1])) {
+    return sparse_gather(context, SparseGatherJob<T>{pooler, grad_output, argmax, grad_map});
   }
   const RoiRegions<RoiPool> regions{pooler};
   const Pyramid<T> grad_maps{{grad_map}};

@@ -63,6 +63,19 @@ bool run_in_chunks(const CudaContext& context, const GpuLimits& gpu, const Param
   return true;
 }
 
+// The first `count` images take the best kernels for them, and the others the general ones.
+template <typename T>
+void run_head_and_tail(const CudaContext& context, const GpuLimits& gpu, const Params<T>& p,
+                       int64_t count) {
+  const bool has_sums = p.grad_codewords || p.grad_scale;
+  const int64_t row = range_row_size(p.sizes);
+  Compute<T>* const head = has_sums ? context.scratch<Compute<T>>(2 * row) : nullptr;
+  Compute<T>* const tail = has_sums ? head + row : nullptr;
+  run(context, images_of(p, 0, count, head));
+  run_step_by_step(context, gpu, images_of(p, count, p.sizes.images - count, tail));
+  if (has_sums) add_ranges(context, p, head, 2);
+}
+
 }  // namespace
 
 template <typename T>
@@ -72,9 +85,7 @@ void run(const CudaContext& context, const Params<T>& params) {
   // The fused kernel needs x to end on a vector's boundary, so the last few images go apart.
   const int64_t head = images_in_whole_vectors<T>(params.sizes);
   if (0 < head && head < params.sizes.images && is_worth_cutting(params.sizes)) {
-    const auto run_head = [&](const Params<T>& range) { run(context, range); };
-    const auto run_tail = [&](const Params<T>& range) { run_step_by_step(context, gpu, range); };
-    return run_in_two_ranges(context, params, head, run_head, run_tail);
+    return run_head_and_tail(context, gpu, params, head);
   }
   if (!run_in_chunks(context, gpu, params)) run_step_by_step(context, gpu, params);
 }

@@ -151,14 +151,20 @@ struct Rule {
     const BoxedCall original = forward_call(call);
     const auto first_input = call.index(original.op.schema().arguments().front().name());
     const Tensors grad_outputs = tensors_in(at::ArrayRef(call.arguments).slice(0, first_input));
-    const size_t count = call.op.schema().returns().size();
     const std::optional<size_t> mask = call.find("wanted");
+    std::vector<size_t> places;  // of the arguments whose gradients are returned
     ArgumentSet wanted;
-    for (size_t i = 0; i < count; ++i) wanted[i] = !mask || call.arguments[*mask].toBoolList()[i];
-    Tensors gradients =
+    for (const c10::Argument& result : call.op.schema().returns()) {
+      const size_t i = places.size();
+      const bool is_named = result.name().starts_with("grad_");
+      places.push_back(is_named ? original.index(result.name().substr(5)) : i);
+      wanted[places[i]] = !mask || call.arguments[*mask].toBoolList()[i];
+    }
+    const Tensors all =
         pull_back([&](const Tensors& tensors) { return Rule{}.composite(original.with(tensors)); },
                   original.tensors(), wanted, grad_outputs);
-    gradients.resize(count);
+    Tensors gradients;
+    for (const size_t place : places) gradients.push_back(all[place]);
     return gradients;
   }
 

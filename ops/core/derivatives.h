@@ -63,7 +63,8 @@ void attach_derivatives(const BoxedCall& call, const Tensors& outputs, size_t li
 torch::CppFunction composite_derivatives();
 
 // The Autograd kernel of the backward operator of `forward`. It takes the outputs' gradients first,
-// then by name the arguments of `forward`, and returns the gradients of the leading ones.
+// then by name the arguments of `forward`, and returns the gradients of the leading ones. Or it
+// names each result grad_ARGUMENT.
 torch::CppFunction backward_derivatives(std::string_view forward, size_t linear_arguments);
 
 }  // namespace encoding_ops::ops

@@ -1,5 +1,6 @@
 #include "ops/core/torch_compat.h"
 
+#include <ATen/Context.h>
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/version.h>
@@ -89,6 +90,22 @@ WithoutAutocast::WithoutAutocast()
 WithoutAutocast::~WithoutAutocast() {
   at::autocast::set_autocast_dtype(at::kCPU, cpu_dtype_);
   at::autocast::set_autocast_dtype(at::kCUDA, cuda_dtype_);
+}
+
+at::ScalarType autocast_dtype(at::DeviceType device) {
+  return at::autocast::get_autocast_dtype(device);
+}
+
+// From 2.9 on, the older query throws if the user has set the newer option.
+bool allows_tf32_products() {
+#if TORCH_IS_AT_LEAST(2, 10)
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+#elif TORCH_IS_AT_LEAST(2, 9)
+  return at::globalContext().float32Precision("cuda", "matmul") == "tf32";
+#else
+  return at::globalContext().allowTF32CuBLAS();
+#endif
 }
 
 // at::parallel_for is inline, and silently serial unless we link torch's own OpenMP runtime. Both

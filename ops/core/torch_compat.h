@@ -44,6 +44,11 @@ class WithoutAutocast {
   at::ScalarType cuda_dtype_;
 };
 
+at::ScalarType autocast_dtype(at::DeviceType device);
+
+// Whether the user lets float32 matrix products on CUDA round their operands to TF32.
+bool allows_tf32_products();
+
 // On torch's intra-op threads. An exception from `body` reaches the caller.
 void parallel_for(int64_t count, int64_t grain, const kernels::CpuContext::Range& body);
 

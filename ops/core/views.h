@@ -79,18 +79,23 @@ kernels::MixedView<T, kRank> mixed_view(const OptionalTensor& tensor) {
 }
 
 // For a tensor that is absent, or whose compute type is Real.
-template <typename Real>
-kernels::AnyMap<Real> any_map(const OptionalTensor& tensor) {
-  kernels::AnyMap<Real> result;
+template <typename Real, int kRank>
+kernels::AnyView<Real, kRank> any_view(const OptionalTensor& tensor) {
+  kernels::AnyView<Real, kRank> result;
   if (!tensor || !tensor->defined()) return result;
   dispatch_floating(*tensor, [&]<typename T>() {
     if constexpr (std::is_same_v<kernels::Compute<T>, std::remove_const_t<Real>>) {
-      result = view<std::conditional_t<std::is_const_v<Real>, const T, T>, 4>(*tensor);
+      result = view<std::conditional_t<std::is_const_v<Real>, const T, T>, kRank>(*tensor);
     } else {
       TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", tensor->scalar_type());
     }
   });
   return result;
+}
+
+template <typename Real>
+kernels::AnyMap<Real> any_map(const OptionalTensor& tensor) {
+  return any_view<Real, 4>(tensor);
 }
 
 }  // namespace encoding_ops::ops

@@ -2,6 +2,7 @@
 
 #include <ATen/functorch/PlumbingHelper.h>
 #include <ATen/ops/_remove_batch_dim.h>
+#include <ATen/ops/stack.h>
 // After functorch's headers, in which its names would be ambiguous.
 #include <ATen/LegacyBatchedTensorImpl.h>
 
@@ -112,6 +113,24 @@ Stack run_folded(const BoxedCall& given, const VmapCall& call, Fold fold, const 
   return results;
 }
 
+// For an operator that changes no argument, and returns no list.
+Stack run_each(const BoxedCall& given, const VmapCall& call, const Level& level) {
+  std::vector<Tensors> samples(given.op.schema().returns().size());
+  for (int64_t sample = 0, size = call.size.guard_int(__FILE__, __LINE__); sample < size; ++sample) {
+    Stack stack = call.stacked.arguments;
+    for (c10::IValue& argument : stack) {
+      argument = map_tensors(argument, [&](const Tensor& all) { return all.select(0, sample); });
+    }
+    given.op.callBoxed(stack);
+    for (size_t i = 0; i < samples.size(); ++i) samples[i].push_back(stack[i].toTensor());
+  }
+  Stack results;
+  for (const Tensors& each : samples) {
+    results.emplace_back(each.front().defined() ? level.wrap(at::stack(each)) : Tensor());
+  }
+  return results;
+}
+
 // By the Meta kernel, called directly so that no tracer records it.
 void check_one_sample(BoxedCall call) {
   for (c10::IValue& argument : call.arguments) {
@@ -149,6 +168,7 @@ class VmapKernel : public c10::OperatorKernel {
         return results;
       }
       const Fold fold = rule_(call);
+      if (fold == Fold::kLoop) return run_each(given, call, level);
       try {
         if (fold != Fold::kNone) return run_folded(given, call, fold, level);
       } catch (const c10::Error&) {
@@ -174,7 +194,7 @@ class LegacyVmapKernel : public c10::OperatorKernel {
     const LegacyLevel level(given.tensors());
     VmapCall call = stack_samples(given, level);
     const Fold fold = rule_(call);
-    TORCH_INTERNAL_ASSERT(fold != Fold::kNone);
+    TORCH_INTERNAL_ASSERT(fold == Fold::kIntoBatch || fold == Fold::kIntoChannels);
     std::ranges::move(run_folded(given, call, fold, level), std::back_inserter(*stack));
   }
 

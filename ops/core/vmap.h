@@ -24,6 +24,7 @@ enum class Fold : uint8_t {
   kIntoBatch,     // dimension 0
   kIntoChannels,  // dimension 1, or 0 of a vector
   kNone,          // the composite runs instead, on the batching rules of stock operators
+  kLoop,          // the operator runs once for each sample
 };
 
 using VmapRule = Fold (*)(VmapCall&);

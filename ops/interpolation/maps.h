@@ -27,12 +27,6 @@ inline at::TensorOptions compute_options(const Tensor& map) {
   return map.options().dtype(compute_dtype(map));
 }
 
-// In the argument's memory format, which is what the layer that made it will want.
-inline Tensor gradient_like(const OptionalTensor& argument, bool wanted) {
-  if (!argument || !argument->defined()) return {};
-  return empty_gradient(*argument, wanted, argument->suggest_memory_format());
-}
-
 // Calls launch.operator()<Real>(context), with the device and the compute type of `first`.
 template <typename Backend, typename Launch>
 void launch_for(const Tensor& first, const Launch& launch) {

@@ -68,6 +68,16 @@ def _filter_interpolation(input: Shape, flow: Shape, filter: Shape, *, out_shape
     return 2 * prod(out_shape) * filter[1]
 
 
+def _ms_deform_attn(
+    value: Shape, shapes: Shape, starts: Shape, locations: Shape, weights: Shape, *, out_shape: object
+) -> int:
+    return 2 * prod(weights) * value[3]
+
+
+def _deform_conv2d(input: Shape, offset: Shape, weight: Shape, *_: object, out_shape: Shape) -> int:
+    return 2 * prod(out_shape) * prod(weight[1:])
+
+
 def _backward(forward: Formula, passes: Callable[[Sequence[bool]], int] = sum) -> Formula:
     """By default, each gradient that is wanted costs as much as the forward pass."""
 
@@ -89,6 +99,16 @@ def _encode_passes(wanted: Sequence[bool]) -> int:
     return any(wanted) + 2 * x + codewords
 
 
+def _attention_passes(wanted: Sequence[bool]) -> int:
+    value, locations, weights = wanted
+    return value + (locations or weights)
+
+
+def _deform_conv2d_passes(wanted: Sequence[bool]) -> int:
+    input, offset, weight, _, mask = wanted
+    return weight + (input or offset or mask)
+
+
 _FORMULAS: dict[tuple[str, ...], Formula] = {
     ("scaled_l2", "_scaled_l2_wide"): _scaled_l2,
     ("_scaled_l2_backward",): _backward(_scaled_l2),
@@ -106,4 +126,8 @@ _FORMULAS: dict[tuple[str, ...], Formula] = {
     ("_separable_conv_backward",): _backward(_separable_conv),
     ("filter_interpolation",): _filter_interpolation,
     ("_filter_interpolation_backward",): _backward(_filter_interpolation),
+    ("ms_deform_attn",): _ms_deform_attn,
+    ("_ms_deform_attn_backward",): _backward(_ms_deform_attn, _attention_passes),
+    ("deform_conv2d",): _deform_conv2d,
+    ("_deform_conv2d_backward",): _backward(_deform_conv2d, _deform_conv2d_passes),
 }

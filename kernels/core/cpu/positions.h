@@ -8,15 +8,6 @@
 
 namespace encoding_ops::kernels {
 
-template <typename Vec>
-using IntsOf = Simd<int32_t, Vec::kLanes>;
-
-template <typename Vec>
-IntsOf<Vec> lane_indices() {
-  static constexpr int32_t kLaneIndices[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return IntsOf<Vec>::load(kLaneIndices);
-}
-
 // Those of the vector of pixels that starts at index `i` of a run. Lanes past the run's end are in
 // its last row.
 template <typename Vec>

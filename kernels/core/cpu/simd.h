@@ -403,4 +403,13 @@ class Simd {
   Vector lanes_;
 };
 
+template <typename Vec>
+using IntsOf = Simd<int32_t, Vec::kLanes>;
+
+template <typename Vec>
+IntsOf<Vec> lane_indices() {
+  static constexpr int32_t kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  return IntsOf<Vec>::load(kLaneIndices);
+}
+
 }  // namespace encoding_ops::kernels

@@ -68,6 +68,14 @@ inline bool prefers_scatter(const BackwardSizes& sizes) {
   return scatter < gather;
 }
 
+// Whether roi_pool's gradient is so nearly empty that sparse_gather.cuh should fill it. That visits
+// every roi for each value. And if all bins meet in one pixel, one thread adds them up, which must
+// take no longer than the other kernels take to write the map.
+inline bool is_sparse(int64_t rois, int64_t bins, int64_t pixels, int64_t channels) {
+  constexpr int64_t kElementsPerSerialTerm = 4096;
+  return bins <= pixels / 4 / rois && bins <= pixels * channels / kElementsPerSerialTerm;
+}
+
 // Up to this size, the scatter's sums stay in the L2 cache, and zeroing them all is cheap.
 inline constexpr int64_t kMaxZeroedBytes = 20 << 20;
 

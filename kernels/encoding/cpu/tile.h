@@ -19,6 +19,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/core/cpu/simd.h"
 #include "kernels/encoding/centre.h"
 #include "kernels/encoding/cpu/matrix.h"
 #include "kernels/encoding/weights.h"
@@ -337,8 +338,8 @@ class CpuTile {
       weigh(p_.task, row);
 
       // Positive in lanes that hold no position.
-      static constexpr Real kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
-      const Vec beyond_end = Vec::load(kLaneIndices) + static_cast<Real>(first + 1 - size_);
+      const Vec beyond_end =
+          (lane_indices<Vec>() + static_cast<int>(first + 1 - size_)).template cast<Real>();
       Vec weight_sum = 0;
       for (int64_t k = 0; k < codewords_; ++k) {
         Entry& entry = entries_[k];
@@ -389,8 +390,11 @@ class CpuTile {
       });
     };
     // Few codewords would leave the second vector of each row empty.
-    !lanes_are_features_&& codewords_ <= kLanes ? multiply.template operator()<MicroTile<Vec, 1>>()
-                                                : multiply.template operator()<Accumulators>();
+    if (!lanes_are_features_ && codewords_ <= kLanes) {
+      multiply.template operator()<MicroTile<Vec, 1>>();
+    } else {
+      multiply.template operator()<Accumulators>();
+    }
   }
 
   // Overwrites x_ with its gradient.

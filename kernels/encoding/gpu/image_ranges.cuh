@@ -41,17 +41,4 @@ Params<T> images_of(const Params<T>& p, int64_t first, int64_t count, Compute<T>
   return range;
 }
 
-// Calls run_head(the first `count` images) and run_tail(the others).
-template <typename T, typename RunHead, typename RunTail>
-void run_in_two_ranges(const CudaContext& context, const Params<T>& p, int64_t count,
-                       const RunHead& run_head, const RunTail& run_tail) {
-  const bool has_sums = p.grad_codewords || p.grad_scale;
-  const int64_t row = range_row_size(p.sizes);
-  Compute<T>* const head = has_sums ? context.scratch<Compute<T>>(2 * row) : nullptr;
-  Compute<T>* const tail = has_sums ? head + row : nullptr;
-  run_head(images_of(p, 0, count, head));
-  run_tail(images_of(p, count, p.sizes.images - count, tail));
-  if (has_sums) add_ranges(context, p, head, 2);
-}
-
 }  // namespace encoding_ops::kernels::encoding

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "encoding_ops/correlation.h"
+#include "encoding_ops/deformable.h"
 #include "encoding_ops/detection.h"
 #include "encoding_ops/encoding.h"
 #include "encoding_ops/export.h"

@@ -41,6 +41,8 @@ _BY_COMPOSITE = (
     "_project_flow",
     "separable_conv_flow",
     "_separable_conv_flow",
+    "ms_deform_attn",
+    "deform_conv2d",
 )
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {

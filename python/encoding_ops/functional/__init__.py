@@ -2,6 +2,7 @@
 
 from encoding_ops.functional.boxes import batched_nms, match_anchors, nms, nms_mask
 from encoding_ops.functional.cost_volumes import correlation, flownet_correlation, local_correlation
+from encoding_ops.functional.deformable import deform_conv2d, ms_deform_attn
 from encoding_ops.functional.encoding import aggregate, encode, scaled_l2
 from encoding_ops.functional.interpolation import (
     depth_flow_projection,
@@ -29,6 +30,7 @@ __all__ = [
     "batched_nms",
     "channelnorm",
     "correlation",
+    "deform_conv2d",
     "depth_flow_projection",
     "encode",
     "filter_interpolation",
@@ -39,6 +41,7 @@ __all__ = [
     "match_anchors",
     "min_depth_flow_projection",
     "moments",
+    "ms_deform_attn",
     "multiscale_roi_align",
     "nms",
     "nms_mask",

@@ -2,6 +2,7 @@
 
 from encoding_ops.nn.context import ContextEncoding
 from encoding_ops.nn.cost_volumes import FlowNetCorrelation, SpatialCorrelationSampler
+from encoding_ops.nn.deformable import DeformConv2d, MSDeformAttn
 from encoding_ops.nn.encoding import Encoding, EncodingCosine, EncodingDrop
 from encoding_ops.nn.interpolation import (
     DepthFlowProjection,
@@ -23,6 +24,7 @@ __all__ = [
     "ChannelNorm",
     "ContextEncoding",
     "CorrelationPyramid",
+    "DeformConv2d",
     "DepthFlowProjection",
     "Encoding",
     "EncodingCosine",
@@ -31,6 +33,7 @@ __all__ = [
     "FlowNetCorrelation",
     "FlowProjection",
     "FlowWarp",
+    "MSDeformAttn",
     "MinDepthFlowProjection",
     "MultiScaleRoIAlign",
     "PlainBatchNorm",

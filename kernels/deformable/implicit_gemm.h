@@ -1,0 +1,54 @@
+// The convolution on tensor cores, with no buffer of columns. For each group of weights:
+//
+//   output (pixels, O) = columns (pixels, K) * weightᵀ
+//
+// A *column* is one channel of one point of the window, and K counts them point by point. The
+// kernels sample each tile of the columns straight into shared memory. gpu/gemm/ has one kernel for
+// this product, and one for each of its two gradients.
+#pragma once
+
+#include "kernels/deformable/sampling.h"
+
+namespace encoding_ops::kernels::deformable {
+
+// T is float or 16-bit. The output has fewer than 2^30 pixels in all, the map fewer than 2^34
+// elements, and K is below 2^28.
+template <typename T>
+struct ImplicitGemm {
+  ConvolutionSamples<float> samples;
+  View<const T, 4> map;     // as in sampling.h
+  View<const T, 4> weight;  // dense (groups, O, points, channels), with whole rows of channels
+  bool allows_tf32;
+};
+
+// Whether this GPU, and the code that was compiled for it, can run the functions below.
+bool has_implicit_gemm(const CudaContext& context);
+
+// `output` is (B, groups * O, H, W). `bias` may be absent.
+template <typename T>
+void convolve(const CudaContext& context, const ImplicitGemm<T>& gemm, const View<const T, 1>& bias,
+              const View<T, 4>& output);
+
+// In both of these, `grad_output` is a map with a head for each group, padded with zeros. They add
+// atomically, so their results do not repeat.
+
+// Adds the weight's gradient to `sums`, which is laid out like the weight.
+template <typename T>
+void add_weight_gradient(const CudaContext& context, const ImplicitGemm<T>& gemm,
+                         const View<const T, 4>& grad_output, float* sums);
+
+// Adds the map's gradient to `sums`, unless that is absent, and writes those of the samples. Unless
+// stores_whole_samples(), it adds those instead, and they must be float32.
+template <typename T>
+void add_input_gradients(const CudaContext& context, const ImplicitGemm<T>& gemm,
+                         const View<const T, 4>& grad_output, const View<float, 4>& sums);
+
+// The most channels of one sample that one sub-warp takes in add_input_gradients().
+inline constexpr int kMaxSubwarpChannels = 128;
+
+// Whether one sub-warp has all the channels of a sample.
+inline bool stores_whole_samples(int64_t head_channels, int64_t group_channels) {
+  return kMaxSubwarpChannels % head_channels == 0 && group_channels % head_channels == 0;
+}
+
+}  // namespace encoding_ops::kernels::deformable
