@@ -20,9 +20,11 @@ from correlation_cases import (
 )
 from encoding_ops.functional import (
     aggregate,
+    deform_conv2d,
     encode,
     match_anchors,
     moments,
+    ms_deform_attn,
     scaled_l2,
     syncbn_forward,
     syncbn_forward_,
@@ -40,7 +42,7 @@ from interpolation_cases import (
 )
 from operator_table import SAMPLES
 from roi_cases import POOLERS
-from support import assert_rounded_from, assert_values, each_case, each_layout, incoming_gradient
+from support import assert_rounded_from, assert_values, each_case, each_layout, in_layout, incoming_gradient
 
 NEEDED_BYTES = 15e9
 
@@ -386,3 +388,47 @@ def test_projection_writes_the_last_of_many_images(device, case):
     for key, got in problem.run(changes, wanted=["flow"]).items():
         for end in (got[:1], got[-1:]):
             assert_rounded_from(end, problem.exact[key], problem.magnitudes.get(key))
+
+
+def assert_only_at(tensor, index, expected):
+    assert_values(tensor[index], expected)
+    tensor[index] = 0
+    assert extremes(tensor) == [0, 0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"])
+def test_ms_deform_attn(device):
+    """Every query samples its own pixel, and only the last is not zero."""
+    skip_without_memory(device, 40e9)
+    height, width = 2**12, 2**11
+    value = torch.zeros(1, height * width, 1, 264, dtype=torch.bfloat16, device=device)
+    value[0, -1, 0, -1] = 3
+    levels = torch.tensor([[height, width]], device=device), torch.tensor([0], device=device)
+    centres = (pixel_grid(1, height, width, device)[0].flatten(1).T + 0.5) / levels[0].flip(1)
+    locations = centres.reshape(1, -1, 1, 1, 1, 2)
+    weights = torch.zeros_like(locations[..., 0])
+    weights[0, -1] = 2
+    output = ms_deform_attn(value.requires_grad_(), *levels, locations, weights.requires_grad_())
+    of_value, of_weights = torch.autograd.grad(output, (value, weights), output.detach())
+    assert_only_at(output.detach(), (0, -1, -1), [6])
+    assert_only_at(of_value, (0, -1, 0, -1), [12])
+    assert_only_at(of_weights, (0, -1), [18])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"])
+@each_layout
+def test_deform_conv2d(device, layout):
+    """Every pixel samples the one to its left."""
+    skip_without_memory(device, 40e9)
+    shape = (1, 128, 2**12 + 1, 2**12)
+    input = in_layout(torch.zeros(shape, dtype=torch.bfloat16, device=device), layout)
+    input[0, -1, -1, -2] = 3
+    offset = input.new_tensor([0, -1]).view(1, 2, 1, 1).expand(1, 2, *shape[2:])
+    weight = (2 * torch.eye(128).to(input))[..., None, None].requires_grad_()
+    output = deform_conv2d(input.requires_grad_(), offset, weight)
+    of_input, of_weight = torch.autograd.grad(output, (input, weight), output.detach())
+    assert_only_at(output.detach(), (0, -1, -1, -1), [6])
+    assert_only_at(of_input, (0, -1, -1, -2), [12])
+    assert_only_at(of_weight, (-1, -1), [18])

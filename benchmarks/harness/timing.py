@@ -103,6 +103,24 @@ def device_time(
     )
 
 
+def queued_time(function: Function, samples: Sequence[Sample], rounds: int = 5) -> float:
+    """Device time of both passes, for a peer that a graph cannot hold since it ignores the stream.
+
+    The calls are queued behind a long kernel, so the GPU never waits for the host.
+    """
+    times = []
+    for _ in range(rounds + 1):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(5_000_000 * len(samples))
+        start.record()
+        for sample in samples:
+            sample.step(function)
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / len(samples))
+    return statistics.median(times[1:])
+
+
 def back_to_back_time(function: Function, samples: Sequence[Sample]) -> float:
     """Like the sum of device_time(), but each backward call follows its own forward call."""
     return _time_per_sample(lambda sample: sample.step(function), samples)

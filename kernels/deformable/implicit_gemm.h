@@ -16,7 +16,7 @@ namespace encoding_ops::kernels::deformable {
 template <typename T>
 struct ImplicitGemm {
   ConvolutionSamples<float> samples;
-  View<const T, 4> map;     // as in sampling.h
+  View<const T, 4> map;     // as in sampling.h, or *head-major*: each head's pixels lie together
   View<const T, 4> weight;  // dense (groups, O, points, channels), with whole rows of channels
   bool allows_tf32;
 };
@@ -24,21 +24,29 @@ struct ImplicitGemm {
 // Whether this GPU, and the code that was compiled for it, can run the functions below.
 bool has_implicit_gemm(const CudaContext& context);
 
+// These two copy between (B, C, H, W) and a map, whose padding the first fills with zeros.
+template <typename T>
+void copy_to_map(const CudaContext& context, const View<const T, 4>& image, const View<T, 4>& map);
+template <typename T>
+void copy_to_image(const CudaContext& context, const View<const float, 4>& map,
+                   const View<T, 4>& image);
+
 // `output` is (B, groups * O, H, W). `bias` may be absent.
 template <typename T>
 void convolve(const CudaContext& context, const ImplicitGemm<T>& gemm, const View<const T, 1>& bias,
               const View<T, 4>& output);
 
-// In both of these, `grad_output` is a map with a head for each group, padded with zeros. They add
-// atomically, so their results do not repeat.
+// The next two add atomically, so their results do not repeat.
 
-// Adds the weight's gradient to `sums`, which is laid out like the weight.
+// Adds the weight's gradient to `sums`, which is laid out like the weight. `grad_output` is a dense
+// map with a head for each group.
 template <typename T>
 void add_weight_gradient(const CudaContext& context, const ImplicitGemm<T>& gemm,
                          const View<const T, 4>& grad_output, float* sums);
 
-// Adds the map's gradient to `sums`, unless that is absent, and writes those of the samples. Unless
-// stores_whole_samples(), it adds those instead, and they must be float32.
+// Adds the map's gradient to `sums`, which is absent or laid out like the map. It writes the
+// samples' gradients if stores_whole_samples(), and otherwise adds them, in float32. `grad_output`
+// is (B, groups * O, H, W).
 template <typename T>
 void add_input_gradients(const CudaContext& context, const ImplicitGemm<T>& gemm,
                          const View<const T, 4>& grad_output, const View<float, 4>& sums);

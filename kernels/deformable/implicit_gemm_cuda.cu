@@ -1,6 +1,8 @@
 // The launchers of implicit_gemm.h. The kernels are in gpu/gemm/.
+#include "kernels/core/gpu/transpose.cuh"
 #include "kernels/deformable/gpu/gemm/forward.cuh"
 #include "kernels/deformable/gpu/gemm/input_gradients.cuh"
+#include "kernels/deformable/gpu/gemm/layout.cuh"
 #include "kernels/deformable/gpu/gemm/weight_gradient.cuh"
 
 namespace encoding_ops::kernels::deformable {
@@ -23,11 +25,43 @@ int64_t steps_per_split(int64_t steps, int64_t tiles, const GpuLimits& gpu) {
   return std::clamp(ceil_div(steps, splits), kMinSteps, kMaxSteps);
 }
 
+template <typename T>
+bool is_dense_nhwc(const View<const T, 4>& image) {
+  bool holds = is_aligned(image.data);
+  int64_t stride = 1;
+  for (const int dim : {1, 3, 2, 0}) {
+    holds &= image.sizes[dim] == 1 || image.strides[dim] == stride;
+    stride *= image.sizes[dim];
+  }
+  return holds;
+}
+
 }  // namespace
 
 bool has_implicit_gemm(const CudaContext& context) {
   return !context.portable &&
          prepare_kernel<forward_kernel<Half, 64>>(context, gpu_limits(context)).capability >= 80;
+}
+
+template <typename T>
+void copy_to_map(const CudaContext& context, const View<const T, 4>& image, const View<T, 4>& map) {
+  const auto [images, pixels, heads, channels] = map.sizes;
+  const bool is_nhwc =
+      heads == 1 || (map.strides[2] == channels && heads * channels == image.sizes[1]);
+  const auto vectors = static_cast<int>(heads * channels / kVectorChannels<T>);
+  if (is_nhwc && channels * heads > kRowMultiple) {
+    return transpose_to_nhwc(context,
+                             TransposeJob<T>{image, reinterpret_cast<uint4*>(map.data), vectors});
+  }
+  const LayoutJob<const T, T> job{image, map};
+  launch(context, to_map_kernel<T>, job.shape(), job);
+}
+
+template <typename T>
+void copy_to_image(const CudaContext& context, const View<const float, 4>& map,
+                   const View<T, 4>& image) {
+  const LayoutJob<T, const float> job{image, map};
+  launch(context, to_image_kernel<T>, job.shape(), job);
 }
 
 template <typename T>
@@ -68,11 +102,13 @@ void add_input_gradients(const CudaContext& context, const ImplicitGemm<T>& gemm
   const int64_t column_tiles = ceil_div(job.columns, kGradientColumns);
   const int64_t blocks = column_tiles * job.groups.divisor() * ceil_div(job.pixels, kTileRows);
   launch(context, input_gradients_kernel<T>, LaunchShape{.blocks = blocks, .threads = kGemmThreads},
-         InputGradientsJob<T>{job, grad_output, sums, IntDivisor(column_tiles),
+         InputGradientsJob<T>{job, grad_output, is_dense_nhwc(grad_output) && job.outputs % kVectorChannels<T> == 0, sums, IntDivisor(column_tiles),
                               stores_whole_samples(gemm.map.sizes[3], gemm.weight.sizes[3])});
 }
 
 #define INSTANTIATE(T)                                                                        \
+  template void copy_to_map(const CudaContext&, const View<const T, 4>&, const View<T, 4>&); \
+  template void copy_to_image(const CudaContext&, const View<const float, 4>&, const View<T, 4>&); \
   template void convolve(const CudaContext&, const ImplicitGemm<T>&, const View<const T, 1>&, \
                          const View<T, 4>&);                                                  \
   template void add_weight_gradient(const CudaContext&, const ImplicitGemm<T>&,               \

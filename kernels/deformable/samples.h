@@ -16,6 +16,7 @@
 
 #include <cmath>
 
+#include "kernels/core/aligned_array.h"
 #include "kernels/core/any_view.h"
 #include "kernels/deformable/sample.h"
 #include "kernels/deformable/strip_order.h"
@@ -47,7 +48,7 @@ struct AttentionSamples {
   int pixels;             // of all levels
   const int64_t* shapes;  // (levels, 2)
   const int64_t* starts;  // (levels)
-  // These four are dense and flattened.
+  // These four are dense and flattened, and each location is aligned as a whole.
   AnyView<const Real, 1> locations;
   AnyView<const Real, 1> weights;
   AnyView<Real, 1> grad_locations;
@@ -91,9 +92,10 @@ struct AttentionSamples {
     Real x = 0;
     Real y = 0;
     Real weight = 0;
-    const auto load_location = [&](const auto* from) {
-      x = widen(from[0]);
-      y = widen(from[1]);
+    const auto load_location = [&]<typename T>(const T* from) {
+      const auto pair = AlignedArray<T, 2>::load(from);
+      x = widen(pair.at[0]);
+      y = widen(pair.at[1]);
     };
     locations.with_pointer(load_location, 2 * number(index));
     weights.with_pointer([&](const auto* from) { weight = widen(*from); }, number(index));
@@ -104,8 +106,9 @@ struct AttentionSamples {
   ENCODING_HOST_DEVICE void store(const SampleIndex& index, const Level& level,
                                   const SampleGradient<Real>& gradient) const {
     const auto store_location = [&]<typename T>(T* to) {
-      to[0] = narrow<T>(gradient.x * static_cast<Real>(level.frame.x));
-      to[1] = narrow<T>(gradient.y * static_cast<Real>(level.frame.y));
+      const AlignedArray<T, 2> pair{{narrow<T>(gradient.x * static_cast<Real>(level.frame.x)),
+                                     narrow<T>(gradient.y * static_cast<Real>(level.frame.y))}};
+      pair.store(to);
     };
     grad_locations.with_pointer(store_location, 2 * number(index));
     grad_weights.with_pointer([&]<typename T>(T* to) { *to = narrow<T>(gradient.scale); },

@@ -48,8 +48,15 @@ template <typename T, typename Samples>
 void sample_gradients(const CudaContext& context, const Samples& samples,
                       const View<const T, 4>& map, const T* grad_rows) {
   const QueryJob<T> job(samples.sizes, map);
-  launch(context, sample_gradients_kernel<T, Samples>, job.shape(), samples, job,
-         reinterpret_cast<const uint4*>(grad_rows));
+  auto kernel = sample_gradients_kernel<T, Samples, false>;
+  if constexpr (sizeof(T) == 2) {
+    constexpr auto kByMma = sample_gradients_kernel<T, Samples, true>;
+    if (job.vectors == kMinQueryLanes && !context.portable &&
+        prepare_kernel<kByMma>(context, gpu_limits(context)).capability >= 80) {
+      kernel = kByMma;
+    }
+  }
+  launch(context, kernel, job.shape(), samples, job, reinterpret_cast<const uint4*>(grad_rows));
 }
 
 template <typename T, typename Samples>

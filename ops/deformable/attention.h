@@ -80,8 +80,10 @@ class Attention {
   };
 
   [[nodiscard]] Dense dense() const {
+    const Tensor locations = locations_.contiguous();
     return {shapes_.to(at::kLong).contiguous(), starts_.to(at::kLong).contiguous(),
-            locations_.contiguous(), weights_.contiguous()};
+            kernels::is_aligned(locations.const_data_ptr()) ? locations : locations.clone(),
+            weights_.contiguous()};
   }
 
   [[nodiscard]] c10::SymDimVector output_sizes() const {

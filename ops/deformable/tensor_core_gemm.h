@@ -1,6 +1,8 @@
 // The convolution through the kernels of implicit_gemm.h.
 #pragma once
 
+#include <ATen/ops/empty_strided.h>
+
 #include "kernels/deformable/implicit_gemm.h"
 #include "ops/core/backend.h"
 #include "ops/core/gradients.h"
@@ -35,12 +37,12 @@ class TensorCoreGemm {
   // Each copy is dropped before the next is made, to keep the peak low.
   [[nodiscard]] ConvolutionGradients backward(const Tensor& grad_output,
                                               WantedGradients wanted) && {
-    Tensor gradient = as_map(grad_output, c_.groups(), kDtype<T>);
     ConvolutionGradients gradients;
     if (wanted.weight) {
       const Tensor sums = zeros_like(weight_);
-      add_weight_gradient(context_, gemm(), view<const T, 4>(gradient), data<float>(sums));
-      gradients.weight = as_image(sums, c_.weight);
+      add_weight_gradient(context_, gemm(), view<const T, 4>(to_map(grad_output, c_.groups())),
+                          data<float>(sums));
+      gradients.weight = to_image(sums, c_.weight);
     }
     if (!wanted.input && !wanted.of_samples()) return gradients;
 
@@ -48,24 +50,43 @@ class TensorCoreGemm {
     const ImplicitGemm<T> plain = gemm();
     const bool adds = !stores_whole_samples(plain.map.sizes[3], plain.weight.sizes[3]);
     const auto allocate = [&](const Tensor& of, bool is_wanted) {
-      return is_wanted && adds ? zeros_like(of, of.suggest_memory_format())
-                               : gradient_like(of, is_wanted);
+      return is_wanted && adds
+                 ? empty_output(of.sym_sizes(), of.options().dtype(at::kFloat), of.suggest_memory_format()).zero_()
+                 : gradient_like(of, is_wanted);
     };
     gradients.offset = allocate(c_.offset, wanted.offset);
     gradients.mask = allocate(c_.mask, wanted.mask);
-    add_input_gradients(context_, gemm(gradients), view<const T, 4>(gradient),
+    add_input_gradients(context_, gemm(gradients), view<const T, 4>(grad_output),
                         view<float, 4>(sums));
-    gradient = map_ = weight_ = Tensor();
+    map_ = weight_ = Tensor();
     if (wanted.offset) gradients.offset = gradients.offset.to(c_.offset.scalar_type());
     if (wanted.mask) gradients.mask = gradients.mask.to(c_.mask.scalar_type());
-    if (wanted.input) gradients.input = as_image(sums, c_.input);
+    if (wanted.input) gradients.input = to_image(sums, c_.input);
     return gradients;
   }
 
  private:
-  static Tensor zeros_like(const Tensor& tensor,
-                           at::MemoryFormat format = at::MemoryFormat::Contiguous) {
-    return empty_output(tensor.sym_sizes(), tensor.options().dtype(at::kFloat), format).zero_();
+  static Tensor zeros_like(const Tensor& map) {
+    return at::empty_strided(map.sizes(), map.strides(), map.options().dtype(at::kFloat)).zero_();
+  }
+
+  // As as_map() and as_image(), which transpose at half the speed.
+  [[nodiscard]] Tensor to_map(const Tensor& image, int64_t heads, bool head_major = false) const {
+    if (image.stride(1) == 1) return as_map(image, heads, kDtype<T>);
+    const int64_t pixels = image.size(2) * image.size(3);
+    const int64_t channels = image.size(1) / heads;
+    Tensor map = head_major
+                     ? empty_rows({image.size(0), heads, pixels, channels}, image.options()).transpose(1, 2)
+                     : empty_rows({image.size(0), pixels, heads, channels}, image.options());
+    copy_to_map(context_, view<const T, 4>(image), view<T, 4>(map));
+    return map;
+  }
+
+  [[nodiscard]] Tensor to_image(const Tensor& sums, const Tensor& image) const {
+    if (image.stride(1) == 1) return as_image(sums, image);
+    Tensor result = gradient_like(image, true);
+    copy_to_image(context_, view<const float, 4>(sums), view<T, 4>(result));
+    return result;
   }
 
   [[nodiscard]] ImplicitGemm<T> gemm(const ConvolutionGradients& gradients = {}) const {
@@ -78,8 +99,9 @@ class TensorCoreGemm {
 
   const Convolution& c_;
   const kernels::CudaContext& context_;
-  Tensor map_ = as_map(c_.input, c_.heads(), kDtype<T>);
-  Tensor weight_ = as_map(c_.weight, c_.groups() == 1 ? c_.heads() : 1, kDtype<T>);
+  // Small heads go head-major, so that neighbouring pixels share their cache lines.
+  Tensor map_ = to_map(c_.input, c_.heads(), c_.input.size(1) / c_.heads() <= 2 * kRowMultiple);
+  Tensor weight_ = to_map(c_.weight, c_.groups() == 1 ? c_.heads() : 1);
 };
 
 }  // namespace encoding_ops::ops::deformable

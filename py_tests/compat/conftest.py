@@ -7,6 +7,7 @@ from repositories import NATIVE_SOURCES, packages, write
 @pytest.fixture
 def old(tmp_path):
     """Imports an old name, in a tree that has only the user's own top packages."""
-    files = packages("networks", "PWCNet", "model", "modeling", "utils", "mmcv") | NATIVE_SOURCES
+    tops = "networks", "PWCNet", "model", "modeling", "utils", "mmcv", "groundingdino", "basicsr"
+    files = packages(*tops, "basicsr/ops", "basicsr/ops/dcn") | NATIVE_SOURCES
     with hook(write(tmp_path, files)) as load:
         yield load

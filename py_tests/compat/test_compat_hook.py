@@ -201,7 +201,7 @@ def test_an_old_style_copy_of_flownet2s_wrapper_is_replaced(tmp_path, package):
 
 
 def test_every_name_imports_and_can_be_pickled(old):
-    for name in sorted(_table.NAMES):
+    for name in sorted(_table.NAMES - {_table.DCN_V2}):
         imported = {}
         exec(f"from {name} import *", imported)
         for key in old(name).__all__:

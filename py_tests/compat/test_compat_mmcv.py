@@ -242,8 +242,8 @@ def test_other_functions_exist_and_raise_when_called(ext):
     assert importlib.util.find_spec("mmcv._ext") is not None  # mmengine asks
     assert "encoding-ops" in ext.get_compiler_version()
     assert not hasattr(ext, "__file__")
-    function = ext.deform_conv_forward
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.deform_conv_forward is not prov"):
+    function = ext.deform_roi_pool_forward
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.deform_roi_pool_forward is not"):
         function(torch.ones(1), kW=3)
 
 

@@ -40,7 +40,7 @@ def plain_time(samples: list[Sample]) -> float:
         return F.conv2d(input, weight, padding=1)
 
     inputs = [Sample(sample.inputs[::2], sample.grad_output) for sample in samples]
-    return sum(timing.device_time(plain, inputs))
+    return timing.queued_time(plain, inputs)
 
 
 def gpu_rows(name: str, form: Format) -> tuple[Row, Row]:
@@ -49,10 +49,10 @@ def gpu_rows(name: str, form: Format) -> tuple[Row, Row]:
     label = f"{name}, {form.name}"
     samples = timing.rotation(partial(work.sample, "cuda"))
     timing.check_results({OURS: work.ours}, work.by_torchvision, samples[0])
-    row = rows.device_row(label, {OURS: work.ours}, samples)
-    row.measured[TORCHVISION] = sum(timing.device_time(work.by_torchvision, samples, replays=5))
-    row.context["conv2d"] = plain_time(samples)
     functions = {OURS: work.ours, TORCHVISION: work.by_torchvision}
+    times = {name: timing.queued_time(function, samples) for name, function in functions.items()}
+    context = {"our forward": timing.forward_time(work.ours, samples), "conv2d": plain_time(samples)}
+    row = Row(label, times, context)
     peaks = {
         contender: timing.peak_extra_bytes(partial(samples[0].step, function)) / 1e6
         for contender, function in functions.items()

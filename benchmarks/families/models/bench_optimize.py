@@ -1,4 +1,4 @@
-"""torchvision's models as they come, after `optimize`, and under torch.compile."""
+"""Other people's models as they come, after `optimize`, and under torch.compile."""
 
 import copy
 import time
@@ -14,6 +14,7 @@ from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
 import encoding_ops
+from families.models.hugging_face import WithoutHeads
 from harness import timing
 from harness.benchmark import Benchmark
 from harness.sizes import capped
@@ -83,6 +84,12 @@ def raft(height: int, width: int) -> Workload:
     return Workload("RAFT", make, False, (1, height, width), arguments=pair, least_side=128)
 
 
+def transformer(
+    name: str, trains: bool, shape: tuple[int, int, int], autocast: torch.dtype | None = None
+) -> Workload:
+    return Workload(name, partial(WithoutHeads, name), trains, shape, autocast, least_side=64)
+
+
 deeplab = partial(models.segmentation.deeplabv3_resnet50, weights_backbone=None)
 WORKLOADS = {
     "cuda": [
@@ -101,6 +108,10 @@ WORKLOADS = {
             "Mask R-CNN", mask_rcnn, True, (4, 800, 1216), torch.float16, False, images_and_targets
         ),
         raft(1080, 1920),
+        transformer("Deformable DETR", True, (2, 800, 1216)),
+        transformer("Mask2Former", True, (2, 1024, 1024), torch.bfloat16),
+        transformer("Grounding DINO", False, (1, 800, 1216)),
+        transformer("RT-DETR", False, (16, 640, 640), torch.bfloat16),
     ],
     "cpu": [
         Workload("ResNet-50", models.resnet50, True, (8, 224, 224), compiles=True),
@@ -108,6 +119,7 @@ WORKLOADS = {
         Workload("DenseNet-121", models.densenet121, True, (8, 224, 224)),
         Workload("MobileNetV3", models.mobilenet_v3_small, False, (1, 224, 224)),
         raft(368, 496),
+        transformer("Deformable DETR", False, (1, 480, 640)),
     ],
 }
 

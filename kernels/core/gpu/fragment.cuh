@@ -178,13 +178,11 @@ struct SplitFragment {
 // The functions below compute accumulator += a * transpose(b). Tensor cores truncate when they
 // accumulate, so the error of a long reduction is biased: add it up in chunks.
 
-template <typename T>
-  requires(sizeof(T) == 2)
-__device__ __forceinline__ void mma_fragments(Fragment& accumulator, const RawFragment<T>& a,
-                                              const RawFragment<T>& b) {
+__device__ __forceinline__ void mma_fragments(Fragment& accumulator, const RawFragment<BFloat16>& a,
+                                              const RawFragment<BFloat16>& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    mma_16_bit<T>(accumulator.at + 4 * half, {a.words[0], a.words[1], a.words[2], a.words[3]},
+    mma_bfloat16(accumulator.at + 4 * half, {a.words[0], a.words[1], a.words[2], a.words[3]},
                  {b.words[half], b.words[half + 2]});
   }
 }

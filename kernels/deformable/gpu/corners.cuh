@@ -3,7 +3,6 @@
 
 #include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/core/gpu/thread_vector.cuh"
-#include "kernels/deformable/gpu/load_if_inside.cuh"
 #include "kernels/deformable/sample.h"
 
 namespace encoding_ops::kernels::deformable {
@@ -40,7 +39,7 @@ struct Plane {
   }
 
   [[nodiscard]] __device__ __forceinline__ T* at(unsigned pixel) const {
-    // The compiler would take the address apart again, into three instructions.
+    // In C++, this would move under each load's condition and take more instructions there.
     T* address;
     asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(pixel), "r"(pitch_bytes), "l"(first));
     __builtin_assume(__isGlobal(address));
@@ -48,9 +47,8 @@ struct Plane {
   }
 };
 
-// kCount channels of each corner. One outside the frame is neither loaded nor used. Predicating
-// both takes fewer instructions than filling it with zeros.
-template <typename T, int kCount = kVectorChannels<T>>
+// kCount channels of each of kSize corners. A pixel of -1 reads as zeros.
+template <typename T, int kCount = kVectorChannels<T>, int kSize = kCorners>
 class Corners {
   using Real = Compute<T>;
   using Bits = std::conditional_t<kCount * sizeof(T) == 16, uint4, uint2>;
@@ -58,29 +56,27 @@ class Corners {
  public:
   using Values = ChannelPack<Real, kCount>;
 
-  __device__ __forceinline__ void load(const Plane<const T>& plane, const PerCorner<int>& pixels) {
-    pixels_ = pixels;
+  __device__ __forceinline__ void load(const Plane<const T>& plane, const ChannelPack<int, kSize>& pixels) {
 #pragma unroll
-    for (int i = 0; i < kCorners; ++i) load_if_inside(bits_[i], plane.at(pixels.at[i]), pixels.at[i]);
-  }
-
-  __device__ __forceinline__ void add_to(Values& sum, const PerCorner<Real>& weights) const {
-#pragma unroll
-    for (int i = 0; i < kCorners; ++i) {
-      const Values values = widened(bits_[i]);
-      if (pixels_.at[i] >= 0) sum.add(weights.at[i], values);
+    for (int i = 0; i < kSize; ++i) {
+      const auto* const from = reinterpret_cast<const Bits*>(plane.at(pixels.at[i]));
+      bits_[i] = pixels.at[i] >= 0 ? __ldg(from) : Bits{};
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ PerCorner<Real> dots(const Values& other) const {
-    PerCorner<Real> result;
+  __device__ __forceinline__ void add_to(Values& sum, const ChannelPack<Real, kSize>& weights) const {
 #pragma unroll
-    for (int i = 0; i < kCorners; ++i) {
-      const Real dot = other.add_dot(0, widened(bits_[i]));
-      result.at[i] = pixels_.at[i] >= 0 ? dot : 0;
-    }
+    for (int i = 0; i < kSize; ++i) sum.add(weights.at[i], widened(bits_[i]));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ChannelPack<Real, kSize> dots(const Values& other) const {
+    ChannelPack<Real, kSize> result;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) result.at[i] = other.add_dot(0, widened(bits_[i]));
     return result;
   }
+
+  [[nodiscard]] __device__ __forceinline__ Bits bits(int corner) const { return bits_[corner]; }
 
   __device__ __forceinline__ static Values widened(Bits bits) {
     Values values;
@@ -100,9 +96,26 @@ class Corners {
   }
 
  private:
-  PerCorner<int> pixels_;
-  Bits bits_[kCorners];
+  Bits bits_[kSize];
 };
+
+// Sums each corner's value over a sub-warp, and returns that of corner `lane % 4`. The first two
+// steps halve the values that a lane carries, which saves two thirds of the shuffles.
+template <typename Real>
+__device__ __forceinline__ Real sum_corners(const Real (&values)[kCorners], int lanes) {
+  const auto exchange = [](int bit, Real even, Real odd) {
+    const bool is_odd = (threadIdx.x & bit) != 0;
+    return (is_odd ? odd : even) + __shfl_xor_sync(kAllLanes, is_odd ? even : odd, bit);
+  };
+  const Real upper = exchange(1, values[0], values[1]);
+  const Real lower = exchange(1, values[2], values[3]);
+  Real sum = exchange(2, upper, lower);
+#pragma unroll
+  for (int bit = kCorners; bit < kWarpSize; bit *= 2) {
+    if (bit < lanes) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+  }
+  return sum;
+}
 
 // `may_drift` says that the sums may get more terms than plain addition allows (drift.h).
 template <typename Real>

@@ -12,6 +12,7 @@
 #include <bit>
 
 #include "kernels/core/gpu/launch.cuh"
+#include "kernels/core/gpu/mma.cuh"
 #include "kernels/deformable/gpu/corners.cuh"
 #include "kernels/deformable/samples.h"
 
@@ -49,14 +50,16 @@ struct QueryJob {
   }
 };
 
-// A lane's place. Sub-warps past the last query repeat it, and write nothing.
-template <typename T, typename Samples>
+// A lane's place. Sub-warps past the last query repeat it, and write nothing. A kernel that knows
+// the job's log2_lanes says so, and saves registers.
+template <typename T, typename Samples, int kLog2Lanes = 0>
 struct QueryLane {
   const Samples& samples;
   const QueryJob<T>& job;
-  int lanes = 1 << job.log2_lanes;
+  int log2_lanes = kLog2Lanes > 0 ? kLog2Lanes : job.log2_lanes;
+  int lanes = 1 << log2_lanes;
   int sublane = threadIdx.x & (lanes - 1);
-  int first_slot = (threadIdx.x >> job.log2_lanes) * (lanes + 1);
+  int first_slot = (threadIdx.x >> log2_lanes) * (lanes + 1);
   int count = samples.sizes.levels * samples.sizes.points;
   bool writes;
   SampleIndex first;
@@ -64,7 +67,7 @@ struct QueryLane {
   __device__ __forceinline__ QueryLane(const Samples& samples, const QueryJob<T>& job)
       : samples(samples), job(job) {
     const auto [patch, head] = job.heads.divide(blockIdx.x);
-    const int64_t own = (int64_t{patch} * kQueryThreads + threadIdx.x) >> job.log2_lanes;
+    const int64_t own = (int64_t{patch} * kQueryThreads + threadIdx.x) >> log2_lanes;
     writes = own < job.queries;
     const int64_t place = writes ? own : job.queries - 1;
     const int64_t image = place / job.by_queries;
@@ -141,67 +144,79 @@ __global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, 
   }
 }
 
-// Sums each corner's value over a sub-warp, and returns that of corner `lane % 4`. The first two
-// steps halve the values that a lane carries, which saves two thirds of the shuffles.
-template <typename Real>
-__device__ __forceinline__ Real sum_corners(const Real (&values)[kCorners], int lanes) {
-  const auto exchange = [](int bit, Real even, Real odd) {
-    const bool is_odd = (threadIdx.x & bit) != 0;
-    return (is_odd ? odd : even) + __shfl_xor_sync(kAllLanes, is_odd ? even : odd, bit);
-  };
-  const Real upper = exchange(1, values[0], values[1]);
-  const Real lower = exchange(1, values[2], values[3]);
-  Real sum = exchange(2, upper, lower);
+// The four dot products of a sample whose row is four 16-bit vectors, for the lane that
+// holds_diagonal(). A warp's eight rows then lie as the operands of an MMA do, so tensor cores
+// multiply every gradient with every corner, and only the diagonal is kept.
+template <typename T>
+__device__ __forceinline__ PerCorner<float> dots_by_mma(uint4 gradient, const Corners<T>& corners) {
+  PerCorner<float> dots{};
+#if __CUDA_ARCH__ >= 800
 #pragma unroll
-  for (int bit = kCorners; bit < kWarpSize; bit *= 2) {
-    if (bit < lanes) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+  for (int i = 0; i < kCorners; ++i) {
+    // Rows 0 to 7 of A get words x and z of the corners, and rows 8 to 15 get y and w.
+    float upper[4] = {};
+    float lower[4] = {};
+    mma_16_bit<T>(upper, corners.bits(i), {gradient.x, gradient.z});
+    mma_16_bit<T>(lower, corners.bits(i), {gradient.y, gradient.w});
+    dots.at[i] = lane_index() / 4 % 2 == 0 ? upper[0] + lower[2] : upper[1] + lower[3];
   }
-  return sum;
+#endif
+  return dots;
 }
+
+__device__ __forceinline__ bool holds_diagonal() { return lane_index() % 4 == lane_index() / 8; }
 
 // The dot products go back through shared memory to the lane that located their sample, which
 // finishes and stores its gradients.
-template <typename T, typename Samples>
-__global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, sizeof(T) < 8 ? 3 : 2))
+template <typename T, typename Samples, bool kUsesMma>
+__global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, kUsesMma ? 4 : sizeof(T) < 8 ? 3 : 2))
     sample_gradients_kernel(const Samples samples, const QueryJob<T> job, const uint4* grad_rows) {
   using Real = Compute<T>;
+  constexpr int kInFlight = kUsesMma ? 1 : kSamplesInFlight;  // MMAs need the registers
   __shared__ PerCorner<int> pixels[kQuerySlots];
   __shared__ PerCorner<Real> dots[kQuerySlots];
-  const QueryLane<T, Samples> lane(samples, job);
+  const QueryLane<T, Samples, kUsesMma ? 2 : 0> lane(samples, job);
   const int own_slot = lane.first_slot + lane.sublane;
-  if (lane.sublane == 0) pixels[lane.first_slot + lane.lanes] = {{-1, -1, -1, -1}};
+  if (!kUsesMma && lane.sublane == 0) pixels[lane.first_slot + lane.lanes] = {{-1, -1, -1, -1}};
 
   for (int first = 0; first < lane.count; first += lane.lanes) {
     const auto [level, sample] = lane.locate(first + lane.sublane);
     pixels[own_slot] = pixels_of(sample, level);
-    dots[own_slot] = {};
+    if (!kUsesMma) dots[own_slot] = {};
     __syncwarp();
 
     const int round = min(lane.lanes, lane.count - first);
-    for (int first_vector = 0; first_vector < job.vectors; first_vector += lane.lanes) {
+    for (int first_vector = 0; first_vector < (kUsesMma ? 1 : job.vectors); first_vector += lane.lanes) {
       const int vector = min(first_vector + lane.sublane, job.vectors - 1);
       // A lane past the row's end reads the spare slot, whose corners are all outside.
-      const bool counts = vector == first_vector + lane.sublane;
+      const bool counts = kUsesMma || vector == first_vector + lane.sublane;
       const Plane<const T> plane = lane.plane(vector);
       const auto load_gradient = [&](int sample) {
         return __ldg(grad_rows + lane.offset(min(sample, lane.count - 1), vector));
       };
-      const auto shared_gradient = Corners<T>::widened(Samples::kSummed ? load_gradient(0) : uint4{});
+      const uint4 shared_bits = Samples::kSummed ? load_gradient(0) : uint4{};
+      const auto shared_gradient = Corners<T>::widened(shared_bits);
 #pragma unroll 1
-      for (int i = 0; i < round; i += kSamplesInFlight) {
-        Corners<T> corners[kSamplesInFlight];
-        uint4 gradients[kSamplesInFlight];
+      for (int i = 0; i < round; i += kInFlight) {
+        Corners<T> corners[kInFlight];
+        uint4 gradients[kInFlight];
 #pragma unroll
-        for (int j = 0; j < kSamplesInFlight; ++j) {
+        for (int j = 0; j < kInFlight; ++j) {
           corners[j].load(plane, pixels[lane.first_slot + (counts ? i + j : lane.lanes)]);
           gradients[j] = Samples::kSummed ? uint4{} : load_gradient(first + i + j);
         }
 #pragma unroll
-        for (int j = 0; j < kSamplesInFlight; ++j) {
-          const auto gradient =
-              Samples::kSummed ? shared_gradient : Corners<T>::widened(gradients[j]);
-          const Real dot = sum_corners(corners[j].dots(gradient).at, lane.lanes);
-          if (lane.sublane < kCorners) dots[lane.first_slot + i + j].at[lane.sublane] += dot;
+        for (int j = 0; j < kInFlight; ++j) {
+          PerCorner<Real>& total = dots[lane.first_slot + i + j];
+          if constexpr (kUsesMma) {
+            const PerCorner<float> found = dots_by_mma(shared_bits, corners[j]);
+            if (holds_diagonal()) total = found;
+          } else {
+            const auto gradient =
+                Samples::kSummed ? shared_gradient : Corners<T>::widened(gradients[j]);
+            const Real dot = sum_corners(corners[j].dots(gradient).at, lane.lanes);
+            if (lane.sublane < kCorners) total.at[lane.sublane] += dot;
+          }
         }
       }
     }

@@ -34,6 +34,7 @@ struct AtomicSink {
 // adds them in fixed point.
 template <typename Real>
 struct FixedPointSink {
+  // A row holds every lane's first channel, then their second and so on, which coalesces them.
   View<FixedPointSum<Real>, 4> sums;
   MaxMagnitude<Real>* bounds;  // (B, heads)
   int log2_terms;
@@ -44,6 +45,10 @@ struct FixedPointSink {
   }
   [[nodiscard]] __device__ auto format(int64_t image, int head) const {
     return typename FixedPointSum<Real>::Format{bound(image, head).exponent(), log2_terms};
+  }
+
+  [[nodiscard]] __device__ int64_t place_of(int channel) const {
+    return channel % kSumChannels * (sums.sizes[3] / kSumChannels) + channel / kSumChannels;
   }
 
   struct Part {
@@ -61,9 +66,9 @@ struct FixedPointSink {
         return sink.bound(image, head).include(largest);
       }
       const auto format = sink.format(image, head);
-      FixedPointSum<Real>* const to = &sink.sums(image, pixel, head, channel);
+      FixedPointSum<Real>* const to = &sink.sums(image, pixel, head, 0);
 #pragma unroll
-      for (int i = 0; i < kSumChannels; ++i) to[i].add(sum.at[i], format);
+      for (int i = 0; i < kSumChannels; ++i) to[sink.place_of(channel + i)].add(sum.at[i], format);
     }
   };
 
@@ -81,8 +86,10 @@ __global__ void add_fixed_point_kernel(const FixedPointSink<Real> sink, Real* to
   const int64_t index = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
   const int64_t image = index / by_image;
   if (image >= sink.sums.sizes[0]) return;
-  const auto head = static_cast<int>(index / by_row % sink.sums.sizes[2]);
-  totals[index] += sink.sums.data[index].value(sink.format(image, head));
+  const int64_t row = index / by_row;
+  const int64_t first = row * sink.sums.sizes[3];
+  const auto& sum = sink.sums.data[first + sink.place_of(static_cast<int>(index - first))];
+  totals[index] += sum.value(sink.format(image, static_cast<int>(row % sink.sums.sizes[2])));
 }
 
 }  // namespace encoding_ops::kernels::deformable

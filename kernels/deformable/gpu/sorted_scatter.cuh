@@ -30,29 +30,38 @@ inline constexpr int kBatchSize = kScatterThreads * kSamplesPerThread<Real>;
 template <typename T>
 struct ScatterJob {
   const T* grad_rows;
-  int channels;  // of a row
-  int log2_lanes;
+  int channels;   // of a row
   int64_t count;  // of the samples of one head and level, in all images
   Divisor by_samples;
   IntDivisor per_image;
   IntDivisor points;
   IntDivisor heads;
   IntDivisor levels;
+  int log2_lanes;
+  IntDivisor slices{1};  // blocks that divide the channels of the same samples
 
   ScatterJob(const SampleSizes& sizes, const T* grad_rows, int64_t channels)
       : grad_rows(grad_rows),
         channels(static_cast<int>(channels)),
-        log2_lanes(std::countr_zero(
-            std::bit_ceil<unsigned>(std::min<int64_t>(channels / kSumChannels, kWarpSize)))),
         count(sizes.images * sizes.queries * sizes.points),
         by_samples(sizes.queries * sizes.points),
         per_image(sizes.queries * sizes.points),
         points(sizes.points),
         heads(sizes.heads),
-        levels(sizes.levels) {}
+        levels(sizes.levels),
+        log2_lanes(std::countr_zero(
+            std::bit_ceil<unsigned>(std::min<int64_t>(channels / kSumChannels, kWarpSize)))) {
+    // Each slice sorts again, so they are only for a GPU that would otherwise be idle.
+    constexpr int64_t kBlocksToFillGpu = 512;
+    const int64_t wanted = kBlocksToFillGpu / shape().blocks;
+    const auto passes = [&] { return ceil_div(channels, kSumChannels << log2_lanes); };
+    while (log2_lanes > 2 && passes() < wanted) --log2_lanes;
+    slices = IntDivisor(std::clamp<int64_t>(wanted, 1, passes()));
+  }
 
   [[nodiscard]] LaunchShape shape() const {
-    return {.blocks = ceil_div(count, kBatchSize<Compute<T>>) * heads.divisor() * levels.divisor(),
+    const int64_t batches = ceil_div(count, kBatchSize<Compute<T>>);
+    return {.blocks = batches * heads.divisor() * levels.divisor() * slices.divisor(),
             .threads = kScatterThreads};
   }
 };
@@ -204,7 +213,8 @@ __global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThrea
     scatter_kernel(const Samples samples, const ScatterJob<T> job, const Sink sink) {
   using Real = Compute<T>;
   __shared__ Batch<Real> batch;
-  const auto [rest, level_index] = job.levels.divide(blockIdx.x);
+  const auto [task, slice] = job.slices.divide(blockIdx.x);
+  const auto [rest, level_index] = job.levels.divide(task);
   const auto [batch_index, head] = job.heads.divide(rest);
   const int64_t first = int64_t{batch_index} * kBatchSize<Real>;
   const SampleIndex origin{first / job.by_samples, 0, head, level_index, 0};
@@ -216,8 +226,8 @@ __global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThrea
   const int lanes = 1 << job.log2_lanes;
   const int length = kSamplesPerThread<Real> * lanes;
   const int begin = static_cast<int>(threadIdx.x >> job.log2_lanes) * length;
-  for (int channel = (threadIdx.x & (lanes - 1)) * kSumChannels; channel < job.channels;
-       channel += lanes * kSumChannels) {
+  for (int channel = (slice * lanes + (threadIdx.x & (lanes - 1))) * kSumChannels;
+       channel < job.channels; channel += job.slices.divisor() * lanes * kSumChannels) {
     const auto part = sink.part(origin.image, origin.head, channel);
     merge_terms(batch, job.grad_rows + channel, begin, length,
                 [&](const Cell& cell, int corner, const SumPack<Real>& sum, bool is_crowded) {

@@ -16,7 +16,8 @@ def optimize(model: _Model) -> _Model:
     """Makes a model use our operators wherever that gives the same results.
 
     A batch norm, a residual addition and an activation that follow each other become one kernel.
-    torchvision's detectors get our RoI pooling and NMS, and its RAFT our correlation pyramid.
+    torchvision's detectors get our RoI pooling and NMS, its RAFT our correlation pyramid, and
+    its deformable convolution ours. So does the deformable attention of Hugging Face's models.
     Parameters, buffers, norm modules, hooks and modes stay as they are. Nothing is compiled, and a
     second call is harmless. See docs/optimize.md.
 
@@ -37,7 +38,7 @@ def optimize(model: _Model) -> _Model:
     }
     for module, kind in new_classes.items():
         module.__class__ = kind
-    _replace_children(model, substitutes.pyramid_for)
+    _replace_children(model, substitutes.stand_in_for)
     return model
 
 
@@ -53,7 +54,7 @@ def unoptimize(model: _Model) -> _Model:
     for module in model.modules():
         if classes.is_optimized(type(module)):
             module.__class__ = classes.restored(type(module))
-    _replace_children(model, substitutes.corr_block_for)
+    _replace_children(model, substitutes.original_for)
     return model
 
 

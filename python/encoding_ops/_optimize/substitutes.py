@@ -1,4 +1,4 @@
-"""torchvision's functions and modules that ours can stand for, inside one model."""
+"""Other libraries' functions and modules that ours can stand for, inside one model."""
 
 # ruff: noqa: ANN401 (torchvision is not imported)
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from encoding_ops import functional
-from encoding_ops._optimize import report
+from encoding_ops._optimize import attention, report
 from encoding_ops._optimize.layers import may_fuse
 from encoding_ops.nn import CorrelationPyramid
 from encoding_ops.nn._norm_base import qualified_name
@@ -23,7 +23,10 @@ def substitute(function: Any) -> Any:
     """What a rewritten method calls in the place of ``function``."""
     if not may_fuse():
         return function
-    ours = _FUNCTIONS.get(qualified_name(function))
+    name = qualified_name(function)
+    if name.startswith(attention.PACKAGE):  # each model has its own copy
+        name = attention.PACKAGE + name.rpartition(".")[2]
+    ours = _FUNCTIONS.get(name)
     return function if ours is None else functools.partial(_choose, ours, function)
 
 
@@ -66,17 +69,32 @@ def _multiscale_roi_align(
     )
 
 
+def _deform_conv2d(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Even under autocast, torchvision's result has the input's dtype."""
+    return functional.deform_conv2d(input, *arguments, **options).to(input.dtype)
+
+
 _FUNCTIONS: dict[str, Callable[..., Tensor | None]] = {
     "torchvision.ops.boxes.nms": functional.nms,
     "torchvision.ops.boxes.batched_nms": functional.batched_nms,
     "torchvision.ops.roi_align.roi_align": _as_torchvision(functional.roi_align),
     "torchvision.ops.roi_pool.roi_pool": _as_torchvision(functional.roi_pool),
     "torchvision.ops.poolers._multiscale_roi_align": _as_torchvision(_multiscale_roi_align),
+    "torchvision.ops.deform_conv.deform_conv2d": _as_torchvision(_deform_conv2d),
+    f"{attention.PACKAGE}multi_scale_deformable_attention": attention.multi_scale_deformable_attention,
 }
 SUBSTITUTED_NAMES = frozenset(name.rpartition(".")[2] for name in _FUNCTIONS)
 
 
-def pyramid_for(module: Any) -> nn.Module | None:
+def stand_in_for(module: nn.Module) -> nn.Module | None:
+    return _pyramid_for(module) or attention.stand_in_for(module)
+
+
+def original_for(module: nn.Module) -> nn.Module | None:
+    return _corr_block_for(module) or attention.original_for(module)
+
+
+def _pyramid_for(module: Any) -> nn.Module | None:
     """Ours, for the correlation block of torchvision's RAFT."""
     if qualified_name(type(module)) != _CORR_BLOCK:
         return None
@@ -85,8 +103,8 @@ def pyramid_for(module: Any) -> nn.Module | None:
     return pyramid.train(module.training)
 
 
-def corr_block_for(module: Any) -> nn.Module | None:
-    if not stands_in(module):
+def _corr_block_for(module: Any) -> nn.Module | None:
+    if _STANDS_IN not in vars(module):
         return None
     from torchvision.models.optical_flow.raft import CorrBlock
 
@@ -95,4 +113,4 @@ def corr_block_for(module: Any) -> nn.Module | None:
 
 
 def stands_in(module: nn.Module) -> bool:
-    return _STANDS_IN in vars(module)
+    return _STANDS_IN in vars(module) or isinstance(module, attention.DeformableAttention)

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -46,6 +47,8 @@ class _Finder(MetaPathFinder):
         if row is None:
             return self._find_unlisted(fullname, path)
         if row in _table.SOURCES and not _has_any(path or [], _table.SOURCES[row]):
+            return None
+        if row == _table.DCN_V2 and _importing_file() != _table.DCN_V2_FILE:
             return None
         users_own = self._find_elsewhere(fullname, path)
         if users_own is not None and row in _table.OVERLAID:
@@ -216,12 +219,18 @@ def _links(spec: ModuleSpec) -> bool:
     return True
 
 
+def _importing_file() -> str:
+    """The name of the innermost file whose top level is running."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((Path(code.co_filename).name for code in codes if code.co_name == "<module>"), "")
+
+
 def _has_any(folders: Sequence[str], files: list[str]) -> bool:
     return any(Path(folder, file).is_file() for folder in folders for file in files)
 
 
 def _warn_of_earlier_imports() -> None:
-    replaced = _table.NAMES - _table.ONLY_IF_MISSING - _table.SOURCES.keys()
+    replaced = _table.NAMES - _table.ONLY_IF_MISSING - _table.SOURCES.keys() - {_table.DCN_V2}
     early = [
         name
         for name, module in sys.modules.copy().items()

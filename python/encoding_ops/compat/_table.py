@@ -15,6 +15,8 @@ from encoding_ops.compat._adapters import (
     batchnorm_unbiased,
     cython,
     dain,
+    deformable_attention,
+    deformable_convolution,
     detectron,
     detectron_native,
     detectron_xfrom,
@@ -40,6 +42,8 @@ INPLACE_ABN_0 = "inplace_abn 0.x"
 SOFTSPLAT_2020 = "softsplat of 2020"
 # mmcv checks at import that each of its functions exists, so those that we lack raise when called.
 MMCV = "mmcv._ext"
+# DCNv2's extension. The name is common, so it is served only to a file of DCNv2's name.
+DCN_V2, DCN_V2_FILE = "_ext", "dcn_v2.py"
 # A fork keeps functions of its own in these files. Ours replace only those of the same name.
 OVERLAID = frozenset(
     f"encoding.functions.{file}" for file in ("customize", "dist_syncbn", "encoding", "syncbn")
@@ -199,6 +203,24 @@ def _softsplat() -> dict[str, Names]:
     return {"softsplat": names | {"_FunctionSoftsplat": splatting.softsplat_func}}
 
 
+def _deformable_convolutions() -> Names:
+    return _take(
+        deformable_convolution,
+        "deform_conv_forward deform_conv_backward_input deform_conv_backward_parameters "
+        "modulated_deform_conv_forward modulated_deform_conv_backward",
+    )
+
+
+def _deformable() -> dict[str, Names]:
+    attention = _take(deformable_attention, "ms_deform_attn_forward ms_deform_attn_backward")
+    return {
+        "MultiScaleDeformableAttention": attention,
+        "groundingdino._C": attention,
+        DCN_V2: _take(deformable_convolution, "dcn_v2_forward dcn_v2_backward"),
+        "basicsr.ops.dcn.deform_conv_ext": _deformable_convolutions(),
+    }
+
+
 def _mmcv() -> dict[str, Names]:
     return {
         MMCV: {
@@ -208,6 +230,9 @@ def _mmcv() -> dict[str, Names]:
             **_take(mmcv_roi_pool, "roi_pool_forward roi_pool_backward"),
             **_take(mmcv_soft_nms, "softnms"),
             **_take(mmcv_focal_loss, "sigmoid_focal_loss_forward sigmoid_focal_loss_backward"),
+            **_deformable_convolutions(),
+            **_take(deformable_attention, "ms_deform_attn_forward"),
+            "ms_deform_attn_backward": deformable_attention.backward_into,
         }
     }
 
@@ -232,14 +257,15 @@ def _parents(name: str) -> list[str]:
 
 def _rows(generation: Generation) -> dict[str, Names]:
     rows = _pytorch_encoding(generation) | _optical_flow() | _detectron() | _dain()
-    return rows | _inplace_abn() | _softsplat() | _mmcv()
+    return rows | _inplace_abn() | _softsplat() | _deformable() | _mmcv()
 
 
 _ROWS = frozenset(_rows(NEWEST))
 PACKAGES = frozenset(parent for row in _ROWS for parent in _parents(row))
 # Packages that only lead to a row. Those left out are the user's, and have such common names that
 # an import of one must go on failing where there is none.
-FOLDERS = PACKAGES - _ROWS - {"networks", "PWCNet", "model", "modeling", "utils", "mmcv"}
+_USERS_OWN = {"networks", "PWCNet", "model", "modeling", "utils", "mmcv", "groundingdino", "basicsr"}
+FOLDERS = frozenset(name for name in PACKAGES - _ROWS if name not in _USERS_OWN and not name.startswith("basicsr."))
 NAMES = _ROWS | FOLDERS
 # A user's own version of these has more in it, or other conventions, and compiles nothing.
 ONLY_IF_MISSING = FOLDERS | {

@@ -6,6 +6,7 @@
 // multiplies them with the corners in the map for the gradients of the offset and the mask.
 #pragma once
 
+#include "kernels/core/gpu/strided_vectors.cuh"
 #include "kernels/deformable/gpu/gemm/columns.cuh"
 
 namespace encoding_ops::kernels::deformable {
@@ -14,10 +15,56 @@ inline constexpr int kGradientColumns = kMaxSubwarpChannels;
 
 template <typename T>
 struct InputGradientsJob : GemmJob<T> {
-  View<const T, 4> grad_output;
+  View<const T, 4> grad_output;  // (B, groups * O, H, W)
+  bool is_vectorized;            // and dense, so that cp.async can copy it
   View<float, 4> sums;
   IntDivisor column_tiles;
   bool stores_whole_samples;
+};
+
+// Brings tiles of grad_output to shared memory. It reads NCHW in place, since a transposed copy
+// would add to the backward pass's peak of memory.
+template <typename T, typename Tile>
+class GradientCopier {
+ public:
+  // `own` is the pixel of the thread's index, modulo the tile's rows.
+  __device__ __forceinline__ GradientCopier(const InputGradientsJob<T>& job, int group,
+                                            unsigned first_pixel, const OutputPixel& own)
+      : job_(job), first_(job.grad_output.data + group * job.outputs * job.grad_output.strides[1]) {
+    if (job.is_vectorized) {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) rows_[i] = job.number(job.pixel(first_pixel + Tile::line_of(i)));
+    } else {
+      first_ += offset_of(job.grad_output.strides, as_index(own.image), 0, as_index(own.at.y),
+                          as_index(own.at.x));
+      rows_[0] = own.exists ? 0 : -1;
+    }
+  }
+
+  __device__ __forceinline__ void copy(const Tile& tile, int first_output) const {
+    const int64_t* const strides = job_.grad_output.strides;
+    if (job_.is_vectorized) {
+      const auto pitch_bytes = static_cast<uint32_t>(job_.grad_output.sizes[1] * sizeof(T));
+      return tile.copy({first_ + first_output, pitch_bytes}, job_.outputs - first_output,
+                       [&](int copy) { return rows_[copy]; });
+    }
+    const int vector = threadIdx.x / kTileRows * kCopies;
+    const int output = first_output + vector * kVectorChannels<T>;
+    uint4 vectors[kCopies];
+    load_strided_vectors(vectors, first_ + output * strides[1], strides[1],
+                         rows_[0] < 0 ? 0 : job_.outputs - output);
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      store_shared(tile.address(threadIdx.x % kTileRows, vector + i), vectors[i]);
+    }
+  }
+
+ private:
+  static constexpr int kCopies = Tile::kCopiesPerThread;
+
+  const InputGradientsJob<T>& job_;
+  const T* first_;
+  int rows_[kCopies] = {};
 };
 
 struct GradientTable : SampleTable<kGemmThreads> {
@@ -68,22 +115,31 @@ class OwnSample {
   Sample<float> sample_;
 };
 
-// Uses up four columns, `channel` past the start of an entry's segment. The sub-warp leaves the
-// entry's dot products in the place of its weights.
-template <typename T>
+// Uses up four columns, `channel` past the start of an entry's segment, on every kStep-th corner
+// from `first` on. The sub-warp leaves their dot products in the place of their weights.
+template <int kStep, typename T>
 __device__ __forceinline__ void use_gradient(const InputGradientsJob<T>& job, GradientTable& table,
-                                             int entry, int channel, int lanes,
+                                             int entry, int first, int channel, int lanes,
                                              const SumPack<float>& gradient) {
-  const PerCorner<int> places = table.corners[entry];
+  constexpr int kCount = kCorners / kStep;
+  const auto own = [first]<typename Value>(const PerCorner<Value>& stored) {
+    const PerCorner<Value> all = stored;
+    if constexpr (kStep == 1) {
+      return all;
+    } else {
+      return ChannelPack<Value, kCount>{{first == 0 ? all.at[0] : all.at[1], first == 0 ? all.at[2] : all.at[3]}};
+    }
+  };
+  const auto places = own(table.corners[entry]);
   const bool wants_dots = job.samples.grad_offset || job.samples.grad_mask;
-  Corners<T, kSumChannels> corners;
+  Corners<T, kSumChannels, kCount> corners;
   if (wants_dots) corners.load(GradientTable::plane(job.map.data, channel), places);
   if (job.sums) {
     const Plane<float> sums = GradientTable::plane(job.sums.data, channel);
-    const PerCorner<float> weights = table.weights[entry];
+    const auto weights = own(table.weights[entry]);
     const auto add = [&](bool may_drift) {
 #pragma unroll
-      for (int i = 0; i < kCorners; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         if (places.at[i] >= 0)
           add_atomically(sums.at(places.at[i]), gradient.times(weights.at[i]), may_drift);
       }
@@ -91,10 +147,16 @@ __device__ __forceinline__ void use_gradient(const InputGradientsJob<T>& job, Gr
     table.is_far[entry] ? add(true) : add(false);
   }
   if (!wants_dots) return;
-  PerCorner<float> dots = corners.dots(gradient);
-  subwarp_sum(lanes, dots.at[0], dots.at[1], dots.at[2], dots.at[3]);
+  auto dots = corners.dots(gradient);
   __syncwarp();
-  if (channel == 0) table.weights[entry] = dots;
+  if constexpr (kStep == 1) {
+    float dot = sum_corners(dots.at, lanes);
+    if (channel < kCorners * kSumChannels) table.weights[entry].at[channel / kSumChannels] = dot;
+  } else {
+    const bool is_lower = channel != 0;
+    const float other = __shfl_xor_sync(kAllLanes, is_lower ? dots.at[0] : dots.at[1], 1);
+    table.weights[entry].at[2 * is_lower + first] = (is_lower ? dots.at[1] : dots.at[0]) + other;
+  }
 }
 
 template <typename T>
@@ -115,18 +177,14 @@ __global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<T, 64>)
   const auto [pixel_tile, group] = job.groups.divide(rest);
   const unsigned first_pixel = pixel_tile * kTileRows;
   const int first_column = column_tile * kGradientColumns;
-  int numbers[Gradient::kCopiesPerThread];
-#pragma unroll
-  for (int i = 0; i < Gradient::kCopiesPerThread; ++i) {
-    numbers[i] = job.number(job.pixel(first_pixel + Gradient::line_of(i)));
-  }
+  const OutputPixel pixel = job.pixel(first_pixel + threadIdx.x % kTileRows);
+  const GradientCopier<T, Gradient> copier(job, group, first_pixel, pixel);
 
   TileProduct<T, kGradientColumns> product;
   for (int first = 0; first < job.outputs; first += kStepDepth<T>) {
-    gradient.copy(Plane<const T>::of(job.grad_output, 0, group, first), job.outputs - first,
-                  [&](int copy) { return numbers[copy]; });
     weights.copy(job.weights_from(group, first_column), job.columns - first_column,
                  [&](int copy) { return job.weight_row(first + Weights::line_of(copy)); });
+    copier.copy(gradient, first);
     wait_for_operands();
     product.add(gradient, weights, job.allows_tf32);
   }
@@ -134,9 +192,11 @@ __global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<T, 64>)
 
   constexpr int kSegments = kGemmThreads / kTileRows;  // in the table
   const int log2_segment = min(job.log2_segment, kLog2<kGradientColumns>);
-  const int log2_lanes = log2_segment - kLog2<kSumChannels>;
+  // A segment of eight columns gets four lanes too: two for its left corners, and two for its right
+  // ones. Those are adjacent in a head-major map, and then share their requests to the cache.
+  const bool has_short_segments = log2_segment == kLog2RowMultiple;
+  const int log2_lanes = log2_segment - kLog2<kSumChannels> + has_short_segments;
   const int end = min(kGradientColumns, job.columns - first_column);
-  const OutputPixel pixel = job.pixel(first_pixel + threadIdx.x % kTileRows);
   for (int first = 0; first < end; first += kSegments << log2_segment) {
     const int segments = min(kSegments, (end - first) >> log2_segment);
     const int segment = threadIdx.x / kTileRows;
@@ -147,10 +207,16 @@ __global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<T, 64>)
 #pragma unroll 1
     for (int pass = 0; pass * kGemmThreads < segments * kTileRows << log2_lanes; ++pass) {
       const TileItem item = TileItem::of<kTileRows, kSumChannels>(log2_lanes, pass);
-      if (item.column >> log2_segment >= segments) break;  // the same in the whole warp
-      use_gradient(job, table, (item.column >> log2_segment) * kTileRows + item.row,
-                   item.column & ((1 << log2_segment) - 1), 1 << log2_lanes,
-                   load_shared<SumPack<float>>(grad_columns.address(item.row, first + item.column)));
+      const int own_segment = item.column / kSumChannels >> log2_lanes;
+      const int channel = item.column & ((1 << log2_segment) - 1);
+      const int entry = own_segment * kTileRows + item.row;
+      const auto gradient = load_shared<SumPack<float>>(
+          grad_columns.address(item.row, first + (own_segment << log2_segment) + channel));
+      if (has_short_segments) {
+        use_gradient<2>(job, table, entry, threadIdx.x / 2 % 2, channel, kCorners, gradient);
+      } else {
+        use_gradient<1>(job, table, entry, 0, channel, 1 << log2_lanes, gradient);
+      }
     }
     __syncthreads();
     sample.finish(PerCorner<float>(table.weights[threadIdx.x]));

@@ -6,6 +6,7 @@
 // blocks multiply while this one waits for its loads.
 #pragma once
 
+#include "kernels/core/aligned_array.h"
 #include "kernels/core/gpu/fragment.cuh"
 #include "kernels/deformable/gpu/corners.cuh"
 
@@ -26,8 +27,7 @@ struct OperandTile {
   // The tile as it lies in memory.
   static constexpr int kLines = kTransposed ? kStepDepth<T> : kSize;
   static constexpr int kVectors = (kTransposed ? kSize : kStepDepth<T>) / kVectorChannels<T>;
-  // Against bank conflicts. A lane loads a pair of floats along the depth.
-  static constexpr int kPadding = sizeof(T) == 4 && !kTransposed ? 32 : 16;
+  static constexpr int kPadding = sizeof(T) == 4 && kTransposed ? 32 : 16;  // for the banks
   static constexpr int kPitch = kVectors * kVectorBytes + kPadding;
   static constexpr int kBytes = kLines * kPitch;
   static constexpr int kCopiesPerThread = kLines * kVectors / kGemmThreads;
@@ -57,9 +57,29 @@ struct OperandTile {
     }
   }
 
+  // One MMA's depth, which is 32 bytes, of 16 rows or columns. The words are in the order of one A
+  // operand, or of two B operands.
   template <Side kSide>
-  [[nodiscard]] __device__ __forceinline__ RawFragment<T> load(int index, int depth) const {
-    return SharedMatrix<T, kPitch>{start}.template load<kTransposed, kSide>(index, depth);
+  [[nodiscard]] __device__ __forceinline__ uint4 load(int index, int depth) const {
+    constexpr bool kIsLeft = kSide == Side::kLeft;
+    uint32_t words[4];
+    if constexpr (sizeof(T) == 4 && kTransposed) {
+      const SharedAddress first =
+          start + lane_index() % 4 * kPitch + (index * Fragment::kSide + lane_index() / 4) * 4;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int across = kIsLeft ? i % 2 : i / 2;
+        const int deeper = kIsLeft ? i / 2 : i % 2;
+        words[i] = load_shared<uint32_t>(first + (2 * depth + deeper) * 4 * kPitch + across * 32);
+      }
+    } else {
+      const int across = 2 * index + (kIsLeft ? lane_index() / 8 % 2 : lane_index() / 16);
+      const int deeper = kIsLeft ? lane_index() / 16 : lane_index() / 8 % 2;
+      ldmatrix_x4<kTransposed>(
+          words, kTransposed ? address(8 * deeper + lane_index() % 8, across) + 16 * depth * kPitch
+                             : address(8 * across + lane_index() % 8, deeper) + 32 * depth);
+    }
+    return {words[0], words[1], words[2], words[3]};
   }
 };
 
@@ -83,18 +103,13 @@ class TileProduct {
   template <typename Left, typename Right>
   __device__ __forceinline__ void add(const Left& left, const Right& right, bool allows_tf32) {
     if constexpr (sizeof(T) == 2) {
-      multiply(left, right, [](const RawFragment<T>& raw) { return raw; }, accumulate_in_place);
+      for_each_depth(left, right, [&](const Operands& given) { multiply(sums_, given.a, given.b); });
     } else if (allows_tf32) {
-      multiply(
-          left, right, [](const RawFragment<T>& raw) { return split(raw).high; },
-          accumulate_in_place);
-    } else {
-      // Tensor cores truncate when they accumulate, so ordinary additions carry the totals.
-      multiply(left, right, split, [](Fragment& sum, const auto& a, const auto& b) {
-        Fragment product{};
-        mma_fragments(product, a, b);
-        sum = sum + product;
+      for_each_depth(left, right, [&](const Operands& given) {
+        multiply(sums_, each(given.a, rounded), each(given.b, rounded));
       });
+    } else {
+      add_3xtf32(left, right);
     }
     __syncthreads();
   }
@@ -128,33 +143,86 @@ class TileProduct {
   __device__ static int top() { return warp_index() / kWarpsAcross * kDown; }
   __device__ static int left() { return warp_index() % kWarpsAcross * kAcross; }
 
-  __device__ __forceinline__ static SplitFragment<float> split(const RawFragment<T>& raw) {
-    return SplitFragment<float>::of(raw.values());
-  }
-  __device__ __forceinline__ static void accumulate_in_place(Fragment& sum, const RawFragment<T>& a,
-                                                             const RawFragment<T>& b) {
-    mma_fragments(sum, a, b);
-  }
+  using Sums = Fragment[kDown][kAcross];
+  template <int kCount>
+  using Words = AlignedArray<uint4, kCount>;
+  struct Operands {
+    Words<kDown> a;
+    Words<kAcross> b;
+  };
 
-  template <typename Left, typename Right, typename Prepare, typename Accumulate>
-  __device__ __forceinline__ void multiply(const Left& rows, const Right& columns,
-                                           const Prepare& prepare, const Accumulate& accumulate) {
+  template <typename Left, typename Right, typename Use>
+  __device__ __forceinline__ static void for_each_depth(const Left& rows, const Right& columns,
+                                                        const Use& use) {
 #pragma unroll
-    for (int depth = 0; depth < kStepDepth<T> / kSide; ++depth) {
-      decltype(prepare(RawFragment<T>{})) a[kDown];
+    for (int depth = 0; depth < kStepDepth<T> * sizeof(T) / 32; ++depth) {
+      Operands operands;
 #pragma unroll
       for (int i = 0; i < kDown; ++i)
-        a[i] = prepare(rows.template load<Side::kLeft>(top() + i, depth));
+        operands.a.at[i] = rows.template load<Side::kLeft>(top() + i, depth);
 #pragma unroll
-      for (int j = 0; j < kAcross; ++j) {
-        const auto b = prepare(columns.template load<Side::kRight>(left() + j, depth));
+      for (int i = 0; i < kAcross; ++i)
+        operands.b.at[i] = columns.template load<Side::kRight>(left() + i, depth);
+      use(operands);
+    }
+  }
+
+  // No two of these MMAs depend on each other, which hides their latency.
+  __device__ __forceinline__ static void multiply(Sums& sums, const Words<kDown>& a,
+                                                  const Words<kAcross>& b) {
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) accumulate(sums_[i][j], a[i], b);
+    for (int n = 0; n < 2 * kAcross * kDown; ++n) {
+      const uint4 pair = b.at[n / 2 % kAcross];
+      const uint2 half = n % 2 == 0 ? uint2{pair.x, pair.y} : uint2{pair.z, pair.w};
+      float* const sum = sums[n / 2 / kAcross][n / 2 % kAcross].at + n % 2 * 4;
+      if constexpr (sizeof(T) == 2) {
+        mma_16_bit<T>(sum, a.at[n / 2 / kAcross], half);
+      } else {
+        mma_tf32(sum, a.at[n / 2 / kAcross], half);
       }
     }
   }
 
-  Fragment sums_[kDown][kAcross] = {};
+  template <int kCount, typename Change, typename... Others>
+  __device__ __forceinline__ static Words<kCount> each(const Words<kCount>& words,
+                                                       const Change& change,
+                                                       const Others&... others) {
+    Words<kCount> result;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      result.at[i] = {change(words.at[i].x, others.at[i].x...), change(words.at[i].y, others.at[i].y...),
+                      change(words.at[i].z, others.at[i].z...), change(words.at[i].w, others.at[i].w...)};
+    }
+    return result;
+  }
+
+  __device__ __forceinline__ static uint32_t rounded(uint32_t bits) {
+    return round_to_tf32(__uint_as_float(bits));
+  }
+
+  // The left operand is rounded to its high part, and the right one is left to be truncated, which
+  // saves an instruction. Tensor cores also truncate when they accumulate, so each step starts from
+  // zero, and ordinary additions carry the totals.
+  template <typename Left, typename Right>
+  __device__ __forceinline__ void add_3xtf32(const Left& left, const Right& right) {
+    const auto difference = [](uint32_t whole, uint32_t part) {
+      return __float_as_uint(__uint_as_float(whole) - __uint_as_float(part));
+    };
+    Sums products = {};
+    for_each_depth(left, right, [&](const Operands& given) {
+      const Words<kDown> high = each(given.a, rounded);
+      multiply(products, high, given.b);
+      multiply(products, each(given.a, difference, high), given.b);
+      multiply(products, high, each(given.b, [](uint32_t bits) { return tf32_low_part(bits); }));
+    });
+#pragma unroll
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      Fragment& sum = sums_[i / kAcross][i % kAcross];
+      sum = sum + products[i / kAcross][i % kAcross];
+    }
+  }
+
+  Sums sums_ = {};
 };
 
 }  // namespace encoding_ops::kernels::deformable
