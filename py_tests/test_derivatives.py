@@ -279,6 +279,8 @@ def test_autograd_through_vmap(sample, device):
 
 @each_sample
 def test_autocast_narrows_no_derivative(sample, device):
+    if sample.convolves:
+        pytest.skip("autocast narrows a convolution's arguments")
     problem = Problem(sample, device, torch.float32)
     directions = problem.directions()
 

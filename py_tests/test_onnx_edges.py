@@ -255,3 +255,20 @@ def test_batch_norm_in_place_keeps_its_weight_from_zero():
     norm.weight.data = torch.tensor([0, -1e-7, 1e-7, -2e-5])
     model = torch.nn.Sequential(torch.nn.Tanh(), norm)
     Exported(model, torch.randn(3, 4)).check(torch.randn(9, 4), rtol=1e-5, atol=0)
+
+
+def test_deformable_operators_with_groups_and_wild_positions():
+    window = {"stride": [2, 1], "padding": [1, 2], "dilation": [1, 2]}
+    levels = torch.tensor([[3, 4], [2, 2], [9, 9]]), torch.tensor([0, 12, 16])
+
+    def both(input, offset, weight, value, locations):
+        convolved = ops.deform_conv2d(input, offset, weight, **window)
+        return convolved, ops.ms_deform_attn(value, *levels, locations, locations[..., 0] * 0 + 1)
+
+    def tensors(batch):
+        offset = spoilt(torch.randn(batch, 18, 4, 5), WILD)
+        locations = spoilt(torch.rand(batch, 7, 2, 3, 2, 2), [1e30, -(2.0**31)])
+        value = torch.randn(batch, 20, 2, 3)
+        return torch.randn(batch, 6, 5, 5), offset, torch.randn(4, 3, 1, 3), value, locations
+
+    Exported(both, *tensors(2), varying=[(0,), (0,), (), (0,), (0,)]).check(*tensors(3))

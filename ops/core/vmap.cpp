@@ -71,7 +71,7 @@ struct LegacyLevel {
 VmapCall stack_samples(const BoxedCall& given, const auto& level) {
   Checks(given.name())
       .require(level.size.maybe_as_int() != 0, "the dimension of vmap", "at least 1 long", 0);
-  VmapCall call{.stacked = given, .size = level.size, .batched = {}, .shared = {}, .updated = {}};
+  VmapCall call{.stacked = given, .size = level.size, .batched = {}, .shared = {}, .updated = {}, .by_outputs = {}, .results_by_outputs = {}};
   for (size_t i = 0; i < given.arguments.size(); ++i) {
     call.stacked.arguments[i] = map_tensors(given.arguments[i], [&](const Tensor& tensor) {
       if (Tensor stacked = level.unwrap(tensor); stacked.defined()) {
@@ -92,7 +92,8 @@ Stack run_folded(const BoxedCall& given, const VmapCall& call, Fold fold, const 
     if (call.shared[i]) continue;
     whole.arguments[i] = map_tensors(call.stacked.arguments[i], [&](const Tensor& stacked) {
       // An expanded tensor has one element in several places, so it cannot be written to.
-      return call.updated[i] ? folded(fold, stacked).contiguous() : folded(fold, stacked);
+      const Tensor one = folded(call.by_outputs[i] ? Fold::kIntoBatch : fold, stacked);
+      return call.updated[i] ? one.contiguous() : one;
     });
   }
   Stack results = whole.arguments;
@@ -105,9 +106,10 @@ Stack run_folded(const BoxedCall& given, const VmapCall& call, Fold fold, const 
     const Tensor values = unfolded(fold, whole.arguments[i].toTensor(), call.size);
     call.batched[i] ? target.copy_(values) : given.arguments[i].toTensor().copy_(values[0]);
   }
-  for (c10::IValue& result : results) {
-    result = map_tensors(result, [&](const Tensor& tensor) {
-      return level.wrap(unfolded(fold, tensor, call.size));
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i] = map_tensors(results[i], [&](const Tensor& tensor) {
+      const Fold own = call.results_by_outputs[i] ? Fold::kIntoBatch : fold;
+      return level.wrap(unfolded(own, tensor, call.size));
     });
   }
   return results;

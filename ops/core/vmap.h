@@ -18,6 +18,9 @@ struct VmapCall {
 
   ArgumentSet shared;   // not batched, and passed on as they were given
   ArgumentSet updated;  // written to by the operator
+  // With kIntoChannels, these fold into dimension 0, as a convolution's weight does.
+  ArgumentSet by_outputs;
+  ArgumentSet results_by_outputs;
 };
 
 enum class Fold : uint8_t {

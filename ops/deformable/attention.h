@@ -162,11 +162,12 @@ class Attention {
   const Tensor& weights_;
 };
 
-// All images share the levels.
+// All images share the levels, so vmap cannot fold samples that have their own. The backward
+// operator has no composite to run instead.
 inline Fold fold_unless_levels_vary(VmapCall& call) {
   for (const std::string_view name : {"spatial_shapes", "level_start_index"}) {
     const size_t index = call.stacked.index(name);
-    if (call.batched[index]) return Fold::kLoop;
+    if (call.batched[index]) return call.stacked.find("wanted") ? Fold::kLoop : Fold::kNone;
     call.shared.set(index);
   }
   return Fold::kIntoBatch;

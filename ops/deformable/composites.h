@@ -63,21 +63,24 @@ inline Tensor deform_conv2d(const Tensor& input, const Tensor& offset, const Ten
   const c10::SymInt width = offset.sym_size(3);
 
   // Each head counts as an image. Samples are (B * heads, channels or 1, points, H, W).
-  const Tensor offsets =
-      widened(offset, input).reshape_symint({images * heads, 1, points, 2, height, width});
-  const Positions moves{offsets.select(3, 0), offsets.select(3, 1)};
+  const auto by_heads = [&](const Tensor& map) {
+    return heads == 1 ? widened(map, input) : widened(map, input).unflatten(1, {heads, -1}).flatten(0, 1);
+  };
+  const Tensor offsets = by_heads(offset).unflatten(1, {points, 2});
+  const Positions moves{offsets.select(2, 0).unsqueeze(1), offsets.select(2, 1).unsqueeze(1)};
   const Tensor counts = is_finite(moves);
   Corners corners(moves.only(counts));
   const Tensor point = indices_along(moves.y, 2, at::kLong);
   const Tensor down = point.div(window_width, "trunc");
-  corners.first = {
-      where(counts, corners.first.row + indices_along(moves.y, 3, at::kLong) * stride[0] + down * dilation[0] - padding[0], -2),
-      corners.first.column + indices_along(moves.y, 4, at::kLong) * stride[1] + (point - down * window_width) * dilation[1] - padding[1]};
-  Tensor samples = corners.interpolate(ZeroPadded(widened(input).reshape_symint(
-      {images * heads, channels / heads, input.sym_size(2), input.sym_size(3)})));
-  if (present(mask)) {
-    samples = samples * widened(*mask, input).reshape_symint(moves.y.sym_sizes());
-  }
+  // Broadcasting this would make an ONNX export take a batch of 1 for a constant.
+  const auto base = [&](int axis, const Tensor& in_window) {
+    const Tensor pixels = indices_along(moves.y, 3 + axis, at::kLong) * stride[axis];
+    return (in_window * dilation[axis] + pixels - padding[axis]).expand_symint(moves.y.sym_sizes());
+  };
+  corners.first = {where(counts, corners.first.row + base(0, down), -2),
+                   corners.first.column + base(1, point - down * window_width)};
+  Tensor samples = corners.interpolate(ZeroPadded(by_heads(input)));
+  if (present(mask)) samples = samples * by_heads(*mask).unsqueeze(1);
 
   const int64_t depth = channels / groups * points;
   Tensor output = at::matmul(widened(weight).reshape({groups, outputs / groups, depth}),

@@ -24,17 +24,23 @@ void with_gemm(const Convolution& c, bool is_backward, const Use& use) {
   dispatch_real(c.input, [&]<typename Real>() { use(ChunkedGemm<Backend, Real>(c)); });
 }
 
-// All images share the weight and the bias. So vmap cannot fold samples that have their own, or
-// that each want their own gradient of them.
-inline Fold fold_unless_weights_vary(VmapCall& call) {
+// All images share the weight and the bias. If vmap's samples have their own, or each want their own
+// gradient of them, they become groups of one convolution instead.
+inline Fold fold_convolution(VmapCall& call) {
+  const size_t weight = call.stacked.index("weight");
+  const size_t bias = call.stacked.index("bias");
   const std::optional<size_t> mask = call.stacked.find("wanted");
-  for (const std::string_view name : {"weight", "bias"}) {
-    const size_t index = call.stacked.index(name);
-    const bool is_wanted = mask && call.stacked.arguments[*mask].toBoolList()[index - 1];
-    if (call.batched[index] || is_wanted) return Fold::kLoop;
-    call.shared.set(index);
+  // A backward operator's first argument has no place among its results.
+  const auto varies = [&](size_t index) {
+    return call.batched[index] || (mask && call.stacked.arguments[*mask].toBoolList()[index - 1]);
+  };
+  if (!varies(weight) && !varies(bias)) {
+    call.shared.set(weight).set(bias);
+    return Fold::kIntoBatch;
   }
-  return Fold::kIntoBatch;
+  call.by_outputs.set(weight);
+  if (mask) call.results_by_outputs.set(weight - 1);
+  return Fold::kIntoChannels;
 }
 
 struct DeformConv2dBackward {
@@ -81,7 +87,7 @@ struct DeformConv2d {
       "int[2] stride=1, int[2] padding=0, int[2] dilation=1, Tensor? mask=None) -> Tensor";
   using Backward = DeformConv2dBackward;
   static constexpr auto kComposite = &composite::deform_conv2d;
-  static constexpr VmapRule kVmap = fold_unless_weights_vary;
+  static constexpr VmapRule kVmap = fold_convolution;
   enum Argument : uint8_t { kInput, kOffset, kWeight, kBias, kMask = 7 };
 
   template <typename Backend>

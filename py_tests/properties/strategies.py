@@ -40,8 +40,9 @@ class Striding:
     margins: tuple[int, ...]
 
     def __call__(self, tensor):
-        order = [dim for dim in self.order if dim < tensor.dim()]
-        axes = list(zip(tensor.shape, self.steps, self.margins, strict=False))
+        # A sixth dimension is innermost, with the step and the margin of the first.
+        order = [dim for dim in (*self.order, 5) if dim < tensor.dim()]
+        axes = list(zip(tensor.shape, self.steps * 2, self.margins * 2, strict=False))
         room = [size * step + 2 * margin for size, step, margin in axes]
         whole = torch.empty_permuted(room, order, dtype=tensor.dtype)
         whole.fill_(torch.nan if tensor.is_floating_point() else -7)
@@ -57,7 +58,7 @@ def _for_each_dimension(values):
     return st.tuples(*[st.sampled_from(values)] * 5)
 
 
-# Functions that put a tensor of up to five dimensions at other strides.
+# Functions that put a tensor of up to six dimensions at other strides.
 dense_layouts = st.sampled_from([partial(_dense, layout) for layout in LAYOUTS])
 stridings = dense_layouts | st.builds(
     Striding,

@@ -23,8 +23,7 @@ def check_problem(draw, problem):
     positions = problem.tensors[POSITIONS[problem.name]]
     positions.copy_(spoilt(positions, draw(shares_of_hostile_values, label="wild"), WILD))
     tensors = problem.tensors | {"grad_output": problem.grad_output}
-    # The strategies know five dimensions at most.
-    strided = at_random_strides(draw, {key: t for key, t in tensors.items() if t.dim() <= 5})
+    strided = at_random_strides(draw, tensors)
     problem.check(strided, draw(some_of(problem.tensors), label="wanted"))
 
 
@@ -67,11 +66,11 @@ def off_the_pixels(shape):
 
 def attention_tensors(batch, side, dtype):
     levels = levels_of([(side, side), (min(side, 1), side)], "cpu")
-    samples = (batch, side * side + side, 2, 2, 2)
+    samples = (batch, side * side, 2, 2, 2)
     sides = levels["spatial_shapes"].flip(1)[:, None].clamp(min=1)
     pixels = (torch.rand(*samples, 2) * (sides + 1)).floor() + off_the_pixels((*samples, 2)) % 1
     return {
-        "value": (torch.randn(*samples[:3], 4) / 8).to(dtype),
+        "value": (torch.randn(batch, side * side + side, 2, 4) / 8).to(dtype),
         **levels,
         "sampling_locations": ((pixels - 0.5) / sides).to(dtype),
         "attention_weights": torch.rand(samples).to(dtype),
@@ -93,7 +92,7 @@ ATTENTION = ("value", "sampling_locations", "attention_weights")
 SAMPLES = [
     Sample(
         "ms_deform_attn",
-        "encoder",
+        "two_levels",
         attention_tensors,
         ATTENTION,
         deformable_references.ms_deform_attn,

@@ -34,7 +34,8 @@ def _choose(ours: Callable[..., Any], theirs: Any, /, *arguments: Any, **options
     values = [*arguments, *options.values()]
     inner = (item for value in values if isinstance(value, list | tuple) for item in value)
     tensors = [value for value in (*values, *inner) if isinstance(value, Tensor | torch.fx.Proxy)]
-    if all(type(x) is Tensor and not x.is_quantized and (x.is_cpu or x.is_cuda) for x in tensors):
+    plain = all(type(x) in (Tensor, nn.Parameter) for x in tensors)
+    if plain and all(not x.is_quantized and (x.is_cpu or x.is_cuda) for x in tensors):
         result = ours(*arguments, **options)
         if result is not None:
             report.note_substitute(theirs.__name__)
