@@ -202,6 +202,7 @@ def dry_run(monkeypatch):
         "rotation": lambda make_sample: [make_sample()],
         "device_time": lambda function, samples, replays=1: (once(samples[0].step, function), 1.0),
         "back_to_back_time": lambda function, samples: once(samples[0].step, function),
+        "queued_time": lambda function, samples: once(samples[0].step, function),
         "forward_time": torch.no_grad()(
             lambda function, samples: once(function, *samples[0].inputs)
         ),
@@ -215,7 +216,8 @@ def dry_run(monkeypatch):
     monkeypatch.setattr(sizes, "SHRINK", True)
     monkeypatch.setattr(baselines, "_waits_for_the_gpu", lambda step: False)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setitem(sys.modules, "localcorr", None)  # Its kernels need a GPU.
+    for package in ("localcorr", "deformops"):  # Their kernels need a GPU.
+        monkeypatch.setitem(sys.modules, package, None)
     # torchvision's roi_pool has no autocast on the CPU. On the GPU, it computes in float32.
     monkeypatch.setattr(
         "families.detection.bench_pooling.under_autocast",

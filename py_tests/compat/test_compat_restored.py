@@ -38,6 +38,11 @@ EXAMPLES = {
         np = types.ModuleType("numpy")  # from 1.24 to 1.26
         assert np.bool is bool
     """,
+    "torchvision.ops.misc._NewEmptyTensorOp": """
+        from torchvision.ops.misc import _NewEmptyTensorOp
+        resized = _NewEmptyTensorOp.apply(torch.ones(0, 2, requires_grad=True), [0, 5])
+        assert resized.shape == (0, 5) and resized.requires_grad
+    """,
     "numpy.Inf": "assert np.Inf == np.inf",
     "numpy.NaN": "assert np.isnan(np.NaN)",
     "inspect.getargspec": """

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from encoding_ops import functional
-from harness.formats import label
 from harness.timing import Sample
 
 GRID_SAMPLE = "grid_sample"
@@ -67,8 +66,7 @@ class Attention:
     @property
     def label(self) -> str:
         kind = "encoder" if self.queries is None else f"decoder of {self.queries:,}"
-        size = label((self.batch, *self.shapes[0]))
-        return f"{kind}, {size}, {str(self.dtype).removeprefix('torch.')}"
+        return f"{kind}, {str(self.dtype).removeprefix('torch.')}"
 
     def sample(self, levels: Levels) -> Sample:
         device = levels.sizes.device

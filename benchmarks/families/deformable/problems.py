@@ -3,6 +3,7 @@
 from families.deformable.attention import GRID_SAMPLE, Attention, Levels
 from families.deformable.convolution import TORCHVISION, Convolution
 from harness.draw import Draw
+from harness.formats import label
 from harness.random_shapes import Maker, Problem
 
 DEVIATIONS = (0.5, 2, 2, 8, 40)
@@ -29,7 +30,7 @@ def ms_deform_attn(draw: Draw) -> Problem:
     levels = Levels(work.shapes, draw.device)
     details = f"{count} levels, {heads}×{channels} channels, {points} points within {work.deviation}"
     return Problem(
-        f"{work.label}, {details}",
+        f"{label((batch, height, width))}, {work.label}, {details}",
         work.sample(levels).inputs,
         levels.ours,
         GRID_SAMPLE,

@@ -58,6 +58,7 @@ TABLE: list[Row] = [
     Module("torch._six", torch_six),
     Removed("torch.utils.data.dataloader.numpy_type_map", pytorch.NUMPY_TYPE_MAP),
     Derived("torchvision.models.resnet.model_urls", pytorch.model_urls),
+    Removed("torchvision.ops.misc._NewEmptyTensorOp", pytorch.NewEmptyTensorOp),
     Changed("torch.load", pytorch.load),
     Changed("torch.nn.parallel.scatter_gather.gather", pytorch.gather),
     Method("torch.Tensor.index", torch.Tensor, pytorch.index),

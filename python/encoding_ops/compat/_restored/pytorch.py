@@ -39,6 +39,14 @@ def model_urls(module: ModuleType) -> dict[str, str]:
     }
 
 
+class NewEmptyTensorOp:
+    """DETR and its descendants import it, because they read torchvision 0.26 as version 0.2."""
+
+    @staticmethod
+    def apply(empty: Tensor, shape: list[int]) -> Tensor:
+        return empty.reshape(shape)
+
+
 def gather(outputs: Any, *arguments: Any, **options: Any) -> Any:
     replicas = [tuple(outputs)] if isinstance(outputs, OnlyReplica) else outputs
     return scatter_gather.gather(replicas, *arguments, **options)
