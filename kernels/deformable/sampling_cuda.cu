@@ -18,20 +18,24 @@ void scatter_in_fixed_point(const CudaContext& context, const Samples& samples,
   const auto [images, pixels, heads, channels] = totals.sizes;
   const int64_t per_image = pixels * heads * channels;
   const int64_t count = images * per_image;
-  FixedPointSink<Real> sink{
+  auto* const bounds =
+      zeroed(context, context.scratch<TermBounds<Real>>(images * heads), images * heads);
+  const QueryJob<T> queries(samples.sizes, {nullptr, {images, pixels, heads, channels}});
+  launch(context, term_bounds_kernel<T, Samples>, queries.shape(), samples, queries,
+         reinterpret_cast<const uint4*>(job.grad_rows), bounds);
+
+  const FixedPointSink<Real> sink{
       .sums = {zeroed(context, context.scratch<FixedPointSum<Real>>(count), count),
                {images, pixels, heads, channels},
                {per_image, heads * channels, channels, 1}},
-      .bounds = zeroed(context, context.scratch<MaxMagnitude<Real>>(images * heads), images * heads),
-      .log2_terms = static_cast<int>(std::bit_width<uint64_t>(samples_per_head(samples.sizes))),
-      .finds_bounds = true};
-  constexpr auto kKernel = scatter_kernel<T, Samples, FixedPointSink<Real>>;
-  launch(context, kKernel, job.shape(), samples, job, sink);
-  sink.finds_bounds = false;
-  launch(context, kKernel, job.shape(), samples, job, sink);
+      .bounds = bounds,
+      .log2_terms = static_cast<int>(std::bit_width<uint64_t>(samples_per_head(samples.sizes)))};
+  launch(context, scatter_kernel<T, Samples, FixedPointSink<Real>>, job.shape(), samples, job, sink);
+  const int64_t blocks = ceil_div(count / kSumChannels, kFinishThreads);
   launch(context, add_fixed_point_kernel<Real>,
-         LaunchShape{.blocks = ceil_div(count, kFinishThreads), .threads = kFinishThreads}, sink,
-         totals.data, Divisor(per_image), Divisor(channels));
+         LaunchShape{.blocks = blocks, .threads = kFinishThreads}, sink,
+         reinterpret_cast<SumPack<Real>*>(totals.data), Divisor(per_image / kSumChannels),
+         Divisor(channels / kSumChannels));
 }
 
 }  // namespace

@@ -91,6 +91,18 @@ def test_dcn_v2(dcn_v2, device):
         dcn_v2.dcn_v2_forward(*tensors, *HEIGHT_FIRST, 2)
 
 
+def test_a_position_of_exactly_minus_one_has_no_gradient(dcn_v2, device):
+    """So it has that of a position just outside."""
+    problem = convolution_problem(device, torch.float64, heads=4, **WINDOW)
+    offset = problem.tensors["offset"].round_()
+    tensors = [problem.tensors[key] for key in ("input", "weight", "bias", "offset", "mask")]
+    got = dcn_v2.dcn_v2_backward(*tensors, problem.grad_output, *HEIGHT_FIRST, 4)[1]
+    inside, outside = (problem.exact({"offset": offset + shift})["offset"] for shift in (0, -1e-9))
+    assert ((outside == 0) & (inside != 0)).any()
+    is_off_the_map = (outside == 0).unflatten(1, (-1, 2)).all(2).repeat_interleave(2, 1)
+    assert_close(got, inside.where(~is_off_the_map, 0))
+
+
 def test_dcn_v2_under_autocast_keeps_the_inputs_dtype(dcn_v2, device):
     problem = convolution_problem(device, **WINDOW)
     input, *others = (problem.tensors[key] for key in ("input", "weight", "bias", "offset", "mask"))

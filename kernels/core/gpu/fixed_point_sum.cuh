@@ -61,6 +61,8 @@ class FixedPointSum {
     }
   }
 
+  [[nodiscard]] __device__ bool is_zero() const { return (words_[0] | words_[kWords - 1]) == 0; }
+
   [[nodiscard]] __device__ Real value(Format format) const {
     if (const Word flags = words_[0] % kUnit) {
       return flags == kPositiveInfinity ? INFINITY : flags == kNegativeInfinity ? -INFINITY : NAN;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/core/gpu/fixed_point_sum.cuh"
-#include "kernels/deformable/gpu/corners.cuh"
+#include "kernels/deformable/gpu/query_kernels.cuh"
 
 namespace encoding_ops::kernels::deformable {
 
@@ -30,21 +30,57 @@ struct AtomicSink {
   }
 };
 
-// Deterministic. A first pass finds the largest partial sum of each image and head, and a second
-// adds them in fixed point.
+// The largest finite factors of one image's and head's terms.
+template <typename Real>
+struct TermBounds {
+  MaxMagnitude<Real> gradient;
+  MaxMagnitude<Real> scale;
+};
+
+// The grid is that of query_kernels.cuh.
+template <typename T, typename Samples>
+__global__ void __launch_bounds__(kQueryThreads)
+    term_bounds_kernel(const Samples samples, const QueryJob<T> job, const uint4* grad_rows,
+                       TermBounds<Compute<T>>* bounds) {
+  using Real = Compute<T>;
+  const QueryLane<T, Samples> lane(samples, job);
+  const auto larger = [](Real largest, Real value) {
+    return isfinite(value) ? fmax(largest, fabs(value)) : largest;
+  };
+  Real scale = 0;
+  for (int sample = lane.sublane; sample < lane.count; sample += lane.lanes) {
+    scale = larger(scale, lane.locate(sample).sample.scale);
+  }
+  Real gradient = 0;
+  for (int sample = 0; sample < (Samples::kSummed ? 1 : lane.count); ++sample) {
+    for (int vector = lane.sublane; vector < job.vectors; vector += lane.lanes) {
+      const auto values = Corners<T>::widened(grad_rows[lane.offset(sample, vector)]);
+#pragma unroll
+      for (const Real value : values.at) gradient = larger(gradient, value);
+    }
+  }
+  for (int bit = 1; bit < lane.lanes; bit *= 2) {
+    scale = fmax(scale, __shfl_xor_sync(kAllLanes, scale, bit));
+    gradient = fmax(gradient, __shfl_xor_sync(kAllLanes, gradient, bit));
+  }
+  if (lane.sublane != 0) return;
+  TermBounds<Real>& own = bounds[lane.first.image * samples.sizes.heads + lane.first.head];
+  own.gradient.include(gradient);
+  own.scale.include(scale);
+}
+
+// Deterministic: it adds in fixed point.
 template <typename Real>
 struct FixedPointSink {
   // A row holds every lane's first channel, then their second and so on, which coalesces them.
   View<FixedPointSum<Real>, 4> sums;
-  MaxMagnitude<Real>* bounds;  // (B, heads)
+  const TermBounds<Real>* bounds;  // (B, heads)
   int log2_terms;
-  bool finds_bounds;
 
-  [[nodiscard]] __device__ MaxMagnitude<Real>& bound(int64_t image, int head) const {
-    return bounds[image * sums.sizes[2] + head];
-  }
   [[nodiscard]] __device__ auto format(int64_t image, int head) const {
-    return typename FixedPointSum<Real>::Format{bound(image, head).exponent(), log2_terms};
+    const TermBounds<Real>& own = bounds[image * sums.sizes[2] + head];
+    const int exponent = own.gradient.exponent() + own.scale.exponent();
+    return typename FixedPointSum<Real>::Format{exponent, log2_terms};
   }
 
   [[nodiscard]] __device__ int64_t place_of(int channel) const {
@@ -60,15 +96,12 @@ struct FixedPointSink {
     __device__ __noinline__ void add(int later, unsigned pixel, SumPack<Real> sum,
                                      bool /*is_crowded*/) const {
       const int64_t image = first_image + later;
-      if (sink.finds_bounds) {
-        Real largest = 0;
-        for (const Real value : sum.at) largest = fmax(largest, isfinite(value) ? fabs(value) : 0);
-        return sink.bound(image, head).include(largest);
-      }
       const auto format = sink.format(image, head);
       FixedPointSum<Real>* const to = &sink.sums(image, pixel, head, 0);
 #pragma unroll
-      for (int i = 0; i < kSumChannels; ++i) to[sink.place_of(channel + i)].add(sum.at[i], format);
+      for (int i = 0; i < kSumChannels; ++i) {
+        if (sum.at[i] != 0) to[sink.place_of(channel + i)].add(sum.at[i], format);
+      }
     }
   };
 
@@ -79,17 +112,29 @@ struct FixedPointSink {
 
 inline constexpr int kFinishThreads = 256;
 
-// Adds the fixed-point sums to `totals`, which is dense like them.
+// Adds the fixed-point sums to `totals`, which is dense like them. A thread takes one pack.
 template <typename Real>
-__global__ void add_fixed_point_kernel(const FixedPointSink<Real> sink, Real* totals,
-                                       Divisor by_image, Divisor by_row) {
-  const int64_t index = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
-  const int64_t image = index / by_image;
+__global__ void add_fixed_point_kernel(const FixedPointSink<Real> sink, SumPack<Real>* totals,
+                                       Divisor packs_per_image, Divisor packs_per_row) {
+  const int64_t pack = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
+  const int64_t image = pack / packs_per_image;
   if (image >= sink.sums.sizes[0]) return;
-  const int64_t row = index / by_row;
-  const int64_t first = row * sink.sums.sizes[3];
-  const auto& sum = sink.sums.data[first + sink.place_of(static_cast<int>(index - first))];
-  totals[index] += sum.value(sink.format(image, static_cast<int>(row % sink.sums.sizes[2])));
+  const int64_t row = pack / packs_per_row;
+  const int channel = static_cast<int>(pack * kSumChannels - row * sink.sums.sizes[3]);
+  FixedPointSum<Real> sums[kSumChannels];
+  bool is_empty = true;
+#pragma unroll
+  for (int i = 0; i < kSumChannels; ++i) {
+    sums[i] = sink.sums.data[row * sink.sums.sizes[3] + sink.place_of(channel + i)];
+    is_empty &= sums[i].is_zero();
+  }
+  if (is_empty) return;  // as most of a decoder's map is
+
+  const auto format = sink.format(image, static_cast<int>(row % sink.sums.sizes[2]));
+  SumPack<Real> total = totals[pack];
+#pragma unroll
+  for (int i = 0; i < kSumChannels; ++i) total.at[i] += sums[i].value(format);
+  totals[pack] = total;
 }
 
 }  // namespace encoding_ops::kernels::deformable

@@ -249,8 +249,8 @@ class ColumnSampler {
   int log2_segment_;
 };
 
-template <typename T, int kColumns>
+template <int kColumns>
 inline constexpr int kGemmBlocksPerSm =
-    resident_blocks(kGemmThreads, sizeof(T) == 4 || kColumns > 64 ? 2 : 3);
+    resident_blocks(kGemmThreads, kColumns > 64 ? 2 : 3);
 
 }  // namespace encoding_ops::kernels::deformable

@@ -15,7 +15,7 @@ struct ForwardJob : GemmJob<T> {
 };
 
 template <typename T, int kOutputs>
-__global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<T, kOutputs>)
+__global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<kOutputs>)
     forward_kernel(const ForwardJob<T> job) {
 #if __CUDA_ARCH__ >= 800
   using Columns = OperandTile<T, kTileRows, Inner::kDepth>;

@@ -160,7 +160,7 @@ __device__ __forceinline__ void use_gradient(const InputGradientsJob<T>& job, Gr
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<T, 64>)
+__global__ void __launch_bounds__(kGemmThreads, resident_blocks(kGemmThreads, sizeof(T) == 2 ? 3 : 2))
     input_gradients_kernel(const InputGradientsJob<T> job) {
 #if __CUDA_ARCH__ >= 800
   using Gradient = OperandTile<T, kTileRows, Inner::kDepth>;

@@ -18,7 +18,7 @@ struct WeightGradientJob : GemmJob<T> {
 };
 
 template <typename T, int kOutputs>
-__global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<T, kOutputs>)
+__global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<kOutputs>)
     weight_gradient_kernel(const WeightGradientJob<T> job) {
 #if __CUDA_ARCH__ >= 800
   using Columns = OperandTile<T, kTileRows, Inner::kSize>;

@@ -6,6 +6,7 @@ buffers for the columns are not used.
 
 # ruff: noqa: N803 (mmcv passes these names as keywords)
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -55,12 +56,38 @@ class _Convolution:
     def gradients(self, grad_output: Tensor, *names: str) -> dict[str, Tensor]:
         wanted = [name in names for name in _GRADIENTS]
         found = torch.ops.encoding._deform_conv2d_backward(grad_output, *self.arguments(), wanted)
-        return dict(zip(_GRADIENTS, found, strict=True))
+        gradients = dict(zip(_GRADIENTS, found, strict=True))
+        if "grad_offset" in names:
+            self._drop_at_the_edge(gradients["grad_offset"])
+        return gradients
+
+    def _drop_at_the_edge(self, grad_offset: Tensor) -> None:
+        """These extensions give a position of exactly -1 no gradient, and torchvision gives it one.
+
+        With padding, that is where the border's samples lie until the offsets have learned.
+        """
+        sizes = (self.offset_groups, *self.kernel_size, 2)
+        offset, gradient = (tensor.unflatten(1, sizes) for tensor in (self.offset, grad_offset))
+        for axis in range(2):
+            settings = (self.kernel_size, self.stride, self.padding, self.dilation)
+            count = self.offset.size(2 + axis)
+            edge = _offsets_to_the_edge(count, *(pair[axis] for pair in settings), offset.device)
+            edge = edge[:, None, :, None] if axis == 0 else edge[:, None]
+            gradient.select(4, axis).masked_fill_(offset.select(4, axis) == edge, 0)
 
     @torch.no_grad()
     def fill_gradients(self, grad_output: Tensor, **targets: Tensor) -> None:
         found = self.gradients(grad_output, *targets)
         fill(self.caller, **{name: (target, found[name]) for name, target in targets.items()})
+
+
+@functools.lru_cache(maxsize=256)
+def _offsets_to_the_edge(
+    count: int, points: int, stride: int, padding: int, dilation: int, device: torch.device
+) -> Tensor:
+    """(points, count), along one axis of the window and of the output."""
+    positions = torch.arange(points)[:, None] * dilation + torch.arange(count) * stride - padding
+    return (-1 - positions).to(device, torch.float32)
 
 
 # fmt: off
