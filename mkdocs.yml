@@ -20,6 +20,7 @@ nav:
       - Correlation and warping: correlation.md
       - Detection: detection.md
       - Frame interpolation: interpolation.md
+      - Deformable attention and convolution: deformable.md
       - Derivatives: derivatives.md
   - Old projects:
       - migration.md
@@ -38,6 +39,7 @@ nav:
       - Correlation and warping: benchmarks/correlation.md
       - Detection: benchmarks/detection.md
       - Frame interpolation: benchmarks/interpolation.md
+      - Deformable attention and convolution: benchmarks/deformable.md
       - Random shapes: benchmarks/shapes.md
   - Development:
       - Contributing: contributing.md
@@ -49,6 +51,7 @@ nav:
           - Correlation and warping: kernels/correlation.md
           - Detection: kernels/detection.md
           - Frame interpolation: kernels/interpolation.md
+          - Deformable attention and convolution: kernels/deformable.md
   - Changelog: changelog.md
 
 exclude_docs: /hooks/

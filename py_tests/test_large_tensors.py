@@ -42,7 +42,14 @@ from interpolation_cases import (
 )
 from operator_table import SAMPLES
 from roi_cases import POOLERS
-from support import assert_rounded_from, assert_values, each_case, each_layout, in_layout, incoming_gradient
+from support import (
+    assert_rounded_from,
+    assert_values,
+    each_case,
+    each_layout,
+    in_layout,
+    incoming_gradient,
+)
 
 NEEDED_BYTES = 15e9
 

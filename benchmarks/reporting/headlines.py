@@ -16,6 +16,9 @@ HEADLINES = [
     ("`roi_align`", "float16"),
     ("`nms`", ""),
     ("`softsplat`", ""),
+    ("`ms_deform_attn`", ""),
+    ("`deform_conv2d`", "float32"),
+    ("`deform_conv2d`", "float16"),
 ]
 
 

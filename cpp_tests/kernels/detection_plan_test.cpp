@@ -81,6 +81,12 @@ TEST(BackwardPlan, CopiesOnlySumsThatAreZeroedWhole) {
   EXPECT_EQ(copies_of_sums(kMaxZeroedBytes / 8 + 1, 8, INT32_MAX), 1);
 }
 
+TEST(BackwardPlan, TakesOnlyANearlyEmptyGradientForSparse) {
+  EXPECT_TRUE(is_sparse(2, 25'000, 1'600'000, 71));
+  EXPECT_FALSE(is_sparse(500, 25'000, 1'600'000, 71));  // each value would visit every roi
+  EXPECT_FALSE(is_sparse(2, 25'000, 1'600'000, 3));     // one thread could outlast the memset
+}
+
 TEST(RowBands, CoverTheRowsAndAreNeverEmpty) {
   for (int rows = 1; rows < 100; ++rows) {
     for (const int max_rows : {1, 3, 8, 256}) {

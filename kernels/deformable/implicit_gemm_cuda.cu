@@ -88,10 +88,11 @@ void add_weight_gradient(const CudaContext& context, const ImplicitGemm<T>& gemm
     const int64_t split_pixels =
         kStepDepth<T> *
         steps_per_split(ceil_div(job.pixels, kStepDepth<T>), tiles, gpu_limits(context));
-    launch(context, weight_gradient_kernel<T, kOutputs>,
-           LaunchShape{.blocks = tiles * ceil_div(job.pixels, split_pixels), .threads = kGemmThreads},
-           WeightGradientJob<T>{job, grad_output, sums, IntDivisor(column_tiles),
-                                IntDivisor(output_tiles), static_cast<int>(split_pixels)});
+    launch(
+        context, weight_gradient_kernel<T, kOutputs>,
+        LaunchShape{.blocks = tiles * ceil_div(job.pixels, split_pixels), .threads = kGemmThreads},
+        WeightGradientJob<T>{job, grad_output, sums, IntDivisor(column_tiles),
+                             IntDivisor(output_tiles), static_cast<int>(split_pixels)});
   });
 }
 
@@ -102,18 +103,20 @@ void add_input_gradients(const CudaContext& context, const ImplicitGemm<T>& gemm
   const int64_t column_tiles = ceil_div(job.columns, kGradientColumns);
   const int64_t blocks = column_tiles * job.groups.divisor() * ceil_div(job.pixels, kTileRows);
   launch(context, input_gradients_kernel<T>, LaunchShape{.blocks = blocks, .threads = kGemmThreads},
-         InputGradientsJob<T>{job, grad_output, is_dense_nhwc(grad_output) && job.outputs % kVectorChannels<T> == 0, sums, IntDivisor(column_tiles),
+         InputGradientsJob<T>{job, grad_output,
+                              is_dense_nhwc(grad_output) && job.outputs % kVectorChannels<T> == 0,
+                              sums, IntDivisor(column_tiles),
                               stores_whole_samples(gemm.map.sizes[3], gemm.weight.sizes[3])});
 }
 
-#define INSTANTIATE(T)                                                                        \
-  template void copy_to_map(const CudaContext&, const View<const T, 4>&, const View<T, 4>&); \
+#define INSTANTIATE(T)                                                                             \
+  template void copy_to_map(const CudaContext&, const View<const T, 4>&, const View<T, 4>&);       \
   template void copy_to_image(const CudaContext&, const View<const float, 4>&, const View<T, 4>&); \
-  template void convolve(const CudaContext&, const ImplicitGemm<T>&, const View<const T, 1>&, \
-                         const View<T, 4>&);                                                  \
-  template void add_weight_gradient(const CudaContext&, const ImplicitGemm<T>&,               \
-                                    const View<const T, 4>&, float*);                         \
-  template void add_input_gradients(const CudaContext&, const ImplicitGemm<T>&,               \
+  template void convolve(const CudaContext&, const ImplicitGemm<T>&, const View<const T, 1>&,      \
+                         const View<T, 4>&);                                                       \
+  template void add_weight_gradient(const CudaContext&, const ImplicitGemm<T>&,                    \
+                                    const View<const T, 4>&, float*);                              \
+  template void add_input_gradients(const CudaContext&, const ImplicitGemm<T>&,                    \
                                     const View<const T, 4>&, const View<float, 4>&);
 INSTANTIATE(float)
 INSTANTIATE(Half)

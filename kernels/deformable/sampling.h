@@ -1,5 +1,5 @@
-// The three passes over the samples (samples.h). They are all of attention, and with matrix products
-// between them a convolution of any shape.
+// The three passes over the samples (samples.h). They are all of attention, and with matrix
+// products between them a convolution of any shape.
 //
 // A map is (B, pixels, heads, D), and a *row* is one head's D channels. Maps and rows are dense and
 // aligned to 16 bytes.
@@ -38,11 +38,11 @@ void scatter(const CudaContext& context, const Samples& samples, const T* grad_r
              const View<Compute<T>, 4>& sums);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
-#define ENCODING_INSTANTIATE_PASSES(Context, Samples, T)                                       \
+#define ENCODING_INSTANTIATE_PASSES(Context, Samples, T)                                         \
   template void gather(const Context&, const Samples<Compute<T>>&, const View<const T, 4>&, T*); \
-  template void sample_gradients(const Context&, const Samples<Compute<T>>&,                   \
-                                 const View<const T, 4>&, const T*);                           \
-  template void scatter(const Context&, const Samples<Compute<T>>&, const T*,                  \
+  template void sample_gradients(const Context&, const Samples<Compute<T>>&,                     \
+                                 const View<const T, 4>&, const T*);                             \
+  template void scatter(const Context&, const Samples<Compute<T>>&, const T*,                    \
                         const View<Compute<T>, 4>&);
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -1,10 +1,9 @@
 // The passes of sampling.h on the CPU. A sample's position is scalar work, and the lanes run along
 // its row.
-#include "kernels/deformable/sampling.h"
-
 #include <vector>
 
 #include "kernels/core/cpu/partial_sums.h"
+#include "kernels/deformable/sampling.h"
 
 namespace encoding_ops::kernels::deformable {
 namespace {

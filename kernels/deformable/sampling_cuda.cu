@@ -30,7 +30,8 @@ void scatter_in_fixed_point(const CudaContext& context, const Samples& samples,
                {per_image, heads * channels, channels, 1}},
       .bounds = bounds,
       .log2_terms = static_cast<int>(std::bit_width<uint64_t>(samples_per_head(samples.sizes)))};
-  launch(context, scatter_kernel<T, Samples, FixedPointSink<Real>>, job.shape(), samples, job, sink);
+  launch(context, scatter_kernel<T, Samples, FixedPointSink<Real>>, job.shape(), samples, job,
+         sink);
   const int64_t blocks = ceil_div(count / kSumChannels, kFinishThreads);
   launch(context, add_fixed_point_kernel<Real>,
          LaunchShape{.blocks = blocks, .threads = kFinishThreads}, sink,

@@ -71,7 +71,13 @@ struct LegacyLevel {
 VmapCall stack_samples(const BoxedCall& given, const auto& level) {
   Checks(given.name())
       .require(level.size.maybe_as_int() != 0, "the dimension of vmap", "at least 1 long", 0);
-  VmapCall call{.stacked = given, .size = level.size, .batched = {}, .shared = {}, .updated = {}, .by_outputs = {}, .results_by_outputs = {}};
+  VmapCall call{.stacked = given,
+                .size = level.size,
+                .batched = {},
+                .shared = {},
+                .updated = {},
+                .by_outputs = {},
+                .results_by_outputs = {}};
   for (size_t i = 0; i < given.arguments.size(); ++i) {
     call.stacked.arguments[i] = map_tensors(given.arguments[i], [&](const Tensor& tensor) {
       if (Tensor stacked = level.unwrap(tensor); stacked.defined()) {
@@ -118,7 +124,8 @@ Stack run_folded(const BoxedCall& given, const VmapCall& call, Fold fold, const 
 // For an operator that changes no argument, and returns no list.
 Stack run_each(const BoxedCall& given, const VmapCall& call, const Level& level) {
   std::vector<Tensors> samples(given.op.schema().returns().size());
-  for (int64_t sample = 0, size = call.size.guard_int(__FILE__, __LINE__); sample < size; ++sample) {
+  for (int64_t sample = 0, size = call.size.guard_int(__FILE__, __LINE__); sample < size;
+       ++sample) {
     Stack stack = call.stacked.arguments;
     for (c10::IValue& argument : stack) {
       argument = map_tensors(argument, [&](const Tensor& all) { return all.select(0, sample); });

@@ -23,8 +23,9 @@ class Attention {
     kCheck("spatial_shapes", shapes).shape({levels, 2});
     kCheck("level_start_index", starts).indices().device_of(value).shape({levels});
     kCheck("sampling_locations", locations).mixes_with(value).rank(6);
-    const c10::SymDimVector samples{value.sym_size(0), locations.sym_size(1), value.sym_size(2),
-                                    levels, locations.sym_size(4), 2};
+    const c10::SymDimVector samples{value.sym_size(0),     locations.sym_size(1),
+                                    value.sym_size(2),     levels,
+                                    locations.sym_size(4), 2};
     kCheck("sampling_locations", locations).shape(samples);
     kCheck("attention_weights", weights)
         .mixes_with(value)
@@ -151,7 +152,8 @@ class Attention {
       sums = empty_rows(value_.sizes(), value_.options().dtype(kDtype<Real>)).zero_();
       scatter(backend.context(), located, data<const T>(grad_rows), view<Real, 4>(sums));
     });
-    if (!wants_value || (sums.sizes() == value_.sizes() && sums.scalar_type() == dtype)) return sums;
+    if (!wants_value || (sums.sizes() == value_.sizes() && sums.scalar_type() == dtype))
+      return sums;
     return empty_gradient(value_, true).copy_(without_padding(sums, value_.size(3)));
   }
 

@@ -38,8 +38,8 @@ inline Tensor ms_deform_attn(const Tensor& value, const Tensor& spatial_shapes,
     const auto [row, column] = corners.first.moved(down, right);
     const Tensor inside = (row >= 0) & (row < height) & (column >= 0) & (column < width);
     const Tensor index = where(inside, first + row * width + column, pixels).flatten(2);
-    const Tensor rows =
-        map.gather(2, index.unsqueeze(3).expand_symint({sizes[0], sizes[2], index.sym_size(2), sizes[3]}));
+    const Tensor rows = map.gather(
+        2, index.unsqueeze(3).expand_symint({sizes[0], sizes[2], index.sym_size(2), sizes[3]}));
     c10::SymDimVector each(weights.sym_sizes());
     each.push_back(sizes[3]);
     const Tensor factors = (weights * corners.weight(down, right)).unsqueeze(5);
@@ -64,7 +64,8 @@ inline Tensor deform_conv2d(const Tensor& input, const Tensor& offset, const Ten
 
   // Each head counts as an image. Samples are (B * heads, channels or 1, points, H, W).
   const auto by_heads = [&](const Tensor& map) {
-    return heads == 1 ? widened(map, input) : widened(map, input).unflatten(1, {heads, -1}).flatten(0, 1);
+    return heads == 1 ? widened(map, input)
+                      : widened(map, input).unflatten(1, {heads, -1}).flatten(0, 1);
   };
   const Tensor offsets = by_heads(offset).unflatten(1, {points, 2});
   const Positions moves{offsets.select(2, 0).unsqueeze(1), offsets.select(2, 1).unsqueeze(1)};

@@ -24,8 +24,8 @@ void with_gemm(const Convolution& c, bool is_backward, const Use& use) {
   dispatch_real(c.input, [&]<typename Real>() { use(ChunkedGemm<Backend, Real>(c)); });
 }
 
-// All images share the weight and the bias. If vmap's samples have their own, or each want their own
-// gradient of them, they become groups of one convolution instead.
+// All images share the weight and the bias. If vmap's samples have their own, or each want their
+// own gradient of them, they become groups of one convolution instead.
 inline Fold fold_convolution(VmapCall& call) {
   const size_t weight = call.stacked.index("weight");
   const size_t bias = call.stacked.index("bias");
@@ -100,7 +100,8 @@ struct DeformConv2d {
     Tensor output = empty_output(c.output_sizes(), input.options(), input.suggest_memory_format());
     if constexpr (kComputes<Backend>) {
       if (c.has_terms()) {
-        with_gemm<Backend>(c, /*is_backward=*/false, [&](const auto& gemm) { gemm.forward(output); });
+        with_gemm<Backend>(c, /*is_backward=*/false,
+                           [&](const auto& gemm) { gemm.forward(output); });
       } else {
         c.bias.defined() ? output.copy_(c.bias.view({-1, 1, 1})) : output.zero_();
       }
@@ -128,7 +129,8 @@ struct DeformConv2d {
   static Tensor forward(Saved tape, const Tensor& input, const Tensor& offset, const Tensor& weight,
                         const OptionalTensor& bias, Pair stride, Pair padding, Pair dilation,
                         const OptionalTensor& mask) {
-    Tensor output = call<DeformConv2d>(input, offset, weight, bias, stride, padding, dilation, mask);
+    Tensor output =
+        call<DeformConv2d>(input, offset, weight, bias, stride, padding, dilation, mask);
     tape.save(input, offset, weight, bias, mask,
               {stride[0], stride[1], padding[0], padding[1], dilation[0], dilation[1]});
     return output;

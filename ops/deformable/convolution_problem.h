@@ -47,10 +47,7 @@ struct Convolution {
     check_setting("dilation", dilation, 1);
     check_weight();
     const OptionalTensor given(bias);
-    kCheck("bias", given)
-        .device_of(input)
-        .dtype(input.scalar_type())
-        .shape({weight.sym_size(0)});
+    kCheck("bias", given).device_of(input).dtype(input.scalar_type()).shape({weight.sym_size(0)});
     check_samples();
   }
 
@@ -102,9 +99,10 @@ struct Convolution {
     const c10::SymIntArrayRef sizes = weight.sym_sizes();
     const c10::SymInt channels = input.sym_size(1);
     if (!divides(sizes[1], channels) || !divides(channels / sizes[1], sizes[0])) {
-      kCheck.fail("weight",
-                  c10::str("of shape [groups * n, ", channels, " / groups, kH, kW] for some groups"),
-                  sizes);
+      kCheck.fail(
+          "weight",
+          c10::str("of shape [groups * n, ", channels, " / groups, kH, kW] for some groups"),
+          sizes);
     }
     kCheck.require(holds(sizes[2].sym_gt(0)) && holds(sizes[3].sym_gt(0)), "weight",
                    "of at least one row and column", "shape ", sizes);
@@ -120,7 +118,8 @@ struct Convolution {
     kCheck.require(known_product(padded) <= kernels::kMaxSide, "padding",
                    "such that the padded input has sides below 2^29", padding);
     if (!holds(padded.sym_ge(reach))) {
-      kCheck.fail("input", c10::str("at least ", reach, axis == 0 ? " high" : " wide", " once padded"),
+      kCheck.fail("input",
+                  c10::str("at least ", reach, axis == 0 ? " high" : " wide", " once padded"),
                   "shape ", input.sym_sizes());
     }
     return (padded - reach) / stride[axis] + 1;

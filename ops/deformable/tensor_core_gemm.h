@@ -50,9 +50,10 @@ class TensorCoreGemm {
     const ImplicitGemm<T> plain = gemm();
     const bool adds = !stores_whole_samples(plain.map.sizes[3], plain.weight.sizes[3]);
     const auto allocate = [&](const Tensor& of, bool is_wanted) {
-      return is_wanted && adds
-                 ? empty_output(of.sym_sizes(), of.options().dtype(at::kFloat), of.suggest_memory_format()).zero_()
-                 : gradient_like(of, is_wanted);
+      return is_wanted && adds ? empty_output(of.sym_sizes(), of.options().dtype(at::kFloat),
+                                              of.suggest_memory_format())
+                                     .zero_()
+                               : gradient_like(of, is_wanted);
     };
     gradients.offset = allocate(c_.offset, wanted.offset);
     gradients.mask = allocate(c_.mask, wanted.mask);
@@ -75,9 +76,10 @@ class TensorCoreGemm {
     if (image.stride(1) == 1) return as_map(image, heads, kDtype<T>);
     const int64_t pixels = image.size(2) * image.size(3);
     const int64_t channels = image.size(1) / heads;
-    Tensor map = head_major
-                     ? empty_rows({image.size(0), heads, pixels, channels}, image.options()).transpose(1, 2)
-                     : empty_rows({image.size(0), pixels, heads, channels}, image.options());
+    Tensor map =
+        head_major
+            ? empty_rows({image.size(0), heads, pixels, channels}, image.options()).transpose(1, 2)
+            : empty_rows({image.size(0), pixels, heads, channels}, image.options());
     copy_to_map(context_, view<const T, 4>(image), view<T, 4>(map));
     return map;
   }
@@ -90,7 +92,8 @@ class TensorCoreGemm {
   }
 
   [[nodiscard]] ImplicitGemm<T> gemm(const ConvolutionGradients& gradients = {}) const {
-    const Tensor weight = weight_.view({c_.groups(), weight_.size(0) / c_.groups(), c_.points(), -1});
+    const Tensor weight =
+        weight_.view({c_.groups(), weight_.size(0) / c_.groups(), c_.points(), -1});
     return {.samples = c_.samples<float>(0, c_.offset, c_.mask, gradients.offset, gradients.mask),
             .map = view<const T, 4>(map_),
             .weight = view<const T, 4>(weight),

@@ -69,7 +69,9 @@ def test_modulated_convolution(old, device, name, has_bias):
     common, sizes = (*parameters, given["offset"], given["mask"]), (*HEIGHT_FIRST, 2, 4, has_bias)
     gradients = [got.get(key, spare) for key in ("input", "weight", "bias", "offset", "mask")]
     old(name).modulated_deform_conv_forward(*common, got["output"], spare, *sizes)
-    old(name).modulated_deform_conv_backward(*common, spare, *gradients, problem.grad_output, *sizes)
+    old(name).modulated_deform_conv_backward(
+        *common, spare, *gradients, problem.grad_output, *sizes
+    )
     assert_close(got, exact)
 
 
@@ -87,7 +89,9 @@ def test_dcn_v2(dcn_v2, device):
     order = "output", "input", "offset", "mask", "weight", "bias"
     assert_close([output, *gradients], [exact[key] for key in order])
 
-    with pytest.raises(RuntimeError, match=r"dcn_v2_forward: expected offset .* \[\*, 24, \*, \*\]"):
+    with pytest.raises(
+        RuntimeError, match=r"dcn_v2_forward: expected offset .* \[\*, 24, \*, \*\]"
+    ):
         dcn_v2.dcn_v2_forward(*tensors, *HEIGHT_FIRST, 2)
 
 

@@ -70,7 +70,9 @@ class Outputs(torch.nn.Module):
     def forward(self, images):
         tokens = torch.tensor([[101, 7, 1012, 102]] * len(images), device=images.device)
         outputs = self.model(images, **{"input_ids": tokens} if self.has_text else {})
-        return outputs.get("last_hidden_state", outputs.get("transformer_decoder_last_hidden_state"))
+        return outputs.get(
+            "last_hidden_state", outputs.get("transformer_decoder_last_hidden_state")
+        )
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -69,7 +69,13 @@ def _filter_interpolation(input: Shape, flow: Shape, filter: Shape, *, out_shape
 
 
 def _ms_deform_attn(
-    value: Shape, shapes: Shape, starts: Shape, locations: Shape, weights: Shape, *, out_shape: object
+    value: Shape,
+    shapes: Shape,
+    starts: Shape,
+    locations: Shape,
+    weights: Shape,
+    *,
+    out_shape: object,
 ) -> int:
     return 2 * prod(weights) * value[3]
 

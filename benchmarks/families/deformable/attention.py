@@ -47,7 +47,9 @@ class Levels:
     def pixel_centres(self) -> Tensor:
         """(S, 2), as x and y from 0 to 1."""
         axes = [[(torch.arange(n) + 0.5) / n for n in shape[::-1]] for shape in self.shapes]
-        grids = [torch.stack(torch.meshgrid(*pair, indexing="xy"), 2).flatten(0, 1) for pair in axes]
+        grids = [
+            torch.stack(torch.meshgrid(*pair, indexing="xy"), 2).flatten(0, 1) for pair in axes
+        ]
         return torch.cat(grids).to(self.sizes.device)
 
 
@@ -75,9 +77,13 @@ class Attention:
         else:
             centres = torch.rand(self.batch, self.queries, 2, device=device)
         each = (*centres.shape[:2], self.heads, len(self.shapes), self.points)
-        moves = torch.randn(*each, 2, device=device) * self.deviation / levels.sizes.flip(1)[:, None]
+        moves = (
+            torch.randn(*each, 2, device=device) * self.deviation / levels.sizes.flip(1)[:, None]
+        )
         weights = torch.randn(each, device=device).flatten(3).softmax(3).view(each)
-        value = torch.randn(self.batch, sum(levels.counts), self.heads, self.channels, device=device)
+        value = torch.randn(
+            self.batch, sum(levels.counts), self.heads, self.channels, device=device
+        )
         sample_dtype = self.dtype if self.narrow_samples else torch.float32
         inputs = [
             value.to(self.dtype),

@@ -51,7 +51,10 @@ def gpu_rows(name: str, form: Format) -> tuple[Row, Row]:
     timing.check_results({OURS: work.ours}, work.by_torchvision, samples[0])
     functions = {OURS: work.ours, TORCHVISION: work.by_torchvision}
     times = {name: timing.queued_time(function, samples) for name, function in functions.items()}
-    context = {"our forward": timing.forward_time(work.ours, samples), "conv2d": plain_time(samples)}
+    context = {
+        "our forward": timing.forward_time(work.ours, samples),
+        "conv2d": plain_time(samples),
+    }
     row = Row(label, times, context)
     peaks = {
         contender: timing.peak_extra_bytes(partial(samples[0].step, function)) / 1e6

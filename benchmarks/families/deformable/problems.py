@@ -28,7 +28,9 @@ def ms_deform_attn(draw: Draw) -> Problem:
         narrow_samples=False,
     )
     levels = Levels(work.shapes, draw.device)
-    details = f"{count} levels, {heads}×{channels} channels, {points} points within {work.deviation}"
+    details = (
+        f"{count} levels, {heads}×{channels} channels, {points} points within {work.deviation}"
+    )
     return Problem(
         f"{label((batch, height, width))}, {work.label}, {details}",
         work.sample(levels).inputs,
@@ -44,7 +46,9 @@ def deform_conv2d(draw: Draw) -> Problem:
     channels = draw.choice([3, 32, 64, 64, 128, 256, 512, draw.size(1, 512)])
     outputs = draw.choice([channels, channels, draw.size(1, 512)])
     heads = draw.choice([n for n in (1, 1, 1, 2, 4, 8, 16) if channels % n == 0])
-    groups = draw.choice([n for n in (1, 1, 1, 1, 32, channels) if channels % n == outputs % n == 0])
+    groups = draw.choice(
+        [n for n in (1, 1, 1, 1, 32, channels) if channels % n == outputs % n == 0]
+    )
     shape = draw.shape(side * side * (1 + outputs / groups / 128), channels)
     stride, deviation = draw.choice([1, 1, 2]), draw.choice(DEVIATIONS)
     work = Convolution(shape, outputs, draw.form, heads, groups, side, stride, deviation)

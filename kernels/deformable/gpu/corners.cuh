@@ -56,7 +56,8 @@ class Corners {
  public:
   using Values = ChannelPack<Real, kCount>;
 
-  __device__ __forceinline__ void load(const Plane<const T>& plane, const ChannelPack<int, kSize>& pixels) {
+  __device__ __forceinline__ void load(const Plane<const T>& plane,
+                                       const ChannelPack<int, kSize>& pixels) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const auto* const from = reinterpret_cast<const Bits*>(plane.at(pixels.at[i]));
@@ -64,12 +65,14 @@ class Corners {
     }
   }
 
-  __device__ __forceinline__ void add_to(Values& sum, const ChannelPack<Real, kSize>& weights) const {
+  __device__ __forceinline__ void add_to(Values& sum,
+                                         const ChannelPack<Real, kSize>& weights) const {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) sum.add(weights.at[i], widened(bits_[i]));
   }
 
-  [[nodiscard]] __device__ __forceinline__ ChannelPack<Real, kSize> dots(const Values& other) const {
+  [[nodiscard]] __device__ __forceinline__ ChannelPack<Real, kSize> dots(
+      const Values& other) const {
     ChannelPack<Real, kSize> result;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) result.at[i] = other.add_dot(0, widened(bits_[i]));

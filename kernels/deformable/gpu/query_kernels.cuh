@@ -103,7 +103,8 @@ struct QueryLane {
 };
 
 template <typename T, typename Samples>
-__global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, sizeof(T) < 8 ? 4 : 2))
+__global__ void __launch_bounds__(kQueryThreads,
+                                  resident_blocks(kQueryThreads, sizeof(T) < 8 ? 4 : 2))
     gather_kernel(const Samples samples, const QueryJob<T> job, uint4* rows) {
   using Real = Compute<T>;
   __shared__ PerCorner<int> pixels[kQuerySlots];
@@ -134,7 +135,8 @@ __global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, 
         for (int j = 0; j < kSamplesInFlight; ++j) {
           corners[j].add_to(sum, PerCorner<Real>(weights[lane.first_slot + i + j]));
           if constexpr (!Samples::kSummed) {
-            if (writes && i + j < round) rows[lane.offset(first + i + j, vector)] = Corners<T>::narrowed(sum);
+            if (writes && i + j < round)
+              rows[lane.offset(first + i + j, vector)] = Corners<T>::narrowed(sum);
             sum = {};
           }
         }
@@ -169,7 +171,10 @@ __device__ __forceinline__ bool holds_diagonal() { return lane_index() % 4 == la
 // The dot products go back through shared memory to the lane that located their sample, which
 // finishes and stores its gradients.
 template <typename T, typename Samples, bool kUsesMma>
-__global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, kUsesMma ? 4 : sizeof(T) < 8 ? 3 : 2))
+__global__ void __launch_bounds__(kQueryThreads,
+                                  resident_blocks(kQueryThreads, kUsesMma        ? 4
+                                                                 : sizeof(T) < 8 ? 3
+                                                                                 : 2))
     sample_gradients_kernel(const Samples samples, const QueryJob<T> job, const uint4* grad_rows) {
   using Real = Compute<T>;
   constexpr int kInFlight = kUsesMma ? 1 : kSamplesInFlight;  // MMAs need the registers
@@ -186,7 +191,8 @@ __global__ void __launch_bounds__(kQueryThreads, resident_blocks(kQueryThreads, 
     __syncwarp();
 
     const int round = min(lane.lanes, lane.count - first);
-    for (int first_vector = 0; first_vector < (kUsesMma ? 1 : job.vectors); first_vector += lane.lanes) {
+    for (int first_vector = 0; first_vector < (kUsesMma ? 1 : job.vectors);
+         first_vector += lane.lanes) {
       const int vector = min(first_vector + lane.sublane, job.vectors - 1);
       // A lane past the row's end reads the spare slot, whose corners are all outside.
       const bool counts = kUsesMma || vector == first_vector + lane.sublane;

@@ -209,7 +209,8 @@ __device__ __forceinline__ void merge_terms(const Batch<Compute<T>>& batch, cons
 }
 
 template <typename T, typename Samples, typename Sink>
-__global__ void __launch_bounds__(kScatterThreads, resident_blocks(kScatterThreads, sizeof(T) < 8 ? 4 : 2))
+__global__ void __launch_bounds__(kScatterThreads,
+                                  resident_blocks(kScatterThreads, sizeof(T) < 8 ? 4 : 2))
     scatter_kernel(const Samples samples, const ScatterJob<T> job, const Sink sink) {
   using Real = Compute<T>;
   __shared__ Batch<Real> batch;

@@ -12,7 +12,8 @@ namespace encoding_ops {
 // Multi-scale deformable attention. `value` is (B, S, M, D), `spatial_shapes` (L, 2),
 // `level_start_index` (L), `sampling_locations` (B, Q, M, L, P, 2) and `attention_weights`
 // (B, Q, M, L, P). The result is (B, Q, M * D).
-ENCODING_OPS_API at::Tensor ms_deform_attn(const at::Tensor& value, const at::Tensor& spatial_shapes,
+ENCODING_OPS_API at::Tensor ms_deform_attn(const at::Tensor& value,
+                                           const at::Tensor& spatial_shapes,
                                            const at::Tensor& level_start_index,
                                            const at::Tensor& sampling_locations,
                                            const at::Tensor& attention_weights);

@@ -135,7 +135,9 @@ def convolution_problem(
         "near": lambda: noise * 2,
         "anywhere": lambda: noise * max(shape[2:]) / 3,
         "point": lambda: noise * 0 + 1.25 - torch.stack(grid),
-        "sixteenths": lambda: (noise * 2).round() * (noise > 0) + (noise * 8).round() / 16 * (noise < 0),
+        "sixteenths": lambda: (
+            (noise * 2).round() * (noise > 0) + (noise * 8).round() / 16 * (noise < 0)
+        ),
     }[spread]()
     sample_dtype = dtype if narrow_samples else compute_dtype(dtype)
     tensors = {

@@ -141,7 +141,9 @@ def test_tf32_only_if_it_is_allowed():
 
     def errors():
         results = problem.results()
-        return [(results[key] - exact[key]).norm() / exact[key].norm() for key in exact if key != "bias"]
+        return [
+            (results[key] - exact[key]).norm() / exact[key].norm() for key in exact if key != "bias"
+        ]
 
     assert max(errors()) < 1e-6
     torch.set_float32_matmul_precision("high")

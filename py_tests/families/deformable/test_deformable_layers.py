@@ -67,7 +67,9 @@ def test_convolution_layer_takes_torchvisions_state(device):
     theirs, ours = torchvision.ops.DeformConv2d(*arguments), DeformConv2d(*arguments)
     assert ours.weight.abs().max().item() == pytest.approx(1 / math.sqrt(18), rel=0.1)
     ours.load_state_dict(theirs.state_dict())
-    inputs = [torch.randn(2, *shape, device=device) for shape in ((6, 9, 8), (36, 5, 6), (18, 5, 6))]
+    inputs = [
+        torch.randn(2, *shape, device=device) for shape in ((6, 9, 8), (36, 5, 6), (18, 5, 6))
+    ]
     assert_close(ours.to(device)(*inputs), theirs.to(device)(*inputs))
     assert list(DeformConv2d(1, 1, 1, bias=False).state_dict()) == ["weight"]
 

@@ -174,3 +174,13 @@ def test_argmax_beyond_16_bits(device):
     problem = pool_problem(device, torch.float16, (1, 8, 300, 300), rois=rois, spatial_scale=1.0)
     assert problem.exact["argmax"].max() > 2**16
     problem.check_both_layouts()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_few_rois_on_a_large_map(device, dtype):
+    """Rois that overlap, repeat or are smaller than their bins share pixels."""
+    rois = [[0, 5, 9, 250, 190], [0, 5, 9, 250, 190], [0, 100, 90, 102, 91], [1, -20, 150, 99, 230]]
+    shape = (2, 40, 200, 260)
+    pool_problem(
+        device, dtype, shape, rois=rois, spatial_scale=1.0, bins=(7, 9)
+    ).check_both_layouts()

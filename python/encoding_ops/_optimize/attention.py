@@ -14,6 +14,7 @@ from encoding_ops import functional
 from encoding_ops.nn._leaf import Leaf
 
 PACKAGE = "transformers.models."
+FUNCTION = f"{PACKAGE}multi_scale_deformable_attention"
 
 
 class DeformableAttention(Leaf):
@@ -48,7 +49,9 @@ def stand_in_for(module: nn.Module) -> nn.Module | None:
     kind = type(module)
     if kind.__name__ != "MultiScaleDeformableAttention" or not kind.__module__.startswith(PACKAGE):
         return None
-    theirs, ours = (list(inspect.signature(each.forward).parameters) for each in (kind, DeformableAttention))
+    theirs, ours = (
+        list(inspect.signature(each.forward).parameters) for each in (kind, DeformableAttention)
+    )
     return DeformableAttention(kind).train(module.training) if theirs == ours else None
 
 

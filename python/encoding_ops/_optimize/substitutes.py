@@ -82,7 +82,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor | None]] = {
     "torchvision.ops.roi_pool.roi_pool": _as_torchvision(functional.roi_pool),
     "torchvision.ops.poolers._multiscale_roi_align": _as_torchvision(_multiscale_roi_align),
     "torchvision.ops.deform_conv.deform_conv2d": _as_torchvision(_deform_conv2d),
-    f"{attention.PACKAGE}multi_scale_deformable_attention": attention.multi_scale_deformable_attention,
+    attention.FUNCTION: attention.multi_scale_deformable_attention,
 }
 SUBSTITUTED_NAMES = frozenset(name.rpartition(".")[2] for name in _FUNCTIONS)
 

@@ -264,8 +264,19 @@ _ROWS = frozenset(_rows(NEWEST))
 PACKAGES = frozenset(parent for row in _ROWS for parent in _parents(row))
 # Packages that only lead to a row. Those left out are the user's, and have such common names that
 # an import of one must go on failing where there is none.
-_USERS_OWN = {"networks", "PWCNet", "model", "modeling", "utils", "mmcv", "groundingdino", "basicsr"}
-FOLDERS = frozenset(name for name in PACKAGES - _ROWS if name not in _USERS_OWN and not name.startswith("basicsr."))
+_USERS_OWN = {
+    "networks",
+    "PWCNet",
+    "model",
+    "modeling",
+    "utils",
+    "mmcv",
+    "groundingdino",
+    "basicsr",
+}
+FOLDERS = frozenset(
+    name for name in PACKAGES - _ROWS if name not in _USERS_OWN and not name.startswith("basicsr.")
+)
 NAMES = _ROWS | FOLDERS
 # A user's own version of these has more in it, or other conventions, and compiles nothing.
 ONLY_IF_MISSING = FOLDERS | {

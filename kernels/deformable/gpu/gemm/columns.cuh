@@ -72,7 +72,8 @@ struct GemmJob : ImplicitGemm<T> {
   }
 
   // The group's weights from this column on, with a row for each output.
-  [[nodiscard]] __device__ __forceinline__ Plane<const T> weights_from(int group, int column) const {
+  [[nodiscard]] __device__ __forceinline__ Plane<const T> weights_from(int group,
+                                                                       int column) const {
     return {this->weight.data + weight_offset(group, 0) + column,
             static_cast<uint32_t>(columns * sizeof(T))};
   }
@@ -81,8 +82,8 @@ struct GemmJob : ImplicitGemm<T> {
   }
 };
 
-// A thread's part of a tile: `kChannels` adjacent columns of one row. The lanes of a *sub-warp* have
-// one segment, so their corners are coalesced, and adjacent sub-warps have adjacent pixels.
+// A thread's part of a tile: `kChannels` adjacent columns of one row. The lanes of a *sub-warp*
+// have one segment, so their corners are coalesced, and adjacent sub-warps have adjacent pixels.
 struct TileItem {
   int row;
   int column;
@@ -160,7 +161,9 @@ struct SampleTable {
   template <typename T>
   __device__ __forceinline__ void set(int entry, const GemmJob<T>& job, const OutputPixel& pixel,
                                       const Column& column, const Sample<float>& sample) {
-    const auto stride = [&](int dim) { return static_cast<unsigned>(job.map.strides[dim] >> kLog2RowMultiple); };
+    const auto stride = [&](int dim) {
+      return static_cast<unsigned>(job.map.strides[dim] >> kLog2RowMultiple);
+    };
     const unsigned first =
         pixel.image * stride(0) + column.head * stride(2) + as_index(column.channel) / kRowMultiple;
     const Level level = job.samples.level(0);
@@ -250,7 +253,6 @@ class ColumnSampler {
 };
 
 template <int kColumns>
-inline constexpr int kGemmBlocksPerSm =
-    resident_blocks(kGemmThreads, kColumns > 64 ? 2 : 3);
+inline constexpr int kGemmBlocksPerSm = resident_blocks(kGemmThreads, kColumns > 64 ? 2 : 3);
 
 }  // namespace encoding_ops::kernels::deformable

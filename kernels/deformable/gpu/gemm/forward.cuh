@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<kOutputs>)
                               as_index(pixel.at.x));
     const int count = pixel.exists ? job.outputs - first_output : 0;
     return [&, to, count](int column, float value) {
-      const T bias = load_or_zero(job.bias && column < count, job.bias.data + first_channel + column);
+      const T bias =
+          load_or_zero(job.bias && column < count, job.bias.data + first_channel + column);
       store_if(column < count, to + as_index(column) * job.output.strides[1],
                narrow<T>(value + widen(bias)));
     };

@@ -2,8 +2,8 @@
 //
 // A block owns 64 pixels and 128 columns of one group, and steps through the outputs. Its tile then
 // goes to shared memory, in the place of the operands, and is used up from there. Each lane takes
-// four columns of a pixel at a time: it adds them to the sample's corners in the map's gradient, and
-// multiplies them with the corners in the map for the gradients of the offset and the mask.
+// four columns of a pixel at a time: it adds them to the sample's corners in the map's gradient,
+// and multiplies them with the corners in the map for the gradients of the offset and the mask.
 #pragma once
 
 #include "kernels/core/gpu/strided_vectors.cuh"
@@ -33,7 +33,8 @@ class GradientCopier {
       : job_(job), first_(job.grad_output.data + group * job.outputs * job.grad_output.strides[1]) {
     if (job.is_vectorized) {
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) rows_[i] = job.number(job.pixel(first_pixel + Tile::line_of(i)));
+      for (int i = 0; i < kCopies; ++i)
+        rows_[i] = job.number(job.pixel(first_pixel + Tile::line_of(i)));
     } else {
       first_ += offset_of(job.grad_output.strides, as_index(own.image), 0, as_index(own.at.y),
                           as_index(own.at.x));
@@ -127,7 +128,8 @@ __device__ __forceinline__ void use_gradient(const InputGradientsJob<T>& job, Gr
     if constexpr (kStep == 1) {
       return all;
     } else {
-      return ChannelPack<Value, kCount>{{first == 0 ? all.at[0] : all.at[1], first == 0 ? all.at[2] : all.at[3]}};
+      return ChannelPack<Value, kCount>{
+          {first == 0 ? all.at[0] : all.at[1], first == 0 ? all.at[2] : all.at[3]}};
     }
   };
   const auto places = own(table.corners[entry]);
@@ -160,7 +162,8 @@ __device__ __forceinline__ void use_gradient(const InputGradientsJob<T>& job, Gr
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kGemmThreads, resident_blocks(kGemmThreads, sizeof(T) == 2 ? 3 : 2))
+__global__ void __launch_bounds__(kGemmThreads,
+                                  resident_blocks(kGemmThreads, sizeof(T) == 2 ? 3 : 2))
     input_gradients_kernel(const InputGradientsJob<T> job) {
 #if __CUDA_ARCH__ >= 800
   using Gradient = OperandTile<T, kTileRows, Inner::kDepth>;
@@ -201,7 +204,8 @@ __global__ void __launch_bounds__(kGemmThreads, resident_blocks(kGemmThreads, si
     const int segments = min(kSegments, (end - first) >> log2_segment);
     const int segment = threadIdx.x / kTileRows;
     const int index = first_column + first + (segment << log2_segment);
-    const OwnSample<T> sample(job, pixel, job.column(group, segment < segments ? index : job.columns));
+    const OwnSample<T> sample(job, pixel,
+                              job.column(group, segment < segments ? index : job.columns));
     sample.enter(table);
     __syncthreads();
 #pragma unroll 1

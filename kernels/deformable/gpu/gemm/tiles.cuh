@@ -46,7 +46,8 @@ struct OperandTile {
   // Starts to copy the tile from a matrix that has `length` more elements in each row. row_of(copy)
   // gives that line's row. The rest, and a row of -1, become zeros.
   template <typename RowOf>
-  __device__ __forceinline__ void copy(Plane<const T> matrix, int length, const RowOf& row_of) const {
+  __device__ __forceinline__ void copy(Plane<const T> matrix, int length,
+                                       const RowOf& row_of) const {
     const int vector = threadIdx.x % kVectors;
     matrix.first += vector * kVectorChannels<T>;
 #pragma unroll
@@ -103,7 +104,8 @@ class TileProduct {
   template <typename Left, typename Right>
   __device__ __forceinline__ void add(const Left& left, const Right& right, bool allows_tf32) {
     if constexpr (sizeof(T) == 2) {
-      for_each_depth(left, right, [&](const Operands& given) { multiply(sums_, given.a, given.b); });
+      for_each_depth(left, right,
+                     [&](const Operands& given) { multiply(sums_, given.a, given.b); });
     } else if (allows_tf32) {
       for_each_depth(left, right, [&](const Operands& given) {
         multiply(sums_, each(given.a, rounded), each(given.b, rounded));
@@ -190,8 +192,9 @@ class TileProduct {
     Words<kCount> result;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      result.at[i] = {change(words.at[i].x, others.at[i].x...), change(words.at[i].y, others.at[i].y...),
-                      change(words.at[i].z, others.at[i].z...), change(words.at[i].w, others.at[i].w...)};
+      result.at[i] = {
+          change(words.at[i].x, others.at[i].x...), change(words.at[i].y, others.at[i].y...),
+          change(words.at[i].z, others.at[i].z...), change(words.at[i].w, others.at[i].w...)};
     }
     return result;
   }

@@ -47,8 +47,9 @@ __global__ void __launch_bounds__(kGemmThreads, kGemmBlocksPerSm<kOutputs>)
   for (int first = begin; first < end; first += kStepDepth<T>) {
     const int in_table = (first - begin) & ((1 << log2_rows) - 1);
     if (in_table == 0) {
-      sampler.locate(group, first, first_column,
-                     [&](int entry, const OutputPixel& pixel) { numbers[entry] = job.number(pixel); });
+      sampler.locate(group, first, first_column, [&](int entry, const OutputPixel& pixel) {
+        numbers[entry] = job.number(pixel);
+      });
       __syncthreads();
     }
     gradient.copy(gradients, job.outputs - first_output,

@@ -4,8 +4,6 @@ The kernel's size and the numbers of groups follow from the tensors, so they are
 buffers for the columns are not used.
 """
 
-# ruff: noqa: N803 (mmcv passes these names as keywords)
-
 import functools
 from dataclasses import dataclass
 
@@ -178,7 +176,18 @@ def _dcn_v2(
         raise TypeError(f"{caller}: expected 9 integers after the tensors, got {len(sizes)}")
     kernel_size, stride, padding, dilation = zip(sizes[0:8:2], sizes[1:8:2], strict=True)
     return _Convolution(
-        caller, input, offset, weight, kernel_size, stride, padding, dilation, 1, sizes[8], bias, mask
+        caller,
+        input,
+        offset,
+        weight,
+        kernel_size,
+        stride,
+        padding,
+        dilation,
+        1,
+        sizes[8],
+        bias,
+        mask,
     )
 
 
