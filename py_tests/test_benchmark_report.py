@@ -4,6 +4,7 @@ import importlib
 import re
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -222,6 +223,14 @@ def dry_run(monkeypatch):
     monkeypatch.setattr(
         "families.detection.bench_pooling.under_autocast",
         random_shapes.in_float32,
+    )
+    # Most CPUs take ten times as long over whole models in 16 bits.
+    models = importlib.import_module("families.models.bench_optimize")
+    step_of = models.step_of
+    monkeypatch.setattr(
+        models,
+        "step_of",
+        lambda model, work, images: step_of(model, replace(work, autocast=None), images),
     )
     # torch's synchronized batch norm has no CPU kernels.
     batch_norm = importlib.import_module("families.syncbn.bench_batch_norm")

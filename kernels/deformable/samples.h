@@ -183,11 +183,11 @@ struct ConvolutionSamples {
   }
 
   // The offset is split before the base is added, so its fraction keeps all its bits.
-  [[nodiscard]] ENCODING_HOST_DEVICE Sample<Real> moved(Point base, Real down, Real right,
+  [[nodiscard]] ENCODING_HOST_DEVICE Sample<Real> moved(Point base, Real dy, Real dx,
                                                         Real scale) const {
     constexpr int kFar = 1 << 30;
-    LinearTaps<Real> y = locate(down, -kFar, kFar);
-    LinearTaps<Real> x = locate(right, -kFar, kFar);
+    LinearTaps<Real> y = locate(dy, -kFar, kFar);
+    LinearTaps<Real> x = locate(dx, -kFar, kFar);
     y.cell += base.y;
     x.cell += base.x;
     return Sample<Real>::at(y, x, scale, input_frame);

@@ -57,6 +57,7 @@ void for_each_query(const CpuContext& context, const SampleSizes& sizes,
         for (int64_t query = queries.begin; query < queries.end; ++query) {
           for (int64_t head = 0; head < sizes.heads; ++head) {
             const Plane<const T> plane(map, image, head, zeros.data());
+            // NOLINTNEXTLINE(readability-suspicious-call-argument): the check is off by one here
             visit.template operator()<Vec>(plane, image, query, head, buffer[0]);
           }
         }
@@ -82,9 +83,10 @@ template <typename T, typename Real>
 }  // namespace
 
 template <typename T, typename Samples>
-void gather(const CpuContext& context, const Samples& given, const View<const T, 4>& map, T* rows) {
+void gather(const CpuContext& context, const Samples& samples, const View<const T, 4>& map,
+            T* rows) {
   using Real = Compute<T>;
-  const auto visit = [samples = given, rows, channels = map.sizes[3]]<typename Vec>(
+  const auto visit = [samples, rows, channels = map.sizes[3]]<typename Vec>(
                          const Plane<const T>& plane, int64_t image, int64_t query, int64_t head,
                          Real* total) {
     T* row = nullptr;
@@ -110,14 +112,14 @@ void gather(const CpuContext& context, const Samples& given, const View<const T,
       Vec(0).store(total + channel);
     }
   };
-  for_each_query(context, given.sizes, map, visit);
+  for_each_query(context, samples.sizes, map, visit);
 }
 
 template <typename T, typename Samples>
-void sample_gradients(const CpuContext& context, const Samples& given, const View<const T, 4>& map,
-                      const T* grad_rows) {
+void sample_gradients(const CpuContext& context, const Samples& samples,
+                      const View<const T, 4>& map, const T* grad_rows) {
   using Real = Compute<T>;
-  const auto visit = [samples = given, grad_rows, channels = map.sizes[3]]<typename Vec>(
+  const auto visit = [samples, grad_rows, channels = map.sizes[3]]<typename Vec>(
                          const Plane<const T>& plane, int64_t image, int64_t query, int64_t head,
                          Real* /*buffer*/) {
     for_each_sample(samples, image, query, head, [&](const SampleIndex& index, const Level& level) {
@@ -137,31 +139,31 @@ void sample_gradients(const CpuContext& context, const Samples& given, const Vie
       samples.store(index, level, sample.gradient(dots));
     });
   };
-  for_each_query(context, given.sizes, map, visit);
+  for_each_query(context, samples.sizes, map, visit);
 }
 
 // The threads divide the heads and their channels, so no two add to the same sum, and the result
 // does not depend on their number.
 template <typename T, typename Samples>
-void scatter(const CpuContext& context, const Samples& given, const T* grad_rows,
+void scatter(const CpuContext& context, const Samples& samples, const T* grad_rows,
              const View<Compute<T>, 4>& sums) {
   using Real = Compute<T>;
   constexpr int64_t kPart = 16;  // channels: a cache line
-  const SampleSizes& sizes = given.sizes;
+  const SampleSizes& sizes = samples.sizes;
   const int64_t row_length = sums.sizes[3];
 
   const auto add_part = [&]<typename Vec>(int64_t image, int64_t head, Span channels,
                                           Real* discarded) {
-    const Samples samples = given;  // stores cannot alias a local
+    const Samples own = samples;  // stores cannot alias a local
     const Plane<Real> plane(sums, image, head, discarded);
     PartialSums<Real> partial_sums;
     const auto add = [&](const SampleIndex& index, const Level& level) {
-      const Sample<Real> sample = samples(index, level);
+      const Sample<Real> sample = own(index, level);
       Real* corners[kCorners];
       plane.find_corners(sample, level, corners);
       Vec weights[kCorners];
       unrolled<kCorners>([&](int i) { weights[i] = sample.weight(i); });
-      const T* const row = grad_rows + samples.row(index) * row_length;
+      const T* const row = grad_rows + own.row(index) * row_length;
       for (int64_t channel = channels.begin; channel < channels.end; channel += Vec::kLanes) {
         const Vec gradient = Vec::load(row + channel);
         unrolled<kCorners>([&](int i) {
@@ -176,7 +178,7 @@ void scatter(const CpuContext& context, const Samples& given, const T* grad_rows
       }
     };
     for (int query = 0; query < sizes.queries; ++query) {
-      for_each_sample(samples, image, query, head, add);
+      for_each_sample(own, image, query, head, add);
     }
     partial_sums.restore();
   };

@@ -199,7 +199,7 @@ struct MsDeformAttn {
   using Backward = MsDeformAttnBackward;
   static constexpr auto kComposite = &composite::ms_deform_attn;
   static constexpr VmapRule kVmap = fold_unless_levels_vary;
-  enum Argument : uint8_t { kValue, kLocations = 3, kWeights };
+  enum Argument : uint8_t { kValue = 0, kLocations = 3, kWeights = 4 };
 
   template <typename Backend>
   static Tensor run(const Tensor& value, const Tensor& shapes, const Tensor& starts,

@@ -81,13 +81,13 @@ inline Tensor deform_conv2d(const Tensor& input, const Tensor& offset, const Ten
   corners.first = {where(counts, corners.first.row + base(0, down), -2),
                    corners.first.column + base(1, point - down * window_width)};
   Tensor samples = corners.interpolate(ZeroPadded(by_heads(input)));
-  if (present(mask)) samples = samples * by_heads(*mask).unsqueeze(1);
+  if (mask && mask->defined()) samples = samples * by_heads(*mask).unsqueeze(1);
 
   const int64_t depth = channels / groups * points;
   Tensor output = at::matmul(widened(weight).reshape({groups, outputs / groups, depth}),
                              samples.reshape_symint({images, groups, depth, height * width}))
                       .reshape_symint({images, outputs, height, width});
-  if (present(bias)) output = output + widened(*bias).reshape({outputs, 1, 1});
+  if (bias && bias->defined()) output = output + widened(*bias).reshape({outputs, 1, 1});
   return output.to(input.scalar_type());
 }
 

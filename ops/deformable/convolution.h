@@ -88,7 +88,7 @@ struct DeformConv2d {
   using Backward = DeformConv2dBackward;
   static constexpr auto kComposite = &composite::deform_conv2d;
   static constexpr VmapRule kVmap = fold_convolution;
-  enum Argument : uint8_t { kInput, kOffset, kWeight, kBias, kMask = 7 };
+  enum Argument : uint8_t { kInput = 0, kOffset = 1, kWeight = 2, kBias = 3, kMask = 7 };
 
   template <typename Backend>
   static Tensor run(const Tensor& input, const Tensor& offset, const Tensor& weight,
@@ -119,8 +119,8 @@ struct DeformConv2d {
       return is_cast ? tensor.to(autocast_dtype(tensor.is_cpu() ? at::kCPU : at::kCUDA)) : tensor;
     };
     return call<DeformConv2d>(narrowed(input), offset, narrowed(weight),
-                              present(bias) ? OptionalTensor(narrowed(*bias)) : std::nullopt,
-                              stride, padding, dilation, mask);
+                              bias ? OptionalTensor(narrowed(*bias)) : std::nullopt, stride,
+                              padding, dilation, mask);
   }
 
   // The three settings are one list: each saved value costs host time.

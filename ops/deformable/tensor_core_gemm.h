@@ -103,7 +103,8 @@ class TensorCoreGemm {
   const Convolution& c_;
   const kernels::CudaContext& context_;
   // Small heads go head-major, so that neighbouring pixels share their cache lines.
-  Tensor map_ = to_map(c_.input, c_.heads(), c_.input.size(1) / c_.heads() <= 2 * kRowMultiple);
+  Tensor map_ =
+      to_map(c_.input, c_.heads(), c_.input.size(1) / c_.heads() <= int64_t{2} * kRowMultiple);
   Tensor weight_ = to_map(c_.weight, c_.groups() == 1 ? c_.heads() : 1);
 };
 

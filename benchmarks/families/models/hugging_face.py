@@ -44,4 +44,5 @@ class WithoutHeads(nn.Module):
 def resnet50(stages: int) -> object:
     """Its last stages. Naming a backbone also keeps transformers from downloading one."""
     depths = [capped(depth, 1) for depth in (3, 4, 6, 3)]
-    return transformers.ResNetConfig(depths=depths, out_indices=list(range(5 - stages, 5)))
+    settings = {"depths": depths, "out_indices": list(range(5 - stages, 5))}
+    return transformers.ResNetConfig.from_dict(settings)
