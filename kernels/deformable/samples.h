@@ -212,7 +212,7 @@ struct ConvolutionSamples {
   ENCODING_HOST_DEVICE void store(const SampleIndex& index, const Level& /*level*/,
                                   const SampleGradient<Real>& gradient) const {
     const auto [y, x] = width.divide(index.query);
-    store(index.image, index.head * sizes.points + index.point, {y, x}, gradient);
+    store(index.image, index.head * sizes.points + index.point, Point{y, x}, gradient);
   }
 
   // `channel` is the mask's.

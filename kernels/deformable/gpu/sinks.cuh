@@ -77,10 +77,11 @@ struct FixedPointSink {
   const TermBounds<Real>* bounds;  // (B, heads)
   int log2_terms;
 
-  [[nodiscard]] __device__ auto format(int64_t image, int head) const {
+  [[nodiscard]] __device__ typename FixedPointSum<Real>::Format format(int64_t image,
+                                                                       int head) const {
     const TermBounds<Real>& own = bounds[image * sums.sizes[2] + head];
     const int exponent = own.gradient.exponent() + own.scale.exponent();
-    return typename FixedPointSum<Real>::Format{exponent, log2_terms};
+    return {exponent, log2_terms};
   }
 
   [[nodiscard]] __device__ int64_t place_of(int channel) const {
