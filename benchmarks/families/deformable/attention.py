@@ -44,6 +44,15 @@ class Levels:
         output: Tensor = msda(value, self.sizes, self.starts, locations, weights.flatten(3))
         return output.flatten(2)
 
+    def off_the_edges(self, sample: Sample) -> Sample:
+        """For checks. A location's gradient jumps between cells, so there rounding decides it."""
+        value, locations, weights = sample.inputs
+        sides = self.sizes.flip(1)[:, None]
+        pixels = locations.detach().double() * sides - 0.5
+        pixels = pixels.floor() + (pixels % 1).clamp(0.001, 0.999)
+        moved = ((pixels + 0.5) / sides).to(locations.dtype).requires_grad_()
+        return Sample([value, moved, weights], sample.grad_output)
+
     def pixel_centres(self) -> Tensor:
         """(S, 2), as x and y from 0 to 1."""
         axes = [[(torch.arange(n) + 0.5) / n for n in shape[::-1]] for shape in self.shapes]

@@ -30,21 +30,22 @@ def gpu_rows(work: Attention, notes: Notes) -> tuple[Row, Row]:
     """Both passes, and the forward pass alone."""
     levels = Levels(work.shapes, "cuda")
     samples = timing.rotation(partial(work.sample, levels))
-    timing.check_results({OURS: levels.ours}, levels.by_grid_sample, samples[0])
+    checked = levels.off_the_edges(samples[0])
+    timing.check_results({OURS: levels.ours}, levels.by_grid_sample, checked)
     row = rows.device_row(work.label, {OURS: levels.ours}, samples)
     row.context["floor"] = samples[0].traffic_floor()
     if work.dtype == torch.float32:
         row.context["original" + RECORDED_SUFFIX] = RECORDED_TIMES[work.queries]
     forward = Row(work.label, {OURS: timing.forward_time(levels.ours, samples)})
 
-    expected = samples[0].step(levels.ours)
+    expected = checked.step(levels.ours)
     # A 16-bit grid puts the samples elsewhere.
     factor = 1 if work.dtype == torch.float32 else None
     baselines = {
         DEFORMOPS: Baseline(levels.by_deformops, factor),
         GRID_SAMPLE: Baseline(levels.by_grid_sample, factor, slow=True),
     }
-    working = notes.working(baselines, work.label, samples[0], expected)
+    working = notes.working(baselines, work.label, checked, expected)
     notes.add_gpu_times(row, working, samples, partial(samples[0].step, levels.ours))
     for name, baseline in working.items():
         forward.measured[name] = timing.forward_time(baseline.function, samples)
