@@ -69,9 +69,7 @@ TensorCheck& TensorCheck::min_rank(int64_t rank) {
 TensorCheck& TensorCheck::shape(c10::SymIntArrayRef sizes) {
   if (tensor_ == nullptr) return *this;
   const c10::SymIntArrayRef actual = tensor_->sym_sizes();
-  const auto equal = [](const c10::SymInt& a, const c10::SymInt& b) {
-    return a.sym_eq(b).expect_true(__FILE__, __LINE__);
-  };
+  const auto equal = [](const c10::SymInt& a, const c10::SymInt& b) { return expect(a.sym_eq(b)); };
   if (!std::ranges::equal(actual, sizes, equal)) {
     Checks(op_).fail(name_, c10::str("of shape ", sizes), actual);
   }

@@ -8,6 +8,11 @@
 
 namespace encoding_ops::ops {
 
+// A size that depends on data passes, and is checked when the kernel runs.
+inline bool expect(const c10::SymBool& condition) {
+  return condition.expect_true(__FILE__, __LINE__);
+}
+
 // Checks one tensor; if it is absent, every check passes.
 class TensorCheck {
  public:

@@ -95,8 +95,8 @@ class CostVolume {
     check_feature_map(check, "input1", input1);
     check("input2", input2).like(input1);
     if (settings.mean_over != 0) {
-      check.require(input1.sym_size(1).sym_gt(0).expect_true(__FILE__, __LINE__), "input1",
-                    "of at least one channel", "shape ", input1.sym_sizes());
+      check.require(expect(input1.sym_size(1).sym_gt(0)), "input1", "of at least one channel",
+                    "shape ", input1.sym_sizes());
     }
 
     const auto& [y, x] = settings.axes;
@@ -156,7 +156,7 @@ class CostVolume {
   [[nodiscard]] c10::SymInt output_size(int axis) const {
     const auto& [height, width] = settings_.least_size;
     const c10::SymInt room = input1_.sym_size(2 + axis) - settings_.least_size[axis];
-    if (!room.sym_ge(0).expect_true(__FILE__, __LINE__)) {
+    if (!expect(room.sym_ge(0))) {
       settings_.check.fail("input1",
                            c10::str("at least ", std::max<int64_t>(height, 0), " high and ",
                                     std::max<int64_t>(width, 0), " wide for these settings"),

@@ -215,7 +215,7 @@ struct Resample2dBackward {
     const Positions positions = check_resample(input, flow, kernel_size);
     kCheckResample("grad_output", grad_output).like(input);
 
-    const Tensor grad_input = empty_gradient(input, wanted[0], input.suggest_memory_format());
+    const Tensor grad_input = gradient_like(input, wanted[0]);
     const Tensor grad_flow = empty_gradient(flow, wanted[1]);
     if constexpr (kComputes<Backend>) {
       if (need_kernel(input.numel() == 0, grad_input, grad_flow)) {

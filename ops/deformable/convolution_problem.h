@@ -82,11 +82,8 @@ struct Convolution {
   }
 
  private:
-  static bool holds(const c10::SymBool& condition) {
-    return condition.expect_true(__FILE__, __LINE__);
-  }
   static bool divides(const c10::SymInt& part, const c10::SymInt& whole) {
-    return holds(part.sym_gt(0)) && holds((whole % part).sym_eq(0));
+    return expect(part.sym_gt(0)) && expect((whole % part).sym_eq(0));
   }
 
   static void check_setting(std::string_view name, Pair values, int64_t least) {
@@ -104,7 +101,7 @@ struct Convolution {
           c10::str("of shape [groups * n, ", channels, " / groups, kH, kW] for some groups"),
           sizes);
     }
-    kCheck.require(holds(sizes[2].sym_gt(0)) && holds(sizes[3].sym_gt(0)), "weight",
+    kCheck.require(expect(sizes[2].sym_gt(0)) && expect(sizes[3].sym_gt(0)), "weight",
                    "of at least one row and column", "shape ", sizes);
     kCheck.require(known_product(sizes[0]) < kMaxChannels &&
                        known_product(channels, sizes[2], sizes[3]) < kMaxChannels,
@@ -117,7 +114,7 @@ struct Convolution {
     const c10::SymInt reach = (weight.sym_size(2 + axis) - 1) * dilation[axis] + 1;
     kCheck.require(known_product(padded) <= kernels::kMaxSide, "padding",
                    "such that the padded input has sides below 2^29", padding);
-    if (!holds(padded.sym_ge(reach))) {
+    if (!expect(padded.sym_ge(reach))) {
       kCheck.fail("input",
                   c10::str("at least ", reach, axis == 0 ? " high" : " wide", " once padded"),
                   "shape ", input.sym_sizes());

@@ -6,8 +6,8 @@
 namespace encoding_ops::ops::deformable {
 
 inline constexpr double kMaxCount = 0x1p31;
-inline constexpr double kMaxChannels =
-    0x1p24;  // padded to whole rows, a pixel stays below 2^31 bytes
+// Padded to whole rows, a pixel then stays below 2^31 bytes.
+inline constexpr double kMaxChannels = 0x1p24;
 
 // A symbolic size counts as 1, and is checked when the kernel runs.
 template <typename... Sizes>

@@ -169,8 +169,8 @@ struct MatchAnchors {
     kCheck("boxes", boxes).device_of(anchors);
     kCheck("labels", labels).indices().device_of(anchors).shape(box_count);
     kCheck("offsets", offsets).indices().device_of(anchors).rank(1);
-    kCheck.require(offsets.sym_size(0).sym_gt(0).expect_true(__FILE__, __LINE__), "offsets",
-                   "of at least 1 element", "shape ", offsets.sym_sizes());
+    kCheck.require(expect(offsets.sym_size(0).sym_gt(0)), "offsets", "of at least 1 element",
+                   "shape ", offsets.sym_sizes());
     kCheck.require(iou_threshold >= 0 && iou_threshold <= 1, "iou_threshold", "from 0 to 1",
                    iou_threshold);
 

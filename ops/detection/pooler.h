@@ -19,11 +19,6 @@ namespace detection = kernels::detection;
 using c10::SymInt;
 using Sizes = std::array<SymInt, 4>;
 
-// A size that depends on data passes, and is checked when the kernel runs.
-inline bool expect(const c10::SymBool& condition) {
-  return condition.expect_true(__FILE__, __LINE__);
-}
-
 inline int as_int(const SymInt& checked) { return static_cast<int>(checked.expect_int()); }
 
 inline at::MemoryFormat format_of(bool channels_last) {

@@ -163,7 +163,7 @@ struct RoiCropBackward {
     const Sizes sizes = check_crop(input, grid);
     kCheckCrop("grad_output", grad_output).device_of(input).dtype(input.scalar_type()).shape(sizes);
 
-    const Tensor grad_input = empty_gradient(input, wanted[0], input.suggest_memory_format());
+    const Tensor grad_input = gradient_like(input, wanted[0]);
     Tensor grad_grid = empty_gradient(grid, wanted[1]);
     if constexpr (kComputes<Backend>) {
       if (need_kernel(grad_output.numel() == 0, grad_input, grad_grid)) {

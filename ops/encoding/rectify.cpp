@@ -35,8 +35,7 @@ struct Convolution {
     kCheck.require(output.dim() == 3 || output.dim() == 4, "output", "of 3 or 4 dimensions",
                    "shape ", output.sym_sizes());
     const auto is_positive = [](const c10::SymInt& size) {
-      return size.sym_gt(0).expect_true(__FILE__, __LINE__) &&
-             size.maybe_as_int().value_or(0) < (int64_t{1} << 62);
+      return expect(size.sym_gt(0)) && size.maybe_as_int().value_or(0) < (int64_t{1} << 62);
     };
     kCheck.require(input_size.size() == 2 && std::ranges::all_of(input_size, is_positive),
                    "input_size", "two positive sizes", input_size);

@@ -11,8 +11,6 @@ from torch import Tensor
 from encoding_ops import functional
 from harness.timing import Sample
 
-GRID_SAMPLE = "grid_sample"
-
 
 class Levels:
     """Each of its forms of attention takes value, locations and weights."""

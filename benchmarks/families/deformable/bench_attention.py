@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 
-from families.deformable.attention import GRID_SAMPLE, Attention, Levels
+from families.deformable.attention import Attention, Levels
 from harness import rows, timing
 from harness.baselines import Baseline, Notes
 from harness.benchmark import Benchmark
+from harness.grid_sample import GRID_SAMPLE
 from harness.scaling import PIXELS, Call, Case, Growth
 from harness.sizes import capped
 from harness.table import OURS, RECORDED_SUFFIX, Row, Table, device_time_table, wall_time_table

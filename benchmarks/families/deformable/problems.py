@@ -1,9 +1,10 @@
 """Random problems for the deformable family."""
 
-from families.deformable.attention import GRID_SAMPLE, Attention, Levels
+from families.deformable.attention import Attention, Levels
 from families.deformable.convolution import TORCHVISION, Convolution
 from harness.draw import Draw
 from harness.formats import label
+from harness.grid_sample import GRID_SAMPLE
 from harness.random_shapes import Maker, Problem
 
 DEVIATIONS = (0.5, 2, 2, 8, 40)

@@ -56,8 +56,9 @@ def stand_in_for(module: nn.Module) -> nn.Module | None:
 
 
 def original_for(module: nn.Module) -> nn.Module | None:
-    is_ours = isinstance(module, DeformableAttention)
-    return module.original().train(module.training) if is_ours else None  # type: ignore[operator]
+    if not isinstance(module, DeformableAttention):
+        return None
+    return module.original().train(module.training)
 
 
 def multi_scale_deformable_attention(
