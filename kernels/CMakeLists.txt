@@ -7,8 +7,8 @@ if(ENCODING_OPS_WITH_CUDA)
 endif()
 
 # Fused multiply-adds would make the CPU and the GPU disagree on overlaps near a threshold.
-set_source_files_properties(detection/nms_cpu.cpp detection/matching_cpu.cpp PROPERTIES
-  COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(detection/nms_cpu.cpp detection/soft_nms_cpu.cpp
+  detection/matching_cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 set_source_files_properties(detection/nms_cuda.cu detection/matching_cuda.cu PROPERTIES
   COMPILE_OPTIONS --fmad=false)
 

@@ -1,10 +1,11 @@
-// The operators that compare boxes: nms, nms_mask and match_anchors.
+// The operators that compare boxes: nms, nms_mask, match_anchors, and the Soft-NMS of mmcv._ext.
 #include <array>
 #include <cmath>
 
 #include "encoding_ops/detection.h"
 #include "kernels/detection/matching.h"
 #include "kernels/detection/nms.h"
+#include "kernels/detection/soft_nms.h"
 #include "ops/core/allocation.h"
 #include "ops/core/checks.h"
 #include "ops/core/operator.h"
@@ -153,6 +154,49 @@ struct Nms {
   }
 };
 
+// Both results have a place for every box. After those that are kept come -1 and 0.
+struct SoftNms {
+  static constexpr std::string_view kSchema =
+      "_soft_nms(Tensor boxes, Tensor scores, float iou_threshold, float sigma, float min_score, "
+      "int method, float offset) -> (Tensor kept, Tensor lowered)";
+  static constexpr bool kDetaches = true;
+
+  template <typename Backend>
+  static std::tuple<Tensor, Tensor> run(const Tensor& boxes, const Tensor& scores,
+                                        double iou_threshold, double sigma, double min_score,
+                                        int64_t method, double offset) {
+    constexpr Checks kCheck("_soft_nms");
+    Suppression{boxes, scores, iou_threshold, {}, offset}.check_for(kCheck, 2);
+    kCheck.require(method >= 0 && method <= 2, "method", "0, 1 or 2", method);
+    const auto decay = static_cast<detection::Decay>(method);
+    kCheck.require(decay != detection::Decay::kGaussian || sigma > 0, "sigma", "positive", sigma);
+
+    const at::ScalarType wide = compute_dtype(boxes);
+    const at::Device device = kComputes<Backend> ? at::Device(at::kCPU) : boxes.device();
+    const auto options = boxes.options().device(device);
+    const Tensor kept = empty_output(scores.sym_sizes(), options.dtype(at::kLong));
+    const Tensor lowered = empty_output(scores.sym_sizes(), options.dtype(wide));
+    if constexpr (kComputes<Backend>) {
+      const Tensor host_boxes = boxes.to(device, wide);
+      const Tensor host_scores = scores.to(device, wide);
+      const Cpu backend(host_boxes);
+      dispatch_real(host_boxes, [&]<typename Real>() {
+        detection::suppress_softly<Real>(backend.context(),
+                                         {.boxes = view<const Real, 2>(host_boxes),
+                                          .scores = view<const Real, 1>(host_scores),
+                                          .decay = decay,
+                                          .iou_threshold = static_cast<Real>(iou_threshold),
+                                          .sigma = static_cast<Real>(sigma),
+                                          .min_score = static_cast<Real>(min_score),
+                                          .offset = static_cast<Real>(offset)},
+                                         data<int64_t>(kept.fill_(-1)),
+                                         data<Real>(lowered.zero_()));
+      });
+    }
+    return {kept.to(boxes.device()), lowered.to(boxes.device())};
+  }
+};
+
 struct MatchAnchors {
   static constexpr std::string_view kSchema =
       "match_anchors(Tensor boxes, Tensor labels, Tensor offsets, Tensor anchors, "
@@ -204,7 +248,7 @@ struct MatchAnchors {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Nms, NmsMask, MatchAnchors>(library); }
+TORCH_LIBRARY_FRAGMENT(encoding, library) { define<Nms, NmsMask, SoftNms, MatchAnchors>(library); }
 
 }  // namespace encoding_ops::ops
 

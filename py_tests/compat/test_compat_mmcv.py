@@ -188,6 +188,36 @@ def test_soft_nms(ext, device, method, offset, count):
     assert torch.equal(scores, before)
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("method", range(3))
+def test_soft_nms_of_many_boxes(ext, method, dtype):
+    corners, sides = torch.rand(2, 301, 2, dtype=dtype)
+    boxes, scores = torch.cat([corners, corners + sides / 5], 1), torch.rand(301, dtype=dtype)
+    dets = boxes.new_empty(301, 5)
+    kept = ext.softnms(boxes, scores, dets, 0.3, 0.5, 0.1, method, 0)
+    expected = soft_nms(boxes.tolist(), scores.tolist(), method, 0)
+    assert 128 < len(kept) < 280  # so boxes are removed on the way
+    assert kept.tolist() == list(expected)
+    assert_close(dets[: len(kept), 4], scores.new_tensor(list(expected.values())))
+
+
+@pytest.mark.parametrize(
+    ("scores", "min_score", "expected"),
+    [
+        ([0.5, 0.5, 0.7, 0.5], 0.1, [2, 0, 1, 3]),
+        ([0.5, 0.6, 0.7, 0.5], 2, [2]),  # as in mmcv, the best is kept whatever its score
+        ([0.5, math.nan, 0.7, math.nan], 0.1, [1, 2, 0]),
+        ([-math.inf, 0.5, -math.inf, -1], -math.inf, [1, 3, 0, 2]),
+    ],
+)
+def test_soft_nms_orders_empty_boxes_by_score_and_index(ext, scores, min_score, expected):
+    dets = torch.empty(4, 5)
+    kept = ext.softnms(torch.ones(4, 4), torch.tensor(scores), dets, 0.3, 0.5, min_score, 2, 0)
+    assert kept.tolist() == expected
+    assert_close(dets[: len(kept), 4], torch.tensor(scores)[kept], equal_nan=True)
+
+
 def focal_loss(ext, input, target, weight, gamma):
     output, gradient = torch.zeros_like(input), torch.zeros_like(input)
     ext.sigmoid_focal_loss_forward(input, target, weight, output, gamma=gamma, alpha=0.3)
@@ -232,7 +262,7 @@ def test_bad_arguments(ext):
         roi_pool(ext, input, rois, grad[:2])
     with pytest.raises(TypeError, match="correlation_forward: expected the keywords"):
         ext.correlation_forward(input, input, input, kH=1)
-    with pytest.raises(ValueError, match="softnms: expected sigma to be positive"):
+    with pytest.raises(RuntimeError, match="soft_nms: expected sigma to be positive"):
         ext.softnms(rois[:, 1:], rois[:, 0], rois, 0.3, 0, 0.1, 2, 0)
     with pytest.raises(RuntimeError, match=r"expected target to be of shape \[5\]"):
         focal_loss(ext, rois, torch.arange(4), rois.new_empty(0), 2)

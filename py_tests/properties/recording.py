@@ -74,6 +74,13 @@ def _in_a_second_derivative(call):
     return [Call.of(torch.ops.encoding._sum_over_ranks.default, keywords=keywords)]
 
 
+def _under_mmcv(call):
+    if call.name != "nms":
+        return []
+    keywords = call.arguments | {"sigma": 0.5, "min_score": 0.1, "method": 2, "offset": 0.0}
+    return [Call.of(torch.ops.encoding._soft_nms.default, keywords=keywords)]
+
+
 def public_call(sample, tensors):
     return Call.of(sample.op, keywords=sample.arguments(tensors)).on("cpu")
 
@@ -91,7 +98,7 @@ def calls_of(sample, dtype=torch.float32, **sizes):
     inner = [call for call in recorder.calls if call.name.startswith("_") and call.op != own.op]
     relations = (_around_an_exchange, _under_optimize, _with_a_shortcut, _in_a_second_derivative)
     related = [each for call in inner for relation in relations for each in relation(call)]
-    return [own, *inner, *related]
+    return [own, *inner, *related, *_under_mmcv(own)]
 
 
 @cache

@@ -30,7 +30,7 @@ def owners(call, tensor):
         dim = min(tensor.dim() - 1, 1)
         if tensor.dim() > 0 and tensor.shape[dim] == CHANNELS:
             return _along(dim, torch.arange(CHANNELS), tensor)
-    elif call.name != "nms" and len(tensor) == BATCH:
+    elif call.name not in ("nms", "_soft_nms") and len(tensor) == BATCH:
         return _along(0, torch.arange(BATCH), tensor)
     elif "rois" in call.arguments:
         return _along(0, call.arguments["rois"][:, 0].long(), tensor)

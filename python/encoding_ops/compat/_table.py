@@ -29,7 +29,6 @@ from encoding_ops.compat._adapters import (
     mmcv_native,
     mmcv_roi_align,
     mmcv_roi_pool,
-    mmcv_soft_nms,
     splatting,
 )
 from encoding_ops.compat._generations import NEWEST, Generation
@@ -224,11 +223,10 @@ def _deformable() -> dict[str, Names]:
 def _mmcv() -> dict[str, Names]:
     return {
         MMCV: {
-            **_take(mmcv_native, "nms correlation_forward correlation_backward"),
+            **_take(mmcv_native, "nms softnms correlation_forward correlation_backward"),
             **_take(mmcv_native, "get_compiler_version get_compiling_cuda_version"),
             **_take(mmcv_roi_align, "roi_align_forward roi_align_backward"),
             **_take(mmcv_roi_pool, "roi_pool_forward roi_pool_backward"),
-            **_take(mmcv_soft_nms, "softnms"),
             **_take(mmcv_focal_loss, "sigmoid_focal_loss_forward sigmoid_focal_loss_backward"),
             **_deformable_convolutions(),
             **_take(deformable_attention, "ms_deform_attn_forward"),

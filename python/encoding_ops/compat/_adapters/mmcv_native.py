@@ -25,6 +25,27 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
 
 
 @torch.no_grad()
+def softnms(
+    boxes: Tensor,
+    scores: Tensor,
+    dets: Tensor,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    method: int,
+    offset: int,
+) -> Tensor:
+    """The indices that are kept, best first. ``dets`` gets their boxes and lowered scores."""
+    settings = float(iou_threshold), float(sigma), float(min_score), int(method), float(offset)
+    places, lowered = torch.ops.encoding._soft_nms(boxes, scores, *settings)
+    kept: Tensor = places[places >= 0]
+    # The rows after those are not read.
+    rows = torch.cat([boxes.index_select(0, places.clamp(min=0)), lowered.unsqueeze(1)], 1)
+    fill("softnms", dets=(dets, rows))
+    return kept
+
+
+@torch.no_grad()
 def correlation_forward(input1: Tensor, input2: Tensor, output: Tensor, **sizes: int) -> None:
     volume = functional.correlation(input1, input2, *_pairs("correlation_forward", sizes))
     fill("correlation_forward", output=(output, volume))
