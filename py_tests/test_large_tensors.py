@@ -405,15 +405,16 @@ def assert_only_at(tensor, index, expected):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cuda"])
-def test_ms_deform_attn(device):
-    """Every query samples its own pixel, and only the last is not zero."""
+@pytest.mark.parametrize("queries", [2**23, 100], ids=["encoder", "decoder"])
+def test_ms_deform_attn(device, queries):
+    """Each query samples one of the last pixels, and only the very last is not zero."""
     skip_without_memory(device, 40e9)
     height, width = 2**12, 2**11
     value = torch.zeros(1, height * width, 1, 264, dtype=torch.bfloat16, device=device)
     value[0, -1, 0, -1] = 3
     levels = torch.tensor([[height, width]], device=device), torch.tensor([0], device=device)
     centres = (pixel_grid(1, height, width, device)[0].flatten(1).T + 0.5) / levels[0].flip(1)
-    locations = centres.reshape(1, -1, 1, 1, 1, 2)
+    locations = centres[-queries:].reshape(1, -1, 1, 1, 1, 2)
     weights = torch.zeros_like(locations[..., 0])
     weights[0, -1] = 2
     output = ms_deform_attn(value.requires_grad_(), *levels, locations, weights.requires_grad_())

@@ -21,6 +21,21 @@ TEST_P(Deformable, AttendsWithGradients) {
   EXPECT_TRUE(near(weights.grad(), {3}));
 }
 
+// A hundred queries sample the centre of one pixel. A GPU has a kernel for so few 16-bit samples.
+TEST_P(Deformable, AttendsWithFewQueries) {
+  const at::Tensor value =
+      at::zeros({1, 512, 1, 40}, at::device(GetParam()).dtype(at::kBFloat16)).requires_grad_();
+  const at::Tensor locations =
+      vector({2.5 / 32, 1.5 / 16}).to(at::kFloat).repeat({1, 100, 1, 1, 1, 1});
+  ms_deform_attn(value, vector({16, 32}).view({1, 2}).to(at::kLong), vector({0}).to(at::kLong),
+                 locations, at::ones_like(locations.select(5, 0)))
+      .sum()
+      .backward();
+  const at::Tensor expected = at::zeros_like(value);
+  expected.select(1, 34).fill_(100);
+  EXPECT_TRUE(value.grad().equal(expected));
+}
+
 // Both pixels sample half a pixel to their right, where the second finds the edge.
 TEST_P(Deformable, ConvolvesWithGradients) {
   const at::Tensor input = vector({1, 5}).view({1, 1, 1, 2}).requires_grad_();

@@ -115,11 +115,12 @@ struct AttentionSamples {
                               number(index));
   }
 
- private:
+  // Of the sample, in `weights`.
   [[nodiscard]] ENCODING_HOST_DEVICE int64_t number(const SampleIndex& index) const {
     return row(index) * (sizes.levels * sizes.points) + (index.level * sizes.points + index.point);
   }
 
+ private:
   // The position is location * size - 1/2. Rounding it would cost a wide map's fraction several
   // bits, so the fraction comes from the exact product.
   ENCODING_HOST_DEVICE static LinearTaps<Real> taps_at(Real location, int size) {

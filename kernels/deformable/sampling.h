@@ -5,6 +5,8 @@
 // aligned to 16 bytes.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/core/context.h"
 #include "kernels/deformable/samples.h"
 
@@ -36,6 +38,26 @@ void scatter(const CpuContext& context, const Samples& samples, const T* grad_ro
 template <typename T, typename Samples>
 void scatter(const CudaContext& context, const Samples& samples, const T* grad_rows,
              const View<Compute<T>, 4>& sums);
+
+inline constexpr int kMaxFewSamples = 8192;  // of one image, head and level
+inline constexpr int kMaxFewLevels = 16;
+inline constexpr int kMaxFewPoints = 256;
+
+// Whether scatter_few() applies, and is faster than scatter(). The bound on all the levels' samples
+// keeps its plain sums from drifting, even if levels overlap.
+inline bool has_few_samples(const SampleSizes& sizes, int64_t pixels, int64_t channels) {
+  const int64_t per_level = int64_t{sizes.queries} * sizes.points;
+  return per_level <= kMaxFewSamples && sizes.levels <= kMaxFewLevels &&
+         sizes.points <= kMaxFewPoints && sizes.images <= INT32_MAX &&
+         per_level * sizes.levels <= std::min(2 * pixels, int64_t{4} * kMaxFewSamples) &&
+         channels > kRowMultiple;
+}
+
+// Writes a 16-bit map's whole gradient, with no buffer of sums. The order of the terms varies, so
+// the results do not repeat.
+template <typename T>
+void scatter_few(const CudaContext& context, const AttentionSamples<float>& samples,
+                 const T* grad_rows, const View<T, 4>& grad_map);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 #define ENCODING_INSTANTIATE_PASSES(Context, Samples, T)                                         \

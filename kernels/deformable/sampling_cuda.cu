@@ -2,6 +2,7 @@
 #include "kernels/deformable/gpu/query_kernels.cuh"
 #include "kernels/deformable/gpu/sinks.cuh"
 #include "kernels/deformable/gpu/sorted_scatter.cuh"
+#include "kernels/deformable/gpu/span_scatter.cuh"
 #include "kernels/deformable/sampling.h"
 
 namespace encoding_ops::kernels::deformable {
@@ -76,6 +77,17 @@ void scatter(const CudaContext& context, const Samples& samples, const T* grad_r
          AtomicSink<Real>{.sums = sums, .may_drift = ranges > kPlainTerms / 8});
 }
 
+template <typename T>
+void scatter_few(const CudaContext& context, const AttentionSamples<float>& samples,
+                 const T* grad_rows, const View<T, 4>& grad_map) {
+  const SpanJob<T> job(samples.sizes, grad_rows, grad_map);
+  launch(context, span_scatter_kernel<T>, job.shape(samples.sizes.levels), samples, job);
+}
+
 ENCODING_INSTANTIATE_SAMPLING(CudaContext)
+template void scatter_few(const CudaContext&, const AttentionSamples<float>&, const Half*,
+                          const View<Half, 4>&);
+template void scatter_few(const CudaContext&, const AttentionSamples<float>&, const BFloat16*,
+                          const View<BFloat16, 4>&);
 
 }  // namespace encoding_ops::kernels::deformable

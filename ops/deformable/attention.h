@@ -149,6 +149,14 @@ class Attention {
                          data<const T>(grad_rows));
       }
       if (!wants_value) return;
+      if constexpr (std::is_same_v<Backend, Cuda> && sizeof(T) == 2) {
+        if (has_few_samples(located.sizes, value_.size(1), value_.size(3)) &&
+            !backend.context().deterministic) {
+          sums = empty_rows(value_.sizes(), value_.options());
+          return scatter_few(backend.context(), located, data<const T>(grad_rows),
+                             view<T, 4>(sums));
+        }
+      }
       sums = empty_rows(value_.sizes(), value_.options().dtype(kDtype<Real>)).zero_();
       scatter(backend.context(), located, data<const T>(grad_rows), view<Real, 4>(sums));
     });

@@ -120,6 +120,16 @@ __device__ __forceinline__ Real sum_corners(const Real (&values)[kCorners], int 
   return sum;
 }
 
+// Sums a pack over the sub-warps of `lanes` lanes that make up `total` adjacent ones.
+template <typename Pack>
+__device__ __forceinline__ void sum_over_subwarps(Pack& pack, int lanes, int total) {
+#pragma unroll 1
+  for (int bit = lanes; bit < total; bit *= 2) {
+#pragma unroll
+    for (auto& value : pack.at) value += __shfl_xor_sync(kAllLanes, value, bit);
+  }
+}
+
 // `may_drift` says that the sums may get more terms than plain addition allows (drift.h).
 template <typename Real>
 __device__ __forceinline__ void add_atomically(Real* sums, const SumPack<Real>& terms,

@@ -7,6 +7,9 @@
 // The lanes would all compute the same positions. Instead they take the samples in *rounds*: each
 // lane locates one sample and leaves its corners in shared memory, and then all lanes visit each of
 // those. Only the warp synchronises.
+//
+// Few queries would leave the GPU idle while they wait for round after round. Then a *team* of
+// adjacent sub-warps takes several of a query's rounds at once.
 #pragma once
 
 #include <bit>
@@ -29,7 +32,8 @@ struct QueryJob {
   View<const T, 4> map;
   int vectors;  // of a row
   int log2_lanes;
-  int64_t queries;  // of all images
+  int64_t queries;             // of all images
+  int log2_team = log2_lanes;  // in lanes
   Divisor by_queries;
   IntDivisor heads;
   IntDivisor points;
@@ -42,15 +46,21 @@ struct QueryJob {
         queries(sizes.images * sizes.queries),
         by_queries(sizes.queries),
         heads(sizes.heads),
-        points(sizes.points) {}
+        points(sizes.points) {
+    constexpr int64_t kThreadsToFillGpu = 1 << 17;
+    while (1 << log2_team < std::min(kWarpSize, sizes.levels * sizes.points) &&
+           queries * sizes.heads << log2_team < kThreadsToFillGpu) {
+      ++log2_team;
+    }
+  }
 
   [[nodiscard]] LaunchShape shape() const {
-    return {.blocks = ceil_div(queries, kQueryThreads >> log2_lanes) * heads.divisor(),
+    return {.blocks = ceil_div(queries, kQueryThreads >> log2_team) * heads.divisor(),
             .threads = kQueryThreads};
   }
 };
 
-// A lane's place. Sub-warps past the last query repeat it, and write nothing. A kernel that knows
+// A lane's place. Teams past the last query repeat it, and write nothing. A kernel that knows
 // the job's log2_lanes says so, and saves registers.
 template <typename T, typename Samples, int kLog2Lanes = 0>
 struct QueryLane {
@@ -59,6 +69,8 @@ struct QueryLane {
   int log2_lanes = kLog2Lanes > 0 ? kLog2Lanes : job.log2_lanes;
   int lanes = 1 << log2_lanes;
   int sublane = threadIdx.x & (lanes - 1);
+  int team = 1 << job.log2_team;
+  int rank = threadIdx.x & (team - 1);
   int first_slot = (threadIdx.x >> log2_lanes) * (lanes + 1);
   int count = samples.sizes.levels * samples.sizes.points;
   bool writes;
@@ -67,7 +79,7 @@ struct QueryLane {
   __device__ __forceinline__ QueryLane(const Samples& samples, const QueryJob<T>& job)
       : samples(samples), job(job) {
     const auto [patch, head] = job.heads.divide(blockIdx.x);
-    const int64_t own = (int64_t{patch} * kQueryThreads + threadIdx.x) >> log2_lanes;
+    const int64_t own = (int64_t{patch} * kQueryThreads + threadIdx.x) >> job.log2_team;
     writes = own < job.queries;
     const int64_t place = writes ? own : job.queries - 1;
     const int64_t image = place / job.by_queries;
@@ -116,8 +128,8 @@ __global__ void __launch_bounds__(kQueryThreads,
     const bool writes = lane.writes && vector == first_vector + lane.sublane;
     const Plane<const T> plane = lane.plane(vector);
     typename Corners<T>::Values sum{};
-    for (int first = 0; first < lane.count; first += lane.lanes) {
-      const auto [level, sample] = lane.locate(first + lane.sublane);
+    for (int first = 0; first < lane.count; first += lane.team) {
+      const auto [level, sample] = lane.locate(first + lane.rank);
       __syncwarp();
       pixels[lane.first_slot + lane.sublane] = pixels_of(sample, level);
       weights[lane.first_slot + lane.sublane] = weights_of(sample);
@@ -135,14 +147,19 @@ __global__ void __launch_bounds__(kQueryThreads,
         for (int j = 0; j < kSamplesInFlight; ++j) {
           corners[j].add_to(sum, PerCorner<Real>(weights[lane.first_slot + i + j]));
           if constexpr (!Samples::kSummed) {
-            if (writes && i + j < round)
-              rows[lane.offset(first + i + j, vector)] = Corners<T>::narrowed(sum);
+            const int own = first + lane.rank - lane.sublane + i + j;
+            if (writes && own < lane.count)
+              rows[lane.offset(own, vector)] = Corners<T>::narrowed(sum);
             sum = {};
           }
         }
       }
     }
-    if (Samples::kSummed && writes) rows[lane.offset(0, vector)] = Corners<T>::narrowed(sum);
+    if constexpr (Samples::kSummed) {
+      sum_over_subwarps(sum, lane.lanes, lane.team);
+      if (writes && lane.rank < lane.lanes)
+        rows[lane.offset(0, vector)] = Corners<T>::narrowed(sum);
+    }
   }
 }
 
@@ -184,8 +201,8 @@ __global__ void __launch_bounds__(kQueryThreads,
   const int own_slot = lane.first_slot + lane.sublane;
   if (!kUsesMma && lane.sublane == 0) pixels[lane.first_slot + lane.lanes] = {{-1, -1, -1, -1}};
 
-  for (int first = 0; first < lane.count; first += lane.lanes) {
-    const auto [level, sample] = lane.locate(first + lane.sublane);
+  for (int first = 0; first < lane.count; first += lane.team) {
+    const auto [level, sample] = lane.locate(first + lane.rank);
     pixels[own_slot] = pixels_of(sample, level);
     if (!kUsesMma) dots[own_slot] = {};
     __syncwarp();
@@ -209,7 +226,8 @@ __global__ void __launch_bounds__(kQueryThreads,
 #pragma unroll
         for (int j = 0; j < kInFlight; ++j) {
           corners[j].load(plane, pixels[lane.first_slot + (counts ? i + j : lane.lanes)]);
-          gradients[j] = Samples::kSummed ? uint4{} : load_gradient(first + i + j);
+          gradients[j] =
+              Samples::kSummed ? uint4{} : load_gradient(first + lane.rank - lane.sublane + i + j);
         }
 #pragma unroll
         for (int j = 0; j < kInFlight; ++j) {
@@ -227,9 +245,9 @@ __global__ void __launch_bounds__(kQueryThreads,
       }
     }
     __syncwarp();
-    if (lane.writes && lane.sublane < round) {
+    if (lane.writes && first + lane.rank < lane.count) {
       const PerCorner<Real> own = dots[own_slot];
-      samples.store(lane.index(first + lane.sublane), level, sample.gradient(own.at));
+      samples.store(lane.index(first + lane.rank), level, sample.gradient(own.at));
     }
   }
 }

@@ -16,12 +16,15 @@ CASES = {
     "several_vectors_per_lane": {"channels": 328, "queries": 9},
     "several_rounds": {"channels": 8, "points": 37, "queries": 11},
     "images_share_a_block": {"batch": 70, "queries": 3, "shapes": ((2, 3),)},
+    "few_samples_in_slices": {"shapes": PYRAMID, "queries": 40, "channels": 72, "points": 3},
+    "few_samples_of_many_points": {"shapes": ((30, 41),), "queries": 5, "points": 130},
     "one_column": {"shapes": ((40, 1), (1, 1), (1, 40))},
     "keys_collide": {"shapes": ((70, 150),), "queries": 600, "channels": 8, "spread": "anywhere"},
 }
 GPU_CASES = {
     "detr": {"shapes": ((50, 76), (25, 38), (13, 19), (7, 10)), "heads": 8},
     "dino": {"shapes": ((50, 76), (25, 38), (13, 19), (7, 10)), "heads": 8, "queries": 900},
+    "most_hits": {"shapes": ((2, 4100),), "queries": 2048, "batch": 1},
 }
 
 
@@ -37,6 +40,16 @@ def test_sizes(device, case, dtype):
 @pytest.mark.parametrize("spread", SPREADS)
 def test_spreads(device, dtype, spread):
     attention_problem(device, dtype, spread=spread, narrow_samples=spread == "anywhere").check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("spread", SPREADS)
+def test_spreads_of_few_samples(device, dtype, spread):
+    """The GPU has a kernel for these. The small levels give it several batches of hits."""
+    shapes = ((70, 61), (18, 15), (4, 5), (1, 2))
+    attention_problem(
+        device, dtype, shapes, 1, 270, spread=spread, narrow_samples=dtype == torch.float16
+    ).check()
 
 
 def by_grid_sample(value, spatial_shapes, level_start_index, sampling_locations, attention_weights):
@@ -83,9 +96,15 @@ def test_a_wide_level_keeps_the_fraction_of_a_position(device):
     assert_rounded_from(problem.results()["output"], problem.exact()["output"])
 
 
+def test_a_tall_level_loses_no_sample_to_rounding(device):
+    shapes = ((100_003, 1),)
+    attention_problem(device, torch.float16, shapes, 1, 1000, 1, 16).check(wanted=["value"])
+
+
 @pytest.mark.each_order
-def test_wild_locations_count_as_zero(device):
-    problem = attention_problem(device, queries=len(WILD), points=2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_wild_locations_count_as_zero(device, dtype):
+    problem = attention_problem(device, dtype, queries=len(WILD), points=2)
     locations = problem.tensors["sampling_locations"]
     locations[0, ..., 0] = locations[1, ..., 1] = torch.tensor(WILD).reshape(-1, 1, 1, 1)
     assert not any(result.any() for result in problem.results().values())
@@ -105,8 +124,9 @@ LEVELS = {
 
 @pytest.mark.each_order
 @pytest.mark.parametrize("levels", LEVELS.values(), ids=LEVELS)
-def test_levels_may_lie_anywhere_and_count_only_if_they_fit(device, levels):
-    problem = attention_problem(device)
+@pytest.mark.parametrize(("dtype", "queries"), [(torch.float32, None), (torch.bfloat16, 19)])
+def test_levels_may_lie_anywhere_and_count_only_if_they_fit(device, levels, dtype, queries):
+    problem = attention_problem(device, dtype, queries=queries)
     for key, values in zip(problem.constants, levels, strict=True):
         problem.constants[key] = torch.tensor(values, device=device)
     problem.check()

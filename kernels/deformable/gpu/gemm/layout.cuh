@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kLayoutThreads) to_map_kernel(const LayoutJob<
     load_strided_vectors(vectors, from, job.image.strides[1], channels);
 #pragma unroll
     for (int i = 0; i < kRowMultiple / kVectorChannels<T>; ++i) {
-      reinterpret_cast<uint4*>(to)[i] = vectors[i];
+      __stwb(reinterpret_cast<uint4*>(to) + i, vectors[i]);  // an assignment would be split
     }
   });
 }
