@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(EncodingOps VERSION 0.1.0 LANGUAGES NONE)
+project(EncodingOps VERSION 0.2.0 LANGUAGES NONE)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Diagnostics)

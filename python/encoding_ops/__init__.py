@@ -8,7 +8,7 @@ from encoding_ops import _command_line  # isort: skip (it must come before torch
 from encoding_ops import _library, compat
 from encoding_ops._library import build_info, cmake_prefix_path, library_path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "batch_norm_act",

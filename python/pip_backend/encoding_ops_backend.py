@@ -61,7 +61,7 @@ build_editable = partial(_call, "build_editable")
 
 
 class Version:
-    """The metadata provider. A wheel for one torch says so in its version: 0.1.0+torch2.11."""
+    """The metadata provider. A wheel for one torch says so in its version: 0.2.0+torch2.11."""
 
     def build_state(self, state: str) -> None:
         # pip discards an sdist whose wheel has another version.
