@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import syncbn_references as references
 from legacy import assert_same_function, hook, randn
 from repositories import BUILDS, inside, write
-from support import saved_and_loaded
+from support import needs_torchscript, saved_and_loaded
 
 EPS = 0.01  # large enough to show in the weight
 LAYERS = ["ABN", "InPlaceABN", "InPlaceABNSync"]
@@ -94,13 +94,18 @@ def test_a_layer_without_weights_or_statistics(old, device):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_state_dicts_scripts_and_converters(old, name):
+def test_state_dicts_and_converters(old, name):
     layer = getattr(old("inplace_abn"), name)(3)
     state = {key: torch.rand(3) for key in ("weight", "bias", "running_mean", "running_var")}
     layer.load_state_dict(state)  # before 1.1 there was no count
     assert_close(dict(layer.state_dict()), state | {"num_batches_tracked": torch.tensor(0)})
     assert torch.nn.SyncBatchNorm.convert_sync_batchnorm(layer) is layer
-    x = torch.randn(4, 3)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("name", LAYERS)
+def test_scripts(old, name):
+    layer, x = getattr(old("inplace_abn"), name)(3), torch.randn(4, 3)
     assert_close(saved_and_loaded(torch.jit.script(layer))(x.clone()), layer(x))
 
 
