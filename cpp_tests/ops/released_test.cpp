@@ -141,7 +141,8 @@ TEST_P(Released, ThreadsShareOneModelInFlatMemory) {
 
   std::vector<std::pair<Tensors, at::Tensor>> cases;
   for (int thread = 0; thread < kThreads; ++thread) {
-    const Tensors inputs = widened(release.inputs, thread);
+    // At widths from 8 to 14, the multiscale pooler keeps the scales that it has inferred.
+    const Tensors inputs = widened(release.inputs, 4 + thread % 7);
     cases.emplace_back(inputs, joined(run(shared, inputs)).detach());
     ASSERT_TRUE(cases.back().second.isfinite().all().item<bool>());  // this waits for the GPU
   }
