@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from installations import ABI, TORCH_MINOR, assert_client_works
+from installations import ABI, TORCH, TORCH_MINOR, assert_client_works
 
 PATHS = """
 import torch, encoding_ops
@@ -58,4 +58,6 @@ def test_a_cmake_project_follows_a_change_of_torch(package, tmp_path):
     text = config.read_text()
     assert f'STREQUAL "{TORCH_MINOR}"' in text
     config.write_text(text.replace(f'STREQUAL "{TORCH_MINOR}"', 'STREQUAL "2.5"'))
-    assert_client_works(tmp_path / "client", f"-DEncodingOps_DIR={former}")
+    # A build that pip made would look for torch beside the folder that it was moved from.
+    options = f"-DEncodingOps_DIR={former}", f"-DLibtorch_ROOT={TORCH}"
+    assert_client_works(tmp_path / "client", *options)
