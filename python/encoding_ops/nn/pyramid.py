@@ -18,7 +18,7 @@ def _build(fmap1: Tensor, fmap2: Tensor, num_levels: int) -> list[Tensor]:
             "CorrelationPyramid: expected fmap1 and fmap2 to be of 4 dimensions, got shapes "
             f"{list(fmap1.shape)} and {list(fmap2.shape)}"
         )
-    smallest = 1 << (num_levels - 1)
+    smallest = int(2 ** (num_levels - 1))  # torch 2.6 cannot compile a shift by a symbol
     if fmap2.size(2) < smallest or fmap2.size(3) < smallest:
         raise ValueError(
             f"CorrelationPyramid: expected fmap2 to be at least {smallest} pixels a side for "
@@ -104,7 +104,8 @@ class CorrelationPyramid(nn.Module):
         self.radius = radius
         self.out_channels = num_levels * (2 * radius + 1) ** 2
         self._maps = []
-        if isinstance(fmap1, Tensor | Proxy) and isinstance(fmap2, Tensor | Proxy):
+        # Tuples, since torch 2.6 cannot compile a union of types.
+        if isinstance(fmap1, (Tensor, Proxy)) and isinstance(fmap2, (Tensor, Proxy)):
             self.build_pyramid(fmap1, fmap2)
         elif fmap1 is not None or fmap2 is not None:
             raise TypeError(
