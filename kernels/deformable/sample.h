@@ -11,8 +11,8 @@ inline constexpr int kCorners = 4;
 
 // A frame whose pixels are numbered row by row, from `first` on.
 struct Level {
-  int first = 0;
-  Point frame = {};
+  int first;
+  Point frame;
 };
 
 template <typename Real>

@@ -44,11 +44,17 @@ __device__ __forceinline__ Value sum_lanes(Value value) {
   return reduce_lanes<kFirstBit, kEndBit>(value, [](Value a, Value b) { return a + b; });
 }
 
+// The same sum in place, of several values, for bits that are known only at run time.
+template <typename... Values>
+__device__ __forceinline__ void sum_lanes(int first_bit, int end_bit, Values&... values) {
+  for (int bit = first_bit; bit < end_bit; bit *= 2)
+    ((values += __shfl_xor_sync(kAllLanes, values, bit)), ...);
+}
+
 // All-reduces each value over a *sub-warp*: `subwarp_size` adjacent lanes, a power of two.
 template <typename... Values>
 __device__ __forceinline__ void subwarp_sum(int subwarp_size, Values&... values) {
-  for (int bit = 1; bit < subwarp_size; bit *= 2)
-    ((values += __shfl_xor_sync(kAllLanes, values, bit)), ...);
+  sum_lanes(1, subwarp_size, values...);
 }
 
 __device__ __forceinline__ int warp_min(int value) {

@@ -1,6 +1,8 @@
 // Reads and adds to a sample's corners, a few adjacent channels for each lane.
 #pragma once
 
+#include <utility>
+
 #include "kernels/core/gpu/channel_pack.cuh"
 #include "kernels/core/gpu/thread_vector.cuh"
 #include "kernels/deformable/sample.h"
@@ -121,13 +123,12 @@ __device__ __forceinline__ Real sum_corners(const Real (&values)[kCorners], int 
 }
 
 // Sums a pack over the sub-warps of `lanes` lanes that make up `total` adjacent ones.
-template <typename Pack>
-__device__ __forceinline__ void sum_over_subwarps(Pack& pack, int lanes, int total) {
-#pragma unroll 1
-  for (int bit = lanes; bit < total; bit *= 2) {
-#pragma unroll
-    for (auto& value : pack.at) value += __shfl_xor_sync(kAllLanes, value, bit);
-  }
+template <typename Real, int kCount>
+__device__ __forceinline__ void sum_over_subwarps(ChannelPack<Real, kCount>& pack, int lanes,
+                                                  int total) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    sum_lanes(lanes, total, pack.at[kIndex]...);
+  }(std::make_index_sequence<kCount>{});
 }
 
 // `may_drift` says that the sums may get more terms than plain addition allows (drift.h).

@@ -43,8 +43,7 @@ struct Span {
 
 // A level, and the normalized y of its samples that may touch the span.
 struct Band {
-  int first;
-  Point frame;
+  Level level;
   float top;
   float bottom;
 };
@@ -90,8 +89,7 @@ struct SpanJob {
       while (1 << log2_lists < kWarpSize && pixels << log2_lists < least_lists) {
         ++log2_lists;
       }
-      const int count =
-          static_cast<int>(((pixels << log2_lists) + kSpanThreads - 1) / kSpanThreads);
+      const auto count = static_cast<int>(ceil_div(pixels << log2_lists, kSpanThreads));
       if (index < count) {
         const int width = kSpanThreads >> log2_lists;
         const int first = begin + index * width;
@@ -144,8 +142,7 @@ __device__ __forceinline__ void plan_span(const AttentionSamples<float>& samples
     // A sample reaches one pixel from a row's centre. The margin covers the rounding.
     constexpr float kMargin = 0x1p-20F;
     const float row = 1 / static_cast<float>(height);
-    memory.bands[lane] = {level.first, level.frame,
-                          (static_cast<float>(begin / width) - 0.5F) * row - kMargin,
+    memory.bands[lane] = {level, (static_cast<float>(begin / width) - 0.5F) * row - kMargin,
                           (static_cast<float>((end - 1) / width) + 1.5F) * row + kMargin};
   }
   const unsigned levels = __ballot_sync(kAllLanes, begin < end);
@@ -199,7 +196,7 @@ template <typename T>
 __device__ __forceinline__ List sort_terms(const AttentionSamples<float>& samples,
                                            const SpanJob<T>& job, SampleIndex index, int first,
                                            int hits, SpanMemory& memory) {
-  const Level level{memory.bands[index.level].first, memory.bands[index.level].frame};
+  const Level level = memory.bands[index.level].level;
   const Span span = memory.span;
   int queries[kHitsPerThread] = {};
   PerCorner<float> weights[kHitsPerThread] = {};
